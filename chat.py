@@ -1,0 +1,99 @@
+"""Messages to token ids and back, through the model's own chat template.
+
+Text stays text: a question or a rival's draft that spells `<|im_end|>` or `</think>` gets the ids of
+those characters. Only the template, and the code that guides a reply, can write a control token.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
+
+from errors import UserError, first_line
+from weights import read_json
+
+Message = tuple[str, str]  # role, text
+Messages = tuple[Message, ...]
+BREAK = "\ufdd0"  # a Unicode non-character, put inside a spelled control token while the template runs
+
+
+class Chat:
+    def __init__(self, folder: Path):
+        try:
+            self.tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:  # transformers raises many unrelated types
+            raise UserError(
+                f"cannot load the tokenizer in {folder} ({first_line(error)}). Download it again."
+            ) from error
+        if not self.tokenizer.chat_template:
+            raise UserError(f"the model in {folder} has no chat template. Pass an instruction-tuned one to --model.")
+        self.vocab = len(self.tokenizer)
+        self.controls = {text: id_ for text, id_ in self.tokenizer.get_added_vocab().items() if len(text.strip()) > 1}
+        self.control_pattern = re.compile("(" + "|".join(map(re.escape, sorted(self.controls, reverse=True))) + ")")
+        spec = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        self.plain = Tokenizer.from_str(json.dumps(spec | {"added_tokens": [], "truncation": None, "padding": None}))
+        self.can_think = "</think>" in self.controls and "<think>" in self.tokenizer.chat_template
+
+        # Three files may each name end tokens, and they need not agree: Qwen3 has two.
+        ends = {self.tokenizer.eos_token_id}
+        for file in (folder / "config.json", folder / "generation_config.json"):
+            named = read_json(file).get("eos_token_id") if file.is_file() else None
+            ends.update(named if isinstance(named, list) else [named])
+        self.end_ids = frozenset(id_ for id_ in ends if id_ is not None and id_ < self.vocab)
+        # A batch of games asks for the same few prompts, openers and labels thousands of times.
+        self.prompt = lru_cache(maxsize=1024)(self._prompt)
+        self.encode = lru_cache(maxsize=1024)(self._encode)
+
+    def _encode(self, text: str) -> tuple[int, ...]:
+        """The ids of text that may hold control tokens; so only for text that we wrote, or have defused."""
+        if BREAK not in text:
+            return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        ids = []
+        for piece in self.control_pattern.split(text):
+            if piece in self.controls:
+                ids.append(self.controls[piece])
+            else:
+                ids += self.plain.encode(piece.replace(BREAK, ""), add_special_tokens=False).ids
+        return tuple(ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.backend_tokenizer.decode([i for i in ids if i not in self.end_ids], False)
+
+    def _prompt(self, messages: Messages, think: bool) -> tuple[int, ...]:
+        """The ids up to where the model starts to write: inside an open thought if it is to think."""
+        defused = [
+            {"role": role, "content": self.control_pattern.sub(lambda m: m[0][0] + BREAK + m[0][1:], text)}
+            for role, text in messages
+        ]
+        try:
+            text = self.tokenizer.apply_chat_template(
+                defused, tokenize=False, add_generation_prompt=True, enable_thinking=think
+            )
+        except TemplateError as error:
+            raise UserError(
+                f"the chat template refused a prompt ({first_line(error)}). Try another --model."
+            ) from error
+        opened = text.rstrip().endswith("<think>")  # some templates open a thought whatever they are told
+        if think and not opened:
+            text += "<think>\n"
+        elif opened and not think:
+            text += "\n</think>\n\n"
+        return self._encode(text)
+
+    def label(self, label: str) -> int:
+        """The one token that spells a move after "Move:"."""
+        ids = self.encode(" " + label)
+        if len(ids) != 1:
+            raise UserError(f"the move {label!r} is not one token for this model. Rename it, or use --decoding free.")
+        return ids[0]
+
+    @cached_property
+    def closing_braces(self) -> frozenset[int]:
+        """Every token that might close a boxed answer."""
+        return frozenset(id_ for token, id_ in self.tokenizer.get_vocab().items() if "}" in token)

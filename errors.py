@@ -1,0 +1,28 @@
+"""A mistake that the user can fix ends the program with one line: the cause, then the fix."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+class UserError(Exception):
+    """Bad input. The message names the cause and the fix."""
+
+
+def first_line(error: Exception) -> str:
+    """A library's explanation, cut down to fit inside one of our messages."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+
+
+@contextmanager
+def one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except torch.OutOfMemoryError:
+        sys.exit("error: out of memory. Lower --slots or --micro-batch-tokens; both may change on --resume.")

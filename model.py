@@ -1,0 +1,220 @@
+"""The decoder of Qwen3, Qwen2 and Llama, with LoRA adapters.
+
+    x = embed(tokens);  in each layer  x += attention(norm(x));  x += mlp(norm(x));  logits = head(norm(x))
+    a projection with LoRA:  y = W x + (alpha / rank) · B A x
+
+Tokens are a flat list with their positions; there is no batch axis. Who may look at whom is the
+business of the `attend` function passed in, so training, prefill and decoding share every line here.
+
+The module holds one working set of weights, in the dtype that it computes in. An *adapter* is a named
+fp32 copy of the weights that train: A and B, or everything when the rank is 0. `use` copies one in.
+So small updates are not rounded away, the base is never merged into, and CUDA graphs stay valid.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from prefixes import PrefixTree
+
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> [tokens, heads, head_dim]
+Block = tuple[Tensor, tuple[slice, ...]]  # a parameter, and a part of it that files store under one name
+ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Config:
+    vocab: int
+    hidden: int
+    mlp: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    max_positions: int
+    rope_theta: float
+    norm_eps: float = 1e-6
+    tied: bool = True  # the head is the embedding
+    qk_norm: bool = False  # Qwen3
+    qkv_bias: bool = False  # Qwen2
+    llama3_rope: tuple[float, float, float, int] | None = None  # factor, low, high, original context
+
+
+def project(x: Tensor, weight: Tensor) -> Tensor:
+    """[tokens, inputs] × [outputs, inputs] -> [tokens, outputs]"""
+    if x.is_cpu and x.dtype == torch.float32 and len(x) <= 128:
+        return (weight @ x.T).T.contiguous()  # the same product; for few tokens, CPU BLAS is faster this way round
+    return F.linear(x, weight)
+
+
+class Linear(nn.Module):
+    """Projections of one input, stacked into one product. Their As are stacked too; B is block-diagonal."""
+
+    def __init__(self, inputs: int, outputs: dict[str, int], rank: int, scale: float, bias: bool = False):
+        super().__init__()
+        self.outputs, self.rank, self.scale = outputs, rank, scale
+        width = sum(outputs.values())
+        self.weight = nn.Parameter(torch.empty(width, inputs))
+        self.bias = nn.Parameter(torch.empty(width)) if bias else None
+        self.lora_a = nn.Parameter(torch.empty(rank * len(outputs), inputs))
+        self.lora_b = nn.Parameter(torch.empty(width, rank * len(outputs)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = project(x, self.weight)
+        if self.rank:
+            y = y.addmm_(F.linear(x, self.lora_a), self.lora_b.T, alpha=self.scale)
+        return y if self.bias is None else y + self.bias
+
+    def blocks(self) -> Iterator[tuple[str, Block]]:
+        start = 0
+        for index, (name, width) in enumerate(self.outputs.items()):
+            rows, ranks = slice(start, start + width), slice(index * self.rank, (index + 1) * self.rank)
+            start += width
+            yield f"{name}.weight", (self.weight, (rows,))
+            if self.bias is not None:
+                yield f"{name}.bias", (self.bias, (rows,))
+            if self.rank:
+                yield f"{name}.lora_A.weight", (self.lora_a, (ranks,))
+                yield f"{name}.lora_B.weight", (self.lora_b, (rows, ranks))
+
+
+def rope_frequencies(config: Config) -> Tensor:
+    """[head_dim / 2] radians that each pair of channels turns from one position to the next."""
+    frequencies = 1 / config.rope_theta ** (torch.arange(0, config.head_dim, 2).float() / config.head_dim)
+    if config.llama3_rope:  # slow channels are slowed further, fast ones kept, those between blended
+        factor, low, high, context = config.llama3_rope
+        kept = ((context * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
+        frequencies = frequencies * (kept + (1 - kept) / factor)
+    return frequencies
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE: channels i and i + head_dim/2 turn together. `sin` comes with its first half negated."""
+    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin)
+
+
+class Layer(nn.Module):
+    def __init__(self, c: Config, rank: int, scale: float):
+        super().__init__()
+        self.config = c
+        linear = partial(Linear, rank=rank, scale=scale)
+        q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
+        qkv = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
+        self.qkv = linear(c.hidden, qkv, bias=c.qkv_bias)
+        self.out = linear(q, {"self_attn.o_proj": c.hidden})
+        self.gate_up = linear(c.hidden, {"mlp.gate_proj": c.mlp, "mlp.up_proj": c.mlp})
+        self.down = linear(c.mlp, {"mlp.down_proj": c.hidden})
+        self.attention_norm = nn.RMSNorm(c.hidden, c.norm_eps)
+        self.mlp_norm = nn.RMSNorm(c.hidden, c.norm_eps)
+        self.q_norm = nn.RMSNorm(c.head_dim, c.norm_eps) if c.qk_norm else nn.Identity()
+        self.k_norm = nn.RMSNorm(c.head_dim, c.norm_eps) if c.qk_norm else nn.Identity()
+
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+        c = self.config
+        qkv = self.qkv(self.attention_norm(x)).unflatten(1, (-1, c.head_dim))
+        q, k, v = qkv.split([c.heads, c.kv_heads, c.kv_heads], dim=1)  # [tokens, heads, head_dim]
+        q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
+        x = x + self.out(attend(q, k, v).flatten(1))  # [tokens, hidden]
+        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=1)  # [tokens, mlp]
+        return x + self.down(F.silu(gate) * up)
+
+    def blocks(self) -> Iterator[tuple[str, Block]]:
+        for linear in (self.qkv, self.out, self.gate_up, self.down):
+            yield from linear.blocks()
+        norms = {"input_layernorm": self.attention_norm, "post_attention_layernorm": self.mlp_norm}
+        for name, norm in (norms | {"self_attn.q_norm": self.q_norm, "self_attn.k_norm": self.k_norm}).items():
+            if isinstance(norm, nn.RMSNorm):
+                yield f"{name}.weight", (norm.weight, (ALL,))
+
+
+class Model(nn.Module):
+    """Built with all weights zero; weights.py fills them."""
+
+    def __init__(self, c: Config, device: torch.device, dtype: torch.dtype, rank: int = 0, alpha: float = 0):
+        super().__init__()
+        self.config, self.device, self.dtype, self.rank, self.alpha = c, device, dtype, rank, alpha
+        with torch.device("meta"):  # shapes only, so that no fp32 copy is ever allocated
+            self.embedding = nn.Parameter(torch.empty(c.vocab, c.hidden))
+            self.untied_head = None if c.tied else nn.Parameter(torch.empty(c.vocab, c.hidden))
+            layers = [Layer(c, rank, alpha / max(rank, 1)) for _ in range(c.layers)]
+            self.layers = nn.ModuleList(layers)
+            self.norm = nn.RMSNorm(c.hidden, c.norm_eps)
+        self.to(dtype).to_empty(device=device).requires_grad_(False)
+        for parameter in self.parameters():
+            parameter.zero_()
+        self.frequencies = rope_frequencies(c).to(device)
+        self.vocab = c.vocab  # lowered to the tokenizer's size when the head has spare rows
+        self.adapters: dict[str, dict[str, Tensor]] = {}
+
+        # Every weight under the name that it has in a Hugging Face or PEFT file.
+        self.blocks = {f"model.layers.{i}.{n}": b for i, layer in enumerate(layers) for n, b in layer.blocks()}
+        self.blocks["model.embed_tokens.weight"] = (self.embedding, (ALL,))
+        self.blocks["model.norm.weight"] = (self.norm.weight, (ALL,))
+        if not c.tied:
+            self.blocks["lm_head.weight"] = (self.head, (ALL,))
+        self.trained = {name: block for name, block in self.blocks.items() if not rank or "lora_" in name}
+        for weight, _ in self.trained.values():
+            weight.requires_grad_(True)
+
+    @property
+    def head(self) -> Tensor:
+        return self.embedding if self.untied_head is None else self.untied_head
+
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, recompute: bool = False) -> Tensor:
+        """[tokens] ids and positions -> [tokens, hidden]"""
+        angles = positions[:, None, None] * self.frequencies  # [tokens, 1, head_dim / 2]
+        cos = torch.cat([angles.cos(), angles.cos()], dim=-1).to(self.dtype)
+        sin = torch.cat([-angles.sin(), angles.sin()], dim=-1).to(self.dtype)
+        x = F.embedding(tokens, self.embedding)
+        for index, layer in enumerate(self.layers):
+            inputs = (x, cos, sin, partial(attend, index))
+            x = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
+        return self.norm(x)
+
+    def hidden(self, tree: PrefixTree, recompute: bool = False) -> Tensor:
+        """[nodes, hidden] with no cache. `recompute` keeps only each layer's input for the backward pass."""
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            # Right padding, no mask and equal head counts: every fused attention kernel takes this case.
+            k, v = (x.repeat_interleave(self.config.heads // self.config.kv_heads, dim=1) for x in (k, v))
+            q, k, v = (tree.to_rows(x).transpose(1, 2) for x in (q, k, v))  # [rows, heads, width, head_dim]
+            return tree.to_nodes(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2))
+
+        return self(tree.tokens, tree.positions, attend, recompute)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, hidden] -> [tokens, vocab] in fp32. Ids that the tokenizer lacks are left out."""
+        return project(hidden, self.head)[:, : self.vocab].float()
+
+    def add_adapter(self, name: str, seed: int = 0, noise: float = 0.0) -> None:
+        """An adapter that changes nothing yet, or a little if B starts as `noise` and not as zero."""
+        generator = torch.Generator().manual_seed(seed)
+        self.adapters[name] = {}
+        for key, (weight, part) in self.trained.items():
+            shape = weight[part].shape
+            if "lora_A" in key:
+                start = (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[1])
+            elif "lora_B" in key:
+                start = noise * torch.randn(shape, generator=generator)
+            else:
+                start = weight[part].detach()
+            self.adapters[name][key] = start.to(self.device, torch.float32, copy=True)
+
+    @torch.no_grad()
+    def use(self, name: str) -> None:
+        for key, (weight, part) in self.trained.items():
+            weight[part] = self.adapters[name][key]
+
+    def collect_gradients(self, name: str) -> None:
+        """Move what a backward pass left on the working weights to the adapter, where it adds up in fp32."""
+        for key, (weight, part) in self.trained.items():
+            total = self.adapters[name][key].grad
+            if weight.grad is not None and total is not None:
+                total += weight.grad[part]
+        self.zero_grad()

@@ -1,0 +1,78 @@
+"""Sequences that start alike share the work on their common start.
+
+In a causal model a token's state depends only on the tokens before it. So a batch is a tree of
+prefixes, and each node of the tree needs computing once: a game's rules, a group's question, and
+replies for as long as they agree. The model's matrix products, nearly all of the cost, run on the
+flat list of nodes. Only attention lays the nodes out as padded rows again.
+
+>>> tree = pack([[7, 8, 9], [7, 8, 5], [7]])
+>>> tree.tokens.tolist(), tree.positions.tolist()
+([7, 8, 9, 5], [0, 1, 2, 2])
+>>> tree.rows.tolist()
+[[0, 1, 2], [0, 1, 3], [0, 0, 0]]
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass
+class PrefixTree:
+    tokens: Tensor  # [nodes]
+    positions: Tensor  # [nodes]
+    rows: Tensor  # [rows, width] the node at each place; a short row repeats its last node
+    places: Tensor  # [nodes] where in rows.flatten() each node first appears
+
+    def to_rows(self, x: Tensor) -> Tensor:
+        """[nodes, heads, dim] -> [rows, width, heads, dim]"""
+        # An embedding is a gather whose backward pass adds up a node's copies in a fixed order.
+        return F.embedding(self.rows, x.flatten(1)).unflatten(2, x.shape[1:])
+
+    def to_nodes(self, x: Tensor) -> Tensor:
+        """[rows, width, heads, dim] -> [nodes, heads, dim]"""
+        return x.flatten(0, 1).index_select(0, self.places)
+
+
+def pack(
+    sequences: Sequence[Sequence[int]], device: torch.device | None = None, starts: Sequence[int] = ()
+) -> PrefixTree:
+    """The tree of these sequences, less the first `starts[i]` tokens of each (those are in a cache)."""
+    starts = starts or [0] * len(sequences)
+    width = max(len(ids) - start for ids, start in zip(sequences, starts, strict=True))
+    nodes: dict[tuple[Hashable, int], int] = {}  # (parent, token) -> node
+    tokens: list[int] = []
+    positions, places, rows = [], [], []
+    for index, (ids, start) in enumerate(zip(sequences, starts, strict=True)):
+        parent: Hashable = tuple(ids[:start])
+        row: list[int] = []
+        for position in range(start, len(ids)):
+            parent = node = nodes.setdefault((parent, ids[position]), len(tokens))
+            if node == len(tokens):
+                tokens.append(ids[position])
+                positions.append(position)
+                places.append(index * width + len(row))
+            row.append(node)
+        rows.append(row + row[-1:] * (width - len(row)))
+    return PrefixTree(*(torch.tensor(x, device=device) for x in (tokens, positions, rows, places)))
+
+
+def batches(lengths: Iterable[int], limit: int) -> list[slice]:
+    """Cut a list into runs whose padded size, rows × longest row, is at most `limit` tokens.
+
+    >>> batches([3, 2, 3, 9, 1], limit=6)
+    [slice(0, 2, None), slice(2, 3, None), slice(3, 4, None), slice(4, 5, None)]
+    """
+    runs: list[slice] = []
+    longest = 0
+    for index, length in enumerate(lengths):
+        longest = max(longest, length)
+        if runs and (index + 1 - runs[-1].start) * longest <= limit:
+            runs[-1] = slice(runs[-1].start, index + 1)
+        else:
+            runs.append(slice(index, index + 1))
+            longest = length
+    return runs

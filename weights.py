@@ -1,0 +1,147 @@
+"""Models and adapters on disk, in the formats of transformers and PEFT.
+
+Only JSON and safetensors are read, so a model's folder cannot run code.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from errors import UserError, first_line
+from model import Config, Model
+
+PEFT_PREFIX = "base_model.model."
+
+
+def locate(model: str, weights: bool = True) -> Path:
+    """The folder of a model given by path or hub id. Without `weights`, only its small files are fetched."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        patterns = ["*.json", "*.txt", "*.jinja", "tokenizer.model"] + ["model*.safetensors"] * weights
+        try:
+            folder = Path(snapshot_download(model, allow_patterns=patterns))
+        except Exception as error:  # the hub's client raises many unrelated types
+            raise UserError(
+                f"model {model!r} is not a folder, and the Hugging Face hub did not give it ({first_line(error)}). "
+                "Check the name, your connection and `hf auth login`, or pass a folder to --model."
+            ) from error
+    if not (folder / "config.json").is_file():
+        raise UserError(f"{model} has no config.json. Pass a model's folder or hub id to --model.")
+    return folder
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"cannot read {path} ({first_line(error)}). Restore or download it again.") from error
+
+
+def read_config(folder: Path) -> Config:
+    """Anything that would change the logits and that model.py lacks is refused, never ignored."""
+    raw = read_json(folder / "config.json")
+    family = raw.get("model_type")
+    rope = raw.get("rope_parameters") or raw.get("rope_scaling") or {}  # transformers 5, transformers 4
+    scaling = rope.get("rope_type", rope.get("type", "default"))
+    unsupported = {
+        f"the architecture {family!r}": family not in ("qwen3", "qwen2", "llama"),
+        f"RoPE scaling of type {scaling!r}": scaling not in ("default", "llama3"),
+        "sliding-window attention": raw.get("use_sliding_window"),
+        "biases on all projections": raw.get("attention_bias") or raw.get("mlp_bias"),
+        f"the activation {raw.get('hidden_act')!r}": raw.get("hidden_act", "silu") != "silu",
+        "quantised weights": raw.get("quantization_config"),
+    }
+    for feature, present in unsupported.items():
+        if present:
+            raise UserError(f"the model has {feature}, which is not supported. Use a plain Qwen3, Qwen2 or Llama.")
+    try:
+        llama3 = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+        return Config(
+            vocab=raw["vocab_size"],
+            hidden=raw["hidden_size"],
+            mlp=raw["intermediate_size"],
+            layers=raw["num_hidden_layers"],
+            heads=raw["num_attention_heads"],
+            kv_heads=raw.get("num_key_value_heads") or raw["num_attention_heads"],
+            head_dim=raw["head_dim"]
+            if family == "qwen3"
+            else raw.get("head_dim") or raw["hidden_size"] // raw["num_attention_heads"],
+            max_positions=raw["max_position_embeddings"],
+            rope_theta=rope.get("rope_theta") or raw["rope_theta"],
+            norm_eps=raw["rms_norm_eps"],
+            tied=raw.get("tie_word_embeddings", False),
+            qk_norm=family == "qwen3",
+            qkv_bias=family == "qwen2",
+            llama3_rope=tuple(rope[key] for key in llama3) if scaling == "llama3" else None,
+        )
+    except KeyError as error:
+        raise UserError(f"{folder / 'config.json'} has no {error}. Add it: a guess would change the model.") from error
+
+
+@torch.no_grad()
+def load_model(folder: Path, device: torch.device, dtype: torch.dtype, rank: int = 0, alpha: float = 0) -> Model:
+    model = Model(read_config(folder), device, dtype, rank, alpha)
+    missing = {name for name in model.blocks if "lora_" not in name}
+    index = folder / "model.safetensors.index.json"
+    files = set(read_json(index)["weight_map"].values()) if index.is_file() else {"model.safetensors"}
+    for file in sorted(files):
+        try:
+            with safe_open(folder / file, "pt") as stored:
+                for name in missing & set(stored.keys()):  # a tied model may store its head too; it is not read
+                    weight, part = model.blocks[name]
+                    weight[part] = stored.get_tensor(name)
+                    missing.remove(name)
+        except (OSError, SafetensorError, RuntimeError) as error:
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise UserError(f"cannot load {folder / file} ({first_line(error)}). Download it again.") from error
+    if missing:
+        raise UserError(f"the weights in {folder} lack {min(missing)}. Download the model again.")
+    return model
+
+
+def save_adapter(model: Model, name: str, folder: Path, base: str) -> None:
+    """PEFT's format; or, when all weights train, a whole model (less its tokenizer) in transformers' format."""
+    folder.mkdir(parents=True, exist_ok=True)
+    tensors = {key: tensor.detach().cpu() for key, tensor in model.adapters[name].items()}
+    if model.rank:
+        config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base,
+            "r": model.rank,
+            "lora_alpha": model.alpha,
+            "target_modules": sorted({key.split(".")[-3] for key in tensors}),
+        }
+        (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+        tensors = {PEFT_PREFIX + key: tensor for key, tensor in tensors.items()}
+    file = folder / ("adapter_model.safetensors" if model.rank else "model.safetensors")
+    save_file(tensors, file.with_suffix(".partial"), metadata={"format": "pt"})
+    file.with_suffix(".partial").replace(file)
+
+
+def load_adapter(model: Model, name: str, folder: Path) -> None:
+    """Read a PEFT adapter of the model's rank and alpha."""
+    if not (folder / "adapter_config.json").is_file():
+        raise UserError(f"{folder} holds no LoRA adapter. Pass a run's folder, or a folder under its adapters/.")
+    config = read_json(folder / "adapter_config.json")
+    if (config["r"], config["lora_alpha"]) != (model.rank, model.alpha):
+        raise UserError(f"the adapter in {folder} needs --lora-rank {config['r']} --lora-alpha {config['lora_alpha']}.")
+    try:
+        stored = load_file(folder / "adapter_model.safetensors")
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"cannot load the adapter in {folder} ({first_line(error)}). Copy it again.") from error
+    adapter: dict[str, Tensor] = {key.removeprefix(PEFT_PREFIX): tensor for key, tensor in stored.items()}
+    shapes = {key: weight[part].shape for key, (weight, part) in model.trained.items()}
+    if config.get("use_rslora") or {key: tensor.shape for key, tensor in adapter.items()} != shapes:
+        raise UserError(
+            f"the adapter in {folder} is not a plain LoRA on all seven projections of this model. "
+            f"It was made for --model {config.get('base_model_name_or_path')}."
+        )
+    model.adapters[name] = {key: adapter[key].to(model.device, torch.float32) for key in shapes}
