@@ -1,0 +1,132 @@
+"""Decoding on a static KV cache: prefill, and one step that adds a token to every live row.
+
+The cache has a fixed number of *slots*, each room for one sequence. A slot with `length` ids has keys
+and values for all but the last; the step reads that last id, and writes the next one after it.
+
+The step is a function of fixed-shape tensors. It never reads a value back to Python, and its random
+numbers are drawn beforehand, so CUDA can replay it as a graph and the CPU can simply call it.
+Which sequence gets which slot is decided in sampler.py.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from model import Model
+from prefixes import pack
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0  # 0 takes the likeliest token
+    top_k: int = 0  # these two are for evaluation: the loss knows nothing of them
+    top_p: float = 1.0
+
+
+def draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """[rows, vocab] logits and [rows, 1] numbers in [0, 1) -> [rows, 1] tokens and their log-probs."""
+    logprobs = (logits / (sampling.temperature or 1.0)).log_softmax(dim=1)
+    if sampling.temperature == 0:
+        tokens = logprobs.argmax(dim=1, keepdim=True)
+    elif sampling.top_k or sampling.top_p < 1:
+        best, ids = logprobs.topk(min(sampling.top_k or logits.shape[1], logits.shape[1]))
+        p = best.softmax(dim=1)
+        tokens = ids.gather(1, invert_cdf(p * (p.cumsum(dim=1) - p < sampling.top_p), uniform))
+    else:
+        tokens = invert_cdf(logprobs.exp(), uniform)
+    return tokens, logprobs.gather(1, tokens)
+
+
+def invert_cdf(p: Tensor, uniform: Tensor) -> Tensor:
+    """The first index whose running total reaches a point in (0, total], so never one with p = 0."""
+    totals = p.cumsum(dim=1)
+    return torch.searchsorted(totals, (1 - uniform) * totals[:, -1:]).clamp(max=p.shape[1] - 1)
+
+
+def attend_to_cache(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """q [rows, new, heads, dim] over keys and values [rows, kv_heads, span, dim] -> the shape of q.
+
+    The heads that share a KV head are folded into the query axis, so the cache is read once, uncopied.
+    """
+    rows, new, _, dim = q.shape
+    kv_heads = keys.shape[1]
+    folded = q.reshape(rows, new, kv_heads, -1, dim).transpose(1, 2).flatten(2, 3)  # [.., new × group, dim]
+    out = F.scaled_dot_product_attention(folded, keys, values, attn_mask=mask)
+    return out.unflatten(2, (new, -1)).transpose(1, 2).reshape(q.shape)
+
+
+class Slots:
+    def __init__(self, model: Model, count: int, context: int):
+        self.model, self.count, self.context = model, count, context
+        c = model.config
+        with torch.device(model.device):
+            # Zeros, not empty memory: a NaN under the mask would still reach the output.
+            self.cache = torch.zeros(c.layers, 2, count, c.kv_heads, context, c.head_dim, dtype=model.dtype)
+            self.ids = torch.zeros(count, context + 1, dtype=torch.long)  # one spare column for full rows
+            self.logprobs = torch.zeros(count, context + 1)
+            self.uniforms = torch.zeros(count, context + 1)  # the random number for each position
+            self.length = torch.ones(count, 1, dtype=torch.long)  # ids that the row has got through
+            self.given = torch.ones(count, 1, dtype=torch.long)  # ids before this are read, not sampled
+            self.limit = torch.ones(count, 1, dtype=torch.long)  # the row is live while length < limit
+            self.stops = torch.zeros(count, model.vocab, dtype=torch.bool)
+            self.banned = torch.zeros(count, model.vocab, dtype=torch.bool)
+            self.range = torch.arange(max(count, context))
+
+    def mask(self, positions: Tensor, span: int) -> Tensor:
+        """[rows, new] query positions -> [rows, 1, new × group, span], to be added to attention's scores."""
+        group = self.model.config.heads // self.model.config.kv_heads
+        future = self.range[:span] > positions[:, None, :, None, None].expand(-1, -1, -1, group, -1)
+        return torch.zeros_like(future, dtype=self.model.dtype).masked_fill_(future, -torch.inf).flatten(2, 3)
+
+    def prefill(self, slots: Sequence[int], sequences: Sequence[Sequence[int]], cached: Sequence[int]) -> None:
+        """Bring each slot's cache from the first `cached[i]` ids of its sequence to all of them."""
+        tree = pack(sequences, self.model.device, cached)
+        index = torch.tensor(slots, device=self.model.device)
+        positions, span = tree.positions[tree.rows], max(map(len, sequences))  # [rows, new]
+        mask = self.mask(positions, span)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            keys, values = self.cache[layer]
+            keys[index[:, None], :, positions] = tree.to_rows(k)
+            values[index[:, None], :, positions] = tree.to_rows(v)
+            return tree.to_nodes(attend_to_cache(tree.to_rows(q), keys[index, :, :span], values[index, :, :span], mask))
+
+        self.model(tree.tokens, tree.positions, attend)
+
+    def step(self, rows: int, span: int, sampling: Sampling) -> None:
+        """Advance the live ones of the first `rows` slots, none longer than `span`, by one token.
+
+        A finished row goes through the motions, but writes only past the end of what it holds.
+        """
+        length, limit, ids = self.length[:rows], self.limit[:rows], self.ids[:rows]
+        last = length - 1  # [rows, 1]
+        index, positions, mask = self.range[:rows], last[:, 0], self.mask(last, span)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            keys, values = self.cache[layer]
+            keys[index, :, positions] = k
+            values[index, :, positions] = v
+            return attend_to_cache(q[:, None], keys[:rows, :, :span], values[:rows, :, :span], mask)[:, 0]
+
+        hidden = self.model(ids.gather(1, last)[:, 0], positions, attend)
+        logits = self.model.logits(hidden).masked_fill_(self.banned[:rows], -torch.inf)
+        tokens, logprobs = draw(logits, self.uniforms[:rows].gather(1, length), sampling)
+        sampled = length >= self.given[:rows]
+        ids.scatter_(1, length, torch.where(sampled, tokens, ids.gather(1, length)))
+        self.logprobs[:rows].scatter_(1, length, logprobs)
+        length += length < limit
+        limit.copy_(torch.where(sampled & self.stops[:rows].gather(1, tokens), length, limit))
+
+    def copy_cache(self, source: int, target: int, tokens: int) -> None:
+        self.cache[:, :, target, :, :tokens] = self.cache[:, :, source, :, :tokens]
+
+    def move(self, source: int, target: int, tokens: int) -> None:
+        """Carry a row of `tokens` ids to another slot, and leave the old one finished."""
+        self.copy_cache(source, target, tokens)
+        for state in (self.ids, self.logprobs, self.uniforms, self.length, self.given, self.limit):
+            state[target] = state[source]
+        self.stops[target], self.banned[target] = self.stops[source], self.banned[source]
+        self.limit[source] = 0

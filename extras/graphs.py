@@ -1,0 +1,98 @@
+"""CUDA graphs: record the decode step's kernels once, then replay them with one launch.
+
+A step is about a thousand small kernels, and launching them from Python takes longer than running them.
+A graph freezes shapes and addresses but sees new values, so it stays right as long as everything
+changes in place: weights (Model.use), requests and random numbers (Slots). Rows and span are rounded
+up to buckets, with one graph for each, recorded when it is first needed.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+import ranks
+from decode import Sampling, Slots
+from errors import first_line
+
+Step = Callable[[int, int, Sampling], None]
+Replay = Callable[[], None]
+Capture = Callable[[Callable[[], None]], Replay]
+
+
+def bucket(size: int, least: int, most: int) -> int:
+    """Round up to 4, 5, 6 or 7 times a power of two: at most a quarter is wasted, and buckets stay few.
+
+    >>> [bucket(size, least=64, most=1000) for size in (1, 65, 257, 513, 897)]
+    [64, 128, 320, 640, 1000]
+    """
+    unit = max(least, 1 << max(size.bit_length() - 3, 0))
+    return min(-(-size // unit) * unit, most)
+
+
+def cuda_capture() -> Capture:
+    pool = torch.cuda.graph_pool_handle()  # a step leaves nothing behind in it, so all graphs can share one
+    stream = torch.cuda.Stream()
+
+    def capture(step: Callable[[], None]) -> Replay:
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step()  # libraries set themselves up on their first call, which must not be recorded
+        torch.cuda.current_stream().wait_stream(stream)
+        graph = torch.cuda.CUDAGraph()
+        # thread_local: NCCL's watchdog thread may call CUDA while we record.
+        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+            step()
+        return graph.replay
+
+    return capture
+
+
+class GraphedStep:
+    """Slots.step, replayed. If a graph cannot be recorded or is wrong, it warns and calls the plain step."""
+
+    def __init__(self, slots: Slots, capture: Capture):
+        self.slots, self.capture = slots, capture
+        self.graphs: dict[tuple[int, int, Sampling], Replay] = {}
+        self.enabled = True
+        with torch.no_grad():
+            self.check()
+
+    def __call__(self, rows: int, span: int, sampling: Sampling) -> None:
+        key = (bucket(rows, 4, self.slots.count), bucket(span, 128, self.slots.context), sampling)
+        if self.enabled and key not in self.graphs:
+            self.record(key)
+        if self.enabled:
+            self.graphs[key]()
+        else:
+            self.slots.step(rows, span, sampling)
+
+    def record(self, key: tuple[int, int, Sampling]) -> None:
+        limit = self.slots.limit.clone()
+        self.slots.limit.zero_()  # with no row live, the warm-up changes nothing that will be read
+        try:
+            self.graphs[key] = self.capture(lambda: self.slots.step(*key))
+        except RuntimeError as error:
+            self.give_up(f"recording failed ({first_line(error)})")
+        self.slots.limit.copy_(limit)
+
+    def check(self) -> None:
+        """One replay against the plain step, on other ids than the graph was recorded with."""
+        slots = self.slots
+        key = (bucket(1, 4, slots.count), bucket(2, 128, slots.context), Sampling())
+        self.record(key)
+
+        def outcome(step: Step) -> tuple[Tensor, Tensor]:
+            slots.ids[:] = (slots.range[: slots.count, None] + 1) % slots.model.vocab
+            slots.logprobs[:], slots.uniforms[:], slots.length[:], slots.given[:], slots.limit[:] = 0, 0.5, 1, 1, 2
+            step(*key)
+            return torch.cat([slots.ids[:, 1:2], slots.length], dim=1), slots.logprobs[:, 1].clone()
+
+        (ids, logprobs), (plain_ids, plain_logprobs) = outcome(self), outcome(slots.step)
+        if not (torch.equal(ids, plain_ids) and torch.allclose(logprobs, plain_logprobs, atol=1e-3)):
+            self.give_up("a replay differs from the plain step")
+
+    def give_up(self, reason: str) -> None:
+        ranks.say(f"warning: CUDA graphs: {reason}. Going on without them, more slowly; --no-graphs skips the attempt.")
+        self.enabled = False
+        self.graphs.clear()

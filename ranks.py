@@ -1,0 +1,68 @@
+"""Several processes under torchrun. Without torchrun there is one rank, and all this does nothing.
+
+Each rank plays its share of a step's games or problems; then all ranks get all Turns, which are only
+lists of numbers. So every baseline and loss weight is global without a line of code to make it so.
+Each rank then runs its share of the micro-batches, and the gradients are summed. Rank 0 writes.
+"""
+
+import atexit
+import os
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from tqdm import tqdm
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def join(device: torch.device) -> None:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        # The default timeout is shorter than one rank may wait for another's long rollouts.
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=6))
+        atexit.register(dist.destroy_process_group)
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def share(items: Sequence[Item]) -> Sequence[Item]:
+    return items[rank() :: count()] if count() > 1 else items
+
+
+def gather(value: Item) -> list[Item]:
+    """Every rank's value, on every rank."""
+    values = [value] * count()
+    if count() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def split_work(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
+    """`work(items)`, one result for each item, with each rank doing its share."""
+    shares = gather(work(share(items)))
+    return [shares[index % count()][index // count()] for index in range(len(items))]
+
+
+def add_up(tensor: Tensor) -> None:
+    if count() > 1:
+        dist.all_reduce(tensor)
+
+
+def say(text: str) -> None:
+    if rank() == 0:
+        tqdm.write(text)
+
+
+def progress(what: str, total: int | None = None, unit: str = " tokens", **options: Any) -> "tqdm[Any]":
+    """A bar on rank 0's terminal, which leaves no trace there or in a log file."""
+    return tqdm(desc=what, total=total, unit=unit, leave=False, disable=True if rank() else None, **options)
