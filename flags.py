@@ -1,0 +1,126 @@
+"""The flags that both trainers share, and how a command line becomes a dataclass.
+
+A value comes from the first of these that has it: the command line, the resumed run, the preset,
+the field's default. The defaults are the gpu preset's.
+"""
+
+import argparse
+import math
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import Field, dataclass, field, fields
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from errors import UserError
+from run import read_flags
+
+Presets = Mapping[str, Mapping[str, object]]
+
+
+def flag(default: Any, help: str, group: str = "method", **rules: Any) -> Any:
+    """Rules: `choices`, the bounds `least`, `above` and `most`, and `free` if it may change on --resume."""
+    return field(default=default, metadata={"help": help, "group": group, "least": 0} | rules)
+
+
+@dataclass
+class Flags:
+    preset: str = flag("gpu", "a set of defaults for the other flags", "run", choices=("cpu", "gpu", "paper"))
+    model: str = flag("Qwen/Qwen3-0.6B", "a hub id or a folder", "run")
+    out: str = flag("", "the run's folder; if empty, a new one under runs/", "run", free=True)
+    resume: bool = flag(False, "go on from the checkpoint in --out", "run", free=True)
+    init_from: str = flag("", "start from the adapters of this run, or from this PEFT adapter", "run")
+    steps: int = flag(200, "rounds of play, then learn; 0 only evaluates", "run", free=True)
+    seed: int = flag(0, "decides the starting adapters, the deals and every sample", "run", most=2**32)
+    eval_every: int = flag(0, "steps between evaluations; 0 for only the first and last", "run", free=True)
+    checkpoint_minutes: float = flag(15.0, "time between checkpoints", "run", free=True)
+
+    decoding: str = flag("guided", "free gives no help with the format", "replies", choices=("guided", "free"))
+    think_tokens: int = flag(0, "budget for private thought, if the model has a thinking mode", "replies")
+    work_tokens: int = flag(0, "budget for visible working", "replies")
+    answer_tokens: int = flag(32, "budget for the answer", "replies", least=1)
+    temperature: float = flag(0.6, "of the sampler and of the loss alike", "replies", above=0)
+
+    lora_rank: int = flag(16, "0 trains all weights", "update")
+    lora_alpha: float = flag(32.0, "the adapter is scaled by alpha / rank", "update", above=0)
+    lr: float = flag(5e-5, "AdamW's peak learning rate", "update", above=0)
+    schedule: str = flag("cosine", "how the rate decays", "update", choices=("cosine", "linear", "constant"))
+    warmup: float = flag(0.05, "share of the steps over which the rate rises", "update", most=1)
+    momentum: float = flag(0.9, "AdamW's beta 1; its lag makes self-play circle an equilibrium", "update", most=0.999)
+    weight_decay: float = flag(0.0, "AdamW's weight decay", "update")
+    max_grad_norm: float = flag(1.0, "a longer gradient is scaled down to this", "update", above=0)
+    updates: int = flag(1, "optimiser steps that a batch is split into", "update", least=1)
+    clip: float = flag(0.2, "the ratio earns nothing outside 1 ± this", "update", above=0)
+    dual_clip: float = flag(1.4, "a negative advantage counts at most this many times", "update", above=1)
+    kl: float = flag(0.0, "weight of the KL to the starting model", "update")
+    uniform_kl: float = flag(0.0, "weight of the KL from uniform play over the legal moves", "update")
+
+    device: str = flag("cuda", "cuda, cuda:N or cpu", "machine", free=True)
+    dtype: str = flag("auto", "auto: bfloat16 if native", "machine", choices=("auto", "bfloat16", "float32"), free=True)
+    memory_gb: float = flag(0.0, "use at most this many GiB; 0 for what is free", "machine", free=True)
+    slots: int = flag(0, "replies written at once; 0 plans it from memory", "machine", free=True)
+    context_tokens: int = flag(0, "room for a prompt and its reply; 0 for what the run needs", "machine", free=True)
+    micro_batch_tokens: int = flag(0, "tokens in one forward pass; 0 plans it from memory", "machine", free=True)
+    checkpointing: bool = flag(True, "recompute layers in the backward pass to save memory", "machine", free=True)
+    graphs: bool = flag(True, "replay the decode step as a CUDA graph", "machine", free=True)
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            check(spec, getattr(self, spec.name))
+
+
+def option(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check(spec: Field[Any], value: Any) -> None:
+    rules, needs = spec.metadata, None
+    if "choices" in rules and value not in rules["choices"]:
+        needs = "one of " + ", ".join(rules["choices"])
+    elif spec.type in (int, float):
+        if not math.isfinite(value):
+            needs = "a finite number"
+        elif value <= rules.get("above", -math.inf):
+            needs = f"above {rules['above']}"
+        elif value < rules["least"]:
+            needs = f"at least {rules['least']}"
+        elif value > rules.get("most", math.inf):
+            needs = f"at most {rules['most']}"
+    if needs:
+        raise UserError(f"{option(spec.name)} must be {needs}, not {value}.")
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+
+TrainerFlags = TypeVar("TrainerFlags", bound=Flags)
+
+
+def parse(kind: type[TrainerFlags], trainer: str, presets: Presets, argv: Sequence[str] | None) -> TrainerFlags:
+    parser = Parser(description=kind.__doc__, argument_default=argparse.SUPPRESS, allow_abbrev=False)
+    groups = {name: parser.add_argument_group(name) for name in ("run", "method", "replies", "update", "machine")}
+    for spec in fields(kind):
+        values = {name: preset.get(spec.name, spec.default) for name, preset in presets.items()}
+        shown = spec.default if len(set(values.values())) == 1 else ", ".join(f"{k}: {v}" for k, v in values.items())
+        how: dict[str, Any] = {"help": f"{spec.metadata['help']} [{shown}]".removesuffix(" []")}
+        if spec.type is bool:
+            how["action"] = argparse.BooleanOptionalAction if any(values.values()) else "store_true"
+        else:
+            how |= {"type": spec.type, "choices": spec.metadata.get("choices")}
+            how["metavar"] = {int: "N", float: "X"}.get(how["type"])
+        groups[spec.metadata["group"]].add_argument(option(spec.name), **how)
+    given = vars(parser.parse_args(argv))
+
+    if not given.get("resume"):
+        out = f"runs/{trainer}-{time.strftime('%Y%m%d-%H%M%S')}"
+        return kind(**{**presets[given.get("preset", "gpu")], **given, "out": given.get("out") or out})
+    if not given.get("out"):
+        raise UserError("--resume needs --out, the folder of the run to go on with.")
+    stored = read_flags(Path(given["out"]), trainer)
+    for spec in fields(kind):
+        was = stored.get(spec.name, spec.default)
+        if given.get(spec.name, was) != was and not spec.metadata.get("free"):
+            raise UserError(f"the run was started with {option(spec.name)} {was}. Leave that flag out to resume it.")
+    return kind(**stored | given)

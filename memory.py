@@ -1,0 +1,91 @@
+"""The memory plan: how many cache slots, and how many tokens in a micro-batch, fit in what is free.
+
+    weights + adapters and their optimisers + slots × one slot + tokens × one token + logits  ≤  free
+
+The cache stays allocated through the update, so room for the update is set aside first.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from errors import UserError
+from flags import Flags
+from model import Config, Model
+
+GIB = 2**30
+HEAD_CHUNK = 256  # positions whose logits exist at one time
+HEADROOM = 0.92  # the allocator's fragments, CUDA graphs and library workspaces get the rest
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """In bytes."""
+
+    weights: int
+    training: int  # fp32 adapters, their gradients and Adam moments, the reference
+    slot: int
+    token: int  # what one token of a micro-batch keeps alive at the backward pass's peak
+    logits: int
+
+    def total(self, slots: int, tokens: int) -> int:
+        return self.weights + self.training + self.logits + slots * self.slot + tokens * self.token
+
+
+def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context: int) -> Sizes:
+    size = dtype.itemsize
+    model = Model(c, torch.device("meta"), dtype, flags.lora_rank)  # shapes with no memory behind them
+    trained = sum(weight[part].numel() for weight, part in model.trained.values())
+    working_gradients = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    head_gradient = 0 if flags.lora_rank else 2 * c.vocab * c.hidden  # one a chunk, and their running sum
+
+    # What one layer saves for its backward pass: norms and residuals, attention, the MLP's gate, up and product.
+    layer = size * (4 * c.hidden + 6 * c.heads * c.head_dim + 4 * c.mlp) + 8 * (c.hidden + c.heads * c.head_dim)
+    kept = c.layers * (size * c.hidden if flags.checkpointing else layer)
+    cache = c.layers * 2 * c.kv_heads * c.head_dim * size
+    return Sizes(
+        weights=size * sum(p.numel() for p in model.parameters()),
+        training=learners * trained * (16 + size * bool(flags.kl)) + size * (working_gradients + head_gradient),
+        slot=(context + 16) * (cache + 16) + 2 * c.vocab + 16 * c.vocab,  # cache; stops and bans; a step's logits
+        token=kept + 2 * layer,
+        logits=HEAD_CHUNK * c.vocab * 4 * 5,  # the logits, and the temporaries of logsumexp's backward pass
+    )
+
+
+def plan(sizes: Sizes, flags: Flags, free: float, context: int, replies: int, cuda: bool) -> tuple[int, int]:
+    """Slots and micro-batch tokens, for a step that writes up to `replies` replies at once."""
+    room = HEADROOM * free
+    least_slots, least_tokens = flags.slots or 1, max(flags.micro_batch_tokens, context)  # a turn is never split
+    if sizes.total(least_slots, least_tokens) > room:
+        raise UserError(refusal(sizes, flags, free, least_slots, least_tokens))
+    # Past these, a larger batch buys no speed. Slots matter more, so tokens take a quarter of the spare room at most.
+    enough_slots, enough_tokens = (256, 8192) if cuda else (64, 2048)
+    spare = room - sizes.total(least_slots, least_tokens)
+    tokens = flags.micro_batch_tokens or max(context, min(enough_tokens, int(spare / 4 / sizes.token)))
+    fitting = int((room - sizes.total(0, max(tokens, context))) / sizes.slot)
+    return flags.slots or min(fitting, enough_slots, replies), tokens
+
+
+def refusal(sizes: Sizes, flags: Flags, free: float, slots: int, tokens: int) -> str:
+    room, fixes = HEADROOM * free, []
+    if flags.lora_rank == 0:
+        fixes.append("--lora-rank 16")
+    if sizes.total(0, 0) < room:  # the model fits, and its batches do not
+        fixes += ["a lower --slots"] * (slots > 1)
+        fixes += ["a lower --micro-batch-tokens"] * bool(flags.micro_batch_tokens)
+        fixes += ["--checkpointing"] * (not flags.checkpointing)
+        fitting = int((room - sizes.total(0, 0)) / (sizes.slot / tokens + sizes.token))
+        fixes.append(f"lower --think-tokens and --work-tokens, for a context of about {fitting} tokens")
+    fixes += ["--dtype bfloat16"] * (flags.dtype == "float32") + ["a smaller --model"]
+    needed = sizes.total(slots, tokens) / HEADROOM
+    return f"this run needs {needed / GIB:.1f} GiB and {free / GIB:.1f} GiB is free. Use " + "; or ".join(fixes) + "."
+
+
+def describe(sizes: Sizes, free: float, slots: int, context: int, tokens: int) -> str:
+    update = sizes.logits + max(tokens, context) * sizes.token
+    return (
+        f"Memory plan, of {free / GIB:.1f} GiB: weights {sizes.weights / GIB:.1f}, "
+        f"optimiser {sizes.training / GIB:.1f}, "
+        f"cache {slots * sizes.slot / GIB:.1f} (--slots {slots} --context-tokens {context}), "
+        f"update {update / GIB:.1f} (--micro-batch-tokens {tokens})"
+    )

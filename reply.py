@@ -1,0 +1,180 @@
+"""A prompt goes in and a Turn comes out: the one record that training reads.
+
+A guided reply has three parts, each with its own budget of tokens:
+
+    <think> thought </think>   working   Move: bet        or        Answer: \\boxed{42}
+
+When a part runs out, the text that opens the next is written for the model, and a move is one token
+picked from the legal ones. So every reply ends in an answer that can be scored, even from a tiny model
+at step 0. Forced tokens carry no loss. A free reply, as in the papers, gets none of this help.
+"""
+
+import math
+import random
+import re
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from chat import Chat, Messages
+from decode import Sampling
+from prefixes import batches, pack
+from sampler import Completion, Request, Sampler, Writer
+from verifier import boxed_answer, closing_brace
+
+OUT_OF_TIME = "\n\nMy time is up, so I will write out what I have.\n</think>\n\n"
+MOVE, ANSWER = "Move:", "Answer: \\boxed{"
+
+
+@dataclass(frozen=True)
+class Ask:
+    messages: Messages
+    seed: int
+    moves: tuple[str, ...] = ()  # the legal moves; with none, the answer is free text in a box
+
+
+class Sample(NamedTuple):
+    """One token that the model chose."""
+
+    position: int  # it was chosen after reading this many ids of the turn
+    token: int
+    logprob: float
+    choices: tuple[int, ...] = ()  # what it was restricted to, if anything
+
+
+@dataclass
+class Turn:
+    prompt: tuple[int, ...]
+    reply: list[int] = field(default_factory=list)  # sampled and forced ids, never rebuilt from text
+    samples: list[Sample] = field(default_factory=list)
+    thought: str = ""
+    working: str = ""
+    answer: str | None = None
+    well_formed: bool = True  # it has an answer, and no part was cut off
+    seat: int = 0
+    reward: float = 0.0
+    advantage: float = 0.0
+    weight: float = 0.0  # of each sample in the loss
+
+    @property
+    def context(self) -> tuple[int, ...]:
+        """The ids that the model had read when it chose its last token."""
+        return (*self.prompt, *self.reply)[: self.samples[-1].position]
+
+    def transcript(self) -> dict[str, object]:
+        names = ("thought", "working", "answer", "well_formed", "reward", "advantage")
+        return {name: getattr(self, name) for name in names} | {"tokens": len(self.samples)}
+
+
+@dataclass(frozen=True)
+class Policy:
+    """One adapter, and the way it is to reply."""
+
+    sampler: Sampler
+    chat: Chat
+    adapter: str
+    sampling: Sampling
+    think_tokens: int
+    work_tokens: int
+    answer_tokens: int
+    guided: bool = True
+
+    @property
+    def moves_at_once(self) -> bool:
+        """With nothing written before a move, the policy's move probabilities can be read off exactly."""
+        return self.guided and self.think_tokens == self.work_tokens == 0
+
+    def reply(self, asks: Sequence[Ask]) -> list[Turn]:
+        if self.moves_at_once and all(ask.moves for ask in asks):
+            return list(map(self.draw_move, asks, self.move_logprobs(asks)))
+        turns = [Turn(self.chat.prompt(ask.messages, self.think_tokens > 0)) for ask in asks]
+        write = self.write_guided if self.guided else self.write_free
+        self.sampler.generate(list(map(write, turns, asks)), self.adapter, self.sampling)
+        return turns
+
+    def write_guided(self, turn: Turn, ask: Ask) -> Writer:
+        chat, rng = self.chat, random.Random(ask.seed)
+        if self.think_tokens:
+            close = chat.controls["</think>"]
+            ids = yield from self.sample(turn, rng, self.think_tokens, chat.end_ids | {close})
+            turn.thought = chat.decode([id_ for id_ in ids if id_ != close])
+            turn.well_formed = ids[-1] == close
+            turn.reply += chat.encode("\n\n" if turn.well_formed else OUT_OF_TIME)
+        if self.work_tokens:
+            ids = yield from self.sample(turn, rng, self.work_tokens, chat.end_ids)
+            turn.working = chat.decode(ids)
+            turn.well_formed &= ids[-1] in chat.end_ids
+            if not ask.moves and (answer := boxed_answer(turn.working)) is not None:
+                turn.answer = answer
+                return
+        turn.reply += chat.encode("\n" * bool(turn.working) + (MOVE if ask.moves else ANSWER))
+        if ask.moves:
+            choices = tuple(map(chat.label, ask.moves))
+            ids = yield from self.sample(turn, rng, 1, choices=choices)
+            turn.answer = ask.moves[choices.index(ids[0])]
+            return
+        ids = []
+        while True:  # a brace may close only an inner group, as in \frac{1}{2}
+            ids += yield from self.sample(turn, rng, self.answer_tokens - len(ids), chat.end_ids | chat.closing_braces)
+            text = chat.decode(ids)
+            end = closing_brace(text)
+            if end is not None or ids[-1] in chat.end_ids or len(ids) == self.answer_tokens:
+                break
+        turn.answer = None if end is None else text[:end].strip()
+        turn.well_formed &= bool(turn.answer)
+
+    def write_free(self, turn: Turn, ask: Ask) -> Writer:
+        budget = self.think_tokens + self.work_tokens + self.answer_tokens
+        ids = yield from self.sample(turn, random.Random(ask.seed), budget, self.chat.end_ids)
+        ended = ids[-1] in self.chat.end_ids
+        if self.think_tokens:  # an answer inside an unfinished thought is no answer
+            close = [*ids, self.chat.controls["</think>"]].index(self.chat.controls["</think>"])
+            turn.thought, ids = self.chat.decode(ids[:close]), ids[close + 1 :]
+        turn.working = self.chat.decode(ids)
+        if ask.moves:
+            named = re.findall(rf"{MOVE}\W*(\w+)", turn.working, re.IGNORECASE)
+            turn.answer = {move.lower(): move for move in ask.moves}.get(named[-1].lower()) if named else None
+        else:
+            turn.answer = boxed_answer(turn.working)
+        turn.well_formed = ended and bool(turn.answer)
+
+    def sample(
+        self,
+        turn: Turn,
+        rng: random.Random,
+        budget: int,
+        stops: frozenset[int] = frozenset(),
+        choices: tuple[int, ...] = (),
+    ) -> Generator[Request, Completion, list[int]]:
+        """Let the model add to the turn, and record what it chose."""
+        context = [*turn.prompt, *turn.reply]
+        new = yield Request(context, budget, stops, choices, rng.getrandbits(32))
+        for offset, (token, logprob) in enumerate(zip(new.ids, new.logprobs, strict=True)):
+            turn.samples.append(Sample(len(context) + offset, token, logprob, choices))
+        # Stopping is a choice, so an end token is trained. But nothing may follow one, so it is not read back.
+        turn.reply += [id_ for id_ in new.ids if id_ not in self.chat.end_ids]
+        return new.ids
+
+    @torch.no_grad()
+    def move_logprobs(self, asks: Sequence[Ask]) -> list[list[float]]:
+        """The log-probability of each legal move, for a policy that moves at once. No cache is needed."""
+        model, opener = self.sampler.model, self.chat.encode(MOVE)
+        model.use(self.adapter)
+        distinct, table = sorted({(ask.messages, ask.moves) for ask in asks}), {}
+        contexts = [(*self.chat.prompt(messages, False), *opener) for messages, _ in distinct]
+        for batch in batches(map(len, contexts), self.sampler.batch_tokens):
+            tree = pack(contexts[batch], model.device)
+            logits = model.logits(model.hidden(tree)[tree.rows[:, -1]])  # [prompts, vocab]
+            for (messages, moves), row in zip(distinct[batch], logits, strict=True):
+                legal = row[[self.chat.label(move) for move in moves]]
+                table[messages, moves] = (legal / max(self.sampling.temperature, 1e-6)).log_softmax(0).tolist()
+        return [table[ask.messages, ask.moves] for ask in asks]
+
+    def draw_move(self, ask: Ask, logprobs: list[float]) -> Turn:
+        prompt, choices = self.chat.prompt(ask.messages, False), tuple(map(self.chat.label, ask.moves))
+        [index] = random.Random(ask.seed).choices(range(len(choices)), weights=[math.exp(x) for x in logprobs])
+        opener = self.chat.encode(MOVE)
+        sample = Sample(len(prompt) + len(opener), choices[index], logprobs[index], choices)
+        return Turn(prompt, [*opener, sample.token], [sample], answer=ask.moves[index])
