@@ -1,0 +1,1 @@
+"""Benchmarks against transformers and TRL, and the GPU check."""

@@ -1,0 +1,48 @@
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from bench.random_models import SHAPES, write_model, write_weights
+from errors import UserError
+from weights import locate
+
+QWEN3 = Path(__file__).parents[2] / "shared/data/models"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A two-layer random Qwen3 with a byte tokenizer. Its weights are large enough for context to matter."""
+    return write_model(tmp_path_factory.mktemp("tiny"), SHAPES["tiny"], torch.float32, deviation=0.1)
+
+
+@pytest.fixture(scope="session")
+def qwen3_files():
+    if not QWEN3.is_dir():
+        pytest.skip("needs Qwen3's configs and tokenizer in ../shared/data/models")
+    return QWEN3
+
+
+@pytest.fixture(scope="session")
+def tiny_qwen3(tmp_path_factory, qwen3_files):
+    """A small random Qwen3 with the real tokenizer, chat template and generation config."""
+    config = SHAPES["tiny"] | {"vocab_size": 151936, "hidden_size": 16, "eos_token_id": 151645}
+    folder = tmp_path_factory.mktemp("qwen3")
+    write_weights(folder, config, torch.float32, deviation=0.1)
+    for name in ("tokenizer_config.json", "vocab.json", "merges.txt", "generation_config.json"):
+        shutil.copyfile(qwen3_files / "Qwen3-0.6B" / name, folder / name)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    try:
+        return locate("HuggingFaceTB/SmolLM2-135M-Instruct")
+    except UserError as error:
+        pytest.skip(str(error))

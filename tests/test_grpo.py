@@ -1,0 +1,231 @@
+"""The loss and the update, against a slow obvious version and values worked on paper."""
+
+import json
+import math
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+
+from bench.random_models import SHAPES, write_model
+from flags import Flags
+from grpo import clipped_gain, k3, learning_rate, score, weigh
+from prefixes import PrefixTree
+from reply import Sample, Turn
+from tests.kit import PeakMemory, all_logits, learner_for, policy_for, question, random_ids, varied_turns
+
+
+def plain_gradient(learner, turns):
+    """One forward pass for each turn, one term for each token; nothing shared, chunked or skipped."""
+    model, flags = learner.model, learner.flags
+
+    def distributions(turn):
+        logits = all_logits(model, turn.context) / flags.temperature
+        for sample in turn.samples:
+            allowed = list(sample.choices or range(model.vocab))
+            logprobs = logits[sample.position - 1, allowed].log_softmax(0)
+            yield logprobs[allowed.index(sample.token)], logprobs
+
+    model.use(learner.reference if flags.kl else learner.adapter)
+    with torch.no_grad():
+        references = [[logprob for logprob, _ in distributions(turn)] for turn in turns]
+    model.use(learner.adapter)
+    loss = 0
+    for turn, starts in zip(turns, references, strict=True):
+        for sample, (logprob, logprobs), start in zip(turn.samples, distributions(turn), starts, strict=True):
+            ratio, a = (logprob - sample.logprob).exp(), turn.advantage
+            gain = min(ratio * a, ratio.clamp(0.8, 1.2) * a)
+            term = -(max(gain, 1.4 * a) if a < 0 else gain)
+            term = term + flags.kl * min((start - logprob).exp() - (start - logprob) - 1, 10)
+            if sample.choices:
+                term = term + flags.uniform_kl * (-math.log(len(logprobs)) - logprobs).mean()
+            loss = loss + term / len(turn.samples) / len(turns)
+    loss.backward()
+    gradient = torch.cat([weight.grad[part].flatten() for weight, part in model.trained.values()])
+    model.zero_grad()
+    return gradient
+
+
+def disturb(learner):
+    """As after an earlier update: the ratio is no longer 1, nor the KL 0."""
+    generator = torch.Generator().manual_seed(0)
+    for weight in learner.model.adapters[learner.adapter].values():
+        weight += 0.025 * torch.randn(weight.shape, generator=generator)
+
+
+def snapshot(model, name):
+    return torch.cat([weight.flatten() for weight in model.adapters[name].values()])
+
+
+@pytest.mark.parametrize("budgets", [{"think": 3, "work": 4}, {}])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"micro_batch_tokens": 1, "kl": 0.2, "uniform_kl": 0.1},
+        {"micro_batch_tokens": 400, "kl": 0.2, "checkpointing": False},
+        {"micro_batch_tokens": 9999, "uniform_kl": 0.1},
+        {"micro_batch_tokens": 9999},
+    ],
+)
+def test_sharing_skipping_and_micro_batches_give_the_plain_gradient(tiny, monkeypatch, budgets, flags):
+    monkeypatch.setattr("grpo.HEAD_CHUNK", 7)
+    policy = policy_for(tiny, **budgets)
+    turns, learner = varied_turns(policy), learner_for(policy, max_grad_norm=1e9, **flags)
+    disturb(learner)
+    expected = plain_gradient(learner, turns)
+    metrics = learner.update(turns, step=1)
+    assert 0 < metrics["clipped"] < 1 and metrics["logprob_gap"] > 0.05
+    assert all(map(learner.teaches, turns)) == ("kl" in flags)
+    torch.testing.assert_close(learner.gradient, expected, atol=1e-5, rtol=1e-4)
+
+
+def test_training_all_weights_gives_the_plain_gradient(tiny):
+    policy = policy_for(tiny, work=3, rank=0)
+    turns, learner = varied_turns(policy), learner_for(policy, kl=0.2, micro_batch_tokens=200, lora_rank=0)
+    disturb(learner)
+    expected = plain_gradient(learner, turns)
+    learner.backward(turns)
+    torch.testing.assert_close(learner.gradient, expected, atol=1e-5, rtol=1e-4)
+
+
+def test_several_updates_each_take_their_share_of_the_turns(tiny):
+    policy = policy_for(tiny, work=3)
+    turns, learner = varied_turns(policy), learner_for(policy, kl=0.1, updates=3, lr=1e-12, max_grad_norm=1e9)
+    expected = plain_gradient(learner, turns[2::3])
+    learner.update(turns, 1)
+    torch.testing.assert_close(learner.gradient, expected, atol=1e-5, rtol=1e-4)
+    assert {state["step"].item() for state in learner.optimizer.state.values()} == {3}
+
+
+def test_clip_dual_clip_and_kl_on_paper():
+    ratio, advantage = torch.tensor([[1.1, 1.5, 0.5, 0.5, 1.3, 3.0], [2.0, 2, 2, -1, -1, -1]])
+    assert clipped_gain(ratio, advantage, 0.2, 1.4).tolist() == pytest.approx([2.2, 2.4, 1.0, -0.8, -1.3, -1.4])
+    kl = k3(torch.tensor([0.5, 0.25, 1e-9]).log(), torch.tensor([0.5, 0.5, 0.5]).log())
+    assert kl.tolist() == pytest.approx([0, 2 - math.log(2) - 1, 10])
+
+
+def test_learning_rate_schedules():
+    flags = Flags(lr=1.0, steps=6, warmup=1 / 3, schedule="linear")
+    assert [learning_rate(flags, step) for step in range(1, 7)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert learning_rate(replace(flags, schedule="cosine"), 4) == pytest.approx(0.85355, abs=1e-5)
+    assert learning_rate(replace(flags, steps=1), 1) == 1
+
+
+def test_the_ratio_is_one_before_an_update_whatever_the_model_s_own_defaults(tiny_qwen3):
+    assert '"top_k": 20' in (tiny_qwen3 / "generation_config.json").read_text()
+    policy = policy_for(tiny_qwen3, think=2, work=2, answer=2)
+    metrics = learner_for(policy).update(varied_turns(policy, 3), 1)
+    assert metrics["logprob_gap"] < 1e-5 and metrics["clipped"] == 0
+
+
+@pytest.mark.parametrize("guided", [True, False])
+def test_sampler_and_loss_agree_at_temperature_0_6(tiny, guided):
+    policy = policy_for(tiny, think=9, work=9, guided=guided)
+    turns = varied_turns(policy)
+    sampled = [sample.logprob for turn in turns for sample in turn.samples]
+    assert score(policy.sampler.model, turns, 0.6)[:, 0].tolist() == pytest.approx(sampled, abs=1e-4)
+    assert score(policy.sampler.model, turns, 1.0)[:, 0].tolist() != pytest.approx(sampled, abs=1e-2)
+
+
+@pytest.mark.parametrize("before", [[], [5, 6]])
+def test_the_end_token_is_trained_even_when_it_is_also_padding(tiny, tmp_path, before):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    config = tmp_path / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"pad_token": "<|im_end|>"}))
+    policy = policy_for(tmp_path)
+    end, prompt, model = policy.chat.tokenizer.pad_token_id, tuple(random_ids(8)), policy.sampler.model
+    assert end in policy.chat.end_ids
+    was = all_logits(model, [*prompt, *before])[-1].div(0.6).log_softmax(0)[end].item()
+    turn = Turn(prompt, before, [Sample(8 + len(before), end, was)], advantage=1.0, weight=1.0)
+    learner_for(policy, lr=1e-3).update([turn], 1)
+    model.use("a")
+    assert score(model, [turn], 0.6)[0, 0] > was + 0.05
+
+
+def test_a_step_with_nothing_to_learn_changes_nothing(tiny):
+    policy = policy_for(tiny, work=3)
+    turns, learner = varied_turns(policy), learner_for(policy)
+    learner.update(turns, 1)  # gives Adam momentum, which must not carry on
+    before = snapshot(learner.model, "a")
+    metrics = learner.update([replace(turn, advantage=0.0) for turn in turns], 2)
+    assert all(map(math.isfinite, metrics.values())) and metrics["grad_norm"] == 0
+    assert torch.equal(snapshot(learner.model, "a"), before)
+
+
+def test_what_lies_under_the_padding_changes_nothing(tiny, monkeypatch):
+    policy = policy_for(tiny, work=3)
+    turns, learner = varied_turns(policy), learner_for(policy, kl=0.2)
+    learner.backward(turns)
+    expected, to_rows = learner.gradient.clone(), PrefixTree.to_rows
+
+    def poisoned(tree, x):
+        padding = tree.positions[tree.rows] != torch.arange(tree.rows.shape[1])
+        assert padding.any()
+        return to_rows(tree, x).masked_fill(padding[:, :, None, None], -200)
+
+    monkeypatch.setattr(PrefixTree, "to_rows", poisoned)
+    learner.backward(turns)
+    torch.testing.assert_close(learner.gradient, expected)
+
+
+def test_overflowing_ratios_stay_finite_and_a_nonfinite_norm_is_skipped(tiny):
+    policy = policy_for(tiny, work=3)
+    turns, learner = varied_turns(policy), learner_for(policy, kl=0.2)
+    turns[1].samples[0] = turns[1].samples[0]._replace(logprob=-200.0)
+    assert learner.update(turns, 1)["nonfinite_updates"] == 0
+    logprob = torch.tensor([-200.0], requires_grad=True)
+    k3(logprob, torch.zeros(1)).backward()
+    assert logprob.grad == 0
+
+    before, turns[1].advantage = snapshot(learner.model, "a"), math.nan
+    assert learner.update(turns, 2)["nonfinite_updates"] == 1
+    assert torch.equal(snapshot(learner.model, "a"), before)
+    assert {state["step"].item() for state in learner.optimizer.state.values()} == {1}
+
+
+@pytest.mark.parametrize("rank", [4, 0])
+def test_small_updates_survive_bf16(tiny, rank):
+    policy = policy_for(tiny, work=2, dtype=torch.bfloat16, rank=rank)
+    turns, learner = varied_turns(policy, 3), learner_for(policy, lr=1e-6, schedule="constant")
+    before = snapshot(learner.model, "a")
+    gaps = [learner.update(turns, step)["logprob_gap"] for step in range(1, 11)]
+    assert (snapshot(learner.model, "a") - before).abs().median() > 5e-6
+    assert gaps[0] < 0.1
+
+
+def test_training_one_adapter_leaves_the_base_and_the_other_untouched(tiny):
+    policy = policy_for(tiny, work=2, dtype=torch.bfloat16)
+    model, learner = policy.sampler.model, learner_for(policy, lr=1e-2, weight_decay=0.1)
+    base = {name: p.clone() for name, p in model.named_parameters() if "lora" not in name}
+    a, b = snapshot(model, "a"), snapshot(model, "b")
+    for step in (1, 2):
+        learner.update(varied_turns(policy, 3), step)
+        model.use("b")
+    assert all(torch.equal(model.get_parameter(name), was) for name, was in base.items())
+    assert torch.equal(snapshot(model, "b"), b) and not torch.equal(snapshot(model, "a"), a)
+
+
+def test_peak_memory_does_not_grow_with_tokens_times_vocabulary(tmp_path):
+    folder = write_model(tmp_path, SHAPES["tiny"] | {"vocab_size": 20_000}, torch.float32)
+    learner, peaks = learner_for(policy_for(folder)), []
+    for count in (2, 8):
+        sequences = [random_ids(257, seed) for seed in range(count)]
+        turns = [Turn((s[0],), s[1:], [Sample(i, s[i], -9.0) for i in range(1, 257)], advantage=1) for s in sequences]
+        weigh(turns)
+        with PeakMemory() as memory:
+            learner.backward(turns)
+        peaks.append(memory.peak)
+    more_logits = 6 * 256 * 20_000 * 4
+    assert peaks[1] - peaks[0] < more_logits / 10
+
+
+def test_an_advantage_makes_its_move_likelier(tiny):
+    policy, ask = policy_for(tiny), question("q", moves=("bet", "fold"))
+    learner, [before] = learner_for(policy, lr=1e-3), policy.move_logprobs([ask])
+    turns = policy.reply([replace(ask, seed=seed) for seed in range(32)])
+    for turn in turns:
+        turn.advantage = 1.0 if turn.answer == "fold" else -1.0
+    weigh(turns)
+    learner.update(turns, 1)
+    assert policy.move_logprobs([ask])[0][1] > before[1]

@@ -1,0 +1,142 @@
+"""The cache and the scheduler, against a model that has neither."""
+
+import math
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from decode import Sampling, draw
+from errors import UserError
+from sampler import Request, Sampler
+from tests.kit import all_logits, chat_of, loaded, policy_for, question, random_ids
+
+
+@torch.no_grad()
+def assert_true_to_the_model(model, request, completion, temperature=0.6, tolerance=1e-4):
+    logits = all_logits(model, [*request.ids, *completion.ids[:-1]])[len(request.ids) - 1 :] / temperature
+    if request.choices:
+        assert set(completion.ids) <= set(request.choices)
+        logits[:, sorted(set(range(model.vocab)) - set(request.choices))] = -math.inf
+    expected = logits.log_softmax(1)[range(len(completion.ids)), completion.ids].cpu()
+    torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=tolerance, rtol=0)
+    assert not request.stops & set(completion.ids[:-1])
+    assert len(completion.ids) == request.budget or completion.ids[-1] in request.stops
+    assert len(completion.ids) <= request.budget
+
+
+def conversations(sampler, seed, adapter="a", count=14):
+    """Ragged writers with shared starts, stops, restrictions and follow-ups. Returns all that they were sent."""
+    stem, log = random_ids(40, seed), {}
+
+    def writer(index):
+        rng = random.Random(f"{seed}/{index}")
+        ids = stem[: rng.choice([0, 10, 40])] + random_ids(rng.choice([1, 3, 30]), rng.randrange(3))
+        for part in range(rng.randint(1, 3)):
+            stops, choices = frozenset(rng.sample(range(500), 40)), rng.choice([(), (), (5, 6, 7)])
+            request = Request(ids, rng.randint(1, 20), stops, choices, rng.getrandbits(32))
+            log[index, part] = request, (completion := (yield request))
+            ids = ids + completion.ids[: rng.choice([-1, 99])] + random_ids(rng.choice([0, 2, 30]), part)
+
+    sampler.generate([writer(index) for index in range(count)], adapter, Sampling(0.6))
+    return [log[key] for key in sorted(log)]
+
+
+@pytest.mark.parametrize("seed, slots, burst", [(0, 1, 1), (1, 3, 1), (2, 5, 8), (3, 32, 8), (4, 4, 3)])
+def test_any_schedule_gives_the_log_probs_of_an_uncached_pass(tiny, seed, slots, burst):
+    sampler = Sampler(loaded(tiny), slots, 200, batch_tokens=150)
+    sampler.burst = burst
+    for adapter in "ab":  # the second round must not reuse what the first adapter cached
+        for request, completion in conversations(sampler, seed, adapter):
+            assert_true_to_the_model(sampler.model, request, completion)
+
+
+def test_replies_do_not_depend_on_the_number_of_slots(tiny):
+    few, many = ([c.ids for _, c in conversations(Sampler(loaded(tiny), slots, 200), 0)] for slots in (2, 9))
+    assert few == many
+
+
+@pytest.mark.parametrize("burst", [1, 8])
+def test_prompts_under_at_and_over_capacity_then_a_short_batch(tiny, burst):
+    sampler = Sampler(loaded(tiny), 2, 32)
+    sampler.burst = burst
+    long = [Request(random_ids(30), 1), Request(random_ids(31, 1), 1), Request(random_ids(3), 29)]
+    for requests in (long, [Request([4], 3), Request([9, 9], 2)]):
+        for request, completion in zip(requests, sampler.complete(requests, "a", Sampling(0.6)), strict=True):
+            assert_true_to_the_model(sampler.model, request, completion)
+    for request in (Request(random_ids(32), 1), Request(random_ids(3), 30)):
+        with pytest.raises(UserError, match="--context-tokens"):
+            sampler.complete([request], "a", Sampling())
+
+
+def test_a_group_varies_from_its_first_token(tiny):
+    model = loaded(tiny)
+    model.norm.weight.zero_()  # flat logits
+    completions = Sampler(model, 16, 64).complete(
+        [Request(random_ids(30), 1, seed=i) for i in range(16)], "a", Sampling()
+    )
+    assert len({completion.ids[0] for completion in completions}) > 12
+
+
+@pytest.mark.parametrize("end", [151645, 151643])
+def test_both_end_tokens_stop_a_qwen3_row(tiny_qwen3, end):
+    request = Request([1, 2], 5, chat_of(tiny_qwen3).end_ids, choices=(end,))
+    assert policy_for(tiny_qwen3).sampler.complete([request], "a", Sampling())[0].ids == [end]
+
+
+def test_a_head_wider_than_the_tokenizer_cannot_write_its_spare_ids(tiny_qwen3):
+    policy = policy_for(tiny_qwen3, work=6)
+    policy.sampler.model.head[151900], policy.sampler.model.head[151901] = 50, -50  # one of them would always win
+    [turn] = policy.reply([question("hi")])
+    assert max(sample.token for sample in turn.samples) < 151669
+    assert policy.chat.decode([151900]) == ""
+
+
+@pytest.mark.parametrize(
+    "sampling, expected",
+    [
+        (Sampling(), [0.5, 0, 0.3, 0.2, 0]),
+        (Sampling(0.5), [25 / 38, 0, 9 / 38, 4 / 38, 0]),
+        (Sampling(top_k=2), [5 / 8, 0, 3 / 8, 0, 0]),
+        (Sampling(top_p=0.6), [5 / 8, 0, 3 / 8, 0, 0]),
+        (Sampling(top_k=100, top_p=0.4), [1, 0, 0, 0, 0]),
+        (Sampling(0), [1, 0, 0, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_in_proportion(sampling, expected):
+    logits = torch.tensor([0.5, 0, 0.3, 0.2, 0]).log().expand(1000, 5)
+    counts = Counter(draw(logits, torch.linspace(0, 1 - 2**-24, 1000)[:, None], sampling)[0].flatten().tolist())
+    assert [counts[token] / 1000 for token in range(5)] == pytest.approx(expected, abs=0.002)
+    assert counts[1] == counts[4] == 0
+
+
+def work_done(sampler, requests):
+    """(tokens through the model, cache positions attended to by decode steps)"""
+    tokens, attended, step = [], [], sampler.slots.step
+    hook = sampler.model.register_forward_pre_hook(lambda _, args: tokens.append(len(args[0])))
+    sampler.step = lambda rows, span, sampling: (attended.append(rows * span), step(rows, span, sampling))
+    sampler.complete(requests, "a", Sampling())
+    hook.remove()
+    return sum(tokens), sum(attended)
+
+
+def test_equal_prompts_and_shared_rules_are_prefilled_once(tiny):
+    sampler, rules = Sampler(loaded(tiny), 4, 200), random_ids(100)
+    budgets = [1 + i % 5 for i in range(20)]  # so that rows are admitted at different times
+    assert work_done(sampler, [Request(rules, budget) for budget in budgets])[0] == 99 + sum(budgets)
+    requests = [Request(rules + [i] * 30, budget) for i, budget in enumerate(budgets)]
+    assert work_done(sampler, requests)[0] == 100 + 20 * 29 + sum(budgets)
+
+
+def test_a_long_tail_costs_only_its_own_row_and_length(tiny):
+    requests = [Request([1], 2), Request([2], 50), Request([3], 2)]
+    assert work_done(Sampler(loaded(tiny), 8, 4000), requests) == (54, sum(range(51)) + 2 * (1 + 2))
+
+
+def test_ten_times_the_prompts_is_ten_times_the_work_on_the_same_cache(tiny):
+    sampler = Sampler(loaded(tiny), 4, 64)
+    cache = sampler.slots.cache.data_ptr(), sampler.slots.cache.nbytes
+    requests = [Request([i, *random_ids(30, i)], 2 + i % 6) for i in range(120)]
+    assert work_done(sampler, requests)[0] == 10 * work_done(sampler, requests[:12])[0]
+    assert (sampler.slots.cache.data_ptr(), sampler.slots.cache.nbytes) == cache
