@@ -15,6 +15,7 @@ from model import Config, Model
 
 GIB = 2**30
 HEAD_CHUNK = 256  # positions whose logits exist at one time
+ENOUGH = {"cpu": (64, 2048), "cuda": (256, 8192)}  # slots and tokens past which a larger batch buys little
 HEADROOM = 0.92  # the allocator's fragments, CUDA graphs and library workspaces get the rest
 
 
@@ -52,14 +53,14 @@ def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context:
     )
 
 
-def plan(sizes: Sizes, flags: Flags, free: float, context: int, replies: int, cuda: bool) -> tuple[int, int]:
+def plan(sizes: Sizes, flags: Flags, free: float, context: int, replies: int, device: str) -> tuple[int, int]:
     """Slots and micro-batch tokens, for a step that writes up to `replies` replies at once."""
     room = HEADROOM * free
     least_slots, least_tokens = flags.slots or 1, max(flags.micro_batch_tokens, context)  # a turn is never split
     if sizes.total(least_slots, least_tokens) > room:
         raise UserError(refusal(sizes, flags, free, least_slots, least_tokens))
-    # Past these, a larger batch buys no speed. Slots matter more, so tokens take a quarter of the spare room at most.
-    enough_slots, enough_tokens = (256, 8192) if cuda else (64, 2048)
+    # Slots buy more speed than tokens do, so tokens take a quarter of the spare room at most.
+    enough_slots, enough_tokens = ENOUGH[device]
     spare = room - sizes.total(least_slots, least_tokens)
     tokens = flags.micro_batch_tokens or max(context, min(enough_tokens, int(spare / 4 / sizes.token)))
     fitting = int((room - sizes.total(0, max(tokens, context))) / sizes.slot)

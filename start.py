@@ -93,7 +93,7 @@ class Start:
         flags, device = self.flags, self.device
         dtype, free = pick_dtype(flags.dtype, device), min(ranks.gather(free_memory(device, flags.memory_gb)))
         sizes = memory.measure(self.config, dtype, flags, len(adapters), context)
-        slots, tokens = memory.plan(sizes, flags, free, context, -(-replies // ranks.count()), device.type == "cuda")
+        slots, tokens = memory.plan(sizes, flags, free, context, -(-replies // ranks.count()), device.type)
         ranks.say(f"{flags.model} on {device.type} in {str(dtype).removeprefix('torch.')}")
         ranks.say(memory.describe(sizes, free, slots, context, tokens))
 

@@ -77,7 +77,9 @@ def train(flags: AgonFlags) -> None:
     problems = arithmetic(flags.difficulty) if flags.data == "arithmetic" else load_problems(flags.data)
     training, held_out = split(problems, flags.eval_problems)
     start = Start(flags)
-    tokens, longest = max((len(start.chat.prompt(prompt(p, draft=""), start.flags.think_tokens > 0)), p.question) for p in problems)
+    tokens, longest = max(
+        (len(start.chat.prompt(prompt(p, draft=""), start.flags.think_tokens > 0)), p.question) for p in problems
+    )
     context = start.context(tokens + draft_room(flags.work_tokens), f"with a draft, the problem {longest[:40]!r}")
     in_flight = max(flags.problems * flags.group_size, flags.eval_problems)
     (a, learner_a), (b, learner_b) = start.load({"a": 0.0, "b": flags.noise}, context, in_flight)
