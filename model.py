@@ -26,6 +26,7 @@ from prefixes import PrefixTree
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> [tokens, heads, head_dim]
 Block = tuple[Tensor, tuple[slice, ...]]  # a parameter, and a part of it that files store under one name
 ALL = slice(None)
+X86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 @dataclass(frozen=True)
@@ -48,8 +49,9 @@ class Config:
 
 def project(x: Tensor, weight: Tensor) -> Tensor:
     """[tokens, inputs] × [outputs, inputs] -> [tokens, outputs]"""
-    if x.is_cpu and x.dtype == torch.float32 and len(x) <= 128:
-        return (weight @ x.T).T.contiguous()  # the same product; for few tokens, CPU BLAS is faster this way round
+    if X86 and x.is_cpu and x.dtype == torch.float32 and not torch.is_grad_enabled():
+        # The same product by oneDNN. The default library is slow on the few rows of a decode step.
+        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
     return F.linear(x, weight)
 
 

@@ -14,7 +14,7 @@ from decode import Sampling
 from flags import Flags
 from grpo import Learner, weigh
 from prefixes import pack
-from reply import Ask, Policy
+from reply import Ask, Policy, Sample, Turn
 from sampler import Completion, Sampler
 from weights import load_model
 
@@ -52,6 +52,14 @@ def varied_turns(policy, count=9):
     turns, rng = policy.reply(asks + asks[:3]), random.Random(0)
     for index, turn in enumerate(turns):
         turn.advantage = rng.uniform(-2, 2) if index % 4 else 0.0
+    weigh(turns)
+    return turns
+
+
+def long_turns(count):
+    """Made-up turns of 256 samples each."""
+    sequences = [random_ids(257, seed) for seed in range(count)]
+    turns = [Turn((s[0],), s[1:], [Sample(i, s[i], -9.0) for i in range(1, 257)], advantage=1) for s in sequences]
     weigh(turns)
     return turns
 

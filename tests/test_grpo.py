@@ -13,7 +13,7 @@ from flags import Flags
 from grpo import clipped_gain, k3, learning_rate, score, weigh
 from prefixes import PrefixTree
 from reply import Sample, Turn
-from tests.kit import PeakMemory, all_logits, learner_for, policy_for, question, random_ids, varied_turns
+from tests.kit import PeakMemory, all_logits, learner_for, long_turns, policy_for, question, random_ids, varied_turns
 
 
 def plain_gradient(learner, turns):
@@ -210,11 +210,8 @@ def test_peak_memory_does_not_grow_with_tokens_times_vocabulary(tmp_path):
     folder = write_model(tmp_path, SHAPES["tiny"] | {"vocab_size": 20_000}, torch.float32)
     learner, peaks = learner_for(policy_for(folder)), []
     for count in (2, 8):
-        sequences = [random_ids(257, seed) for seed in range(count)]
-        turns = [Turn((s[0],), s[1:], [Sample(i, s[i], -9.0) for i in range(1, 257)], advantage=1) for s in sequences]
-        weigh(turns)
         with PeakMemory() as memory:
-            learner.backward(turns)
+            learner.backward(long_turns(count))
         peaks.append(memory.peak)
     more_logits = 6 * 256 * 20_000 * 4
     assert peaks[1] - peaks[0] < more_logits / 10

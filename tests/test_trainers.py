@@ -122,7 +122,7 @@ def test_kl_starts_at_zero_from_a_trained_adapter(tiny, tmp_path):
     second = train(train_marshal, tiny, tmp_path / "second", f"--kl 0.2 --init-from {tmp_path / 'first'}")
     key = "eval/kuhn/exploitability"
     assert second[0][key] == first[-1][key] != first[0][key]
-    assert second[1]["kl"] == 0 and second[2]["kl"] > 0
+    assert abs(second[1]["kl"]) < 1e-7 and second[2]["kl"] > 1e-5
 
 
 def test_training_all_weights_saves_a_whole_model(tiny, tmp_path):

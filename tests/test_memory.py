@@ -1,0 +1,135 @@
+"""The memory plan against the real shapes of Qwen3, on tensors that have sizes and no data."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import memory
+import train_agon
+import train_marshal
+from bench.gpu_check import CAP_GIB
+from bench.random_models import SHAPES, write_model
+from decode import Slots
+from errors import UserError
+from flags import Flags, parse
+from model import Model
+from prefixes import PrefixTree
+from start import pick_dtype
+from tests.kit import CPU, PeakMemory, edit_config, learner_for, long_turns, policy_for
+from weights import read_config
+
+GIB, BF16, META = memory.GIB, torch.bfloat16, torch.device("meta")
+QWEN3 = ["qwen3-0.6b", "qwen3-4b", "qwen3-8b"]
+
+
+@pytest.fixture
+def config_of(tmp_path):
+    def read(name, **changes):
+        (tmp_path / "config.json").write_text("{}")
+        edit_config(tmp_path, **SHAPES[name] | changes)
+        return read_config(tmp_path)
+
+    return read
+
+
+@pytest.mark.parametrize("name", QWEN3)
+def test_our_shapes_are_the_real_configs(name, config_of, qwen3_files):
+    assert config_of(name) == read_config(qwen3_files / name.replace("q", "Q").replace("b", "B"))
+
+
+@pytest.mark.parametrize("name", QWEN3)
+def test_weights_optimiser_and_cache_have_their_real_sizes(name, config_of):
+    peft, config = pytest.importorskip("peft"), config_of(name)
+    with META:
+        reference = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[name]))
+        base = reference.num_parameters()
+        lora = (
+            peft.get_peft_model(reference, peft.LoraConfig(r=16, target_modules="all-linear")).num_parameters() - base
+        )
+    sizes = memory.measure(config, BF16, Flags(), learners=2, context=2048)
+    assert 2 * (base + lora) <= sizes.weights <= 2 * (base + 2 * lora)
+    assert 2 * 16 * lora <= sizes.training <= 2 * 18 * lora
+    assert memory.measure(config, BF16, Flags(lora_rank=0), 1, 2048).training >= 18 * base
+
+    slots = Slots(Model(config, META, BF16), 10, 2048)
+    held = sum(x.nbytes for x in vars(slots).values() if isinstance(x, torch.Tensor))
+    assert held <= 10 * sizes.slot <= 1.03 * held
+    if name == "qwen3-4b":
+        assert (round(2 * base / GIB, 1), slots.cache.nbytes / 10 / 2048) == (7.5, 144 * 1024)
+
+
+@pytest.mark.parametrize("checkpointing", [True, False])
+@pytest.mark.parametrize("name", QWEN3)
+def test_a_token_s_activations_are_what_the_plan_expects(name, config_of, checkpointing):
+    config, rows, width = config_of(name, num_hidden_layers=3, vocab_size=8), 2, 2048
+    model = Model(config, CPU, BF16, 16, 32)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        nodes = torch.arange(rows * width)
+        with PeakMemory() as used:
+            model.hidden(PrefixTree(nodes, nodes, nodes.view(rows, width), nodes), checkpointing).sum().backward()
+    planned = rows * width * memory.measure(config, BF16, Flags(checkpointing=checkpointing), 1, width).token
+    assert 0.6 * planned < used.peak < planned
+
+
+@pytest.mark.parametrize("rank", [4, 0])
+def test_a_real_update_stays_within_the_plan(tmp_path, rank):
+    folder = write_model(tmp_path, SHAPES["tiny"] | {"vocab_size": 20_000}, torch.float32)
+    policy = policy_for(folder, rank=rank)
+    learner = learner_for(policy, micro_batch_tokens=600, lora_rank=rank)
+    with PeakMemory() as used:
+        learner.update(long_turns(4), 1)
+    sizes = memory.measure(policy.sampler.model.config, torch.float32, learner.flags, 1, 300)
+    planned = sizes.total(slots=0, tokens=600) - sizes.weights
+    assert 0.5 * planned < used.peak < planned
+
+
+def agon_plan(config, gib, argv="", prompt=400):
+    flags = parse(train_agon.AgonFlags, "agon", train_agon.PRESETS, argv.split())
+    context = prompt + flags.think_tokens + 2 * flags.work_tokens + flags.answer_tokens + 32
+    sizes = memory.measure(config, BF16, flags, 2, context)
+    slots, tokens = memory.plan(sizes, flags, gib * GIB, context, 300, "cuda")
+    assert sizes.total(slots, max(tokens, context)) <= memory.HEADROOM * gib * GIB
+    return slots, tokens, context
+
+
+@pytest.mark.parametrize("argv, least", [("", 32), ("--preset paper", 8)])
+def test_qwen3_4b_fits_a_24_gb_card_with_room_for_the_update(config_of, argv, least):
+    slots, tokens, context = agon_plan(config_of("qwen3-4b"), CAP_GIB, argv)
+    assert slots >= least and tokens >= context
+
+
+def test_flags_override_the_plan(config_of):
+    assert agon_plan(config_of("qwen3-4b"), CAP_GIB, "--slots 3 --micro-batch-tokens 777")[:2] == (3, 777)
+
+
+@pytest.mark.parametrize(
+    "name, argv, advice",
+    [
+        ("qwen3-4b", "--lora-rank 0", "--lora-rank 16"),
+        ("qwen3-4b", "--slots 200", "a lower --slots"),
+        ("qwen3-4b", "--micro-batch-tokens 99999", "a lower --micro-batch-tokens"),
+        ("qwen3-8b", "--no-checkpointing", "--checkpointing"),
+        ("qwen3-8b", "--think-tokens 30000", "--think-tokens"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_flags_that_help(config_of, name, argv, advice):
+    with pytest.raises(UserError, match=f"GiB is free. .*{advice}"):
+        agon_plan(config_of(name), CAP_GIB, argv)
+
+
+def test_the_marshal_paper_preset_wants_more_than_one_small_card(config_of):
+    flags = parse(train_marshal.MarshalFlags, "marshal", train_marshal.PRESETS, ["--preset", "paper"])
+    sizes = memory.measure(config_of("qwen3-4b"), BF16, flags, 1, 4400)
+    assert memory.plan(sizes, flags, 139 * GIB, 4400, 128, "cuda")[0] > 16
+    with pytest.raises(UserError, match="--lora-rank 16"):
+        memory.plan(sizes, replace(flags, slots=1), CAP_GIB * GIB, 4400, 128, "cuda")
+
+
+@pytest.mark.parametrize("native, dtype", [(True, BF16), (False, torch.float32)])
+def test_hardware_without_bf16_gets_float32(monkeypatch, native, dtype):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    assert pick_dtype("auto", torch.device("cuda")) == pick_dtype("auto", CPU) == dtype

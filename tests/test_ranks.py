@@ -1,0 +1,77 @@
+"""Two gloo ranks under torchrun, against one process."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import ranks
+import train_agon
+import train_marshal
+from tests.kit import CPU, learner_for, lines, policy_for, varied_turns
+from tests.test_trainers import arguments, untimed
+
+ROOT = Path(__file__).parents[1]
+
+
+def torchrun(*command):
+    launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    done = subprocess.run(
+        [sys.executable, *launcher.split(), "--local-addr", "127.0.0.1", *map(str, command)],
+        cwd=ROOT,
+        env=os.environ | {"OMP_NUM_THREADS": "1"},
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def updates(folder):
+    """The gradients and weights after: a full batch; one turn, so that a rank is idle; nothing to learn at all."""
+    policy = policy_for(folder, work=3)
+    learner = learner_for(policy, updates=2, micro_batch_tokens=150, lr=1e-3)
+    results = []
+    for step, part in enumerate([slice(None), slice(1, 2), slice(1)], start=1):
+        metrics = learner.update(varied_turns(policy)[part], step)
+        results.append(
+            [metrics, learner.gradient.clone(), {k: w.clone() for k, w in learner.model.adapters["a"].items()}]
+        )
+    return results
+
+
+def test_two_ranks_make_the_update_that_one_process_makes(tiny, tmp_path):
+    torchrun("-m", "tests.test_ranks", tiny, tmp_path)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in (0, 1))
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    torch.testing.assert_close(first, updates(tiny), atol=2e-5, rtol=1e-4)
+    assert [bool(gradient.any()) for _, gradient, _ in first] == [True, True, False]
+
+
+@pytest.mark.parametrize("trainer", [train_marshal, train_agon], ids=["marshal", "agon"])
+def test_trainers_run_and_resume_on_two_ranks_as_on_one(trainer, tiny, tmp_path):
+    # One problem a step leaves a rank with no rollouts. The KL term gives flat groups a gradient.
+    flags = "--schedule constant --kl 0.1 --weight-decay 1 --micro-batch-tokens 500"
+    flags += " --problems 1" if trainer is train_agon else ""
+    one, two = tmp_path / "one", tmp_path / "two"
+    trainer.main(arguments(trainer, tiny, one, flags))
+    trainer.main(["--resume", "--out", str(one), "--steps", "3"])
+    printed = torchrun(trainer.__file__, *arguments(trainer, tiny, two, flags))
+    torchrun(trainer.__file__, "--resume", "--out", two, "--steps", "3")
+
+    assert printed.count("step 1/2") == 1
+    expected = untimed(lines(one / "metrics.jsonl"))
+    assert [line["step"] for line in expected] == [0, 1, 2, 2, 3, 3]
+    assert untimed(lines(two / "metrics.jsonl")) == [pytest.approx(line, abs=1e-3) for line in expected]
+    for file in one.glob("adapters/*/*.safetensors"):
+        torch.testing.assert_close(load_file(two / file.relative_to(one)), load_file(file), atol=5e-4, rtol=0)
+
+
+if __name__ == "__main__":
+    ranks.join(CPU)
+    torch.save(updates(Path(sys.argv[1])), Path(sys.argv[2], f"{ranks.rank()}.pt"))
