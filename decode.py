@@ -27,17 +27,17 @@ class Sampling:
 
 
 def draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
-    """[rows, vocab] logits and [rows, 1] numbers in [0, 1) -> [rows, 1] tokens and their log-probs."""
-    logprobs = (logits / (sampling.temperature or 1.0)).log_softmax(dim=1)
+    """[rows, vocab] logits and [rows, 1] numbers in [0, 1) -> [rows, 1] tokens, and log-probs. Overwrites logits."""
+    p = logits.div_(sampling.temperature or 1.0).softmax(dim=1)
     if sampling.temperature == 0:
-        tokens = logprobs.argmax(dim=1, keepdim=True)
+        tokens = p.argmax(dim=1, keepdim=True)
     elif sampling.top_k or sampling.top_p < 1:
-        best, ids = logprobs.topk(min(sampling.top_k or logits.shape[1], logits.shape[1]))
-        p = best.softmax(dim=1)
-        tokens = ids.gather(1, invert_cdf(p * (p.cumsum(dim=1) - p < sampling.top_p), uniform))
+        best, ids = p.topk(min(sampling.top_k or p.shape[1], p.shape[1]))
+        totals = best.cumsum(dim=1)
+        tokens = ids.gather(1, invert_cdf(best * (totals - best < sampling.top_p * totals[:, -1:]), uniform))
     else:
-        tokens = invert_cdf(logprobs.exp(), uniform)
-    return tokens, logprobs.gather(1, tokens)
+        tokens = invert_cdf(p, uniform)
+    return tokens, p.gather(1, tokens).log()
 
 
 def invert_cdf(p: Tensor, uniform: Tensor) -> Tensor:

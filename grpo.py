@@ -64,14 +64,13 @@ def score(model: Model, turns: Sequence[Turn], temperature: float, recompute: bo
     columns = torch.tensor(table, device=model.device)
 
     def head(hidden: Tensor, counts: Tensor, tokens: Tensor) -> Tensor:
-        logits = model.logits(hidden) / temperature  # [chunk, vocab]
-        picked = logits.gather(1, tokens)  # [chunk, 1 + width]: the token, then the choices
+        logprobs = (model.logits(hidden) / temperature).log_softmax(dim=1)  # [chunk, vocab]
+        picked = logprobs.gather(1, tokens)  # [chunk, 1 + width]: the token, then the choices
         restricted, counts = counts > 0, counts.clamp(min=1)
         padding = torch.arange(width, device=model.device) >= counts[:, None]
         over_choices = picked[:, 1:].masked_fill(padding, -math.inf).logsumexp(dim=1)
-        normaliser = torch.where(restricted, over_choices, logits.logsumexp(dim=1))
         from_uniform = over_choices - picked[:, 1:].masked_fill(padding, 0).sum(dim=1) / counts - counts.log()
-        return torch.stack([picked[:, 0] - normaliser, from_uniform * restricted], dim=1)
+        return torch.stack([picked[:, 0] - over_choices * restricted, from_uniform * restricted], dim=1)
 
     # Logits are by far the largest tensor, so they are made in chunks and made again for the backward pass.
     chunks = zip(hidden.index_select(0, columns[:, 0]).split(HEAD_CHUNK), columns.split(HEAD_CHUNK), strict=True)
@@ -141,7 +140,8 @@ class Learner:
         groups: dict[tuple[int, ...], list[Turn]] = {}
         for turn in turns:
             groups.setdefault(turn.context, []).append(turn)
-        contexts = sorted(groups)  # neighbours share the longest starts
+        # Neighbours then share their starts, and are of much the same length.
+        contexts = sorted(groups, key=lambda context: (groups[context][0].prompt, len(context), context))
         cuts = ranks.share(batches(map(len, contexts), flags.micro_batch_tokens))
         micro_batches = [[turn for context in contexts[cut] for turn in groups[context]] for cut in cuts]
 

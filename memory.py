@@ -14,7 +14,7 @@ from flags import Flags
 from model import Config, Model
 
 GIB = 2**30
-HEAD_CHUNK = 256  # positions whose logits exist at one time
+HEAD_CHUNK = 128  # positions whose logits exist at one time
 ENOUGH = {"cpu": (64, 2048), "cuda": (256, 8192)}  # slots and tokens past which a larger batch buys little
 HEADROOM = 0.92  # the allocator's fragments, CUDA graphs and library workspaces get the rest
 
@@ -49,7 +49,7 @@ def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context:
         training=learners * trained * (16 + size * bool(flags.kl)) + size * (working_gradients + head_gradient),
         slot=(context + 16) * (cache + 16) + 2 * c.vocab + 16 * c.vocab,  # cache; stops and bans; a step's logits
         token=kept + 2 * layer,
-        logits=HEAD_CHUNK * c.vocab * 4 * 5,  # the logits, and the temporaries of logsumexp's backward pass
+        logits=HEAD_CHUNK * c.vocab * 4 * 5,  # the logits, and the copies that log_softmax and its backward pass make
     )
 
 

@@ -192,7 +192,8 @@ class Model(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, vocab] in fp32. Ids that the tokenizer lacks are left out."""
-        return project(hidden, self.head)[:, : self.vocab].float()
+        logits = project(hidden, self.head)
+        return (logits[:, : self.vocab] if self.vocab < self.config.vocab else logits).float()
 
     def add_adapter(self, name: str, seed: int = 0, noise: float = 0.0) -> None:
         """An adapter that changes nothing yet, or a little if B starts as `noise` and not as zero."""

@@ -105,7 +105,7 @@ def test_a_head_wider_than_the_tokenizer_cannot_write_its_spare_ids(tiny_qwen3):
     ],
 )
 def test_tokens_are_drawn_in_proportion(sampling, expected):
-    logits = torch.tensor([0.5, 0, 0.3, 0.2, 0]).log().expand(1000, 5)
+    logits = torch.tensor([0.5, 0, 0.3, 0.2, 0]).log().repeat(1000, 1)
     counts = Counter(draw(logits, torch.linspace(0, 1 - 2**-24, 1000)[:, None], sampling)[0].flatten().tolist())
     assert [counts[token] / 1000 for token in range(5)] == pytest.approx(expected, abs=0.002)
     assert counts[1] == counts[4] == 0
