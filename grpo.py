@@ -16,12 +16,11 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 import ranks
 from flags import Flags
 from memory import HEAD_CHUNK
-from model import Model
+from model import Model, recomputed
 from prefixes import batches, pack
 from reply import Turn
 
@@ -74,7 +73,7 @@ def score(model: Model, turns: Sequence[Turn], temperature: float, recompute: bo
 
     # Logits are by far the largest tensor, so they are made in chunks and made again for the backward pass.
     chunks = zip(hidden.index_select(0, columns[:, 0]).split(HEAD_CHUNK), columns.split(HEAD_CHUNK), strict=True)
-    scores = [checkpoint(head, states, part[:, 1], part[:, 2:], use_reentrant=False) for states, part in chunks]
+    scores = [recomputed(head, states, part[:, 1], part[:, 2:]) for states, part in chunks]
     return torch.cat(scores).index_select(0, torch.tensor(index, device=model.device))
 
 

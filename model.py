@@ -26,6 +26,7 @@ from prefixes import PrefixTree
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> [tokens, heads, head_dim]
 Block = tuple[Tensor, tuple[slice, ...]]  # a parameter, and a part of it that files store under one name
 ALL = slice(None)
+recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)  # nothing in a layer is random
 X86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
@@ -176,7 +177,7 @@ class Model(nn.Module):
         x = F.embedding(tokens, self.embedding)
         for index, layer in enumerate(self.layers):
             inputs = (x, cos, sin, partial(attend, index))
-            x = checkpoint(layer, *inputs, use_reentrant=False) if recompute else layer(*inputs)
+            x = recomputed(layer, *inputs) if recompute else layer(*inputs)
         return self.norm(x)
 
     def hidden(self, tree: PrefixTree, recompute: bool = False) -> Tensor:

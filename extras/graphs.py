@@ -36,13 +36,13 @@ def cuda_capture() -> Capture:
 
     def capture(step: Callable[[], None]) -> Replay:
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            step()  # libraries set themselves up on their first call, which must not be recorded
-        torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
-        # thread_local: NCCL's watchdog thread may call CUDA while we record.
-        with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
-            step()
+        with torch.cuda.stream(stream):  # a failed recording does not switch back to the default stream; this does
+            step()  # libraries set themselves up on their first call, which must not be recorded
+            # thread_local: NCCL's watchdog thread may call CUDA while we record.
+            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                step()
+        torch.cuda.current_stream().wait_stream(stream)
         return graph.replay
 
     return capture
