@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from errors import UserError
+from extras.cpu import worth_packing
 from flags import Flags
 from model import Config, Model
 
@@ -36,6 +37,7 @@ class Sizes:
 def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context: int) -> Sizes:
     size = dtype.itemsize
     model = Model(c, torch.device("meta"), dtype, flags.lora_rank)  # shapes with no memory behind them
+    copies = 3 if worth_packing(model, torch.device(flags.device)) else 1
     trained = sum(weight[part].numel() for weight, part in model.trained.values())
     working_gradients = sum(p.numel() for p in model.parameters() if p.requires_grad)
     head_gradient = 0 if flags.lora_rank else 2 * c.vocab * c.hidden  # one a chunk, and their running sum
@@ -45,7 +47,7 @@ def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context:
     kept = c.layers * (size * c.hidden if flags.checkpointing else layer)
     cache = c.layers * 2 * c.kv_heads * c.head_dim * size
     return Sizes(
-        weights=size * sum(p.numel() for p in model.parameters()),
+        weights=copies * size * sum(p.numel() for p in model.parameters()),
         training=learners * trained * (16 + size * bool(flags.kl)) + size * (working_gradients + head_gradient),
         slot=(context + 16) * (cache + 16) + 2 * c.vocab + 16 * c.vocab,  # cache; stops and bans; a step's logits
         token=kept + 2 * layer,

@@ -24,10 +24,10 @@ from torch.utils.checkpoint import checkpoint
 from prefixes import PrefixTree
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> [tokens, heads, head_dim]
+Product = Callable[[Tensor, Tensor], Tensor]  # (x, W) -> x Wᵀ; extras/cpu.py has a faster one for CPUs
 Block = tuple[Tensor, tuple[slice, ...]]  # a parameter, and a part of it that files store under one name
 ALL = slice(None)
 recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)  # nothing in a layer is random
-X86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 @dataclass(frozen=True)
@@ -48,20 +48,13 @@ class Config:
     llama3_rope: tuple[float, float, float, int] | None = None  # factor, low, high, original context
 
 
-def project(x: Tensor, weight: Tensor) -> Tensor:
-    """[tokens, inputs] × [outputs, inputs] -> [tokens, outputs]"""
-    if X86 and x.is_cpu and x.dtype == torch.float32 and not torch.is_grad_enabled():
-        # The same product by oneDNN. The default library is slow on the few rows of a decode step.
-        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-    return F.linear(x, weight)
-
-
 class Linear(nn.Module):
     """Projections of one input, stacked into one product. Their As are stacked too; B is block-diagonal."""
 
     def __init__(self, inputs: int, outputs: dict[str, int], rank: int, scale: float, bias: bool = False):
         super().__init__()
         self.outputs, self.rank, self.scale = outputs, rank, scale
+        self.product: Product = F.linear
         width = sum(outputs.values())
         self.weight = nn.Parameter(torch.empty(width, inputs))
         self.bias = nn.Parameter(torch.empty(width)) if bias else None
@@ -69,9 +62,11 @@ class Linear(nn.Module):
         self.lora_b = nn.Parameter(torch.empty(width, rank * len(outputs)))
 
     def forward(self, x: Tensor) -> Tensor:
-        y = project(x, self.weight)
-        if self.rank:
-            y = y.addmm_(F.linear(x, self.lora_a), self.lora_b.T, alpha=self.scale)
+        # The adapter goes first: a recomputed layer can then stop short of its last large product.
+        change = F.linear(F.linear(x, self.lora_a), self.lora_b) if self.rank else None
+        y = self.product(x, self.weight)
+        if change is not None:
+            y = y.add_(change, alpha=self.scale)
         return y if self.bias is None else y + self.bias
 
     def blocks(self) -> Iterator[tuple[str, Block]]:
@@ -151,6 +146,7 @@ class Model(nn.Module):
         self.to(dtype).to_empty(device=device).requires_grad_(False)
         for parameter in self.parameters():
             parameter.zero_()
+        self.product: Product = F.linear
         self.frequencies = rope_frequencies(c).to(device)
         self.vocab = c.vocab  # lowered to the tokenizer's size when the head has spare rows
         self.adapters: dict[str, dict[str, Tensor]] = {}
@@ -193,7 +189,7 @@ class Model(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, vocab] in fp32. Ids that the tokenizer lacks are left out."""
-        logits = project(hidden, self.head)
+        logits = self.product(hidden, self.head)
         return (logits[:, : self.vocab] if self.vocab < self.config.vocab else logits).float()
 
     def add_adapter(self, name: str, seed: int = 0, noise: float = 0.0) -> None:

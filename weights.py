@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from errors import UserError, first_line
+from extras.cpu import pack_weights, worth_packing
 from model import Config, Model
 
 PEFT_PREFIX = "base_model.model."
@@ -103,6 +104,8 @@ def load_model(folder: Path, device: torch.device, dtype: torch.dtype, rank: int
             raise UserError(f"cannot load {folder / file} ({first_line(error)}). Download it again.") from error
     if missing:
         raise UserError(f"the weights in {folder} lack {min(missing)}. Download the model again.")
+    if worth_packing(model, device):
+        pack_weights(model)
     return model
 
 

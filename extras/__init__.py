@@ -1,1 +1,1 @@
-"""Imported only when a flag or the hardware calls for it."""
+"""Used only when a flag or the hardware calls for it."""

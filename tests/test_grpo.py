@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from bench.random_models import SHAPES, write_model
+from extras.cpu import pack_weights
 from flags import Flags
 from grpo import clipped_gain, k3, learning_rate, score, weigh
 from prefixes import PrefixTree
@@ -226,3 +227,15 @@ def test_an_advantage_makes_its_move_likelier(tiny):
     weigh(turns)
     learner.update(turns, 1)
     assert policy.move_logprobs([ask])[0][1] > before[1]
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_packed_cpu_weights_give_the_plain_gradient(tiny):
+    plain, packed = policy_for(tiny, work=3), policy_for(tiny, work=3)
+    pack_weights(packed.sampler.model)
+    turns, learner = varied_turns(packed), learner_for(packed, kl=0.2)
+    assert [turn.reply for turn in turns] == [turn.reply for turn in varied_turns(plain)]
+    learner.backward(turns)
+    torch.testing.assert_close(
+        learner.gradient, plain_gradient(learner_for(plain, kl=0.2), turns), atol=1e-5, rtol=1e-4
+    )
