@@ -37,7 +37,7 @@ class Sizes:
 def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context: int) -> Sizes:
     size = dtype.itemsize
     model = Model(c, torch.device("meta"), dtype, flags.lora_rank)  # shapes with no memory behind them
-    copies = 3 if worth_packing(model, torch.device(flags.device)) else 1
+    copies = 2 if worth_packing(model, torch.device(flags.device)) else 1
     trained = sum(weight[part].numel() for weight, part in model.trained.values())
     working_gradients = sum(p.numel() for p in model.parameters() if p.requires_grad)
     head_gradient = 0 if flags.lora_rank else 2 * c.vocab * c.hidden  # one a chunk, and their running sum
