@@ -87,7 +87,7 @@ class Sampler:
         self.generate([writer(index) for index in range(len(requests))], adapter, sampling)
         return [completions[index] for index in range(len(requests))]
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def generate(self, writers: Sequence[Writer], adapter: str, sampling: Sampling) -> None:
         """Run every writer to its end."""
         waiting = deque(Row(writer, self.checked(next(writer))) for writer in writers)

@@ -21,7 +21,7 @@ def worth_packing(model: Model, device: torch.device) -> bool:
 
 
 def product(packed: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    if x.requires_grad:  # the packed product has no backward pass, and gains nothing on a micro-batch's many rows
+    if not torch.is_inference_mode_enabled():  # only sampling gains, and this product has no backward pass
         return F.linear(x, weight)
     return torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], "")
 

@@ -55,7 +55,7 @@ class GraphedStep:
         self.slots, self.capture = slots, capture
         self.graphs: dict[tuple[int, int, Sampling], Replay] = {}
         self.enabled = True
-        with torch.no_grad():
+        with torch.inference_mode():
             self.check()
 
     def __call__(self, rows: int, span: int, sampling: Sampling) -> None:

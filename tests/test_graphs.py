@@ -34,7 +34,7 @@ class Recording(TorchDispatchMode):
         fresh = {}
         for function, inputs, result in self.calls:
             args, kwargs = tree_map(lambda x: fresh.get(id(x), x), inputs)
-            fresh |= dict(zip(map(id, tree_leaves(result)), tree_leaves(function(*args, **kwargs)), strict=True))
+            fresh.update(zip(map(id, tree_leaves(result)), tree_leaves(function(*args, **kwargs)), strict=True))
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)

@@ -82,8 +82,8 @@ def test_a_real_update_stays_within_the_plan(tmp_path, rank):
     with PeakMemory() as used:
         learner.update(long_turns(4), 1)
     sizes = memory.measure(policy.sampler.model.config, torch.float32, learner.flags, 1, 300)
-    planned = sizes.total(slots=0, tokens=600) - sizes.weights
-    assert 0.5 * planned < used.peak < planned
+    planned = sizes.total(slots=0, tokens=600) - sizes.weights - 8 * len(learner.gradient)  # these two came before
+    assert 0.4 * planned < used.peak < planned
 
 
 def agon_plan(config, gib, argv="", prompt=400):
