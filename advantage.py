@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 from itertools import accumulate
 from statistics import fmean, pstdev
 
+Trajectories = Sequence[Sequence[float]]
 FLAT = 1e-6  # rewards that differ by less than this differ by rounding alone
 
 
@@ -20,7 +21,16 @@ def returns_to_go(rewards: Sequence[float]) -> list[float]:
     return list(accumulate(reversed(rewards)))[::-1]
 
 
-def turn_level(rewards: Sequence[Sequence[float]], keys: Sequence[Hashable]) -> list[list[float]]:
+def centred(rows: Trajectories, keys: Sequence[Hashable]) -> list[list[float]]:
+    """Each value less the mean of all the values in rows with the same key."""
+    pools: dict[Hashable, list[float]] = defaultdict(list)
+    for key, row in zip(keys, rows, strict=True):
+        pools[key] += row
+    baselines = {key: fmean(pool) for key, pool in pools.items() if pool}
+    return [[value - baselines[key] for value in row] for key, row in zip(keys, rows, strict=True)]
+
+
+def turn_level(rewards: Trajectories, keys: Sequence[Hashable]) -> list[list[float]]:
     """Sum first, centre second. `rewards[i]` is one seat's trajectory, and `keys[i]` its (game, seat).
 
     A turn is credited only with what came after it. Each seat has its own baseline, because the seats
@@ -29,12 +39,29 @@ def turn_level(rewards: Sequence[Sequence[float]], keys: Sequence[Hashable]) -> 
     >>> turn_level([[1, 2], [1], [-4]], keys=[("hanabi", 0), ("hanabi", 0), ("hanabi", 1)])
     [[1.0, 0.0], [-1.0], [0.0]]
     """
-    returns = [returns_to_go(trajectory) for trajectory in rewards]
-    pools: dict[Hashable, list[float]] = defaultdict(list)
-    for key, trajectory in zip(keys, returns, strict=True):
-        pools[key] += trajectory
-    baselines = {key: fmean(pool) for key, pool in pools.items() if pool}
-    return [[value - baselines[key] for value in trajectory] for key, trajectory in zip(keys, returns, strict=True)]
+    return centred([returns_to_go(row) for row in rewards], keys)
+
+
+def trajectory_level(rewards: Trajectories, keys: Sequence[Hashable]) -> list[list[float]]:
+    """An ablation, plain GRPO: every turn gets the whole trajectory's return, even what came before it.
+
+    >>> trajectory_level([[1, 2], [1]], keys=[0, 0])
+    [[1.0, 1.0], [-1.0]]
+    """
+    totals = centred([[sum(row)] if row else [] for row in rewards], keys)
+    return [total * len(row) for total, row in zip(totals, rewards, strict=True)]
+
+
+def centre_then_sum(rewards: Trajectories, keys: Sequence[Hashable]) -> list[list[float]]:
+    """An ablation, process GRPO: each turn still to come is charged the mean reward, so length itself counts.
+
+    >>> centre_then_sum([[0, 3], [3]], keys=[0, 0])
+    [[-1.0, 1.0], [1.0]]
+    """
+    return [returns_to_go(row) for row in centred(rewards, keys)]
+
+
+ESTIMATORS = {"turn": turn_level, "trajectory": trajectory_level, "centre-then-sum": centre_then_sum}
 
 
 def group_relative(rewards: Sequence[float]) -> list[float]:

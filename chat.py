@@ -20,6 +20,7 @@ from weights import read_json
 
 Message = tuple[str, str]  # role, text
 Messages = tuple[Message, ...]
+REPLY = "\ufdd1"  # stands in for a reply while the template runs
 BREAK = "\ufdd0"  # a Unicode non-character, put inside a spelled control token while the template runs
 
 
@@ -67,6 +68,17 @@ class Chat:
 
     def _prompt(self, messages: Messages, think: bool) -> tuple[int, ...]:
         """The ids up to where the model starts to write: inside an open thought if it is to think."""
+        return self._encode(self.render(messages, think))
+
+    def follow_up(self, text: str, think: bool) -> tuple[int, ...]:
+        """The ids that end a reply, and add one more user message to its chat.
+
+        Rendering the whole chat again would rebuild replies from text, and Qwen3's template drops old thoughts.
+        """
+        rendered = self.render((("user", "?"), ("assistant", REPLY), ("user", text)), think)
+        return self.encode(rendered.partition(REPLY)[2])
+
+    def render(self, messages: Messages, think: bool) -> str:
         defused = [
             {"role": role, "content": self.control_pattern.sub(lambda m: m[0][0] + BREAK + m[0][1:], text)}
             for role, text in messages
@@ -84,7 +96,7 @@ class Chat:
             text += "<think>\n"
         elif opened and not think:
             text += "\n</think>\n\n"
-        return self._encode(text)
+        return text
 
     def label(self, label: str) -> int:
         """The one token that spells a move after "Move:"."""

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from errors import UserError
-from run import read_flags
+from run import read_flags, refuse_used_folder
 
 Presets = Mapping[str, Mapping[str, object]]
 
@@ -63,6 +63,11 @@ class Flags:
     micro_batch_tokens: int = flag(0, "tokens in one forward pass; 0 plans it from memory", "machine", free=True)
     checkpointing: bool = flag(True, "recompute layers in the backward pass to save memory", "machine", free=True)
     graphs: bool = flag(True, "replay the decode step as a CUDA graph", "machine", free=True)
+
+    @staticmethod
+    def adjustments(chosen: Mapping[str, Any]) -> Mapping[str, object]:
+        """Changes to a preset that depend on the other flags."""
+        return {}
 
     def __post_init__(self) -> None:
         for spec in fields(self):
@@ -114,8 +119,10 @@ def parse(kind: type[TrainerFlags], trainer: str, presets: Presets, argv: Sequen
     given = vars(parser.parse_args(argv))
 
     if not given.get("resume"):
-        out = f"runs/{trainer}-{time.strftime('%Y%m%d-%H%M%S')}"
-        return kind(**{**presets[given.get("preset", "gpu")], **given, "out": given.get("out") or out})
+        out = given.get("out") or f"runs/{trainer}-{time.strftime('%Y%m%d-%H%M%S')}"
+        refuse_used_folder(Path(out))
+        preset = {**presets[given.get("preset", "gpu")]}
+        return kind(**{**preset, **kind.adjustments(preset | given), **given, "out": out})
     if not given.get("out"):
         raise UserError("--resume needs --out, the folder of the run to go on with.")
     stored = read_flags(Path(given["out"]), trainer)

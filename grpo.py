@@ -25,10 +25,11 @@ from prefixes import batches, pack
 from reply import Turn
 
 
-def weigh(turns: Sequence[Turn]) -> None:
-    """A mean over each turn's sampled tokens, then over turns."""
+def weigh(turns: Sequence[Turn], share: float = 1.0, per_token: bool = False) -> None:
+    """Spread `share` of the loss evenly over the turns, and each turn's part over its tokens; or over all tokens."""
+    tokens = sum(len(turn.samples) for turn in turns)
     for turn in turns:
-        turn.weight = 1 / (len(turn.samples) * len(turns))
+        turn.weight = share / (tokens if per_token else len(turn.samples) * len(turns))
 
 
 def clipped_gain(ratio: Tensor, advantage: Tensor, clip: float, dual_clip: float) -> Tensor:

@@ -1,73 +1,127 @@
-"""Fixed players to measure against, and the exact best response to a poker strategy.
+"""Fixed players to measure a model against, or to train it against in place of self-play.
 
-    exploitability(σ) = (what the best response to σ wins in seat 0 + what it wins in seat 1) / 2
-
-It is 0 at an equilibrium and nowhere else, so it shows progress where self-play's return cannot.
+An opponent is given all the games in which it is to move, each with its own random numbers.
 """
 
 import random
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import permutations
+from statistics import fmean
+from typing import Any
 
-from games import Game, Kuhn
+from equilibrium import Strategy, cfr, kuhn_equilibrium
+from games import GAMES, Game, Hanabi, Leduc, MiniHanabi, TicTacToe
 
-Strategy = Mapping[str, Mapping[str, float]]  # a seat's view -> move -> probability
-
-
-def random_move(game: Game, rng: random.Random) -> str:
-    return rng.choice(game.moves())
-
-
-def deals(kind: type[Game]) -> list[Game]:
-    """Every way that the game can start, all equally likely."""
-    return [kind(deal) for deal in permutations(kind.deck, kind.cards_used)]
+Opponent = Callable[[Sequence[Any], Sequence[random.Random]], list[str]]
 
 
-def decisions(kind: type[Game]) -> dict[str, Game]:
-    """Every view that a seat can face, each with one game that shows it."""
-    found: dict[str, Game] = {}
-    games = deals(kind)
-    while games := [game for game in games if game.moves()]:
-        found |= {game.view(): game for game in games}
-        games = [game.after(move) for game in games for move in game.moves()]
-    return found
+def uniformly(moves: Callable[[Any], Sequence[str]]) -> Opponent:
+    return lambda games, rngs: [rng.choice(moves(game)) for game, rng in zip(games, rngs, strict=True)]
 
 
-def best_response(games: Mapping[Game, float], seat: int, strategy: Strategy) -> float:
-    """The most that `seat` can win. `games` share their moves so far, and map to how likely each is."""
-    first = next(iter(games))
-    if not first.moves():
-        return sum(chance * game.scores()[seat] for game, chance in games.items())
-    if first.seat != seat:
-        return sum(
-            best_response({g.after(move): p * strategy[g.view()][move] for g, p in games.items()}, seat, strategy)
-            for move in first.moves()
+def following(strategy: Callable[[], Strategy]) -> Opponent:
+    def move(games: Sequence[Game], rngs: Sequence[random.Random]) -> list[str]:
+        table = strategy()
+        return [
+            r.choices(g.moves(), [table[g.view()][m] for m in g.moves()])[0] for g, r in zip(games, rngs, strict=True)
+        ]
+
+    return move
+
+
+def mcts(games: Sequence[Any], rngs: Sequence[random.Random], simulations: int) -> list[str]:
+    from extras.mcts import search
+
+    return search(games, [rng.getrandbits(63) for rng in rngs], simulations)
+
+
+SOLVED: dict[tuple[int, int], float] = {}
+
+
+def minimax(game: TicTacToe) -> float:
+    """What the seat to move gets if both play perfectly."""
+    if game.cells not in SOLVED:
+        SOLVED[game.cells] = max(
+            (-minimax(game.after(move)) for move in game.moves()), default=game.scores()[game.seat]
         )
-    alike: dict[str, dict[Game, float]] = defaultdict(dict)  # it must play one move in games that look the same
-    for game, chance in games.items():
-        alike[game.view()][game] = chance
-    return sum(
-        max(best_response({g.after(move): p for g, p in group.items()}, seat, strategy) for move in first.moves())
-        for group in alike.values()
-    )
+    return SOLVED[game.cells]
 
 
-def exploitability(kind: type[Game], strategy: Strategy) -> float:
-    starts = deals(kind)
-    return sum(best_response(dict.fromkeys(starts, 1 / len(starts)), seat, strategy) for seat in (0, 1)) / 2
+def perfect_moves(game: TicTacToe) -> list[str]:
+    return [move for move in game.moves() if -minimax(game.after(move)) == minimax(game)]
 
 
-def kuhn_equilibrium(bluff: float = 1 / 6) -> Strategy:
-    """Seat 0 may open with the Jack at any rate `bluff` from 0 to 1/3; the rest follows (Kuhn, 1950)."""
-    chips_in = {  # how often to bet or call with the Jack, Queen and King
-        (): (bluff, 0, 3 * bluff),
-        ("check",): (1 / 3, 0, 1),
-        ("bet",): (0, 1 / 3, 1),
-        ("check", "bet"): (0, bluff + 1 / 3, 1),
-    }
-    strategy = {}
-    for view, game in decisions(Kuhn).items():
-        chance = chips_in[game.history][Kuhn.deck.index(game.deal[game.seat])]
-        strategy[view] = dict(zip(game.moves(), (1 - chance, chance), strict=True))
-    return strategy
+def careful_moves(game: Hanabi) -> list[str]:
+    """A Hanabi partner that plays its likeliest card if hints back it, else hints at a playable one."""
+    t, legal = game.table, game.moves()
+    wanted = {f"{colour}{top + 1}" for colour, top in t.piles.items()}
+    unseen = [card.face for card in t.deck + t.hands[game.seat]]  # it can count these, though not place them
+    odds = [
+        fmean(face in wanted for face in unseen if face[0] in card.colours and face[1] in card.ranks)
+        for card in t.hands[game.seat]
+    ]
+    play = [game.PLAY[odds.index(max(odds))]]
+    playable = [card for card in t.hands[1 - game.seat] if card.face in wanted]
+    news = [mark for card in playable for mark in reversed(card.face) if mark not in (card.colours, card.ranks)]
+    hints = [move for mark in news for move in legal if game.HINTS.get(move) == mark]
+    if max(odds) == 1 or (t.lives > 1 and (not hints or not t.deck)):
+        return play
+    return hints[:1] or [move for move in legal if move not in game.PLAY][:1] or play
+
+
+# Beside random play, from weakest to strongest.
+EXPERTS: dict[str, dict[str, Opponent]] = {
+    "tictactoe": {f"mcts{n}": partial(mcts, simulations=n) for n in (100, 1000)}
+    | {"perfect": uniformly(perfect_moves)},
+    "connect_four": {f"mcts{n}": partial(mcts, simulations=n) for n in (10, 100)},
+    "kuhn": {"equilibrium": following(kuhn_equilibrium)},
+    "leduc": {"cfr": following(partial(cfr, Leduc))},
+    "mini_hanabi": {"careful": uniformly(careful_moves)},
+    "simple_hanabi": {"careful": uniformly(careful_moves)},
+}
+
+
+def opponents_for(name: str) -> dict[str, Opponent]:
+    return {"random": uniformly(GAMES[name].moves)} | EXPERTS.get(name, {})
+
+
+def find_opponent(name: str, opponent: str) -> Opponent | None:
+    """By its name in the table; `expert` for the strongest; `mctsN` for any N. None if the game has no such thing."""
+    known = opponents_for(name)
+    if "mcts100" in known and opponent.startswith("mcts") and opponent[4:].isdecimal() and int(opponent[4:]):
+        return partial(mcts, simulations=int(opponent[4:]))
+    return list(known.values())[-1] if opponent == "expert" else known.get(opponent)
+
+
+@cache
+def blind_tictactoe(order: str = "ACBEIGHFD") -> float:
+    """The exact return, against random play and over both seats, of taking the first free cell of a fixed order.
+
+    The default is the best order that a local search found.
+    """
+
+    def value(game: TicTacToe, seat: int) -> float:
+        moves = game.moves()
+        if moves and game.seat == seat:
+            moves = (min(moves, key=order.index),)
+        return fmean(value(game.after(move), seat) for move in moves) if moves else game.scores()[seat]
+
+    return fmean(value(TicTacToe(), seat) for seat in (0, 1))
+
+
+@cache
+def blind_mini_hanabi() -> float:
+    """The exact score when both seats always play their first card."""
+
+    def score(game: Game) -> float:
+        return score(game.after("A")) if game.moves() else game.scores()[0]
+
+    return fmean(score(MiniHanabi(deal)) for deal in sorted(set(permutations(MiniHanabi.deck))))
+
+
+# A model that does no better than these need not have read the state.
+BLIND: dict[tuple[str, str], Callable[[], float]] = {
+    ("tictactoe", "random"): blind_tictactoe,
+    ("mini_hanabi", "self"): blind_mini_hanabi,
+}

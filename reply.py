@@ -28,11 +28,17 @@ OUT_OF_TIME = "\n\nMy time is up, so I will write out what I have.\n</think>\n\n
 MOVE, ANSWER = "Move:", "Answer: \\boxed{"
 
 
+def forced_tokens(chat: Chat) -> int:
+    """The most that guidance adds to one reply."""
+    return len(chat.encode(f"{OUT_OF_TIME}\n{ANSWER}"))
+
+
 @dataclass(frozen=True)
 class Ask:
     messages: Messages
     seed: int
     moves: tuple[str, ...] = ()  # the legal moves; with none, the answer is free text in a box
+    earlier: "Turn | None" = None  # the seat's previous turn in this game
 
 
 class Sample(NamedTuple):
@@ -80,16 +86,26 @@ class Policy:
     work_tokens: int
     answer_tokens: int
     guided: bool = True
+    growing_chat: bool = False  # a seat reads its own earlier turns, thoughts included
 
     @property
     def moves_at_once(self) -> bool:
         """With nothing written before a move, the policy's move probabilities can be read off exactly."""
         return self.guided and self.think_tokens == self.work_tokens == 0
 
+    def prompt(self, ask: Ask) -> tuple[int, ...]:
+        think = self.think_tokens > 0
+        if self.growing_chat and ask.earlier:
+            ids = (*ask.earlier.prompt, *ask.earlier.reply, *self.chat.follow_up(ask.messages[-1][1], think))
+            budgets = self.think_tokens + self.work_tokens + self.answer_tokens
+            if len(ids) + budgets + forced_tokens(self.chat) <= self.sampler.context:
+                return ids  # otherwise the chat starts again; the view alone is enough to play on
+        return self.chat.prompt(ask.messages, think)
+
     def reply(self, asks: Sequence[Ask]) -> list[Turn]:
         if self.moves_at_once and all(ask.moves for ask in asks):
             return list(map(self.draw_move, asks, self.move_logprobs(asks)))
-        turns = [Turn(self.chat.prompt(ask.messages, self.think_tokens > 0)) for ask in asks]
+        turns = [Turn(self.prompt(ask)) for ask in asks]
         write = self.write_guided if self.guided else self.write_free
         self.sampler.generate(list(map(write, turns, asks)), self.adapter, self.sampling)
         return turns
@@ -157,23 +173,24 @@ class Policy:
         turn.reply += [id_ for id_ in new.ids if id_ not in self.chat.end_ids]
         return new.ids
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def move_logprobs(self, asks: Sequence[Ask]) -> list[list[float]]:
         """The log-probability of each legal move, for a policy that moves at once. No cache is needed."""
         model, opener = self.sampler.model, self.chat.encode(MOVE)
         model.use(self.adapter)
-        distinct, table = sorted({(ask.messages, ask.moves) for ask in asks}), {}
-        contexts = [(*self.chat.prompt(messages, False), *opener) for messages, _ in distinct]
+        keys = [(self.prompt(ask), ask.moves) for ask in asks]
+        distinct, table = sorted(set(keys)), {}
+        contexts = [prompt + opener for prompt, _ in distinct]
         for batch in batches(map(len, contexts), self.sampler.batch_tokens):
             tree = pack(contexts[batch], model.device)
             logits = model.logits(model.hidden(tree)[tree.rows[:, -1]])  # [prompts, vocab]
-            for (messages, moves), row in zip(distinct[batch], logits, strict=True):
+            for (prompt, moves), row in zip(distinct[batch], logits, strict=True):
                 legal = row[[self.chat.label(move) for move in moves]]
-                table[messages, moves] = (legal / max(self.sampling.temperature, 1e-6)).log_softmax(0).tolist()
-        return [table[ask.messages, ask.moves] for ask in asks]
+                table[prompt, moves] = (legal / max(self.sampling.temperature, 1e-6)).log_softmax(0).tolist()
+        return [table[key] for key in keys]
 
     def draw_move(self, ask: Ask, logprobs: list[float]) -> Turn:
-        prompt, choices = self.chat.prompt(ask.messages, False), tuple(map(self.chat.label, ask.moves))
+        prompt, choices = self.prompt(ask), tuple(map(self.chat.label, ask.moves))
         [index] = random.Random(ask.seed).choices(range(len(choices)), weights=[math.exp(x) for x in logprobs])
         opener = self.chat.encode(MOVE)
         sample = Sample(len(prompt) + len(opener), choices[index], logprobs[index], choices)

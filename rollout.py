@@ -5,13 +5,18 @@ the change in the game's scores; each seat's part of it goes to that seat's late
 """
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
+from chat import Chat
 from games import GAMES, Game
-from reply import MOVE, Ask, Policy, Turn
+from opponents import Opponent
+from reply import MOVE, Ask, Turn
 
-Opponent = Callable[[Game, random.Random], str]
+
+class Player(Protocol):
+    def reply(self, asks: Sequence[Ask]) -> list[Turn]: ...
 
 
 @dataclass
@@ -21,7 +26,7 @@ class Episode:
     rng: random.Random
     model_seats: tuple[int, ...] = (0, 1)  # any other seat is the opponent's
     turns: list[Turn] = field(default_factory=list)
-    views: list[str] = field(default_factory=list)  # what each turn was shown
+    positions: list[Game] = field(default_factory=list)  # where each turn was taken
     forfeited_by: int | None = None
 
     @classmethod
@@ -35,6 +40,10 @@ class Episode:
     def trajectory(self, seat: int) -> list[Turn]:
         return [turn for turn in self.turns if turn.seat == seat]
 
+    def ask(self) -> Ask:
+        earlier = self.trajectory(self.game.seat)
+        return ask_for_move(self.game, self.rng.getrandbits(32), earlier[-1] if earlier else None)
+
     def move(self, move: str) -> None:
         before, self.game = self.game.scores(), self.game.after(move)
         for seat, score in enumerate(self.game.scores()):
@@ -43,42 +52,46 @@ class Episode:
 
     def transcript(self) -> dict[str, object]:
         turns = [
-            {"seat": t.seat, "prompt": view} | t.transcript() for t, view in zip(self.turns, self.views, strict=True)
+            {"seat": t.seat, "prompt": game.view()} | t.transcript()
+            for t, game in zip(self.turns, self.positions, strict=True)
         ]
         return {"game": self.name, "moves": self.game.history, "scores": self.game.scores(), "turns": turns}
 
 
-def ask_for_move(game: Game, seed: int = 0) -> Ask:
+def ask_for_move(game: Game, seed: int = 0, earlier: Turn | None = None) -> Ask:
     rules = f'{game.rules}\nEnd with "{MOVE}" and your move.'
-    return Ask((("system", rules), ("user", game.view())), seed, game.moves())
+    return Ask((("system", rules), ("user", game.view())), seed, game.moves(), earlier)
 
 
-def play(episodes: Sequence[Episode], policy: Policy, opponent: Opponent | None = None) -> list[Episode]:
+def play(episodes: Sequence[Episode], player: Player, opponents: Mapping[str, Opponent] = {}) -> list[Episode]:
     """Play every episode to its end. A reply that names no legal move forfeits, and ends its game."""
-    while True:
-        for episode in episodes:
-            while opponent and not episode.over and episode.game.seat not in episode.model_seats:
-                episode.move(opponent(episode.game, episode.rng))
-        live = [episode for episode in episodes if not episode.over]
-        if not live:
-            return list(episodes)
-        turns = policy.reply([ask_for_move(episode.game, episode.rng.getrandbits(32)) for episode in live])
-        for episode, turn in zip(live, turns, strict=True):
+    while live := [episode for episode in episodes if not episode.over]:
+        if waiting := [episode for episode in live if episode.game.seat not in episode.model_seats]:
+            name = waiting[0].name
+            waiting = [episode for episode in waiting if episode.name == name]
+            moves = opponents[name]([e.game for e in waiting], [e.rng for e in waiting])
+            for episode, move in zip(waiting, moves, strict=True):
+                episode.move(move)
+            continue
+        for episode, turn in zip(live, player.reply([episode.ask() for episode in live]), strict=True):
             turn.seat = episode.game.seat
             episode.turns.append(turn)
-            episode.views.append(episode.game.view())
+            episode.positions.append(episode.game)
             if turn.answer is None:
                 episode.forfeited_by = turn.seat
             else:
                 episode.move(turn.answer)
+    return list(episodes)
 
 
-def example_asks(name: str, games: int = 200) -> list[Ask]:
-    """What random play comes across: enough to check the move labels and to size the context."""
-    rng, asks = random.Random(0), set()
-    for _ in range(games):
-        game = GAMES[name].new(rng)
+def prompt_room(names: Sequence[str], chat: Chat, guided: bool, think: bool) -> tuple[int, int]:
+    """From random play: the tokens that a prompt may take, and the turns that a seat may get. Checks move labels."""
+    rng, positions = random.Random(0), set()
+    for game in (GAMES[name].new(rng) for name in names for _ in range(100)):
         while game.moves():
-            asks.add(ask_for_move(game))
+            positions.add(game)
             game = game.after(rng.choice(game.moves()))
-    return list(asks)
+    for move in {move for game in positions for move in game.moves() if guided}:
+        chat.label(move)  # refuses a move that is not one token
+    longest = max(len(chat.prompt(ask_for_move(game).messages, think)) for game in positions)
+    return longest + longest // 8, max(len(game.history) for game in positions) // 2 + 1  # it may miss the very longest

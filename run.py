@@ -16,7 +16,7 @@ import os
 import random
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from datetime import timedelta
 from importlib.metadata import version
@@ -50,9 +50,8 @@ def read_flags(folder: Path, trainer: str) -> dict[str, Any]:
     return dict(config["flags"])
 
 
-def refuse_used_folder(flags: "Flags") -> None:
-    folder = Path(flags.out)
-    if flags.resume or not folder.exists():
+def refuse_used_folder(folder: Path) -> None:
+    if not folder.exists():
         return
     if (folder / "metrics.jsonl").exists():
         raise UserError(f"{folder} already holds a run. Add --resume to go on with it, or choose another --out.")
@@ -120,14 +119,15 @@ class Run:
         evaluations = (steps - 1) // every - (self.step - 1) // every + 1
         left = (steps - self.step) * sum(self.step_seconds) / len(self.step_seconds) + evaluations * self.eval_seconds
         whole = time.monotonic() - self.started + left
-        figures = "  ".join(f"{name} {metrics[name]:.3f}" for name in shown)
+        figures = "  ".join(f"{name} {metrics[name]:.3f}" for name in shown if name in metrics)
         ranks.say(f"step {self.step}/{steps}  {figures}  | about {clock(left)} left of {clock(whole)}")
 
     def log_evaluation(self, metrics: Metrics, shown: Sequence[str]) -> None:
         self.eval_seconds = self.time_lap()
         line = {f"eval/{name}": value for name, value in metrics.items()} | {"seconds": round(self.eval_seconds, 3)}
         self.append("metrics.jsonl", [finite(line)])
-        ranks.say(f"evaluation at step {self.step}  " + "  ".join(f"{name} {metrics[name]:.3f}" for name in shown))
+        figures = "  ".join(f"{name} {metrics[name]:.3f}" for name in shown if metrics[name] or "forfeits" not in name)
+        ranks.say(f"evaluation at step {self.step}  {figures}")
 
     def time_lap(self) -> float:
         before, self.lap = self.lap, time.monotonic()
@@ -138,14 +138,14 @@ class Run:
             with open(self.folder / name, "a", encoding="utf-8") as log:
                 log.writelines(json.dumps({"step": self.step, **line}, ensure_ascii=False) + "\n" for line in lines)
 
-    def summarise(self) -> None:
+    def summarise(self, select: Callable[[Iterable[str]], list[str]] = list) -> None:
         """The first evaluation beside the last."""
         if ranks.rank() != 0:
             return
         lines = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
         evaluations = [line for line in lines if any(name.startswith("eval/") for name in line)]
         ranks.say(f"\n{'':40}{'before':>9}{'after':>9}")
-        for name in evaluations[-1]:
+        for name in select(evaluations[-1]):
             if name.startswith("eval/"):
                 values = (evaluations[0].get(name), evaluations[-1][name])
                 ranks.say(f"{name[5:]:40}" + "".join(f"{'-' if v is None else f'{v:.3f}':>9}" for v in values))

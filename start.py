@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,8 +15,8 @@ from decode import Sampling
 from errors import UserError
 from flags import Flags
 from grpo import Learner
-from reply import ANSWER, OUT_OF_TIME, Policy
-from run import refuse_used_folder
+from reply import Policy, forced_tokens
+from rollout import prompt_room
 from sampler import Sampler
 from weights import load_adapter, load_model, locate, read_config
 
@@ -62,10 +62,9 @@ def free_memory(device: torch.device, cap_gb: float) -> float:
 
 
 class Start:
-    """First the tokenizer, so that a trainer can measure its prompts; then `load`."""
+    """First the tokenizer, so that a trainer can measure its prompts; then the model."""
 
     def __init__(self, flags: Flags):
-        refuse_used_folder(flags)
         self.device = pick_device(flags.device)
         ranks.join(self.device)
         folder = locate(flags.model, weights=False)
@@ -74,10 +73,10 @@ class Start:
             ranks.say(f"{flags.model} has no thinking mode, so --think-tokens is not used.")
             flags = replace(flags, think_tokens=0)
         self.flags = flags
-        forced = len(self.chat.encode(f"{OUT_OF_TIME}\n{ANSWER}"))  # the most that guidance adds to a reply
-        self.reply_tokens = flags.think_tokens + flags.work_tokens + flags.answer_tokens + forced
+        self.reply_tokens = flags.think_tokens + flags.work_tokens + flags.answer_tokens + forced_tokens(self.chat)
 
-    def context(self, prompt_tokens: int, source: str) -> int:
+    def context(self, prompt_tokens: int, source: str, turns: int = 1) -> int:
+        """Room for one prompt and its reply; or, as far as the limit allows, for a chat of several `turns`."""
         needed, most = prompt_tokens + self.reply_tokens, self.config.max_positions
         limit = min(self.flags.context_tokens or most, most)
         if needed > limit:
@@ -86,9 +85,9 @@ class Start:
                 f"{source} takes up to {prompt_tokens} tokens and its reply {self.reply_tokens}, past the context "
                 f"limit of {limit}. {fix}, or lower --think-tokens and --work-tokens."
             )
-        return limit if self.flags.context_tokens else needed
+        return limit if self.flags.context_tokens else min(turns * needed, limit)
 
-    def load(self, adapters: Mapping[str, float], context: int, replies: int) -> list[tuple[Policy, Learner]]:
+    def policies(self, adapters: Mapping[str, float], context: int, replies: int) -> list[Policy]:
         """`adapters` maps each name to the noise that it starts with; a step has up to `replies` in flight."""
         flags, device = self.flags, self.device
         dtype, free = pick_dtype(flags.dtype, device), min(ranks.gather(free_memory(device, flags.memory_gb)))
@@ -105,22 +104,19 @@ class Start:
                 load_adapter(model, name, adapter_folder(Path(flags.init_from), name))
         sampler = Sampler(model, slots, context, tokens, flags.graphs)
         way = (Sampling(flags.temperature), flags.think_tokens, flags.work_tokens, flags.answer_tokens)
-        return [
-            (
-                Policy(sampler, self.chat, name, *way, guided=flags.decoding == "guided"),
-                Learner(model, name, replace(flags, micro_batch_tokens=tokens)),
-            )
-            for name in adapters
-        ]
+        return [Policy(sampler, self.chat, name, *way, guided=flags.decoding == "guided") for name in adapters]
+
+    def game_policy(self, names: Sequence[str], growing_chat: bool, replies: int) -> Policy:
+        tokens, turns = prompt_room(names, self.chat, self.flags.decoding == "guided", self.flags.think_tokens > 0)
+        context = self.context(tokens, "a game's prompt", turns if growing_chat else 1)
+        return replace(self.policies({"policy": 0.0}, context, replies)[0], growing_chat=growing_chat)
+
+    def learner(self, policy: Policy) -> Learner:
+        planned = replace(self.flags, micro_batch_tokens=policy.sampler.batch_tokens)
+        return Learner(policy.sampler.model, policy.adapter, planned)
 
 
 def adapter_folder(source: Path, name: str) -> Path:
-    """A run's adapter of this name, or its only one; otherwise `source` should be an adapter itself."""
-    inside = sorted(source.glob("adapters/*"))
-    return (
-        inside[0]
-        if len(inside) == 1
-        else source / "adapters" / name
-        if source / "adapters" / name in inside
-        else source
-    )
+    """A run's adapter of this name, or else its first; `source` may also be an adapter itself."""
+    candidates = [source / "adapters" / name, *sorted(source.glob("adapters/*"))]
+    return next((folder for folder in candidates if folder.is_dir()), source)

@@ -53,12 +53,13 @@ PRESETS: Presets = {
         "eval_problems": 200,
     },
     "gpu": {
-        "steps": 150,
+        "steps": 160,
         "think_tokens": 768,
         "work_tokens": 256,
         "schedule": "linear",
         "warmup": 0.1,
-        "eval_every": 50,
+        "eval_every": 40,
+        "eval_problems": 150,
     },
     "paper": {
         "steps": 375,
@@ -82,9 +83,10 @@ def train(flags: AgonFlags) -> None:
     )
     context = start.context(tokens + draft_room(flags.work_tokens), f"with a draft, the problem {longest[:40]!r}")
     in_flight = max(flags.problems * flags.group_size, flags.eval_problems)
-    (a, learner_a), (b, learner_b) = start.load({"a": 0.0, "b": flags.noise}, context, in_flight)
+    a, b = start.policies({"a": 0.0, "b": flags.noise}, context, in_flight)
 
-    run, learners = Run("agon", flags, [learner_a, learner_b]), {"a": learner_a, "b": learner_b}
+    learners = {policy.adapter: start.learner(policy) for policy in (a, b)}
+    run = Run("agon", flags, list(learners.values()))
     for step in run.steps():
         if step > 0:
             drafter, challenger = (a, b) if step % 2 else (b, a)

@@ -7,32 +7,49 @@
 docs/methods.md lists where this departs from the paper.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from statistics import fmean
+from statistics import fmean, pstdev
+from typing import Any
 
 import ranks
-from advantage import turn_level
+from advantage import ESTIMATORS
+from equilibrium import Strategy
 from errors import UserError, one_line_errors
-from evaluation.games import evaluate, kuhn_table
+from evaluation.games import evaluate, game_names, headlines
+from evaluation.poker import kuhn_table
 from flags import Flags, Presets, flag, parse
 from games import GAMES
 from grpo import weigh
+from opponents import Opponent, find_opponent, opponents_for
 from reply import Turn
-from rollout import Episode, example_asks, play
+from rollout import Episode, play
 from run import Run
 from start import Start
 
 
 @dataclass
 class MarshalFlags(Flags):
-    """Train one model by self-play on strategy games."""
+    """Train one model by self-play on strategy games: one game for a specialist, several for a generalist."""
 
-    games: str = flag("tictactoe,kuhn", f"a comma list of {', '.join(GAMES)}")
+    games: str = flag("tictactoe,kuhn,mini_hanabi", f"a comma list of {', '.join(GAMES)}")
     episodes: int = flag(64, "games of each kind in a step", least=1)
+    opponent: str = flag("self", "self; or a fixed one: expert, random, mctsN, perfect, equilibrium, cfr, careful")
+    advantage: str = flag("turn", "how a turn is credited", choices=tuple(ESTIMATORS))
+    shared_baseline: bool = flag(False, "one baseline for both seats")
+    context: str = flag("state", "chat keeps a seat's earlier turns in its prompt", choices=("state", "chat"))
+    loss_mean: str = flag("turn", "what counts equally in the loss", choices=("turn", "token", "trajectory"))
+    format_reward: float = flag(0.0, "for each well-formed turn")
+    brevity_bonus: float = flag(0.0, "for a legal move in 11 tokens; it falls to 0 at 2,048")
     forfeit_penalty: float = flag(10.0, "for a free reply that names no legal move")
-    eval_games: int = flag(192, "games of each kind in an evaluation", "run", least=1, free=True)
+    eval_games: int = flag(64, "games against each opponent in an evaluation", "run", least=2, free=True)
+
+    @staticmethod
+    def adjustments(chosen: Mapping[str, Any]) -> Mapping[str, object]:
+        # Kuhn has 12 prompts, however many hands are dealt. In the other games nearly every turn is new.
+        return CPU_LONGER_GAMES if chosen.get("preset") == "cpu" and chosen["games"] != "kuhn" else {}
 
 
 PRESETS: Presets = {
@@ -47,37 +64,59 @@ PRESETS: Presets = {
         "momentum": 0.0,
         "uniform_kl": 0.06,
         "checkpointing": False,
-        "eval_every": 10,
+        "eval_every": 20,
         "eval_games": 1000,
     },
-    "gpu": {"steps": 160, "think_tokens": 256, "updates": 2, "kl": 0.05, "uniform_kl": 0.1, "eval_every": 40},
+    "gpu": {"steps": 120, "think_tokens": 256, "updates": 2, "kl": 0.05, "uniform_kl": 0.06, "eval_every": 30},
     "paper": {
         "model": "Qwen/Qwen3-4B",
+        "warmup": 0.05,
         "decoding": "free",
+        "context": "chat",
         "think_tokens": 4064,
+        "loss_mean": "trajectory",
+        "format_reward": 0.05,
+        "brevity_bonus": 0.5,
         "lora_rank": 0,
         "lr": 1e-6,
         "weight_decay": 0.05,
-        "updates": 32,
+        "updates": 48,
         "kl": 0.2,
         "eval_every": 50,
     },
 }
+CPU_LONGER_GAMES = {"steps": 60, "episodes": 16, "momentum": 0.9, "eval_every": 0, "eval_games": 32}
+
+
+def shape_rewards(episode: Episode, flags: MarshalFlags) -> None:
+    for turn in episode.turns:
+        if turn.answer is None:
+            turn.reward -= flags.forfeit_penalty
+        else:
+            brevity = max(0, 1 - (len(turn.samples) - 11) / (2048 - 11))
+            turn.reward += flags.format_reward * turn.well_formed + flags.brevity_bonus * brevity
 
 
 def assign_credit(episodes: Sequence[Episode], flags: MarshalFlags) -> list[Turn]:
-    """Give every turn its advantage and its weight in the loss."""
+    """Give every turn its advantage and its weight in the loss. Each game has its own baselines and an equal share."""
+    names = dict.fromkeys(episode.name for episode in episodes if episode.turns)
     for episode in episodes:
-        if episode.forfeited_by is not None:
-            episode.turns[-1].reward -= flags.forfeit_penalty
-    trajectories = [episode.trajectory(seat) for episode in episodes for seat in (0, 1)]
-    keys = [(episode.name, seat) for episode in episodes for seat in (0, 1)]
-    advantages = turn_level([[turn.reward for turn in trajectory] for trajectory in trajectories], keys)
-    turns = [turn for trajectory in trajectories for turn in trajectory]
-    for turn, advantage in zip(turns, (value for row in advantages for value in row), strict=True):
-        turn.advantage = advantage
-    weigh(turns)
-    return turns
+        shape_rewards(episode, flags)
+    for name in names:
+        trajectories = [row for e in episodes if e.name == name for seat in (0, 1) if (row := e.trajectory(seat))]
+        keys = [None if flags.shared_baseline else row[0].seat for row in trajectories]
+        advantages = ESTIMATORS[flags.advantage]([[turn.reward for turn in row] for row in trajectories], keys)
+        turns = [turn for row in trajectories for turn in row]
+        for turn, advantage in zip(turns, (value for row in advantages for value in row), strict=True):
+            turn.advantage = advantage
+
+        if flags.loss_mean == "trajectory":  # the paper's: over tokens, then turns, then trajectories, then seats
+            per_seat = Counter(row[0].seat for row in trajectories)
+            for row in trajectories:
+                weigh(row, 1 / (len(names) * len(per_seat) * per_seat[row[0].seat]))
+        else:
+            weigh(turns, 1 / len(names), per_token=flags.loss_mean == "token")
+    return [turn for episode in episodes for seat in (0, 1) for turn in episode.trajectory(seat)]
 
 
 def measure(episodes: Sequence[Episode], turns: Sequence[Turn]) -> dict[str, float]:
@@ -88,40 +127,47 @@ def measure(episodes: Sequence[Episode], turns: Sequence[Turn]) -> dict[str, flo
     for name in dict.fromkeys(episode.name for episode in episodes):
         played = [episode for episode in episodes if episode.name == name]
         metrics[f"{name}/forfeits"] = fmean(episode.forfeited_by is not None for episode in played)
-        for seat in (0, 1):
-            metrics[f"{name}/seat{seat}/return"] = fmean(episode.game.scores()[seat] for episode in played)
+        for seat in (0, 1):  # the whole distribution, since it is why the seats need their own baselines
+            if returns := [episode.game.scores()[seat] for episode in played if seat in episode.model_seats]:
+                key = f"{name}/seat{seat}/return"
+                metrics |= {key: fmean(returns), f"{key}_std": pstdev(returns)}
+                metrics |= {f"{key}={value:g}": n / len(returns) for value, n in sorted(Counter(returns).items())}
     return metrics
 
 
-def train(flags: MarshalFlags) -> None:
-    names = list(dict.fromkeys(name.strip() for name in flags.games.split(",")))
-    if unknown := [name for name in names if name not in GAMES]:
-        raise UserError(f"--games has no game {unknown[0]!r}. Choose from {', '.join(GAMES)}.")
-    start = Start(flags)
-    asks = [ask for name in names for ask in example_asks(name)]
-    if flags.decoding == "guided":
-        for move in {move for ask in asks for move in ask.moves}:
-            start.chat.label(move)  # refuses a move that is not one token
-    longest = max(len(start.chat.prompt(ask.messages, start.flags.think_tokens > 0)) for ask in asks)
-    context = start.context(longest + longest // 8, "a game's prompt")  # random play may miss the very longest
-    [(policy, learner)] = start.load({"policy": 0.0}, context, flags.episodes * len(names))
+def fixed_opponents(names: Sequence[str], opponent: str) -> dict[str, Opponent]:
+    found = {}
+    for name in names if opponent != "self" else ():
+        if (player := find_opponent(name, opponent)) is None:
+            raise UserError(f"{name} has no --opponent {opponent}. Use self, expert, {', '.join(opponents_for(name))}.")
+        found[name] = player
+    return found
 
-    run, strategy = Run("marshal", flags, [learner]), None
+
+def train(flags: MarshalFlags) -> None:
+    names = game_names(flags.games)
+    opponents, start = fixed_opponents(names, flags.opponent), Start(flags)
+    policy = start.game_policy(names, flags.context == "chat", max(flags.episodes * len(names), flags.eval_games))
+    learner = start.learner(policy)
+
+    run = Run("marshal", flags, [learner])
+    strategies: dict[str, Strategy] = {}
     for step in run.steps():
         if step > 0:
             rng = run.rng()
-            episodes = [Episode.new(name, rng) for _ in range(flags.episodes) for name in names]
-            episodes = ranks.split_work(partial(play, policy=policy), episodes)
+            seats = [((step + index) % 2,) if opponents else (0, 1) for index in range(flags.episodes)]
+            episodes = [Episode.new(name, rng, model_seats) for model_seats in seats for name in names]
+            episodes = ranks.split_work(partial(play, player=policy, opponents=opponents), episodes)
             turns = assign_credit(episodes, flags)
             metrics = measure(episodes, turns) | learner.update(turns, step)
             transcripts = [episode.transcript() for episode in episodes[: 2 * len(names)]]
-            run.log_step(metrics, transcripts, shown=[f"{name}/seat0/return" for name in names] + ["grad_norm"])
+            run.log_step(metrics, transcripts, [f"{name}/seat0/return" for name in names] + ["grad_norm"])
         if run.evaluation_due():
-            results, strategy = evaluate(policy, names, flags.eval_games, flags.seed)
-            run.log_evaluation(results, shown=list(results))
-    run.summarise()
-    if strategy:
-        ranks.say("\n" + kuhn_table(strategy))
+            results, strategies = evaluate(policy, names, flags.eval_games, flags.seed)
+            run.log_evaluation(results, headlines(results))
+    run.summarise(headlines)
+    if "kuhn" in strategies:
+        ranks.say("\n" + kuhn_table(strategies["kuhn"]))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

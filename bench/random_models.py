@@ -44,7 +44,22 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n"
     "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
 )
-WORDS = ["check", "bet", "fold", "call", "Jack", "Queen", "King", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ"]
+WORDS = [
+    "check",
+    "bet",
+    "fold",
+    "call",
+    "raise",
+    "red",
+    "yellow",
+    "green",
+    "one",
+    "two",
+    "Jack",
+    "Queen",
+    "King",
+    *"ABCDEFGHIJKLMNOPQRSTUVWXYZ",
+]
 
 
 def write_tokenizer(folder: Path, size: int) -> None:

@@ -1,75 +1,18 @@
-"""Rules against OpenSpiel, exploitability against known values, and credit against values worked on paper."""
+"""Credit for turns, and each ablation, against values worked on paper."""
 
 import random
 from dataclasses import replace
 
 import pytest
 
+import train_marshal
 from advantage import group_relative, turn_level
-from evaluation.games import evaluate, read_strategy
-from games import GAMES, Game, Kuhn, TicTacToe
-from opponents import deals, decisions, exploitability, kuhn_equilibrium
-from rollout import Episode, ask_for_move, play
-from tests.kit import policy_for, scripted
-from train_marshal import MarshalFlags, assign_credit
-
-KUHN_ACTIONS = {"check": 0, "fold": 0, "bet": 1, "call": 1}
-
-
-def spiel_state(game):
-    state = pytest.importorskip("pyspiel").load_game("kuhn_poker").new_initial_state()
-    for action in [*map(Kuhn.deck.index, game.deal), *map(KUHN_ACTIONS.get, game.history)]:
-        state.apply_action(action)
-    return state
-
-
-def walk(game, state, action, seen):
-    """Compare every position below this one. Yields the endings."""
-    assert [action(move) for move in game.moves()] == state.legal_actions()
-    assert list(game.scores()) == state.returns()
-    if state.is_terminal():
-        yield game
-    else:
-        assert game.seat == state.current_player()
-    for move in game.moves():
-        child = state.child(action(move))
-        if str(child) not in seen:
-            seen.add(str(child))
-            yield from walk(game.after(move), child, action, seen)
-
-
-def test_all_30_kuhn_endings_match_openspiel():
-    assert sum(1 for game in deals(Kuhn) for _ in walk(game, spiel_state(game), KUHN_ACTIONS.get, set())) == 30
-
-
-def test_all_tictactoe_positions_match_openspiel():
-    state, seen = pytest.importorskip("pyspiel").load_game("tic_tac_toe").new_initial_state(), set()
-    assert len(list(walk(TicTacToe(), state, TicTacToe.cells.index, seen))) == 958
-    assert len(seen) + 1 == 5478
-
-
-def test_a_kuhn_prompt_shows_the_seat_s_own_card_and_not_the_other():
-    assert len(decisions(Kuhn)) == 12
-    for game in decisions(Kuhn).values():
-        for other in (replace(deal, history=game.history) for deal in deals(Kuhn)):
-            assert (ask_for_move(other) == ask_for_move(game)) == (other.deal[game.seat] == game.deal[game.seat])
-
-
-def test_known_exploitabilities():
-    uniform = {view: dict.fromkeys(game.moves(), 0.5) for view, game in decisions(Kuhn).items()}
-    assert exploitability(Kuhn, uniform) == pytest.approx(0.4583, abs=1e-4)
-    for bluff in (0, 0.1, 1 / 3):
-        assert exploitability(Kuhn, kuhn_equilibrium(bluff)) == pytest.approx(0, abs=1e-12)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_exploitability_of_random_strategies_matches_openspiel(seed):
-    pyspiel, rng, ours, theirs = pytest.importorskip("pyspiel"), random.Random(seed), {}, {}
-    for view, game in decisions(Kuhn).items():
-        p = rng.random()
-        ours[view] = dict(zip(game.moves(), (p, 1 - p), strict=True))
-        theirs[spiel_state(game).information_state_string()] = [(0, p), (1, 1 - p)]
-    assert exploitability(Kuhn, ours) == pytest.approx(pyspiel.exploitability(pyspiel.load_game("kuhn_poker"), theirs))
+from games import GAMES, Kuhn, MiniHanabi, TicTacToe
+from grpo import score
+from rollout import Episode, play
+from tests.kit import lines, policy_for, scripted
+from tests.test_trainers import train
+from train_marshal import MarshalFlags, assign_credit, measure
 
 
 def episodes_of(folder, name, games, replies, **options):
@@ -105,26 +48,98 @@ def test_an_illegal_free_move_forfeits_and_tictactoe_pays_double(tiny):
     assert [turn.reward for turn in won.turns] == [0, 0, 0, -2, 2]
 
 
-class Pot(Game):
-    """Each of four moves adds to a shared score: a game with rewards along the way."""
-
-    rules = "Add to the pot."
-
-    def moves(self):
-        return ("A", "B") if len(self.history) < 4 else ()
-
-    def view(self):
-        return " ".join(self.history)
-
-    def scores(self):
-        return (self.history.count("A"),) * 2
+def hanabi_game(folder):
+    """Seat 0 plays R1 (+1), seat 1 plays R2 (+1), seat 0 hints, seat 1 plays Y1 (+1). The deck was empty."""
+    game = MiniHanabi(("R1", "R1", "Y2", "R2", "Y1", "Y1", "R1", "Y1"))
+    return episodes_of(folder, "mini_hanabi", [game], said("A", "A", "one", "A"), guided=False, answer=20)
 
 
-def test_rewards_along_the_way_go_to_each_seat_s_latest_turn(tiny):
-    [episode] = episodes_of(tiny, "pot", [Pot()], said(*"AABA"), guided=False, answer=20)
-    assign_credit([episode], MarshalFlags())
-    assert [turn.reward for turn in episode.turns] == [2, 1, 1, 1]  # seat 1 gets nothing for the move before its first
-    assert [turn.advantage for turn in episode.turns] == [1, 0.5, -1, -0.5]
+@pytest.mark.parametrize(
+    "flags, advantages",
+    [
+        # Rewards: seat 0 has 2, 1; seat 1 has 1, 1, and nothing for the move before its first.
+        ({}, [1, 0.5, -1, -0.5]),  # returns 3, 1 and 2, 1
+        ({"shared_baseline": True}, [1.25, 0.25, -0.75, -0.75]),
+        ({"advantage": "trajectory", "shared_baseline": True}, [0.5, -0.5, 0.5, -0.5]),
+        ({"advantage": "centre-then-sum"}, [0, 0, -0.5, 0]),
+    ],
+)
+def test_hanabi_credit_worked_on_paper(tiny, flags, advantages):
+    [episode] = hanabi_game(tiny)
+    assign_credit([episode], MarshalFlags(**flags))
+    assert [turn.reward for turn in episode.turns] == [2, 1, 1, 1]
+    assert [turn.advantage for turn in episode.turns] == advantages
+
+
+def test_the_paper_s_bonuses(tiny):
+    replies = ["9" * 1021 + said("bet")[0], *said("raise")]
+    [episode] = episodes_of(tiny, "kuhn", [Kuhn(("King", "Jack"))], replies, guided=False, answer=2000)
+    assign_credit([episode], MarshalFlags(format_reward=0.05, brevity_bonus=0.5))
+    assert len(episode.turns[0].samples) == 1028
+    assert [turn.reward for turn in episode.turns] == pytest.approx([0.05 + 0.5 * (1 - 1017 / 2037), -10])
+
+
+@pytest.mark.parametrize(
+    "mean, kuhn_shares",
+    [("turn", [1 / 6] * 3), ("trajectory", [1 / 8, 1 / 4, 1 / 8]), ("token", [7 / 46, 9 / 46, 7 / 46])],
+)
+def test_how_the_loss_is_averaged_with_an_equal_share_for_each_game(tiny, mean, kuhn_shares):
+    replies = [*said("check"), "99" + said("bet")[0], *said("fold")]
+    [kuhn] = episodes_of(tiny, "kuhn", [Kuhn(("King", "Jack"))], replies, guided=False, answer=20)
+    [hanabi] = hanabi_game(tiny)
+    assign_credit([kuhn, hanabi], MarshalFlags(loss_mean=mean))
+    assert [turn.weight * len(turn.samples) for turn in kuhn.turns] == pytest.approx(kuhn_shares)
+    assert sum(turn.weight * len(turn.samples) for turn in hanabi.turns) == pytest.approx(0.5)
+
+
+def test_each_seat_s_returns_are_logged_as_a_distribution(tiny):
+    games = [Kuhn(("Jack", "King")), Kuhn(("King", "Queen"))]
+    episodes = episodes_of(tiny, "kuhn", games, said("bet", "bet", "fold", "call"), guided=False, answer=20)
+    logged = {key: value for key, value in measure(episodes, episodes[0].turns).items() if "seat1" in key}
+    assert logged == {
+        f"kuhn/seat1/return{end}": x for end, x in {"": -1.5, "_std": 0.5, "=-2": 0.5, "=-1": 0.5}.items()
+    }
+
+
+def test_a_growing_chat_keeps_a_seat_s_own_thoughts_and_never_the_other_s(tiny_qwen3):
+    script = ["my plan</think>", " check", "their plan</think>", " bet", "so</think>", " fold"]
+    policy = replace(scripted(tiny_qwen3, *script, think=9), growing_chat=True)
+    policy.sampler.context = 999
+    [episode] = play([Episode("kuhn", Kuhn(("Jack", "King")), random.Random(0))], policy)
+    first, _, third = episode.turns
+    assert third.prompt[: len(first.prompt) + len(first.reply)] == (*first.prompt, *first.reply)
+    assert policy.chat.tokenizer.decode(third.prompt).endswith(
+        "<think>\nmy plan</think>\n\nMove: check<|im_end|>\n"
+        "<|im_start|>user\nYou check, they bet. Your card: Jack<|im_end|>\n<|im_start|>assistant\n<think>\n"
+    )
+    assert "their plan" not in policy.chat.decode(third.prompt)
+
+
+def test_a_growing_chat_trains_on_what_it_read_and_starts_again_when_full(tiny_qwen3):
+    policy = replace(policy_for(tiny_qwen3, think=3), growing_chat=True)
+    policy.sampler.context = 190
+    [episode] = play([Episode.new("tictactoe", random.Random(0))], policy)
+    first, second, third, *_ = (len(turn.prompt) for turn in episode.trajectory(0))
+    assert second > first + 30 and third < second
+    sampled = [sample.logprob for turn in episode.turns for sample in turn.samples]
+    assert score(policy.sampler.model, episode.turns, 0.6)[:, 0].tolist() == pytest.approx(sampled, abs=1e-4)
+
+
+def test_training_on_all_six_games_against_their_experts(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("train_marshal.evaluate", lambda *_: ({"unused": 0}, {}))
+    metrics = train(
+        train_marshal, tiny, tmp_path, f"--games {','.join(GAMES)} --opponent expert --episodes 2 --steps 1"
+    )
+    assert metrics[1]["grad_norm"] > 0 and metrics[1]["tictactoe/seat0/return"] <= 0
+    transcripts = lines(tmp_path / "transcripts.jsonl")
+    assert [{turn["seat"] for turn in line["turns"]} for line in transcripts] == [{1}] * 6 + [{0}] * 6
+
+
+def test_the_paper_preset_runs(tiny, tmp_path):
+    flags = "--preset paper --device cpu --games kuhn,mini_hanabi --lora-rank 0 --think-tokens 4 --answer-tokens 2"
+    metrics = train(train_marshal, tiny, tmp_path, flags)
+    assert metrics[1]["kuhn/forfeits"] == metrics[-1]["eval/mini_hanabi/self/forfeits"] == 1
+    assert "eval/mini_hanabi/self/return" not in metrics[-1]
 
 
 def test_flat_groups_and_seats_with_one_turn_or_none():
@@ -133,16 +148,3 @@ def test_flat_groups_and_seats_with_one_turn_or_none():
     assert group_relative([2.5, 0.5, 0.5, 0.5]) == pytest.approx([3**0.5] + [-(3**-0.5)] * 3)
     assert turn_level([[3.0], []], keys=[("kuhn", 0), ("kuhn", 1)]) == [[0], []]
     assert turn_level([[1], [3], [10]], keys=[("a", 0), ("a", 0), ("b", 0)]) == [[-1], [1], [0]]
-
-
-def test_a_counted_strategy_approaches_the_exact_one_and_is_marked(tiny):
-    policy = policy_for(tiny, temperature=2.0)
-    exact = read_strategy(policy, Kuhn, 0, random.Random(0))
-    assert "kuhn/exploitability_is_estimate" not in evaluate(policy, list(GAMES)[:2], 4, 0)[0]
-    assert evaluate(replace(policy, think_tokens=1), ["kuhn"], 2, 0)[0]["kuhn/exploitability_is_estimate"] == 1
-
-    class Counted:
-        moves_at_once, reply = False, policy.reply
-
-    counted = read_strategy(Counted, Kuhn, 12_000, random.Random(0))
-    assert all(counted[view] == pytest.approx(exact[view], abs=0.05) for view in exact)

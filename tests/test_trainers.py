@@ -16,7 +16,7 @@ from run import Run
 from tests.kit import chat_of, lines
 
 SMALL = {
-    train_marshal: "--games kuhn,tictactoe --episodes 3 --eval-games 2",
+    train_marshal: "--games kuhn,mini_hanabi --episodes 3 --eval-games 2",
     train_agon: "--problems 2 --group-size 3 --eval-problems 3 --work-tokens 4 --answer-tokens 2",
 }
 both = pytest.mark.parametrize("trainer", SMALL, ids=["marshal", "agon"])
@@ -158,6 +158,7 @@ def refusal(trainer, argv):
         (train_marshal, "--preset fast", "cpu"),
         (train_marshal, "--top-p 0.9", "unrecognized"),
         (train_marshal, "--games chess", "tictactoe"),
+        (train_marshal, "--opponent perfect", "kuhn has no --opponent perfect"),
         (train_marshal, "--device tpu", "--device must be"),
         (train_marshal, "--model ./no/such/folder", "is not a folder"),
         (train_marshal, "--context-tokens 50", "Raise --context-tokens"),

@@ -1,0 +1,118 @@
+"""The evaluation commands."""
+
+import io
+import json
+import math
+import random
+from dataclasses import replace
+
+import pytest
+
+import evaluation.games
+import evaluation.play
+import train_marshal
+from evaluation.games import estimate, evaluate
+from evaluation.poker import Uniform, read_strategy
+from games import GAMES, Kuhn
+from reply import Turn
+from rollout import Episode, play
+from tests.kit import policy_for
+from tests.test_trainers import refusal, train
+
+
+def run(capsys, arguments):
+    evaluation.games.main([*arguments.split(), "--json"])
+    *text, last = capsys.readouterr().out.splitlines()
+    return "\n".join(text), json.loads(last)
+
+
+def test_uniform_play(capsys):
+    text, metrics = run(capsys, "--policy uniform --episodes 1500 --opponents random,self,equilibrium")
+    assert (round(metrics["kuhn/exploitability"], 4), round(metrics["leduc/exploitability"], 4)) == (0.4583, 2.3736)
+    # Random Tic-Tac-Toe is known exactly: the first player wins 58.5% of games and loses 28.8%.
+    for key, known in {"mini_hanabi/self/return": 1.44, "tictactoe/random/seat0/return": 0.297}.items():
+        assert abs(metrics[key] - known) < 1.5 * metrics[f"{key}_ci95"] < 0.12
+    assert metrics["tictactoe/random/seat1/return"] < -0.2 and 0.4 < metrics["tictactoe/perfect_moves"] < 0.7
+    training, held_out = text.split("Held-out games")
+    assert "ignoring the state: +2.30" in training and "leduc" in held_out and "leduc" not in training
+
+
+def test_intervals():
+    assert estimate("x", [1, 3, 1, 3]) == {"x": 2, "x_ci95": pytest.approx(1.96 * (4 / 3) ** 0.5 / 2)}
+    assert (estimate("x", [1]), estimate("x", [])) == ({"x": 1}, {})
+
+
+def test_forfeits_are_counted_apart_from_returns():
+    class SilentWithAJack(Uniform):
+        def reply(self, asks):
+            return [Turn((), answer=None if "Jack" in ask.messages[-1][1] else ask.moves[1]) for ask in asks]
+
+    metrics, _ = evaluate(SilentWithAJack(), ["kuhn"], 3000, 0, only=["random"])
+    assert metrics["kuhn/random/forfeits"] == pytest.approx(1 / 3, abs=0.03)
+    assert metrics["kuhn/random/seat0/return"] == pytest.approx(0.5 * 1 + 0.5 * 2 * (0.75 - 0.25), abs=0.1)
+
+
+@pytest.mark.parametrize("flags", ["", "--lora-rank 0", "--context chat", "--think-tokens 2"])
+def test_a_run_s_folder_scores_as_it_did_in_training(tiny, tmp_path, capsys, flags):
+    logged = train(train_marshal, tiny, tmp_path, f"--games kuhn --lr 1e-2 {flags}")[-1]
+    text, metrics = run(capsys, f"--model {tmp_path} --games kuhn --episodes 2 --device cpu --dtype float32")
+    assert {f"eval/{key}": pytest.approx(value, abs=1e-5) for key, value in metrics.items()}.items() <= logged.items()
+    assert ("an estimate" in text) == ("think" in flags) and "This run's training games" in text
+
+
+def test_a_counted_strategy_approaches_the_exact_one(tiny):
+    policy = policy_for(tiny, temperature=2.0)
+
+    class Counted:
+        moves_at_once, growing_chat, reply = False, False, policy.reply
+
+    exact, counted = (read_strategy(player, Kuhn, 12_000, random.Random(0)) for player in (policy, Counted))
+    assert all(counted[view] == pytest.approx(exact[view], abs=0.05) for view in exact)
+
+
+def test_a_growing_chat_s_strategy_is_the_one_that_it_plays(tiny):
+    policy = replace(policy_for(tiny, temperature=2.0), growing_chat=True)
+    strategy, rng = read_strategy(policy, Kuhn, 0, random.Random(0)), random.Random(0)
+    episodes = play([Episode.new("kuhn", rng) for _ in range(60)], policy)
+    assert any(len(episode.turns) == 3 for episode in episodes)
+    for episode in episodes:
+        for game, turn in zip(episode.positions, episode.turns, strict=True):
+            assert strategy[game.view()][turn.answer] == pytest.approx(math.exp(turn.samples[0].logprob), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ("", "--model"),
+        ("--policy uniform --games go", "no game 'go'"),
+        ("--policy uniform --games kuhn --opponents cfr", "equilibrium, random"),
+        ("--policy uniform --episodes 0", "--episodes"),
+        ("--model ./nowhere", "not a folder"),
+        ("--model ./nowhere --temperature -1", "--temperature"),
+    ],
+)
+def test_bad_input(arguments, message):
+    assert message in refusal(evaluation.games, arguments.split())
+
+
+def play_with(typed, arguments, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(typed) + "\n"))
+    evaluation.play.main(f"{arguments} --seed 0 --device cpu".split())
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", GAMES)
+def test_a_person_plays_each_game_and_is_asked_again_after_a_slip(tiny, name, monkeypatch, capsys):
+    typed = ["oops", *[*"abcdefghi", "check", "call"] * 30]
+    printed = play_with(typed, f"--model {tiny} --game {name} --seat 1", monkeypatch, capsys)
+    assert "'oops' is not a legal move" in printed and "The model's move" in printed and "Game over" in printed
+
+
+@pytest.mark.parametrize("at_once", [False, True])
+def test_thoughts_are_shown_after_the_game_or_at_once(tiny, at_once, monkeypatch, capsys):
+    arguments = f"--model {tiny} --game kuhn --seat 1 --think-tokens 9" + " --thoughts" * at_once
+    during, after = play_with(["check", "call"], arguments, monkeypatch, capsys).split("Game over")
+    assert ("thinks" in during, "thinks" in after) == (at_once, not at_once)
+    assert evaluation.play.printable("a\x1b[2J\nb") == "a\\x1b[2J\nb"
+    with pytest.raises(SystemExit, match="input ended"):
+        play_with([], arguments, monkeypatch, capsys)
