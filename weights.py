@@ -4,11 +4,13 @@ Only JSON and safetensors are read, so a model's folder cannot run code.
 """
 
 import json
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -26,7 +28,8 @@ def locate(model: str, weights: bool = True) -> Path:
     if not folder.is_dir():
         patterns = ["*.json", "*.txt", "*.jinja", "tokenizer.model"] + ["model*.safetensors"] * weights
         try:
-            folder = Path(snapshot_download(model, allow_patterns=patterns))
+            with nullcontext() if weights else disable_progress_bars():
+                folder = Path(snapshot_download(model, allow_patterns=patterns))
         except Exception as error:  # the hub's client raises many unrelated types
             raise UserError(
                 f"model {model!r} is not a folder, and the Hugging Face hub did not give it ({first_line(error)}). "
