@@ -117,6 +117,9 @@ def parse(kind: type[TrainerFlags], trainer: str, presets: Presets, argv: Sequen
             how["metavar"] = {int: "N", float: "X"}.get(how["type"])
         groups[spec.metadata["group"]].add_argument(option(spec.name), **how)
     given = vars(parser.parse_args(argv))
+    for name in ("model", "init_from", "data"):  # so that the run can be opened from any other folder
+        if given.get(name) and given[name] != "arithmetic" and (path := Path(given[name]).expanduser()).exists():
+            given[name] = str(path.resolve())
 
     if not given.get("resume"):
         out = given.get("out") or f"runs/{trainer}-{time.strftime('%Y%m%d-%H%M%S')}"

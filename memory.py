@@ -78,7 +78,7 @@ def refusal(sizes: Sizes, flags: Flags, free: float, slots: int, tokens: int) ->
         fixes += ["a lower --micro-batch-tokens"] * bool(flags.micro_batch_tokens)
         fixes += ["--checkpointing"] * (not flags.checkpointing)
         fitting = int((room - sizes.total(0, 0)) / (sizes.slot / tokens + sizes.token))
-        fixes.append(f"lower --think-tokens and --work-tokens, for a context of about {fitting} tokens")
+        fixes.append(f"lower --think-tokens, --work-tokens or --context-tokens, for a context of {fitting} at most")
     fixes += ["--dtype bfloat16"] * (flags.dtype == "float32") + ["a smaller --model"]
     needed = sizes.total(slots, tokens) / HEADROOM
     return f"this run needs {needed / GIB:.1f} GiB and {free / GIB:.1f} GiB is free. Use " + "; or ".join(fixes) + "."

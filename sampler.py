@@ -6,7 +6,7 @@
         3. decode a few steps, over only the live rows and only as far as the longest of them
 
 A reply is a *writer*: a Python generator that yields a Request and is sent the Completion. It may then
-yield a longer request, which goes on in the same slot. That is how rollout.py guides a reply without
+yield a longer request, which goes on in the same slot. That is how reply.py guides a reply without
 the decode loop knowing anything but stop ids and budgets.
 """
 

@@ -135,6 +135,14 @@ def test_training_all_weights_saves_a_whole_model(tiny, tmp_path):
     assert again[0]["eval/kuhn/exploitability"] == pytest.approx(first[-1]["eval/kuhn/exploitability"], abs=1e-5)
 
 
+def test_a_run_resumes_from_another_working_folder(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tiny.parent)
+    train(train_marshal, tiny.name, tmp_path, "--games kuhn --steps 1")
+    monkeypatch.chdir(tmp_path)
+    train_marshal.main(["--resume", "--out", ".", "--steps", "2"])
+    assert lines(tmp_path / "metrics.jsonl")[-1]["step"] == 2
+
+
 def test_a_json_lines_file(tiny, tmp_path):
     (tmp_path / "p.jsonl").write_text("".join(json.dumps({"question": f"Q{i}é", "answer": i}) + "\n" for i in range(5)))
     train(train_agon, tiny, tmp_path / "run", f"--data {tmp_path / 'p.jsonl'}")
