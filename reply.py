@@ -2,7 +2,7 @@
 
 A guided reply has three parts, each with its own budget of tokens:
 
-    <think> thought </think>   working   Move: bet        or        Answer: \\boxed{42}
+    <think> thought </think>   working   Move: bet        or        The result is \\boxed{42}
 
 When a part runs out, the text that opens the next is written for the model, and a move is one token
 picked from the legal ones. So every reply ends in an answer that can be scored, even from a tiny model
@@ -25,7 +25,9 @@ from sampler import Completion, Request, Sampler, Writer
 from verifier import boxed_answer, closing_brace
 
 OUT_OF_TIME = "\n\nMy time is up, so I will write out what I have.\n</think>\n\n"
-MOVE, ANSWER = "Move:", "Answer: \\boxed{"
+MOVE = "Move:"
+# After "Answer:" a small model may say "Yes", and the reward for being well-formed then keeps it there.
+ANSWER = "The result is \\boxed{"
 
 
 def forced_tokens(chat: Chat) -> int:

@@ -20,7 +20,6 @@ from reply import Ask, Policy, Turn
 from verifier import BOX, closing_brace, same_answer
 
 TASK = "Solve the problem. Put the final answer in \\boxed{}."
-DRAFT = "\n\nA rival's draft, which may be wrong:\n"
 HIDDEN = "?"
 
 
@@ -56,7 +55,9 @@ def withhold(working: str, answer: str | None) -> str:
 
 
 def prompt(problem: Problem, draft: str | None = None) -> Messages:
-    return (("system", TASK), ("user", problem.question + ("" if draft is None else DRAFT + draft)))
+    """The problem comes last in both roles, so that what a rival learns in one carries over to the other."""
+    preface = "" if draft is None else f"A rival's draft, which may be wrong:\n{draft}\n\nThe problem:\n"
+    return (("system", TASK), ("user", preface + problem.question))
 
 
 def draft_room(work_tokens: int) -> int:

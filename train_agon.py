@@ -42,7 +42,7 @@ PRESETS: Presets = {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
         "device": "cpu",
         "difficulty": 1,
-        "steps": 20,
+        "steps": 14,
         "problems": 4,
         "work_tokens": 16,
         "answer_tokens": 6,
