@@ -103,6 +103,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 timed(partial(ours, sampler, work), device),
                 timed(partial(theirs, peer, cache, work), device),
             )
+            print(f"groups of {group}: {seconds:.1f} s; transformers, {cache} cache: {peer_seconds:.1f} s", flush=True)
             tokens = sum(length for _, length in work)
             results[f"{prefix}tokens_per_second"] = tokens / seconds
             results[f"{prefix}transformers_tokens_per_second"] = tokens / peer_seconds
