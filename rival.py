@@ -65,10 +65,12 @@ def draft_room(work_tokens: int) -> int:
     return work_tokens + 8
 
 
-def shorten(text: str, chat: Chat, tokens: int) -> str:
-    """Keep the end of the text, where the working reaches its result."""
-    pieces = chat.plain.encode(text, add_special_tokens=False)
-    return text if len(pieces) <= tokens else text[pieces.offsets[-tokens][1] :]
+def shorten(draft: str, problem: Problem, chat: Chat, room: int) -> str:
+    """Keep as much of the draft's end, where it reaches its result, as adds `room` tokens to the prompt."""
+    limit = len(chat.prompt(prompt(problem, ""), False)) + room
+    while (excess := len(chat.prompt(prompt(problem, draft), False)) - limit) > 0:
+        draft = draft[excess:]
+    return draft
 
 
 def duel(seeded: Sequence[tuple[Problem, int]], drafter: Policy, challenger: Policy, size: int) -> list[list[Duel]]:
@@ -77,7 +79,8 @@ def duel(seeded: Sequence[tuple[Problem, int]], drafter: Policy, challenger: Pol
     seeds = [2 * (seed * size + index) for _, seed in seeded for index in range(size)]
     drafts = drafter.reply([Ask(prompt(problem), seed) for problem, seed in zip(problems, seeds, strict=True)])
     room = draft_room(drafter.work_tokens)
-    shown = [shorten(withhold(draft.working, draft.answer), challenger.chat, room) for draft in drafts]
+    withheld = [withhold(draft.working, draft.answer) for draft in drafts]
+    shown = [shorten(text, problem, challenger.chat, room) for text, problem in zip(withheld, problems, strict=True)]
     asks = [Ask(prompt(problem, text), seed + 1) for problem, text, seed in zip(problems, shown, seeds, strict=True)]
     duels = list(map(Duel, problems, drafts, shown, challenger.reply(asks)))
     return [duels[start : start + size] for start in range(0, len(duels), size)]

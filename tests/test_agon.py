@@ -9,7 +9,7 @@ from errors import UserError
 from evaluation.cascade import evaluate
 from problems import Problem, arithmetic, batch_for_step, load_problems, split
 from reply import Turn
-from rival import Duel, duel, measure, reward, shorten, withhold
+from rival import Duel, duel, measure, prompt, reward, shorten, withhold
 from tests.kit import chat_of, policy_for, scripted
 from verifier import boxed_answer, same_answer
 
@@ -84,9 +84,13 @@ def test_a_draft_that_is_only_its_answer_counts_as_empty(tiny):
     assert measure([d])["empty_drafts"] == 1
 
 
-def test_a_long_draft_keeps_its_end(tiny):
-    assert shorten("abcdefgh", chat_of(tiny), 20) == "abcdefgh"
-    assert "abcdefgh".endswith(short := shorten("abcdefgh", chat_of(tiny), 4)) and len(short) in (3, 4)
+@pytest.mark.parametrize(
+    "draft, kept", [("abcd", "abcd"), ("abcdefgh", "efgh"), ("a\ufffdb", "\ufffdb"), ("bcd w12", "w12")]
+)
+def test_a_long_draft_keeps_the_end_that_fits(tiny, draft, kept):
+    chat = chat_of(tiny)
+    assert shorten(draft, PROBLEM, chat, 4).strip() == kept
+    assert len(chat.prompt(prompt(PROBLEM, kept), False)) <= len(chat.prompt(prompt(PROBLEM, ""), False)) + 4
 
 
 def test_the_cascade_scores_the_challenger_and_the_control_swaps_drafts(tiny):
