@@ -48,7 +48,7 @@ def outcome(seconds: float, tokens: int, device: torch.device) -> dict[str, floa
 
 def ours(args: argparse.Namespace, folder: Path) -> dict[str, float]:
     device, dtype = workload.hardware(args)
-    model, work = load_model(folder, device, dtype, RANK, ALPHA), jobs(ROWS, GROUP, args.seed, args.longest_reply)
+    model, work = load_model(folder, device, dtype, RANK, ALPHA), jobs(ROWS, GROUP, args.seed)
     load_adapter(model, "policy", folder / "adapter")
     _, tokens = ENOUGH[device.type]
     sampler = Sampler(model, ROWS, CONTEXT, tokens)
@@ -73,7 +73,7 @@ def theirs(args: argparse.Namespace, folder: Path) -> dict[str, float]:
 
     device, dtype = workload.hardware(args)
     model, tokenizer = workload.peer_model(folder, device, dtype, trainable=True), AutoTokenizer.from_pretrained(folder)
-    work, generate, starts, written = jobs(ROWS, GROUP, args.seed, args.longest_reply), model.generate, [], []
+    work, generate, starts, written = jobs(ROWS, GROUP, args.seed), model.generate, [], []
     lengths = torch.tensor([length for _, length in work], device=device)
 
     def generate_to_length(**inputs: Any) -> Any:
@@ -99,7 +99,7 @@ def theirs(args: argparse.Namespace, folder: Path) -> dict[str, float]:
             num_generations=GROUP,
             per_device_train_batch_size=GROUP,
             gradient_accumulation_steps=ROWS // GROUP,
-            max_completion_length=args.longest_reply,
+            max_completion_length=256,
             beta=KL,
             learning_rate=LR,
             gradient_checkpointing=True,
@@ -117,9 +117,7 @@ def theirs(args: argparse.Namespace, folder: Path) -> dict[str, float]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = workload.parser(__doc__)
-    parser.add_argument("--longest-reply", type=int, default=256, choices=(32, 64, 128, 256))
-    args = parser.parse_args(argv)
+    args = workload.parser(__doc__).parse_args(argv)
     results: dict[str, float] = {}
     with workload.model_folder(args) as folder:
         for prefix, side in [("", ours)] + [("trl/", theirs)] * bool(find_spec("trl")):

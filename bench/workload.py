@@ -68,10 +68,10 @@ def peer_model(folder: Path, device: torch.device, dtype: torch.dtype, trainable
     return PeftModel.from_pretrained(base, folder / "adapter", is_trainable=trainable, autocast_adapter_dtype=trainable)
 
 
-def jobs(count: int, group: int, seed: int, longest: int = 256) -> list[Job]:
-    """Prompts of 50 to 150 tokens, each `group` times in a row, with replies of 16 to `longest`."""
+def jobs(count: int, group: int, seed: int) -> list[Job]:
+    """Prompts of 50 to 150 tokens, each `group` times in a row, with replies of 16 to 256."""
     rng = random.Random(seed)
-    lengths = [rng.randint(16, longest) for _ in range(count)]
+    lengths = [rng.randint(16, 256) for _ in range(count)]
     prompts = [[rng.randrange(300, 500) for _ in range(rng.randint(50, 150))] for _ in range(count)]
     return [(prompts[index // group], length) for index, length in enumerate(lengths)]
 
