@@ -7,7 +7,7 @@ those characters. Only the template, and the code that guides a reply, can write
 import json
 import re
 from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,13 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from errors import UserError, first_line
-from weights import read_json
+from folder import read_json
 
 Message = tuple[str, str]  # role, text
 Messages = tuple[Message, ...]
 REPLY = "\ufdd1"  # stands in for a reply while the template runs
 BREAK = "\ufdd0"  # a Unicode non-character, put inside a spelled control token while the template runs
+THOUGHTS = (("<think>\n", "</think>", "\n\n"), ("<|channel>thought\n", "<channel|>", ""))  # Qwen's, and Gemma 4's
 
 
 class Chat:
@@ -39,7 +40,9 @@ class Chat:
         self.control_pattern = re.compile("(" + "|".join(map(re.escape, sorted(self.controls, reverse=True))) + ")")
         spec = json.loads(self.tokenizer.backend_tokenizer.to_str())
         self.plain = Tokenizer.from_str(json.dumps(spec | {"added_tokens": [], "truncation": None, "padding": None}))
-        self.can_think = "</think>" in self.controls and "<think>" in self.tokenizer.chat_template
+        known = [t for t in THOUGHTS if t[1] in self.controls and t[1] in self.tokenizer.chat_template]
+        self.can_think = bool(known)
+        self.open_thought, self.close_thought, self.after_thought = (known or THOUGHTS)[0]
 
         # Three files may each name end tokens, and they need not agree: Qwen3 has two.
         ends = {self.tokenizer.eos_token_id}
@@ -50,6 +53,7 @@ class Chat:
         # A batch of games asks for the same few prompts, openers and labels thousands of times.
         self.prompt = lru_cache(maxsize=1024)(self._prompt)
         self.encode = lru_cache(maxsize=1024)(self._encode)
+        self.tokens_with = cache(self._tokens_with)
 
     def _encode(self, text: str) -> tuple[int, ...]:
         """The ids of text that may hold control tokens; so only for text that we wrote, or have defused."""
@@ -91,21 +95,19 @@ class Chat:
             raise UserError(
                 f"the chat template refused a prompt ({first_line(error)}). Try another --model."
             ) from error
-        opened = text.rstrip().endswith("<think>")  # some templates open a thought whatever they are told
+        opened = text.rstrip().endswith(self.open_thought.rstrip())  # some templates do so whatever they are told
         if think and not opened:
-            text += "<think>\n"
+            text += self.open_thought
         elif opened and not think:
-            text += "\n</think>\n\n"
+            text += f"\n{self.close_thought}{self.after_thought}"
         return text
 
     def label(self, label: str) -> int:
-        """The one token that spells a move after "Move:"."""
+        """The one token that spells a move or an option after "Move:" or "Answer:"."""
         ids = self.encode(" " + label)
         if len(ids) != 1:
             raise UserError(f"the move {label!r} is not one token for this model. Rename it, or use --decoding free.")
         return ids[0]
 
-    @cached_property
-    def closing_braces(self) -> frozenset[int]:
-        """Every token that might close a boxed answer."""
-        return frozenset(id_ for token, id_ in self.tokenizer.get_vocab().items() if "}" in token)
+    def _tokens_with(self, character: str) -> frozenset[int]:
+        return frozenset(id_ for token, id_ in self.tokenizer.get_vocab().items() if character in token)

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 import ranks
+from adapters import Adapted, recomputed
 from flags import Flags
 from memory import HEAD_CHUNK
-from model import Model, recomputed
 from prefixes import batches, pack
 from reply import Turn
 
@@ -43,7 +43,7 @@ def k3(logprob: Tensor, reference: Tensor) -> Tensor:
     return (difference.exp() - difference - 1).clamp(max=10)
 
 
-def score(model: Model, turns: Sequence[Turn], temperature: float, recompute: bool = False) -> Tensor:
+def score(model: Adapted, turns: Sequence[Turn], temperature: float, recompute: bool = False) -> Tensor:
     """[samples, 2]: the log-prob of each sample of these turns, and the KL from uniform over its choices."""
     contexts: dict[tuple[int, ...], int] = {}
     rows = [contexts.setdefault(turn.context, len(contexts)) for turn in turns]
@@ -90,8 +90,9 @@ def learning_rate(flags: Flags, step: int) -> float:
 class Learner:
     """Trains one adapter, and keeps a frozen copy of where it started."""
 
-    def __init__(self, model: Model, adapter: str, flags: Flags):
+    def __init__(self, model: Adapted, adapter: str, flags: Flags):
         self.model, self.adapter, self.flags, self.reference = model, adapter, flags, f"{adapter}_start"
+        self.changed_at = 0  # the last step in which the weights moved
         weights = model.adapters[adapter]
         if flags.kl:
             model.adapters[self.reference] = {key: w.to(model.dtype, copy=True) for key, w in weights.items()}
@@ -121,6 +122,7 @@ class Learner:
             norms.append(self.gradient.norm().item())
             if useful and math.isfinite(norms[-1]):
                 self.gradient *= min(1.0, flags.max_grad_norm / (norms[-1] + 1e-12))
+                self.changed_at = step
                 self.optimizer.step()
         finite = [norm for norm in norms if math.isfinite(norm)]
         total = {name: sum(part[name] for part in totals) for name in totals[0]}

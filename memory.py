@@ -5,16 +5,17 @@
 The cache stays allocated through the update, so room for the update is set aside first.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 
 import torch
 
 from errors import UserError
 from extras.cpu import worth_packing
 from flags import Flags
+from hardware import GIB
 from model import Config, Model
 
-GIB = 2**30
 HEAD_CHUNK = 128  # positions whose logits exist at one time
 ENOUGH = {"cpu": (64, 2048), "cuda": (256, 8192)}  # slots and tokens past which a larger batch buys little
 HEADROOM = 0.92  # the allocator's fragments, CUDA graphs and library workspaces get the rest
@@ -53,6 +54,12 @@ def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context:
         token=kept + 2 * layer,
         logits=HEAD_CHUNK * c.vocab * 4 * 5,  # the logits, and the copies that log_softmax and its backward pass make
     )
+
+
+def together(models: Sequence[Sizes]) -> Sizes:
+    """Each model keeps its weights and its cache; only one updates at a time."""
+    weights, training, slot, token, logits = zip(*map(astuple, models), strict=True)
+    return Sizes(sum(weights), sum(training), sum(slot), max(token), max(logits))
 
 
 def plan(sizes: Sizes, flags: Flags, free: float, context: int, replies: int, device: str) -> tuple[int, int]:

@@ -5,10 +5,6 @@
 
 Tokens are a flat list with their positions; there is no batch axis. Who may look at whom is the
 business of the `attend` function passed in, so training, prefill and decoding share every line here.
-
-The module holds one working set of weights, in the dtype that it computes in. An *adapter* is a named
-fp32 copy of the weights that train: A and B, or everything when the rank is 0. `use` copies one in.
-So small updates are not rounded away, the base is never merged into, and CUDA graphs stay valid.
 """
 
 import math
@@ -19,15 +15,12 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
+from adapters import ALL, Adapted, Block, recomputed
 from prefixes import PrefixTree
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> [tokens, heads, head_dim]
 Product = Callable[[Tensor, Tensor], Tensor]  # (x, W) -> x Wᵀ; extras/cpu.py has a faster one for CPUs
-Block = tuple[Tensor, tuple[slice, ...]]  # a parameter, and a part of it that files store under one name
-ALL = slice(None)
-recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)  # nothing in a layer is random
 
 
 @dataclass(frozen=True)
@@ -131,12 +124,12 @@ class Layer(nn.Module):
                 yield f"{name}.weight", (norm.weight, (ALL,))
 
 
-class Model(nn.Module):
+class Model(Adapted):
     """Built with all weights zero; weights.py fills them."""
 
     def __init__(self, c: Config, device: torch.device, dtype: torch.dtype, rank: int = 0, alpha: float = 0):
-        super().__init__()
-        self.config, self.device, self.dtype, self.rank, self.alpha = c, device, dtype, rank, alpha
+        super().__init__(c.vocab, device, dtype, rank, alpha)
+        self.config = c
         with torch.device("meta"):  # shapes only, so that no fp32 copy is ever allocated
             self.embedding = nn.Parameter(torch.empty(c.vocab, c.hidden))
             self.untied_head = None if c.tied else nn.Parameter(torch.empty(c.vocab, c.hidden))
@@ -148,8 +141,6 @@ class Model(nn.Module):
             parameter.zero_()
         self.product: Product = F.linear
         self.frequencies = rope_frequencies(c).to(device)
-        self.vocab = c.vocab  # lowered to the tokenizer's size when the head has spare rows
-        self.adapters: dict[str, dict[str, Tensor]] = {}
 
         # Every weight under the name that it has in a Hugging Face or PEFT file.
         self.blocks = {f"model.layers.{i}.{n}": b for i, layer in enumerate(layers) for n, b in layer.blocks()}
@@ -177,8 +168,6 @@ class Model(nn.Module):
         return self.norm(x)
 
     def hidden(self, tree: PrefixTree, recompute: bool = False) -> Tensor:
-        """[nodes, hidden] with no cache. `recompute` keeps only each layer's input for the backward pass."""
-
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             # Right padding, no mask and equal head counts: every fused attention kernel takes this case.
             k, v = (x.repeat_interleave(self.config.heads // self.config.kv_heads, dim=1) for x in (k, v))
@@ -188,33 +177,5 @@ class Model(nn.Module):
         return self(tree.tokens, tree.positions, attend, recompute)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[tokens, hidden] -> [tokens, vocab] in fp32. Ids that the tokenizer lacks are left out."""
         logits = self.product(hidden, self.head)
         return (logits[:, : self.vocab] if self.vocab < self.config.vocab else logits).float()
-
-    def add_adapter(self, name: str, seed: int = 0, noise: float = 0.0) -> None:
-        """An adapter that changes nothing yet, or a little if B starts as `noise` and not as zero."""
-        generator = torch.Generator().manual_seed(seed)
-        self.adapters[name] = {}
-        for key, (weight, part) in self.trained.items():
-            shape = weight[part].shape
-            if "lora_A" in key:
-                start = (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[1])
-            elif "lora_B" in key:
-                start = noise * torch.randn(shape, generator=generator)
-            else:
-                start = weight[part].detach()
-            self.adapters[name][key] = start.to(self.device, torch.float32, copy=True)
-
-    @torch.no_grad()
-    def use(self, name: str) -> None:
-        for key, (weight, part) in self.trained.items():
-            weight[part] = self.adapters[name][key]
-
-    def collect_gradients(self, name: str) -> None:
-        """Move what a backward pass left on the working weights to the adapter, where it adds up in fp32."""
-        for key, (weight, part) in self.trained.items():
-            total = self.adapters[name][key].grad
-            if weight.grad is not None and total is not None:
-                total += weight.grad[part]
-        self.zero_grad()

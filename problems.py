@@ -1,19 +1,32 @@
-"""Problem sets: generated arithmetic, or a JSON Lines file. No question is both trained on and held out."""
+"""Problem sets: generated sums, a set by name, a hub id or a file. No question is in two parts of a split."""
 
-import json
 import random
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from string import ascii_uppercase
 
-from errors import UserError, first_line
+from errors import UserError
+from forms import BOX, CHOICE, CODE, Form
 
 ARITHMETIC_SIZE = 3000
+Tests = tuple[tuple[str, str], ...]  # a program's stdin, and the stdout that is expected
 
 
 @dataclass(frozen=True)
 class Problem:
-    question: str
-    answer: str
+    question: str  # with its options, if it has any
+    answer: str  # a letter for multiple choice; empty for code
+    choices: tuple[str, ...] = ()
+    tests: Tests = ()
+
+    @property
+    def letters(self) -> tuple[str, ...]:
+        return tuple(ascii_uppercase[: len(self.choices)])
+
+    @property
+    def form(self) -> Form:
+        return CODE if self.tests else CHOICE if self.choices else BOX
 
 
 def arithmetic(difficulty: int) -> list[Problem]:
@@ -29,42 +42,38 @@ def arithmetic(difficulty: int) -> list[Problem]:
     return [Problem(question, str(answer)) for question, answer in answers.items()]
 
 
-def load_problems(path: str | Path) -> list[Problem]:
-    """One {"question": ..., "answer": ...} a line. GSM8K's "working #### answer" is understood."""
-    try:
-        lines = Path(path).expanduser().read_text(encoding="utf-8-sig").split("\n")
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"cannot read {path} ({first_line(error)}). Pass arithmetic or a UTF-8 .jsonl file.") from error
-    problems = []
-    for number, line in enumerate(lines, start=1):
-        if not line.strip():
-            continue
-        try:
-            row = json.loads(line, parse_int=str, parse_float=str)  # a number keeps its spelling
-        except (ValueError, RecursionError) as error:
-            raise UserError(f"{path}, line {number}: not JSON. Put one JSON object on each line.") from error
-        question, answer = (row.get(key) if isinstance(row, dict) else None for key in ("question", "answer"))
-        answer = answer.rpartition("####")[2].strip() if isinstance(answer, str) else None
-        if not (isinstance(question, str) and question.strip() and answer):
-            raise UserError(f'{path}, line {number}: give it a "question" and an "answer", as text or a number.')
-        problems.append(Problem(question.strip(), answer))
-    return problems
+def load_problems(
+    path: str | Path, *, question_column: str = "", answer_column: str = "", split: str = "train"
+) -> list[Problem]:
+    """From a file, a set's name or a hub id. `split` picks among a set's own parts, if it has more than one."""
+    from extras.columns import read_problems
+    from extras.hub import from_hub
+
+    file = Path(path).expanduser()
+    if file.is_file():
+        return read_problems(file, question_column, answer_column)
+    return from_hub(str(path), question_column, answer_column, split)
 
 
-def split(problems: list[Problem], held_out: int) -> tuple[list[Problem], list[Problem]]:
-    """Training and held-out problems. The cut does not depend on --seed, so all runs meet the same test."""
-    distinct = list({problem.question: problem for problem in problems}.values())
-    if len(distinct) <= held_out:
+def hold_out(problems: Sequence[Problem], validation: int, test: int) -> list[list[Problem]]:
+    """Training, validation and test problems. The cut does not depend on --seed, so all runs meet the same test."""
+
+    def key(problem: Problem) -> str:
+        return "".join(problem.question.casefold().split())
+
+    distinct = list({key(problem): problem for problem in problems}.values())
+    if len(distinct) <= validation + test:
         raise UserError(
-            f"the data has {len(distinct)} distinct problems, so holding out {held_out} leaves none to train on. "
-            "Lower --eval-problems, or add problems."
+            f"the data has {len(distinct)} distinct problems, so holding out {validation} + {test} leaves none to "
+            "train on. Lower --validation-problems and --eval-problems, or add problems."
         )
     random.Random(0).shuffle(distinct)
-    held = {problem.question for problem in distinct[:held_out]}
-    return [problem for problem in problems if problem.question not in held], distinct[:held_out]
+    held = set(map(key, distinct[: test + validation]))
+    training = [problem for problem in problems if key(problem) not in held]
+    return [training, distinct[test : test + validation], distinct[:test]]
 
 
-def batch_for_step(problems: list[Problem], size: int, step: int, seed: int) -> list[Problem]:
+def batch_for_step(problems: Sequence[Problem], size: int, step: int, seed: int) -> list[Problem]:
     """Steps 1, 2, ... walk through the problems, in a new order on each pass."""
     orders: dict[int, list[Problem]] = {}
     batch = []

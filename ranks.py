@@ -16,15 +16,20 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
+from hardware import pick_device
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-def join(device: torch.device) -> None:
+def join(device_name: str) -> torch.device:
+    """This rank's device. The first call meets the other ranks."""
+    device = pick_device(device_name)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         # The default timeout is shorter than one rank may wait for another's long rollouts.
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=6))
         atexit.register(dist.destroy_process_group)
+    return device
 
 
 def rank() -> int:

@@ -11,7 +11,6 @@ at step 0. Forced tokens carry no loss. A free reply, as in the papers, gets non
 
 import math
 import random
-import re
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -20,27 +19,31 @@ import torch
 
 from chat import Chat, Messages
 from decode import Sampling
+from forms import BOX, FORMS, MOVE, Form
 from prefixes import batches, pack
-from sampler import Completion, Request, Sampler, Writer
-from verifier import boxed_answer, closing_brace
+from sampler import Completion, Request, Scribe, Writer
 
-OUT_OF_TIME = "\n\nMy time is up, so I will write out what I have.\n</think>\n\n"
-MOVE = "Move:"
-# After "Answer:" a small model may say "Yes", and the reward for being well-formed then keeps it there.
-ANSWER = "The result is \\boxed{"
+OUT_OF_TIME = "\n\nMy time is up, so I will write out what I have.\n"
 
 
 def forced_tokens(chat: Chat) -> int:
     """The most that guidance adds to one reply."""
-    return len(chat.encode(f"{OUT_OF_TIME}\n{ANSWER}"))
+    ending = OUT_OF_TIME + chat.close_thought + chat.after_thought
+    return len(chat.encode(ending)) + max(len(chat.encode("\n" + form.opener)) for form in FORMS)
 
 
 @dataclass(frozen=True)
 class Ask:
     messages: Messages
     seed: int
-    moves: tuple[str, ...] = ()  # the legal moves; with none, the answer is free text in a box
+    form: Form = BOX
+    labels: tuple[str, ...] = ()  # the legal moves, or the options' letters; with none, the answer is free text
     earlier: "Turn | None" = None  # the seat's previous turn in this game
+    insist: bool = True  # if False, a reply with no answer is left without one
+
+    def answer_in(self, text: str) -> str | None:
+        found = self.form.find(text)
+        return {label.lower(): label for label in self.labels}.get((found or "").lower()) if self.labels else found
 
 
 class Sample(NamedTuple):
@@ -61,7 +64,8 @@ class Turn:
     working: str = ""
     answer: str | None = None
     well_formed: bool = True  # it has an answer, and no part was cut off
-    seat: int = 0
+    correct: bool = False  # for a problem
+    seat: int = 0  # for a game
     reward: float = 0.0
     advantage: float = 0.0
     weight: float = 0.0  # of each sample in the loss
@@ -80,7 +84,7 @@ class Turn:
 class Policy:
     """One adapter, and the way it is to reply."""
 
-    sampler: Sampler
+    sampler: Scribe
     chat: Chat
     adapter: str
     sampling: Sampling
@@ -105,7 +109,7 @@ class Policy:
         return self.chat.prompt(ask.messages, think)
 
     def reply(self, asks: Sequence[Ask]) -> list[Turn]:
-        if self.moves_at_once and all(ask.moves for ask in asks):
+        if self.moves_at_once and all(ask.form is MOVE for ask in asks):
             return list(map(self.draw_move, asks, self.move_logprobs(asks)))
         turns = [Turn(self.prompt(ask)) for ask in asks]
         write = self.write_guided if self.guided else self.write_free
@@ -115,47 +119,43 @@ class Policy:
     def write_guided(self, turn: Turn, ask: Ask) -> Writer:
         chat, rng = self.chat, random.Random(ask.seed)
         if self.think_tokens:
-            close = chat.controls["</think>"]
+            close = chat.controls[chat.close_thought]
             ids = yield from self.sample(turn, rng, self.think_tokens, chat.end_ids | {close})
             turn.thought = chat.decode([id_ for id_ in ids if id_ != close])
             turn.well_formed = ids[-1] == close
-            turn.reply += chat.encode("\n\n" if turn.well_formed else OUT_OF_TIME)
+            turn.reply += chat.encode((OUT_OF_TIME + chat.close_thought) * (ids[-1] != close) + chat.after_thought)
         if self.work_tokens:
             ids = yield from self.sample(turn, rng, self.work_tokens, chat.end_ids)
             turn.working = chat.decode(ids)
             turn.well_formed &= ids[-1] in chat.end_ids
-            if not ask.moves and (answer := boxed_answer(turn.working)) is not None:
-                turn.answer = answer
+            turn.answer = ask.answer_in(turn.working)
+            if not ask.insist or (
+                turn.answer and not ask.labels
+            ):  # a label is always picked, for --uniform-kl to act on
                 return
-        turn.reply += chat.encode("\n" * bool(turn.working) + (MOVE if ask.moves else ANSWER))
-        if ask.moves:
-            choices = tuple(map(chat.label, ask.moves))
+        turn.reply += chat.encode("\n" * bool(turn.working) + ask.form.opener)
+        if ask.labels:
+            choices = tuple(map(chat.label, ask.labels))
             ids = yield from self.sample(turn, rng, 1, choices=choices)
-            turn.answer = ask.moves[choices.index(ids[0])]
+            turn.answer = ask.labels[choices.index(ids[0])]
             return
-        ids = []
-        while True:  # a brace may close only an inner group, as in \frac{1}{2}
-            ids += yield from self.sample(turn, rng, self.answer_tokens - len(ids), chat.end_ids | chat.closing_braces)
-            text = chat.decode(ids)
-            end = closing_brace(text)
-            if end is not None or ids[-1] in chat.end_ids or len(ids) == self.answer_tokens:
-                break
-        turn.answer = None if end is None else text[:end].strip()
+        ids, stops = [], chat.end_ids | chat.tokens_with(ask.form.closer)
+        # A closer need not end the answer: a brace may close only an inner group, as in \frac{1}{2}.
+        while not turn.answer and len(ids) < self.answer_tokens and chat.end_ids.isdisjoint(ids[-1:]):
+            ids += yield from self.sample(turn, rng, self.answer_tokens - len(ids), stops)
+            turn.answer = ask.answer_in(ask.form.opener + chat.decode(ids))
         turn.well_formed &= bool(turn.answer)
 
     def write_free(self, turn: Turn, ask: Ask) -> Writer:
-        budget = self.think_tokens + self.work_tokens + self.answer_tokens
-        ids = yield from self.sample(turn, random.Random(ask.seed), budget, self.chat.end_ids)
-        ended = ids[-1] in self.chat.end_ids
+        chat, budget = self.chat, self.think_tokens + self.work_tokens + self.answer_tokens
+        ids = yield from self.sample(turn, random.Random(ask.seed), budget, chat.end_ids)
+        ended = ids[-1] in chat.end_ids
         if self.think_tokens:  # an answer inside an unfinished thought is no answer
-            close = [*ids, self.chat.controls["</think>"]].index(self.chat.controls["</think>"])
-            turn.thought, ids = self.chat.decode(ids[:close]), ids[close + 1 :]
-        turn.working = self.chat.decode(ids)
-        if ask.moves:
-            named = re.findall(rf"{MOVE}\W*(\w+)", turn.working, re.IGNORECASE)
-            turn.answer = {move.lower(): move for move in ask.moves}.get(named[-1].lower()) if named else None
-        else:
-            turn.answer = boxed_answer(turn.working)
+            close = chat.controls[chat.close_thought]
+            end = [*ids, close].index(close)
+            turn.thought, ids = chat.decode(ids[:end]), ids[end + 1 :]
+        turn.working = chat.decode(ids)
+        turn.answer = ask.answer_in(turn.working)
         turn.well_formed = ended and bool(turn.answer)
 
     def sample(
@@ -178,9 +178,9 @@ class Policy:
     @torch.inference_mode()
     def move_logprobs(self, asks: Sequence[Ask]) -> list[list[float]]:
         """The log-probability of each legal move, for a policy that moves at once. No cache is needed."""
-        model, opener = self.sampler.model, self.chat.encode(MOVE)
+        model, opener = self.sampler.model, self.chat.encode(MOVE.opener)
         model.use(self.adapter)
-        keys = [(self.prompt(ask), ask.moves) for ask in asks]
+        keys = [(self.prompt(ask), ask.labels) for ask in asks]
         distinct, table = sorted(set(keys)), {}
         contexts = [prompt + opener for prompt, _ in distinct]
         for batch in batches(map(len, contexts), self.sampler.batch_tokens):
@@ -192,8 +192,8 @@ class Policy:
         return [table[key] for key in keys]
 
     def draw_move(self, ask: Ask, logprobs: list[float]) -> Turn:
-        prompt, choices = self.prompt(ask), tuple(map(self.chat.label, ask.moves))
+        prompt, choices = self.prompt(ask), tuple(map(self.chat.label, ask.labels))
         [index] = random.Random(ask.seed).choices(range(len(choices)), weights=[math.exp(x) for x in logprobs])
-        opener = self.chat.encode(MOVE)
+        opener = self.chat.encode(MOVE.opener)
         sample = Sample(len(prompt) + len(opener), choices[index], logprobs[index], choices)
-        return Turn(prompt, [*opener, sample.token], [sample], answer=ask.moves[index])
+        return Turn(prompt, [*opener, sample.token], [sample], answer=ask.labels[index])

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from chat import Chat
+from forms import MOVE
 from games import GAMES, Game
 from opponents import Opponent
-from reply import MOVE, Ask, Turn
+from reply import Ask, Turn
 
 
 class Player(Protocol):
@@ -59,8 +60,8 @@ class Episode:
 
 
 def ask_for_move(game: Game, seed: int = 0, earlier: Turn | None = None) -> Ask:
-    rules = f'{game.rules}\nEnd with "{MOVE}" and your move.'
-    return Ask((("system", rules), ("user", game.view())), seed, game.moves(), earlier)
+    messages = (("system", f"{game.rules}\n{MOVE.request}"), ("user", game.view()))
+    return Ask(messages, seed, MOVE, game.moves(), earlier)
 
 
 def play(episodes: Sequence[Episode], player: Player, opponents: Mapping[str, Opponent] = {}) -> list[Episode]:

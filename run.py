@@ -1,62 +1,36 @@
-"""A run's folder, and the clock that steps through it.
+"""The clock of a run: it counts steps, writes the logs, and saves on time and when it is stopped.
 
-    config.json              the format's version, the trainer, its flags, library versions
-    metrics.jsonl            one flat object for each step and each evaluation
-    transcripts.jsonl        a few of each step's games or duels, as text
-    checkpoint.safetensors   adapters, optimiser state, the step, and how long the two logs were
-    adapters/NAME/           each adapter in PEFT's format (model/NAME/ when all weights train)
-
-The checkpoint is replaced in one atomic rename. Resuming cuts the logs back to it, and every step
-draws its random numbers from (seed, step) alone, so a resumed run is the same run.
+Resuming cuts the logs back to the checkpoint, and every step draws its random numbers from
+(seed, step) alone, so a resumed run is the same run.
 """
 
 import json
 import math
-import os
 import random
-import shutil
+import re
+import shlex
+import signal
+import sys
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
 from datetime import timedelta
-from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from statistics import fmean
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-
+import checkpoint
 import ranks
-from errors import UserError, first_line
-from weights import locate, read_json, save_adapter
+from errors import UserError
+from flags import Flags
+from folder import FORMAT, LOGS, locked, provenance, read_lines, refuse_used, write_json
+from grpo import Learner
+from reply import Policy
 
-if TYPE_CHECKING:
-    from flags import Flags
-    from grpo import Learner
-
-FORMAT = 1
-LOGS = ("metrics.jsonl", "transcripts.jsonl")
 Metrics = Mapping[str, float]
-
-
-def read_flags(folder: Path, trainer: str) -> dict[str, Any]:
-    if not (folder / "config.json").is_file():
-        raise UserError(f"{folder} holds no run. Check --out, or leave out --resume to start one.")
-    config = read_json(folder / "config.json")
-    if config.get("format", 0) > FORMAT:
-        raise UserError(f"the run in {folder} has format {config['format']}, newer than {FORMAT}. Update sparring.")
-    if config.get("trainer") != trainer:
-        raise UserError(f"{folder} does not hold a run of train_{trainer}.py. Check --out.")
-    return dict(config["flags"])
-
-
-def refuse_used_folder(folder: Path) -> None:
-    if not folder.exists():
-        return
-    if (folder / "metrics.jsonl").exists():
-        raise UserError(f"{folder} already holds a run. Add --resume to go on with it, or choose another --out.")
-    if not folder.is_dir() or any(folder.iterdir()):
-        raise UserError(f"{folder} exists and is not an empty folder. Choose another --out.")
+PATIENCE = 5  # steps in a row that must go wrong before the run says so
 
 
 def clock(seconds: float) -> str:
@@ -64,145 +38,150 @@ def clock(seconds: float) -> str:
 
 
 class Run:
-    def __init__(self, trainer: str, flags: "Flags", learners: Sequence["Learner"]):
-        self.flags, self.learners, self.folder = flags, learners, Path(flags.out)
-        self.checkpoint = self.folder / "checkpoint.safetensors"
-        self.step, self.first_step = 0, 0  # the last step done; the first to do, where step 0 only evaluates
-        self.started = self.saved = self.lap = time.monotonic()
-        self.step_seconds: list[float] = []
+    def __init__(self, flags: Flags, policies: Sequence[Policy]):
+        self.flags, self.folder = flags, Path(flags.out)
+        planned = replace(flags, micro_batch_tokens=policies[0].sampler.batch_tokens)
+        self.learners = {p.adapter: Learner(p.sampler.model, p.adapter, planned) for p in policies}
+        self.done = self.saved = checkpoint.Progress()
+        self.step, self.stop_signal, self.saving = 0, 0, False
+        self.started = self.saved_at = self.lap = time.monotonic()
+        self.step_seconds: deque[float] = deque(maxlen=20)
         self.eval_seconds = 0.0
-        log_sizes = self.load() if flags.resume and self.checkpoint.exists() else dict.fromkeys(LOGS, 0)
-        if self.step > flags.steps:
-            raise UserError(f"the run has already done {self.step} steps. Raise --steps.")
-        ranks.gather(None)  # no rank is still looking at the folder when rank 0 starts to write in it
-        if ranks.rank() == 0:
-            versions = {name: version(name) for name in ("torch", "transformers")}
-            config = {"format": FORMAT, "trainer": trainer, "flags": asdict(flags), "versions": versions}
+        self.streaks: Counter[str] = Counter()
+
+    @contextmanager
+    def open(self, trainer: str) -> Iterator[None]:
+        """Take the folder. If the block ends early, save what is whole and say how to go on."""
+        with ExitStack() as stack:
+            ranks.gather(None)  # no rank is still looking at the folder when rank 0 takes it
+            with self.writing():
+                if ranks.rank() == 0:
+                    self.folder.mkdir(parents=True, exist_ok=True)
+                    stack.enter_context(locked(self.folder))
+                self.prepare(trainer)
+            for number in (
+                (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+            ):
+                stack.callback(signal.signal, number, signal.signal(number, self.on_signal))
             try:
-                self.folder.mkdir(parents=True, exist_ok=True)
-                (self.folder / "config.partial").write_text(json.dumps(config, indent=2) + "\n")
-                (self.folder / "config.partial").replace(self.folder / "config.json")
-                for name, size in log_sizes.items():
-                    with open(self.folder / name, "ab") as log:
-                        log.truncate(min(size, log.tell()))
-            except OSError as error:
-                raise UserError(f"cannot write in {self.folder} ({error.strerror}). Choose another --out.") from error
-        ranks.say(f"{'Resuming after step ' + str(self.step) if self.first_step else 'Writing'} in {self.folder}")
+                yield
+            except BaseException:
+                if self.at_rest():
+                    self.save()
+                resume = f"--resume --out {shlex.quote(str(self.folder))}"
+                ranks.say(f"Stopped. The checkpoint is at step {self.saved.trained}. To go on: {resume}")
+                raise
+
+    def prepare(self, trainer: str) -> None:
+        if self.flags.resume:
+            self.done = self.saved = checkpoint.restore(self.folder, self.learners.values())
+        if self.done.trained > self.flags.steps:
+            raise UserError(f"the run has already done {self.done.trained} steps. Raise --steps.")
+        if ranks.rank() == 0:
+            if not self.flags.resume:
+                refuse_used(self.folder)  # another run may have come and gone while the model was loading
+            config = {"format": FORMAT, "trainer": trainer, "flags": asdict(self.flags)}
+            write_json(self.folder / "config.json", config | provenance())
+            for name, size in self.done.log_bytes.items():
+                with open(self.folder / name, "ab") as log:
+                    log.truncate(min(size, log.tell()))
+        ranks.say(f"{f'Resuming after step {self.done.trained}' if self.flags.resume else 'Writing'} in {self.folder}")
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            fix = "Make room and --resume, or choose another --out"
+            raise UserError(f"cannot write in {self.folder} ({error.strerror}). {fix}.") from error
+
+    def at_rest(self) -> bool:
+        """Are the weights those of a whole step? Not from a step's first optimiser step until it is logged."""
+        return not self.saving and all(learner.changed_at <= self.done.trained for learner in self.learners.values())
+
+    def on_signal(self, number: int, _: object) -> None:
+        if self.at_rest() or (self.stop_signal == number == signal.SIGINT and ranks.count() == 1):
+            sys.exit(128 + number)
+        self.stop_signal = number
+        ranks.say("Finishing this update, so that it can be saved. Ctrl-C again gives it up.")
+
+    def save(self) -> None:
+        if ranks.rank() == 0 and self.done != self.saved:
+            self.saving = True
+            checkpoint.save(self.folder, self.learners.values(), self.done)
+            self.saved, self.saved_at, self.saving = self.done, time.monotonic(), False
 
     def steps(self) -> Iterator[int]:
-        """The steps still to do. Step 0 comes first, for the evaluation before any training."""
-        try:
-            with ranks.progress("run", self.flags.steps, " steps", initial=self.step) as bar:
-                for step in range(self.first_step, self.flags.steps + 1):
-                    self.step, self.lap = step, time.monotonic()
-                    yield step
-                    bar.update(self.step > 0)
-                    due = time.monotonic() - self.saved >= 60 * self.flags.checkpoint_minutes
-                    if ranks.rank() == 0 and (due or self.step in (0, self.flags.steps)):
-                        self.save()
-        except GeneratorExit:  # the loop's body was interrupted, or failed
-            ranks.say(f"Stopped in step {self.step}. To go on from the last checkpoint: --resume --out {self.folder}")
-            raise
+        """The steps still to do. The first has been trained, or is step 0, but may still want its evaluation."""
+        with ranks.progress("run", self.flags.steps, " steps", initial=self.done.trained) as bar:
+            for step in range(self.done.trained, self.flags.steps + 1):
+                self.step, self.lap = step, time.monotonic()
+                yield step
+                bar.update(step - bar.n)
+                if (
+                    step in (0, self.flags.steps)
+                    or time.monotonic() - self.saved_at >= 60 * self.flags.checkpoint_minutes
+                ):
+                    self.save()
+                if self.stop_signal:
+                    sys.exit(128 + self.stop_signal)
 
     def rng(self) -> random.Random:
         return random.Random(f"{self.flags.seed}/{self.step}")
 
+    def training_due(self) -> bool:
+        return self.step > self.done.trained
+
     def evaluation_due(self) -> bool:
         every = self.flags.eval_every
-        return self.step in (0, self.flags.steps) or (every > 0 and self.step % every == 0)
+        scheduled = self.step in (0, self.flags.steps) or (every > 0 and self.step % every == 0)
+        return scheduled and self.step > self.done.evaluated and not self.stop_signal
 
     def log_step(self, metrics: Metrics, transcripts: Sequence[Mapping[str, object]], shown: Sequence[str]) -> None:
-        self.step_seconds = [*self.step_seconds[-19:], self.time_lap()]
-        self.append("metrics.jsonl", [finite(metrics) | {"seconds": round(self.step_seconds[-1], 3)}])
-        self.append("transcripts.jsonl", transcripts)
+        self.step_seconds.append(self.log(metrics, transcripts, replace(self.done, trained=self.step)))
         steps, every = self.flags.steps, self.flags.eval_every or self.flags.steps
         evaluations = (steps - 1) // every - (self.step - 1) // every + 1
-        left = (steps - self.step) * sum(self.step_seconds) / len(self.step_seconds) + evaluations * self.eval_seconds
+        left = (steps - self.step) * fmean(self.step_seconds) + evaluations * self.eval_seconds
         whole = time.monotonic() - self.started + left
         figures = "  ".join(f"{name} {metrics[name]:.3f}" for name in shown if name in metrics)
         ranks.say(f"step {self.step}/{steps}  {figures}  | about {clock(left)} left of {clock(whole)}")
+        skipped = any(value for name, value in metrics.items() if name.endswith("nonfinite_updates"))
+        self.warn_if(skipped, "the gradient is not finite, so updates are skipped. Lower --lr, or try --dtype float32.")
+        self.warn_if(
+            metrics["well_formed"] == 0,
+            "every reply is cut off or has no answer. Raise --think-tokens, --work-tokens or --answer-tokens.",
+        )
 
-    def log_evaluation(self, metrics: Metrics, shown: Sequence[str]) -> None:
-        self.eval_seconds = self.time_lap()
-        line = {f"eval/{name}": value for name, value in metrics.items()} | {"seconds": round(self.eval_seconds, 3)}
-        self.append("metrics.jsonl", [finite(line)])
-        figures = "  ".join(f"{name} {metrics[name]:.3f}" for name in shown if metrics[name] or "forfeits" not in name)
-        ranks.say(f"evaluation at step {self.step}  {figures}")
+    def log_evaluation(self, metrics: Metrics, shown: str) -> None:
+        line = {f"eval/{name}": value for name, value in metrics.items()}
+        self.eval_seconds = self.log(line, [], replace(self.done, evaluated=self.step))
+        figures = [f"{name} {value:.3f}" for name, value in metrics.items() if re.fullmatch(shown, name)]
+        ranks.say(f"evaluation at step {self.step}  " + "  ".join(figures))
 
-    def time_lap(self) -> float:
+    def log(self, metrics: Metrics, transcripts: Sequence[Mapping[str, object]], done: checkpoint.Progress) -> float:
+        """Append to the logs, and only then count the work as done. Returns the seconds that it took."""
         before, self.lap = self.lap, time.monotonic()
+        line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
+        lines, sizes = ([line | {"seconds": round(self.lap - before, 3)}], transcripts), {}
+        for name, new in zip(LOGS, lines, strict=True) if ranks.rank() == 0 else ():
+            with self.writing(), open(self.folder / name, "a", encoding="utf-8", errors="replace") as log:
+                log.writelines(json.dumps({"step": self.step, **x}, ensure_ascii=False) + "\n" for x in new)
+                sizes[name] = log.tell()
+        self.done = replace(done, log_bytes=sizes)
         return self.lap - before
 
-    def append(self, name: str, lines: Sequence[Mapping[str, object]]) -> None:
+    def warn_if(self, sick: bool, message: str) -> None:
+        """One bad step means little, so a warning waits for several in a row; then it comes every 50."""
+        self.streaks[message] = self.streaks[message] + 1 if sick else 0
+        if sick and self.streaks[message] % 50 == min(PATIENCE, self.flags.steps):
+            ranks.say(f"warning: for {self.streaks[message]} steps, {message}")
+
+    def summarise(self, shown: str) -> None:
+        """The first evaluation beside the last, for the metrics that match the pattern `shown`."""
         if ranks.rank() == 0:
-            with open(self.folder / name, "a", encoding="utf-8") as log:
-                log.writelines(json.dumps({"step": self.step, **line}, ensure_ascii=False) + "\n" for line in lines)
-
-    def summarise(self, select: Callable[[Iterable[str]], list[str]] = list) -> None:
-        """The first evaluation beside the last."""
-        if ranks.rank() != 0:
-            return
-        lines = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
-        evaluations = [line for line in lines if any(name.startswith("eval/") for name in line)]
-        ranks.say(f"\n{'':40}{'before':>9}{'after':>9}")
-        for name in select(evaluations[-1]):
-            if name.startswith("eval/"):
-                values = (evaluations[0].get(name), evaluations[-1][name])
+            lines = [line for line in read_lines(self.folder / LOGS[0]) if any("eval/" in name for name in line)]
+            ranks.say(f"\n{'':40}{'before':>9}{'after':>9}")
+            for name in (name for name in lines[-1] if re.fullmatch(f"eval/({shown})", name)):
+                values = (lines[0].get(name), lines[-1][name])
                 ranks.say(f"{name[5:]:40}" + "".join(f"{'-' if v is None else f'{v:.3f}':>9}" for v in values))
-        ranks.say(f"\nTook {clock(time.monotonic() - self.started)}. The run is in {self.folder}")
-
-    def save(self) -> None:
-        model = self.learners[0].model
-        tensors = {f"weights/{name}/{key}": w for name, adapter in model.adapters.items() for key, w in adapter.items()}
-        for learner in self.learners:
-            for key, weight in model.adapters[learner.adapter].items():
-                for moment, tensor in learner.optimizer.state.get(weight, {}).items():
-                    tensors[f"{moment}/{learner.adapter}/{key}"] = tensor
-        state = {"format": FORMAT, "step": self.step} | {name: (self.folder / name).stat().st_size for name in LOGS}
-        partial = self.checkpoint.with_suffix(".partial")
-        try:
-            for learner in self.learners:  # first, so that a finished checkpoint never has older adapters
-                folder = self.folder / ("adapters" if model.rank else "model") / learner.adapter
-                save_adapter(model, learner.adapter, folder, self.flags.model)
-                if not model.rank:
-                    for file in locate(self.flags.model, weights=False).iterdir():
-                        if file.suffix in (".json", ".txt", ".jinja", ".model") and ".index" not in file.name:
-                            shutil.copyfile(file, folder / file.name)
-            save_file(tensors, partial, metadata={"state": json.dumps(state)})
-            for path in (partial, *(self.folder / name for name in LOGS)):
-                with open(path, "ab") as written:
-                    os.fsync(written.fileno())
-            partial.replace(self.checkpoint)
-        except (OSError, SafetensorError) as error:
-            partial.unlink(missing_ok=True)
-            raise UserError(f"cannot save in {self.folder} ({first_line(error)}). Make room, then --resume.") from error
-        self.saved = time.monotonic()
-
-    def load(self) -> dict[str, int]:
-        """Restore the adapters and optimisers. Returns how many bytes of each log belong to them."""
-        model = self.learners[0].model
-        try:
-            with safe_open(self.checkpoint, "pt") as stored:
-                state, names = json.loads(stored.metadata()["state"]), set(stored.keys())
-                for name, adapter in model.adapters.items():
-                    for key, weight in adapter.items():
-                        weight.copy_(stored.get_tensor(f"weights/{name}/{key}"))
-                for learner in self.learners:
-                    for key, weight in model.adapters[learner.adapter].items():
-                        for moment in ("step", "exp_avg", "exp_avg_sq"):
-                            if (name := f"{moment}/{learner.adapter}/{key}") in names:
-                                learner.optimizer.state[weight][moment] = stored.get_tensor(name).to(
-                                    model.device, copy=True
-                                )
-        except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
-            raise UserError(
-                f"{self.checkpoint} is damaged ({first_line(error)}). "
-                f"Restore it, or start a new run with --init-from {self.folder}."
-            ) from error
-        self.step, self.first_step = state["step"], state["step"] + 1
-        return {name: state[name] for name in LOGS}
-
-
-def finite(metrics: Metrics) -> dict[str, float | None]:
-    """JSON has no NaN."""
-    return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+            ranks.say(f"\nTook {clock(time.monotonic() - self.started)}. The run is in {self.folder}")

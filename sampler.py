@@ -11,6 +11,7 @@ the decode loop knowing anything but stop ids and budgets.
 """
 
 import random
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from itertools import takewhile
 import torch
 from torch import Tensor
 
+from adapters import Adapted
 from decode import Sampling, Slots
 from errors import UserError
 from model import Model
@@ -37,6 +39,11 @@ class Request:
     choices: tuple[int, ...] = ()  # if any, only these tokens may be written
     seed: int = 0  # the completion depends on this, and not on which slot it gets or when
 
+    def uniforms(self) -> Tensor:
+        """[budget] the random number behind each token."""
+        generator = torch.Generator().manual_seed(random.Random(self.seed).getrandbits(32))
+        return torch.rand(self.budget, generator=generator)
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -45,6 +52,37 @@ class Completion:
 
 
 Writer = Generator[Request, Completion, None]
+
+
+class Scribe(ABC):
+    """All that the rest of the code asks of a sampler. extras/families.py has a second one."""
+
+    def __init__(self, model: Adapted, context: int, batch_tokens: int):
+        self.model, self.context, self.batch_tokens = model, context, batch_tokens
+
+    @abstractmethod
+    def generate(self, writers: Sequence[Writer], adapter: str, sampling: Sampling) -> None:
+        """Run every writer to its end."""
+
+    def complete(self, requests: Sequence[Request], adapter: str, sampling: Sampling) -> list[Completion]:
+        """Plain generation: one completion for each request."""
+        completions = {}
+
+        def writer(index: int) -> Writer:
+            completions[index] = yield requests[index]
+
+        self.generate([writer(index) for index in range(len(requests))], adapter, sampling)
+        return [completions[index] for index in range(len(requests))]
+
+    def checked(self, request: Request) -> Request:
+        if not request.ids or request.budget < 1:
+            raise ValueError("a request needs at least one id and a budget of at least one token")
+        if len(request.ids) + request.budget > self.context:
+            raise UserError(
+                f"a prompt of {len(request.ids)} tokens and a reply of {request.budget} do not fit the context "
+                f"of {self.context}. Raise --context-tokens."
+            )
+        return request
 
 
 @dataclass
@@ -63,9 +101,9 @@ def as_mask(ids: frozenset[int], vocab: int, device: torch.device) -> Tensor:
     return torch.zeros(vocab, dtype=torch.bool).index_fill_(0, torch.tensor([*ids], dtype=torch.long), True).to(device)
 
 
-class Sampler:
+class Sampler(Scribe):
     def __init__(self, model: Model, slots: int, context: int, batch_tokens: int = 2048, graphs: bool = True):
-        self.model, self.context, self.batch_tokens = model, context, batch_tokens
+        super().__init__(model, context, batch_tokens)
         self.slots = Slots(model, slots, -(-context // 16) * 16)  # CUDA's attention likes whole tiles
         self.step: Callable[[int, int, Sampling], None] = self.slots.step
         self.burst = 1  # steps for each host read. On a CPU a read is free and an idle row is not.
@@ -77,19 +115,8 @@ class Sampler:
 
                 self.step = GraphedStep(self.slots, cuda_capture())
 
-    def complete(self, requests: Sequence[Request], adapter: str, sampling: Sampling) -> list[Completion]:
-        """Plain generation: one completion for each request."""
-        completions = {}
-
-        def writer(index: int) -> Writer:
-            completions[index] = yield requests[index]
-
-        self.generate([writer(index) for index in range(len(requests))], adapter, sampling)
-        return [completions[index] for index in range(len(requests))]
-
     @torch.inference_mode()
     def generate(self, writers: Sequence[Writer], adapter: str, sampling: Sampling) -> None:
-        """Run every writer to its end."""
         waiting = deque(Row(writer, self.checked(next(writer))) for writer in writers)
         self.model.use(adapter)
         self.cached = [()] * self.slots.count  # what other weights computed is of no use now
@@ -110,16 +137,6 @@ class Sampler:
                         self.close_gap(slot, rows)
                 bar.set_postfix_str(f"{len(rows) + len(waiting)} of {len(writers)} replies left", refresh=False)
                 bar.update(written)
-
-    def checked(self, request: Request) -> Request:
-        if not request.ids or request.budget < 1:
-            raise ValueError("a request needs at least one id and a budget of at least one token")
-        if len(request.ids) + request.budget > self.context:
-            raise UserError(
-                f"a prompt of {len(request.ids)} tokens and a reply of {request.budget} do not fit the context "
-                f"of {self.context}. Raise --context-tokens."
-            )
-        return request
 
     def load(self, rows: list[Row]) -> None:
         """Put each new request into its slot, and get its prompt into the cache."""
@@ -149,9 +166,8 @@ class Sampler:
     def write_request(self, slot: int, row: Row) -> None:
         slots, request, vocab, device = self.slots, row.request, self.model.vocab, self.model.device
         given, limit = len(request.ids), len(request.ids) + request.budget
-        generator = torch.Generator().manual_seed(random.Random(request.seed).getrandbits(32))
         slots.ids[slot, :given] = torch.tensor(request.ids)
-        slots.uniforms[slot, given:limit] = torch.rand(request.budget, generator=generator)
+        slots.uniforms[slot, given:limit] = request.uniforms()
         slots.length[slot], slots.given[slot], slots.limit[slot] = row.length, given, limit
         slots.stops[slot] = as_mask(request.stops, vocab, device)
         slots.banned[slot] = ~as_mask(frozenset(request.choices), vocab, device) if request.choices else False

@@ -5,52 +5,67 @@
     3. each rival learns from its own replies                                     grpo.Learner.update
     4. swap roles
 
+Every baseline is this same loop, with the same 2N replies to a problem: see rival.METHODS.
 docs/methods.md lists what the paper leaves open, and what we chose.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
 import ranks
 from errors import UserError, one_line_errors
-from evaluation.cascade import evaluate
+from evaluation.cascade import HEADLINES, SUMMARY, evaluate
 from flags import Flags, Presets, flag, parse
 from grpo import weigh
-from problems import arithmetic, batch_for_step, load_problems, split
-from rival import draft_room, duel, measure, prompt, reward
+from problems import Problem, arithmetic, batch_for_step, hold_out, load_problems
+from reply import Policy
+from rival import METHODS, draft_room, duel, measure, measure_groups, prompt, reward
 from run import Run
-from start import Start
+from start import Start, load_policies
+from verifier import Judge
 
 
 @dataclass
 class AgonFlags(Flags):
     """Train two rivals that draft and challenge on the same problems."""
 
-    data: str = flag("arithmetic", "arithmetic, or a JSON Lines file with question and answer")
-    difficulty: int = flag(6, "of arithmetic: each level adds a term and a digit", least=1, most=30)
+    method: str = flag("agon", "Agon, or one of the paper's baselines", choices=tuple(METHODS))
+    rival_model: str = flag("", "another base model for rival b; if empty, both share --model")
     problems: int = flag(8, "problems in a step", least=1)
     group_size: int = flag(8, "drafts for each problem", least=2)
+    tiebreak: float = flag(0.0, "reward for a right challenge that is shorter than its right draft")
     drafter_penalty: bool = flag(False, "the drafter loses the bonus that its challenger wins")
     noise: float = flag(1e-3, "deviation of rival b's starting LoRA matrix, where a's is zero")
-    eval_problems: int = flag(300, "problems held out for evaluation", "run", least=1)
+
+    data: str = flag("deepmath-hard", "arithmetic, a set's name (see docs/problems.md), a hub id or a file", "data")
+    difficulty: int = flag(3, "of arithmetic: each level adds a term and a digit", "data", least=1, most=30)
+    question_column: str = flag("", "if it has no usual name", "data")
+    answer_column: str = flag("", "if it has no usual name", "data")
+    eval_problems: int = flag(300, "held out as the test, for the first and last evaluation", "data", least=1)
+    validation_problems: int = flag(100, "held out to follow the run, and to pick who drafts", "data", least=1)
+    code_tokens: int = flag(512, "takes the place of --answer-tokens when the answer is a program", "replies", least=1)
+    unsafe_code: bool = flag(False, "run the model's programs even without bubblewrap", "machine", free=True)
 
 
 PRESETS: Presets = {
     "cpu": {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
         "device": "cpu",
+        "data": "arithmetic",
         "difficulty": 1,
         "steps": 14,
         "problems": 4,
         "work_tokens": 16,
         "answer_tokens": 6,
+        "code_tokens": 48,
         "temperature": 0.7,
         "lr": 3e-4,
         "schedule": "linear",
         "checkpointing": False,
-        "eval_problems": 200,
+        "eval_problems": 150,
+        "validation_problems": 40,
     },
     "gpu": {
         "steps": 160,
@@ -59,12 +74,12 @@ PRESETS: Presets = {
         "schedule": "linear",
         "warmup": 0.1,
         "eval_every": 40,
-        "eval_problems": 150,
     },
     "paper": {
         "steps": 375,
         "think_tokens": 3072,
         "work_tokens": 992,
+        "code_tokens": 1024,
         "schedule": "linear",
         "warmup": 0.1,
         "eval_every": 125,
@@ -72,48 +87,75 @@ PRESETS: Presets = {
 }
 
 
-def train(flags: AgonFlags) -> None:
-    if flags.work_tokens == 0:
+def refuse_contradictions(flags: AgonFlags) -> None:
+    method = METHODS[flags.method]
+    if flags.work_tokens == 0 and method.reads:
         raise UserError("with --work-tokens 0 a challenger has no draft to read. Give it at least 1.")
-    problems = arithmetic(flags.difficulty) if flags.data == "arithmetic" else load_problems(flags.data)
-    training, held_out = split(problems, flags.eval_problems)
-    start = Start(flags)
-    tokens, longest = max(
-        (len(start.chat.prompt(prompt(p, draft=""), start.flags.think_tokens > 0)), p.question) for p in problems
-    )
-    context = start.context(tokens + draft_room(flags.work_tokens), f"with a draft, the problem {longest[:40]!r}")
-    in_flight = max(flags.problems * flags.group_size, flags.eval_problems)
-    a, b = start.policies({"a": 0.0, "b": flags.noise}, context, in_flight)
+    if flags.rival_model and len(method.adapters) == 1:
+        raise UserError(f"--method {flags.method} trains one model. Leave out --rival-model.")
+    if flags.drafter_penalty and not (method.reads and method.bonus(False, True)):
+        raise UserError(f"in --method {flags.method} no draft gives away a bonus. Leave out --drafter-penalty.")
+    if flags.tiebreak and method.one_group:
+        raise UserError(f"--method {flags.method} has no duels, so no ties to break. Leave out --tiebreak.")
 
-    learners = {policy.adapter: start.learner(policy) for policy in (a, b)}
-    run = Run("agon", flags, list(learners.values()))
-    for step in run.steps():
-        if step > 0:
-            drafter, challenger = (a, b) if step % 2 else (b, a)
-            rng = run.rng()
-            seeded = [(p, rng.getrandbits(32)) for p in batch_for_step(training, flags.problems, step, flags.seed)]
-            groups = ranks.split_work(
-                partial(duel, drafter=drafter, challenger=challenger, size=flags.group_size), seeded
-            )
-            for group in groups:
-                reward(group, flags.drafter_penalty)
 
-            duels = [d for group in groups for d in group]
-            metrics = measure(duels)
-            # The bonus can only tell challenges apart where some drafts are right and some are wrong.
-            metrics["mixed_groups"] = fmean(len({d.right(d.draft) for d in group}) == 2 for group in groups)
-            for role, policy in (("draft", drafter), ("challenge", challenger)):
-                turns = [getattr(d, role) for d in duels]
-                weigh(turns)
-                update = learners[policy.adapter].update(turns, step) | {"reward": fmean(t.reward for t in turns)}
-                metrics |= {f"{role}/{name}": value for name, value in update.items()}
-            metrics["logprob_gap"] = (metrics["draft/logprob_gap"] + metrics["challenge/logprob_gap"]) / 2
-            transcripts = [{"drafter": drafter.adapter} | d.transcript() for d in groups[0]]
-            run.log_step(metrics, transcripts, shown=["draft_pass@1", "pass@1", "well_formed"])
-        if run.evaluation_due():
-            results = evaluate(a, b, held_out, flags.seed, control=step == flags.steps)
-            run.log_evaluation(results, shown=["draft_pass@1", "pass@1"])
-    run.summarise()
+def load_rivals(flags: AgonFlags, problems: Sequence[Problem]) -> list[Policy]:
+    if any(problem.tests for problem in problems):
+        flags = replace(flags, answer_tokens=max(flags.answer_tokens, flags.code_tokens))
+    starts = [Start(replace(flags, model=model)) for model in dict.fromkeys([flags.model, flags.rival_model]) if model]
+    contexts = []
+    for start in starts:
+        tokens, longest = max((len(start.chat.prompt(prompt(p, ""), start.thinks)), p.question) for p in problems)
+        source = f"with a draft, the problem {longest[:40]!r}"
+        contexts.append(start.context(tokens + draft_room(flags.work_tokens), source))
+    adapters = dict(zip(METHODS[flags.method].adapters, (starts[0], starts[-1]), strict=False))
+    in_flight = max(flags.problems * flags.group_size, flags.eval_problems, flags.validation_problems)
+    return load_policies(adapters, max(contexts), in_flight, noise={"b": flags.noise})
+
+
+def train(flags: AgonFlags) -> None:
+    refuse_contradictions(flags)
+    ranks.join(flags.device)  # before any download: it refuses a GPU that is not there
+    columns = {"question_column": flags.question_column, "answer_column": flags.answer_column}
+    problems = arithmetic(flags.difficulty) if flags.data == "arithmetic" else load_problems(flags.data, **columns)
+    training, validation, test = hold_out(problems, flags.validation_problems, flags.eval_problems)
+    ranks.say(f"{flags.data}: {len(training)} problems to train on, {len(validation)} to validate, {len(test)} to test")
+    method, judge = METHODS[flags.method], Judge(problems, flags.unsafe_code)
+    rivals = load_rivals(flags, problems)
+    a, b = rivals[0], rivals[-1]  # one and the same, for a method with one model
+
+    run = Run(flags, rivals)
+    with run.open("agon"):
+        for step in run.steps():
+            if run.training_due():
+                drafter, challenger = (b, a) if method.swaps and step % 2 == 0 else (a, b)
+                rng, batch = run.rng(), batch_for_step(training, flags.problems, step, flags.seed)
+                play = partial(duel, drafter=drafter, challenger=challenger, judge=judge, reads=method.reads)
+                groups = ranks.split_work(
+                    partial(play, size=flags.group_size), [(p, rng.getrandbits(32)) for p in batch]
+                )
+                for group in groups:
+                    reward(group, method, flags.tiebreak, flags.drafter_penalty)
+
+                duels = [d for group in groups for d in group]
+                metrics = measure(duels) | measure_groups(groups)
+                for name, learner in run.learners.items():
+                    turns = [d.draft for d in duels if name == drafter.adapter]
+                    turns += [d.challenge for d in duels if name == challenger.adapter]
+                    weigh(turns)
+                    metrics |= {f"{name}/{key}": value for key, value in learner.update(turns, step).items()}
+                metrics["logprob_gap"] = fmean(metrics[f"{name}/logprob_gap"] for name in run.learners)
+                transcripts = [{"drafter": drafter.adapter} | d.transcript() for d in groups[0]]
+                run.log_step(metrics, transcripts, shown=["draft_pass@1", "pass@1", "well_formed"])
+                run.warn_if(
+                    metrics["flat_draft_groups"] == metrics["flat_challenge_groups"] == 1,
+                    "every group is flat, so nothing is learned. Raise --group-size or --temperature, or pick --data "
+                    "that the model gets right some of the time.",
+                )
+            if run.evaluation_due():
+                parts = (validation if step > 0 else [], test if step in (0, flags.steps) else [])
+                run.log_evaluation(evaluate(a, b, method, judge, *parts, flags.seed), HEADLINES)
+        run.summarise(SUMMARY)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -18,7 +18,7 @@ import ranks
 from advantage import ESTIMATORS
 from equilibrium import Strategy
 from errors import UserError, one_line_errors
-from evaluation.games import evaluate, game_names, headlines
+from evaluation.games import HEADLINES, evaluate, game_names
 from evaluation.poker import kuhn_table
 from flags import Flags, Presets, flag, parse
 from games import GAMES
@@ -27,7 +27,7 @@ from opponents import Opponent, find_opponent, opponents_for
 from reply import Turn
 from rollout import Episode, play
 from run import Run
-from start import Start
+from start import Start, load_player
 
 
 @dataclass
@@ -146,26 +146,31 @@ def fixed_opponents(names: Sequence[str], opponent: str) -> dict[str, Opponent]:
 
 def train(flags: MarshalFlags) -> None:
     names = game_names(flags.games)
-    opponents, start = fixed_opponents(names, flags.opponent), Start(flags)
-    policy = start.game_policy(names, flags.context == "chat", max(flags.episodes * len(names), flags.eval_games))
-    learner = start.learner(policy)
+    opponents, in_flight = fixed_opponents(names, flags.opponent), max(flags.episodes * len(names), flags.eval_games)
+    policy = load_player(Start(flags), names, flags.context == "chat", in_flight)
 
-    run = Run("marshal", flags, [learner])
+    run = Run(flags, [policy])
     strategies: dict[str, Strategy] = {}
-    for step in run.steps():
-        if step > 0:
-            rng = run.rng()
-            seats = [((step + index) % 2,) if opponents else (0, 1) for index in range(flags.episodes)]
-            episodes = [Episode.new(name, rng, model_seats) for model_seats in seats for name in names]
-            episodes = ranks.split_work(partial(play, player=policy, opponents=opponents), episodes)
-            turns = assign_credit(episodes, flags)
-            metrics = measure(episodes, turns) | learner.update(turns, step)
-            transcripts = [episode.transcript() for episode in episodes[: 2 * len(names)]]
-            run.log_step(metrics, transcripts, [f"{name}/seat0/return" for name in names] + ["grad_norm"])
-        if run.evaluation_due():
-            results, strategies = evaluate(policy, names, flags.eval_games, flags.seed)
-            run.log_evaluation(results, headlines(results))
-    run.summarise(headlines)
+    with run.open("marshal"):
+        for step in run.steps():
+            if run.training_due():
+                rng = run.rng()
+                seats = [((step + index) % 2,) if opponents else (0, 1) for index in range(flags.episodes)]
+                episodes = [Episode.new(name, rng, model_seats) for model_seats in seats for name in names]
+                episodes = ranks.split_work(partial(play, player=policy, opponents=opponents), episodes)
+                turns = assign_credit(episodes, flags)
+                metrics = measure(episodes, turns) | run.learners["policy"].update(turns, step)
+                transcripts = [episode.transcript() for episode in episodes[: 2 * len(names)]]
+                run.log_step(metrics, transcripts, [f"{name}/seat0/return" for name in names] + ["grad_norm"])
+                run.warn_if(
+                    not any(turn.advantage for turn in turns),
+                    "every turn of a seat has had the same return, so nothing is learned. Raise --episodes, "
+                    "--temperature or --uniform-kl; or, if all games are forfeited, use --decoding guided.",
+                )
+            if run.evaluation_due():
+                results, strategies = evaluate(policy, names, flags.eval_games, flags.seed)
+                run.log_evaluation(results, HEADLINES)
+        run.summarise(f"{HEADLINES}|.*forfeits")
     if "kuhn" in strategies:
         ranks.say("\n" + kuhn_table(strategies["kuhn"]))
 

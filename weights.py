@@ -3,10 +3,9 @@
 Only JSON and safetensors are read, so a model's folder cannot run code.
 """
 
-import json
+import shutil
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
@@ -15,10 +14,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from adapters import Adapted
 from errors import UserError, first_line
 from extras.cpu import pack_weights, worth_packing
+from folder import read_json, write_json
 from model import Config, Model
 
+FAMILIES = ("qwen3", "qwen2", "llama")  # those of model.py; extras/families.py has the rest
 PEFT_PREFIX = "base_model.model."
 
 
@@ -40,11 +42,11 @@ def locate(model: str, weights: bool = True) -> Path:
     return folder
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"cannot read {path} ({first_line(error)}). Restore or download it again.") from error
+def copy_small_files(model: str, target: Path) -> None:
+    """A model's config, tokenizer and chat template."""
+    for file in locate(model, weights=False).iterdir():
+        if file.suffix in (".json", ".txt", ".jinja", ".model") and ".index" not in file.name:
+            shutil.copyfile(file, target / file.name)
 
 
 def read_config(folder: Path) -> Config:
@@ -54,7 +56,7 @@ def read_config(folder: Path) -> Config:
     rope = raw.get("rope_parameters") or raw.get("rope_scaling") or {}  # transformers 5, transformers 4
     scaling = rope.get("rope_type", rope.get("type", "default"))
     unsupported = {
-        f"the architecture {family!r}": family not in ("qwen3", "qwen2", "llama"),
+        f"the architecture {family!r}": family not in FAMILIES,
         f"RoPE scaling of type {scaling!r}": scaling not in ("default", "llama3"),
         "sliding-window attention": raw.get("use_sliding_window"),
         "biases on all projections": raw.get("attention_bias") or raw.get("mlp_bias"),
@@ -91,6 +93,7 @@ def read_config(folder: Path) -> Config:
 @torch.no_grad()
 def load_model(folder: Path, device: torch.device, dtype: torch.dtype, rank: int = 0, alpha: float = 0) -> Model:
     model = Model(read_config(folder), device, dtype, rank, alpha)
+    model.source = str(folder)
     missing = {name for name in model.blocks if "lora_" not in name}
     index = folder / "model.safetensors.index.json"
     files = set(read_json(index)["weight_map"].values()) if index.is_file() else {"model.safetensors"}
@@ -112,7 +115,7 @@ def load_model(folder: Path, device: torch.device, dtype: torch.dtype, rank: int
     return model
 
 
-def save_adapter(model: Model, name: str, folder: Path, base: str) -> None:
+def save_adapter(model: Adapted, name: str, folder: Path) -> None:
     """PEFT's format; or, when all weights train, a whole model (less its tokenizer) in transformers' format."""
     folder.mkdir(parents=True, exist_ok=True)
     tensors = {key: tensor.detach().cpu() for key, tensor in model.adapters[name].items()}
@@ -120,19 +123,19 @@ def save_adapter(model: Model, name: str, folder: Path, base: str) -> None:
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base,
+            "base_model_name_or_path": model.source,
             "r": model.rank,
             "lora_alpha": model.alpha,
-            "target_modules": sorted({key.split(".")[-3] for key in tensors}),
+            "target_modules": sorted({key.partition(".lora_")[0] for key in tensors}),
         }
-        (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
+        write_json(folder / "adapter_config.json", config)
         tensors = {PEFT_PREFIX + key: tensor for key, tensor in tensors.items()}
     file = folder / ("adapter_model.safetensors" if model.rank else "model.safetensors")
     save_file(tensors, file.with_suffix(".partial"), metadata={"format": "pt"})
     file.with_suffix(".partial").replace(file)
 
 
-def load_adapter(model: Model, name: str, folder: Path) -> None:
+def load_adapter(model: Adapted, name: str, folder: Path) -> None:
     """Read a PEFT adapter of the model's rank and alpha."""
     if not (folder / "adapter_config.json").is_file():
         raise UserError(f"{folder} holds no LoRA adapter. Pass a run's folder, or a folder under its adapters/.")
@@ -147,7 +150,7 @@ def load_adapter(model: Model, name: str, folder: Path) -> None:
     shapes = {key: weight[part].shape for key, (weight, part) in model.trained.items()}
     if config.get("use_rslora") or {key: tensor.shape for key, tensor in adapter.items()} != shapes:
         raise UserError(
-            f"the adapter in {folder} is not a plain LoRA on all seven projections of this model. "
+            f"the adapter in {folder} is not a plain LoRA on all projections of this model. "
             f"It was made for --model {config.get('base_model_name_or_path')}."
         )
     model.adapters[name] = {key: adapter[key].to(model.device, torch.float32) for key in shapes}

@@ -16,8 +16,9 @@ from transformers import AutoModelForCausalLM
 
 from bench.random_models import SHAPES, write_model
 from flags import Parser
-from start import pick_device, pick_dtype
-from weights import load_model, locate, read_json, save_adapter
+from folder import read_json
+from hardware import pick_device, pick_dtype
+from weights import load_model, locate, save_adapter
 
 ROWS, GROUP, RANK, ALPHA = 32, 8, 16, 32
 CONTEXT = 150 + 256
@@ -52,7 +53,7 @@ def model_folder(args: argparse.Namespace) -> Iterator[Path]:
         folder = write_model(Path(scratch), config, dtype)
         model = load_model(folder, torch.device("cpu"), dtype, RANK, ALPHA)
         model.add_adapter("policy", noise=0.01)
-        save_adapter(model, "policy", folder / "adapter", scratch)
+        save_adapter(model, "policy", folder / "adapter")
         del model
         yield folder
 

@@ -5,16 +5,16 @@ reply format is not mistaken for learning the game.
 """
 
 import json
-import math
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from statistics import fmean, stdev
+from statistics import fmean
 
 import ranks
 from equilibrium import Strategy, exploitability
 from errors import UserError, one_line_errors
-from evaluation.load import game_policy, model_parser, run_flags
+from evaluation.intervals import mean
+from evaluation.load import game_policy, model_parser, stored_flags
 from evaluation.poker import Uniform, read_strategy
 from games import GAMES, Kuhn, Leduc, TicTacToe
 from opponents import BLIND, Opponent, opponents_for, perfect_moves
@@ -22,6 +22,7 @@ from reply import Policy
 from rollout import Episode, play
 
 PAPER_TRAINING_GAMES = "tictactoe,kuhn,mini_hanabi"
+HEADLINES = r"\w+/(\w+/(return|blind_baseline)|exploitability\w*|perfect_moves)"  # the metrics that a run prints
 
 
 def game_names(listed: str) -> list[str]:
@@ -29,12 +30,6 @@ def game_names(listed: str) -> list[str]:
     if unknown := [name for name in names if name not in GAMES]:
         raise UserError(f"there is no game {unknown[0]!r}. Choose from {', '.join(GAMES)}.")
     return names
-
-
-def estimate(key: str, values: Sequence[float]) -> dict[str, float]:
-    """The mean, and half the width of its 95% interval; as much of that as the values allow."""
-    mean = {key: fmean(values)} if values else {}
-    return mean | ({f"{key}_ci95": 1.96 * stdev(values) / math.sqrt(len(values))} if len(values) > 1 else {})
 
 
 def match(policy: Policy | Uniform, name: str, opponent: Opponent | None, games: int, seed: int) -> list[Episode]:
@@ -62,9 +57,9 @@ def evaluate(
             key, episodes = f"{name}/{label}", match(policy, name, opponents[label], games, seed)
             played += episodes
             returns = [(e.model_seats, e.game.scores()[e.model_seats[0]]) for e in episodes if e.forfeited_by is None]
-            metrics |= estimate(f"{key}/return", [value for _, value in returns])
+            metrics |= mean(f"{key}/return", [value for _, value in returns])
             for seat in (0, 1):
-                metrics |= estimate(f"{key}/seat{seat}/return", [value for seats, value in returns if seats == (seat,)])
+                metrics |= mean(f"{key}/seat{seat}/return", [value for seats, value in returns if seats == (seat,)])
             metrics[f"{key}/forfeits"] = 1 - len(returns) / games
             if (name, label) in BLIND:
                 metrics[f"{key}/blind_baseline"] = BLIND[name, label]()
@@ -72,10 +67,6 @@ def evaluate(
         if perfect := [move in perfect_moves(game) for game, move in moves if isinstance(game, TicTacToe)]:
             metrics[f"{name}/perfect_moves"] = fmean(perfect)
     return metrics, strategies
-
-
-def headlines(metrics: Iterable[str]) -> list[str]:
-    return [key for key in metrics if "/seat" not in key and not key.endswith("_ci95")]
 
 
 def table(metrics: Mapping[str, float], names: Sequence[str]) -> str:
@@ -119,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         policy = game_policy(args, names, args.episodes) if args.model else Uniform()
         metrics, _ = evaluate(policy, names, args.episodes, args.seed, only)
 
-        own = run_flags(args.model).get("games")
+        own = stored_flags(args.model).get("games") if args.model else None
         trained, whose = game_names(own or PAPER_TRAINING_GAMES), "This run's" if own else "The paper's"
         for title, inside in ((f"{whose} training games", True), ("Held-out games", False)):
             if part := [name for name in names if (name in trained) == inside]:

@@ -1,7 +1,7 @@
-"""`--model` for the evaluation commands: a model, or a run's folder, which plays the way that it was trained."""
+"""`--model` for the evaluation commands: a hub id, a model's folder, or a run's folder."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -9,42 +9,60 @@ from typing import Any
 import torch
 
 from flags import Flags, Parser, option
+from folder import read_run
 from reply import Policy
-from run import read_flags
-from start import Start
-from weights import read_json
+from rival import METHODS
+from start import Start, load_player
 
-WAYS = ("decoding", "think_tokens", "work_tokens", "answer_tokens", "temperature")  # a run's own, unless given
+WAYS = ("decoding", "think_tokens", "work_tokens", "answer_tokens", "temperature")
 MACHINE = ("device", "dtype", "memory_gb", "slots", "context_tokens")
+MODEL = "a run's folder, a model's folder or a hub id"
+
+
+def add_model_flags(parser: Parser, names: Sequence[str] = WAYS + MACHINE) -> None:
+    for spec in fields(Flags):
+        if spec.name in names:
+            kind: Any = spec.type
+            parser.add_argument(
+                option(spec.name), type=kind, choices=spec.metadata.get("choices"), help=spec.metadata["help"]
+            )
+
+
+def given(args: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
+
+
+def stored_flags(model: str) -> dict[str, Any]:
+    """Empty if `model` is not a run's folder."""
+    return read_run(Path(model).expanduser()).get("flags", {})
+
+
+def starts_of(model: str, settings: Mapping[str, Any]) -> dict[str, Start]:
+    """Each adapter of a run, on its base. A model with no adapter gets the smallest one, which starts as zero."""
+    stored, folder = stored_flags(model), Path(model).expanduser()
+    names = METHODS[stored["method"]].adapters if "method" in stored else ("policy",)
+    flags = {"lora_rank": 1, "device": "cuda" if torch.cuda.is_available() else "cpu", **settings}
+    if stored.get("lora_rank"):
+        flags |= {"lora_rank": stored["lora_rank"], "lora_alpha": stored["lora_alpha"], "init_from": str(folder)}
+        bases = {name: (name == "b" and stored["rival_model"]) or stored["model"] for name in names}
+    else:
+        bases = {name: str(folder / "model" / name) if stored else model for name in names}
+    starts = {base: Start(Flags(model=base, **flags)) for base in dict.fromkeys(bases.values())}
+    return {name: starts[base] for name, base in bases.items()}
 
 
 def model_parser(description: str | None) -> Parser:
+    """For the commands that play games."""
     parser = Parser(description=description, allow_abbrev=False)
-    parser.add_argument("--model", help="a run's folder, a model's folder or a hub id")
+    parser.add_argument("--model", help=MODEL)
     parser.add_argument("--context", choices=("state", "chat"), help="chat keeps a seat's earlier turns in its prompt")
-    for spec in fields(Flags):
-        if spec.name in WAYS + MACHINE:
-            kind: Any = spec.type
-            parser.add_argument(option(spec.name), type=kind, help=spec.metadata["help"])
+    add_model_flags(parser)
     return parser
 
 
-def run_flags(model: str | None) -> dict[str, Any]:
-    """The flags of the run in this folder; empty if it is not a run's folder."""
-    config = Path(model or "", "config.json")
-    trainer = read_json(config).get("trainer") if model and config.is_file() else None
-    return read_flags(config.parent, trainer) if trainer else {}
-
-
-def game_policy(args: argparse.Namespace, names: Sequence[str], replies: int) -> Policy:
-    stored = run_flags(args.model)
-    # A model with no adapter gets the smallest one, which starts as zero.
-    flags = {"model": args.model, "lora_rank": 1, "device": "cuda" if torch.cuda.is_available() else "cpu"}
-    if stored.get("lora_rank"):
-        flags |= {name: stored[name] for name in ("model", "lora_rank", "lora_alpha")} | {"init_from": args.model}
-    elif stored:
-        flags["model"] = str(Path(args.model, "model", "policy" if "games" in stored else "a"))
-    if "games" in stored:
-        flags |= {name: stored[name] for name in WAYS}
-    flags |= {name: value for name in WAYS + MACHINE if (value := getattr(args, name)) is not None}
-    return Start(Flags(**flags)).game_policy(names, (args.context or stored.get("context")) == "chat", replies)
+def game_policy(args: argparse.Namespace, games: Sequence[str], replies: int) -> Policy:
+    """A MARSHAL run plays the way that it was trained, unless flags say otherwise."""
+    stored = stored_flags(args.model)
+    trained = {name: stored[name] for name in WAYS if "games" in stored}
+    name, start = next(iter(starts_of(args.model, trained | given(args, WAYS + MACHINE)).items()))
+    return load_player(start, games, (args.context or stored.get("context")) == "chat", replies, name)

@@ -20,10 +20,10 @@ class Uniform:
     moves_at_once, growing_chat = True, False
 
     def reply(self, asks: Sequence[Ask]) -> list[Turn]:
-        return [Turn((), answer=random.Random(ask.seed).choice(ask.moves)) for ask in asks]
+        return [Turn((), answer=random.Random(ask.seed).choice(ask.labels)) for ask in asks]
 
     def move_logprobs(self, asks: Sequence[Ask]) -> list[list[float]]:
-        return [[-math.log(len(ask.moves))] * len(ask.moves) for ask in asks]
+        return [[-math.log(len(ask.labels))] * len(ask.labels) for ask in asks]
 
 
 def previous_decision(game: Game) -> tuple[str, str]:
@@ -42,7 +42,7 @@ def read_strategy(policy: Policy | Uniform, kind: type[Game], replies: int, rng:
         asks = {game.view(): ask_for_move(game, 0, made.get(previous_decision(game))) for game in level}
         if policy.moves_at_once:
             weights = [[math.exp(x) for x in row] for row in policy.move_logprobs(list(asks.values()))]
-            tries = [(view, replace(ask, moves=(move,))) for view, ask in asks.items() for move in ask.moves]
+            tries = [(view, replace(ask, labels=(move,))) for view, ask in asks.items() for move in ask.labels]
             tries = tries if policy.growing_chat else []
         else:
             count = max(4, replies // len(views))
@@ -52,9 +52,9 @@ def read_strategy(policy: Policy | Uniform, kind: type[Game], replies: int, rng:
         made |= dict(zip(outcomes, turns, strict=True))
         if not policy.moves_at_once:  # forfeits are left out, and reported apart
             counts = Counter(outcomes)
-            weights = [[counts[view, move] for move in ask.moves] for view, ask in asks.items()]
+            weights = [[counts[view, move] for move in ask.labels] for view, ask in asks.items()]
         for (view, ask), row in zip(asks.items(), weights, strict=True):
-            strategy[view] = dict(zip(ask.moves, in_proportion(row), strict=True))
+            strategy[view] = dict(zip(ask.labels, in_proportion(row), strict=True))
     return strategy
 
 

@@ -8,7 +8,7 @@ from bench.random_models import SHAPES, write_model, write_weights
 from errors import UserError
 from weights import locate
 
-QWEN3 = Path(__file__).parents[2] / "shared/data/models"
+SHARED = Path(__file__).parents[2] / "shared/data"
 
 
 def pytest_runtest_setup(item):
@@ -23,10 +23,15 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def qwen3_files():
-    if not QWEN3.is_dir():
-        pytest.skip("needs Qwen3's configs and tokenizer in ../shared/data/models")
-    return QWEN3
+def public_data():
+    if not SHARED.is_dir():
+        pytest.skip("needs the public data sets and Qwen3's tokenizer in ../shared/data")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def qwen3_files(public_data):
+    return public_data / "models"
 
 
 @pytest.fixture(scope="session")

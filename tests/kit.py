@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from chat import Chat
 from decode import Sampling
 from flags import Flags
+from forms import BOX, MOVE
 from grpo import Learner, weigh
 from prefixes import pack
 from reply import Ask, Policy, Sample, Turn
@@ -42,7 +43,7 @@ def learner_for(policy, **flags):
 
 
 def question(text, seed=0, moves=()):
-    return Ask((("system", "Be brief."), ("user", text)), seed, moves)
+    return Ask((("system", "Be brief."), ("user", text)), seed, MOVE if moves else BOX, moves)
 
 
 def varied_turns(policy, count=9):

@@ -1,46 +1,74 @@
-"""The duel, its rewards, and its problems."""
+"""The duel, its rewards under each method, and the cascade."""
 
-import json
 import re
 
 import pytest
 
-from errors import UserError
 from evaluation.cascade import evaluate
-from problems import Problem, arithmetic, batch_for_step, load_problems, split
+from problems import Problem
 from reply import Turn
-from rival import Duel, duel, measure, prompt, reward, shorten, withhold
+from rival import METHODS, Duel, duel, measure, measure_groups, prompt, reward, shorten, withhold
 from tests.kit import chat_of, policy_for, scripted
-from verifier import boxed_answer, same_answer
+from verifier import Judge
 
 END = "<|im_end|>"
-PROBLEM = Problem("What is 3 + 4?", "7")
+PROBLEM, JUDGE = Problem("What is 3 + 4?", "7"), Judge([])
 
 
 def four_duels():
     """(draft, challenge): both right; rescued; spoiled by a cut-off reply; both wrong, the draft cut off."""
-    pairs = [
-        (("7", True), ("7", True)),
-        (("8", True), ("7", True)),
-        (("7", True), ("8", False)),
-        ((None, False), ("8", True)),
-    ]
-    turns = [[Turn((), answer=answer, well_formed=formed) for answer, formed in pair] for pair in pairs]
+    pairs = [((1, 1), (1, 1)), ((0, 1), (1, 1)), ((1, 1), (0, 0)), ((0, 0), (0, 1))]
+    turns = [[Turn((), correct=bool(right), well_formed=bool(formed)) for right, formed in pair] for pair in pairs]
+    for draft, _ in turns:
+        draft.samples = [None]  # so every challenge is the shorter
     return [Duel(PROBLEM, draft, "", challenge) for draft, challenge in turns]
 
 
 def test_rewards_and_advantages_worked_on_paper():
-    reward(group := four_duels())
+    reward(group := four_duels(), METHODS["agon"])
     assert [d.draft.reward for d in group] == [2.5, 0.5, 2.5, 0]  # mean 11/8, variance 83/64
     assert [d.challenge.reward for d in group] == [2.5, 3.5, 0, 0.5]  # mean 13/8, variance 131/64
     assert [d.draft.advantage for d in group] == pytest.approx([x / 83**0.5 for x in (9, -7, 9, -11)])
     assert [d.challenge.advantage for d in group] == pytest.approx([x / 131**0.5 for x in (7, 15, -13, -9)])
+    assert (measure(group)["rescued"], measure(group)["spoiled"], measure(group[:1]).get("rescued")) == (0.5, 0.5, None)
+    reward(flat := four_duels()[:1] + four_duels()[2:3], METHODS["agon"])
+    found = measure_groups([group, flat])
+    assert (found["flat_draft_groups"], found["flat_challenge_groups"], found["mixed_groups"]) == (0.5, 0, 0.5)
 
 
-def test_the_drafter_penalty_takes_the_bonus_that_the_challenger_wins():
-    reward(group := four_duels(), drafter_penalty=True)
-    assert [d.draft.reward for d in group] == [2.5, -0.5, 2.5, 0]
-    assert [d.challenge.reward for d in group] == [2.5, 3.5, 0, 0.5]
+@pytest.mark.parametrize(
+    "method, options, drafts, challenges",
+    [
+        ("agon", {"drafter_penalty": True}, [2.5, -0.5, 2.5, 0], [2.5, 3.5, 0, 0.5]),
+        ("agon", {"tiebreak": 0.25}, [2.5, 0.5, 2.5, 0], [2.75, 3.5, 0, 0.5]),
+        ("fixed-roles", {}, [2.5, 0.5, 2.5, 0], [2.5, 3.5, 0, 0.5]),
+        ("cooperative", {}, [2.5, 0.5, 2.5, 0], [2.5, 2.5, 0, 0.5]),
+        ("self-refine", {}, [2.5, 0.5, 2.5, 0], [2.5, 2.5, 0, 0.5]),
+        ("margin", {}, [2.5, 0.5, 2.5, 0], [2.5, 3.5, -1, 0.5]),
+    ],
+)
+def test_each_method_s_rewards(method, options, drafts, challenges):
+    reward(group := four_duels(), METHODS[method], **options)
+    assert ([d.draft.reward for d in group], [d.challenge.reward for d in group]) == (drafts, challenges)
+
+
+def test_without_exchange_the_group_shares_one_draft_to_beat():
+    reward(beaten := four_duels()[::-1], METHODS["no-exchange"])
+    reward(unbeaten := four_duels(), METHODS["no-exchange"])
+    assert [d.challenge.reward for d in beaten + unbeaten] == [0.5, 0, 3.5, 3.5, 2.5, 2.5, 0, 0.5]
+
+
+def test_grpo_has_one_group_of_2n():
+    reward(group := four_duels()[1:2], METHODS["grpo"])
+    assert (group[0].draft.advantage, group[0].challenge.advantage) == (-1, 1)
+
+
+def test_a_choice_and_a_program_are_withheld_too():
+    choice = Problem("Which?", "B", ("red", "deep blue"))
+    draft = Turn((), working="A is wrong. It is (B), so option B) deep blue.\n**Answer: B**", answer="B")
+    assert withhold(draft, choice) == "A is wrong. It is (?), so option ?) ?.\n**Answer: ?**"
+    draft = Turn((), working="Sort it.\n```python\nprint(1)\n```\nOr:\n```python\nprint(")
+    assert withhold(draft, Problem("Sort.", "", tests=(("", "1"),))) == "Sort it.\n?\nOr:\n?"
 
 
 @pytest.mark.parametrize(
@@ -57,14 +85,14 @@ def test_the_drafter_penalty_takes_the_bonus_that_the_challenger_wins():
     ],
 )
 def test_the_answer_is_withheld_and_the_working_kept(working, answer, shown):
-    assert withhold(working, answer) == shown
+    assert withhold(Turn((), working=working, answer=answer), PROBLEM) == shown
 
 
 def test_with_qwen3_a_draft_cut_off_in_thought_still_has_working_to_read(tiny_qwen3):
     budgets = {"think": 6, "work": 30}
     drafter = scripted(tiny_qwen3, "a secret plan " * 9, r"Count on: 3 + 4 = 7, \boxed{7}" + END, **budgets)
     challenger = scripted(tiny_qwen3, "ok</think>", r"\boxed{7}" + END, **budgets)
-    [[d]] = duel([(PROBLEM, 0)], drafter, challenger, size=1)
+    [[d]] = duel([(PROBLEM, 0)], drafter, challenger, JUDGE, 1, True)
     read = challenger.chat.decode(d.challenge.prompt)
     assert "secret" in d.draft.thought and not d.draft.well_formed
     assert "What is 3 + 4?" in read and "Count on: 3 + 4 = ?" in read
@@ -74,13 +102,13 @@ def test_with_qwen3_a_draft_cut_off_in_thought_still_has_working_to_read(tiny_qw
 
 def test_a_real_sampler_cut_off_in_thought_hands_over_working(tiny_qwen3):
     policy = policy_for(tiny_qwen3, think=3, work=5, answer=2)
-    [group] = duel([(PROBLEM, 0)], policy, policy, size=3)
+    [group] = duel([(PROBLEM, 0)], policy, policy, JUDGE, 3, True)
     assert len({d.shown for d in group}) == 3
     assert all(d.shown and d.shown in policy.chat.decode(d.challenge.prompt) for d in group)
 
 
 def test_a_draft_that_is_only_its_answer_counts_as_empty(tiny):
-    [[d]] = duel([(PROBLEM, 0)], *(scripted(tiny, r"\boxed{7}." + END, work=20) for _ in "ab"), size=1)
+    [[d]] = duel([(PROBLEM, 0)], *(scripted(tiny, r"\boxed{7}." + END, work=20) for _ in "ab"), JUDGE, 1, True)
     assert measure([d])["empty_drafts"] == 1
 
 
@@ -93,79 +121,16 @@ def test_a_long_draft_keeps_the_end_that_fits(tiny, draft, kept):
     assert len(chat.prompt(prompt(PROBLEM, kept), False)) <= len(chat.prompt(prompt(PROBLEM, ""), False)) + 4
 
 
-def test_the_cascade_scores_the_challenger_and_the_control_swaps_drafts(tiny):
-    problems = [PROBLEM, Problem("What is 1 + 1?", "2")]
-    drafter = scripted(tiny, r"first \boxed{0}" + END, r"second \boxed{0}" + END, work=30)
-    challenger = scripted(tiny, *(rf"\boxed{{{answer}}}" + END for answer in "7270"), work=30)
-    metrics = evaluate(drafter, challenger, problems, seed=0, control=True)
-    assert (metrics["draft_pass@1"], metrics["pass@1"], metrics["pass@1_shuffled_drafts"]) == (0, 1, 0.5)
-    read = [re.search("first|second", challenger.chat.decode(r.ids))[0] for r in challenger.sampler.requests]
-    assert read == ["first", "second", "second", "first"]
+def test_validation_picks_the_direction_and_the_test_reports_both(tiny):
+    def rival(name, answers):
+        return scripted(tiny, *(rf"{name}{i} \boxed{{{x}}}" + END for i, x in enumerate(answers)), work=30)
 
-
-@pytest.mark.parametrize("difficulty", [1, 2, 6])
-def test_arithmetic_is_right_and_its_split_disjoint(difficulty):
-    training, held_out = split(arithmetic(difficulty), 200)
-    assert (len(training), len(held_out)) == (2800, 200)
-    terms = [sorted(map(int, re.findall(r"[+-]?\d+", p.question.replace(" ", "")))) for p in training + held_out]
-    assert [str(sum(row)) for row in terms] == [p.answer for p in training + held_out]
-    assert {len(row) for row in terms} == {difficulty + 1}
-    assert not set(map(tuple, terms[:2800])) & set(map(tuple, terms[2800:]))
-
-
-def test_a_repeated_question_is_never_on_both_sides():
-    training, held_out = split([Problem(str(i % 5), "0") for i in range(20)], 2)
-    assert len(training) == 12 and not set(training) & set(held_out)
-    with pytest.raises(UserError, match="--eval-problems"):
-        split(held_out, 2)
-
-
-def test_each_pass_sees_every_problem_once():
-    problems = arithmetic(1)[:10]
-    seen = [p for step in range(1, 6) for p in batch_for_step(problems, 4, step, seed=3)]
-    assert set(seen[:10]) == set(seen[10:]) == set(problems) and seen[:10] != seen[10:]
-
-
-def test_json_lines(tmp_path):
-    rows = [{"question": "a\u2028b", "answer": 1.50}, {"question": "c", "answer": "so\n#### 1,200"}]
-    text = "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
-    (tmp_path / "p.jsonl").write_bytes(text.encode("utf-8-sig"))
-    assert load_problems(tmp_path / "p.jsonl") == [Problem("a\u2028b", "1.5"), Problem("c", "1,200")]
-
-
-@pytest.mark.parametrize("line", ["{oops", "[1]", '{"question": "q"}', '{"question": " ", "answer": 1}'])
-def test_a_bad_line_is_named(tmp_path, line):
-    (tmp_path / "p.jsonl").write_text('{"question": "q", "answer": 1}\n' + line)
-    with pytest.raises(UserError, match="p.jsonl, line 2"):
-        load_problems(tmp_path / "p.jsonl")
-
-
-@pytest.mark.parametrize(
-    "gold, answer", [("025", "25"), ("-1/2", r"-\frac{1}{2}"), ("3", " $3.$"), ("(1, x)", r"\left(1,x\right)")]
-)
-def test_equal_answers(gold, answer):
-    assert same_answer(gold, answer)
-
-
-@pytest.mark.parametrize(
-    "gold, answer",
-    [
-        ("7", "3 + 4"),
-        ("7", "6, 7"),
-        ("7", "-7"),
-        ("1200", "1, 200"),
-        ("12", "1,2"),
-        ("0", "0/0"),
-        ("", ""),
-        ("7", None),
-        ("1", "9" * 5000),
-        ("1", "1e999999999"),
-    ],
-)
-def test_unequal_answers(gold, answer):
-    assert not same_answer(gold, answer)
-
-
-def test_the_last_closed_box_is_the_answer():
-    texts = [r"\boxed{1} \boxed{{2}}", r"\boxed{1} \boxed{2", r"\boxed{ }", "none}", r"\boxed{" + "{" * 10_000]
-    assert list(map(boxed_answer, texts)) == ["{2}", None, None, None, None]
+    # In order: validation a→b, b→a; the test's three problems a→b, b→a; the control, for b→a.
+    a, b = rival("a", "07700000770"), rival("b", "00777070")
+    found = evaluate(a, b, METHODS["agon"], JUDGE, [PROBLEM], [PROBLEM] * 3, seed=0)
+    assert (found["b_drafts"], found["pass@1"], found["a_then_b/pass@1"], found["b_then_a/spoiled"]) == (1, 0, 1, 1)
+    assert (found["a/pass@1"], found["b/pass@1"], found["a_then_b/rescued"]) == (1 / 3, 1 / 3, 1)
+    assert (found["error_overlap"], found["chance_overlap"]) == (1 / 3, pytest.approx(1 / 2))
+    assert found["pass@1_shuffled_drafts"] == 2 / 3
+    read = [re.search(r"b\d", a.chat.decode(request.ids))[0] for request in a.sampler.requests[-6:]]
+    assert read == ["b5", "b6", "b7", "b7", "b5", "b6"]

@@ -11,7 +11,8 @@ import pytest
 import evaluation.games
 import evaluation.play
 import train_marshal
-from evaluation.games import estimate, evaluate
+from evaluation.games import evaluate
+from evaluation.intervals import difference, mean, share
 from evaluation.poker import Uniform, read_strategy
 from games import GAMES, Kuhn
 from reply import Turn
@@ -38,14 +39,25 @@ def test_uniform_play(capsys):
 
 
 def test_intervals():
-    assert estimate("x", [1, 3, 1, 3]) == {"x": 2, "x_ci95": pytest.approx(1.96 * (4 / 3) ** 0.5 / 2)}
-    assert (estimate("x", [1]), estimate("x", [])) == ({"x": 1}, {})
+    assert mean("x", [1, 3, 1, 3]) == {"x": 2, "x_ci95": pytest.approx(1.96 * (4 / 3) ** 0.5 / 2)}
+    assert (mean("x", [1]), mean("x", [])) == ({"x": 1}, {})
+    # Newcombe (1998) gives 0.2553 to 0.3662 for 81 of 263.
+    assert list(share("x", [True] * 81 + [False] * 182).values()) == pytest.approx([81 / 263, 0.2553, 0.3662], abs=1e-4)
+
+
+def test_the_paired_interval_covers_the_truth_95_times_in_100():
+    rng, covered = random.Random(0), 0
+    for _ in range(2000):
+        pairs = rng.choices([(0, 0), (1, 1), (0, 1), (1, 0)], [0.4, 0.35, 0.2, 0.05], k=60)
+        found = difference("d", *zip(*pairs, strict=True))
+        covered += found["d_low"] <= 0.15 <= found["d_high"]
+    assert 0.93 < covered / 2000 < 0.975
 
 
 def test_forfeits_are_counted_apart_from_returns():
     class SilentWithAJack(Uniform):
         def reply(self, asks):
-            return [Turn((), answer=None if "Jack" in ask.messages[-1][1] else ask.moves[1]) for ask in asks]
+            return [Turn((), answer=None if "Jack" in ask.messages[-1][1] else ask.labels[1]) for ask in asks]
 
     metrics, _ = evaluate(SilentWithAJack(), ["kuhn"], 3000, 0, only=["random"])
     assert metrics["kuhn/random/forfeits"] == pytest.approx(1 / 3, abs=0.03)

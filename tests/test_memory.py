@@ -15,9 +15,9 @@ from bench.random_models import SHAPES, write_model
 from decode import Slots
 from errors import UserError
 from flags import Flags, parse
+from hardware import pick_dtype
 from model import Model
 from prefixes import PrefixTree
-from start import pick_dtype
 from tests.kit import CPU, PeakMemory, edit_config, learner_for, long_turns, policy_for
 from weights import read_config
 

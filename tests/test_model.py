@@ -116,7 +116,7 @@ def test_real_qwen3_configs(qwen3_files):
 def test_peft_gives_our_logits_from_a_saved_adapter_and_we_give_its(tiny, tmp_path):
     peft = pytest.importorskip("peft")
     model = loaded(tiny)
-    save_adapter(model, "b", tmp_path / "ours", str(tiny))
+    save_adapter(model, "b", tmp_path / "ours")
     reference = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny), tmp_path / "ours")
     with pytest.raises(AssertionError):  # adapter a is still in use, and it differs
         assert_same_logits(model, reference)
@@ -131,7 +131,7 @@ def test_peft_gives_our_logits_from_a_saved_adapter_and_we_give_its(tiny, tmp_pa
 
 
 def test_an_adapter_of_another_shape_is_refused(tiny, tmp_path):
-    save_adapter(loaded(tiny, rank=2), "a", tmp_path, "base")
+    save_adapter(loaded(tiny, rank=2), "a", tmp_path)
     with pytest.raises(UserError, match="--lora-rank 2 --lora-alpha 4"):
         load_adapter(loaded(tiny), "a", tmp_path)
     config = json.loads((tmp_path / "adapter_config.json").read_text())

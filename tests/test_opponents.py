@@ -91,7 +91,7 @@ def test_what_ignoring_the_state_earns():
     class Habit:
         def reply(self, asks):
             return [
-                Turn((), answer=min(ask.moves, key="ACBEIGHFD".find if "Tic" in ask.messages[0][1] else str))
+                Turn((), answer=min(ask.labels, key="ACBEIGHFD".find if "Tic" in ask.messages[0][1] else str))
                 for ask in asks
             ]
 

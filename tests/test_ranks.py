@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import ranks
 import train_agon
 import train_marshal
-from tests.kit import CPU, learner_for, lines, policy_for, varied_turns
+from tests.kit import learner_for, lines, policy_for, varied_turns
 from tests.test_trainers import arguments, untimed
 
 ROOT = Path(__file__).parents[1]
@@ -73,5 +73,5 @@ def test_trainers_run_and_resume_on_two_ranks_as_on_one(trainer, tiny, tmp_path)
 
 
 if __name__ == "__main__":
-    ranks.join(CPU)
+    ranks.join("cpu")
     torch.save(updates(Path(sys.argv[1])), Path(sys.argv[2], f"{ranks.rank()}.pt"))

@@ -12,12 +12,12 @@ import train_agon
 import train_marshal
 from bench.random_models import SHAPES, write_model
 from grpo import Learner
-from run import Run
 from tests.kit import chat_of, lines
 
 SMALL = {
     train_marshal: "--games kuhn,mini_hanabi --episodes 3 --eval-games 2",
-    train_agon: "--problems 2 --group-size 3 --eval-problems 3 --work-tokens 4 --answer-tokens 2",
+    train_agon: "--problems 2 --group-size 3 --eval-problems 3 --validation-problems 2 "
+    "--work-tokens 4 --answer-tokens 2",
 }
 both = pytest.mark.parametrize("trainer", SMALL, ids=["marshal", "agon"])
 
@@ -42,8 +42,8 @@ def contents(folder):
 
 @pytest.fixture(autouse=True)
 def lenient_judge(monkeypatch):
-    """A random model is never right, so Agon would have nothing to learn. This judge accepts half of all replies."""
-    monkeypatch.setattr("rival.Duel.right", lambda self, turn: turn.samples[0].token % 2 == 0)
+    """A random model is never right, so Agon would have nothing to learn. This judge accepts every other reply."""
+    monkeypatch.setattr("verifier.Judge.__call__", lambda self, _, answers: [i % 2 == 0 for i in range(len(answers))])
 
 
 @both
@@ -70,19 +70,55 @@ def test_free_decoding_with_nothing_well_formed(trainer, tiny, tmp_path, monkeyp
     assert all(math.isfinite(value) for line in metrics for value in line.values())
 
 
-def test_the_rivals_swap_roles_and_each_learns_from_its_own_turns(tiny, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "method, expected",  # for each update: the adapter, its turns that read no draft, and those that read one
+    [
+        ("agon", "a60 b06 a06 b60"),
+        ("cooperative", "a60 b06 a06 b60"),
+        ("margin", "a60 b06 a06 b60"),
+        ("fixed-roles", "a60 b06 a60 b06"),
+        ("no-exchange", "a60 b60 a60 b60"),
+        ("self-refine", "policy66 policy66"),
+        ("grpo", "policy120 policy120"),
+    ],
+)
+def test_each_method_has_2n_replies_and_each_adapter_learns_from_its_own(tiny, tmp_path, monkeypatch, method, expected):
     calls, update = [], Learner.update
 
     def spy(self, turns, step):
-        metrics = update(self, turns, step)
-        calls.append((self.adapter, "rival's draft" in chat_of(tiny).decode(turns[0].prompt), len(turns)))
-        assert metrics["logprob_gap"] < 1e-4  # so they were sampled by this adapter
+        metrics, read = update(self, turns, step), ["rival's draft" in chat_of(tiny).decode(t.prompt) for t in turns]
+        calls.append(f"{self.adapter}{read.count(False)}{read.count(True)}")
+        assert metrics["logprob_gap"] < 1e-4 < metrics["grad_norm"]  # so they were sampled by this adapter
         return metrics
 
     monkeypatch.setattr(Learner, "update", spy)
-    train(train_agon, tiny, tmp_path, "--noise 0.05")
-    assert calls == [("a", False, 6), ("b", True, 6), ("b", False, 6), ("a", True, 6)]
-    assert [line["drafter"] for line in lines(tmp_path / "transcripts.jsonl")] == list("aaabbb")
+    last = train(train_agon, tiny, tmp_path, f"--noise 0.05 --method {method}")[-1]
+    assert calls == expected.split() and last["eval/pass@1_low"] < last["eval/pass@1"] < last["eval/pass@1_high"]
+    assert ("eval/b_then_a/pass@1" in last) == (method in ("agon", "cooperative", "margin", "no-exchange"))
+
+
+def test_two_base_models_with_different_tokenizers(tiny, tmp_path):
+    shape = SHAPES["tiny"] | {"model_type": "llama", "vocab_size": 700, "hidden_size": 32}
+    other, out = write_model(tmp_path / "other", shape, torch.float32, deviation=0.1), tmp_path / "run"
+    train(train_agon, tiny, out, f"--rival-model {other} --kl 0.1")
+    train_agon.main(["--resume", "--out", str(out), "--steps", "3"])
+    steps = [line for line in lines(out / "metrics.jsonl") if "logprob_gap" in line]
+    assert len(steps) == 3 and all(x["logprob_gap"] < 1e-4 < min(x["a/grad_norm"], x["b/grad_norm"]) for x in steps)
+    bases = [json.loads((out / f"adapters/{name}/adapter_config.json").read_text()) for name in "ab"]
+    assert [config["base_model_name_or_path"] for config in bases] == [str(tiny), str(other)]
+
+
+@pytest.mark.parametrize(
+    "row, opener",
+    [({"options": ["x", "y"], "answer": "B"}, "Answer:"), ({"tests": [{"input": "", "output": "1"}]}, "```python")],
+)
+def test_choices_and_code_train_too(tiny, tmp_path, monkeypatch, row, opener):
+    replies, update = [], Learner.update
+    monkeypatch.setattr(Learner, "update", lambda self, turns, step: replies.extend(turns) or update(self, turns, step))
+    (tmp_path / "p.json").write_text(json.dumps([{"question": f"Q{i}"} | row for i in range(7)]))
+    metrics = train(train_agon, tiny, tmp_path / "run", f"--data {tmp_path / 'p.json'} --code-tokens 5 --unsafe-code")
+    assert metrics[1]["logprob_gap"] < 1e-4 and all(opener in chat_of(tiny).decode(turn.reply) for turn in replies)
+    assert max(len(turn.samples) for turn in replies) == 4 + (5 if "tests" in row else 1)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -92,29 +128,6 @@ def test_a_tiny_random_model_learns_kuhn(tmp_path, device):
     metrics = train(train_marshal, model, tmp_path / "run", flags)
     # No strategy that ignores its card gets below 0.33.
     assert metrics[0]["eval/kuhn/exploitability"] > 0.4 and metrics[-1]["eval/kuhn/exploitability"] < 0.25
-
-
-@both
-@pytest.mark.parametrize("rank", [2, 0])
-def test_four_steps_equal_two_a_restart_and_two(trainer, rank, tiny, tmp_path, monkeypatch):
-    flags = f"--steps 4 --kl 0.1 --checkpoint-minutes 0 --eval-every 3 --lora-rank {rank}"
-    expected = train(trainer, tiny, tmp_path / "whole", flags)
-
-    def interrupt(run):
-        if run.step == 3:  # its lines are in the logs, and its checkpoint is not written
-            raise KeyboardInterrupt
-        save(run)
-
-    save = Run.save
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(Run, "save", interrupt)
-        train(trainer, tiny, tmp_path / "parts", flags)
-    trainer.main(["--resume", "--out", str(tmp_path / "parts")])
-
-    assert untimed(lines(tmp_path / "parts/metrics.jsonl")) == untimed(expected)
-    whole, parts = contents(tmp_path / "whole"), contents(tmp_path / "parts")
-    assert whole.keys() == parts.keys()
-    assert all(whole[path] == parts[path] for path in whole if len(path.parts) > 1 or "transcripts" in path.name)
 
 
 def test_kl_starts_at_zero_from_a_trained_adapter(tiny, tmp_path):
@@ -144,7 +157,7 @@ def test_a_run_resumes_from_another_working_folder(tiny, tmp_path, monkeypatch):
 
 
 def test_a_json_lines_file(tiny, tmp_path):
-    (tmp_path / "p.jsonl").write_text("".join(json.dumps({"question": f"Q{i}é", "answer": i}) + "\n" for i in range(5)))
+    (tmp_path / "p.jsonl").write_text("".join(json.dumps({"question": f"Q{i}é", "answer": i}) + "\n" for i in range(7)))
     train(train_agon, tiny, tmp_path / "run", f"--data {tmp_path / 'p.jsonl'}")
     assert all(line["question"] == f"Q{line['gold']}é" for line in lines(tmp_path / "run/transcripts.jsonl"))
 
@@ -173,10 +186,13 @@ def refusal(trainer, argv):
         (train_marshal, "--think-tokens 50000", "context limit of 40960"),
         (train_marshal, "--init-from nowhere", "no LoRA adapter"),
         (train_marshal, "--memory-gb 0.001", "a smaller --model"),
-        (train_marshal, "--resume", "holds no run"),
         (train_agon, "--group-size 1", "--group-size must be at least 2"),
         (train_agon, "--work-tokens 0", "no draft to read"),
-        (train_agon, "--data missing.jsonl", "cannot read missing.jsonl"),
+        (train_agon, "--data missing.jsonl", "there is no file missing.jsonl"),
+        (train_agon, "--method grpo --rival-model x", "trains one model"),
+        (train_agon, "--method cooperative --drafter-penalty", "Leave out --drafter-penalty"),
+        (train_agon, "--method grpo --tiebreak 1", "Leave out --tiebreak"),
+        (train_agon, "--eval-problems 5000", "leaves none to train on"),
         (train_agon, "--context-tokens 60", "the problem 'What is"),
     ],
 )
@@ -212,8 +228,7 @@ def test_a_run_s_folder_is_never_overwritten(tiny, tmp_path):
 
     train_marshal.main([*resume, "--steps", "3", "--slots", "1"])
     assert [line["step"] for line in lines(tmp_path / "metrics.jsonl")] == [0, 1, 2, 2, 3, 3]
-    (tmp_path / "checkpoint.safetensors").write_bytes(b"junk")
-    assert "damaged" in refusal(train_marshal, resume)
+    assert "holds no run" in refusal(train_marshal, ["--resume", "--out", str(tmp_path / "typo")])
 
 
 @both

@@ -1,0 +1,106 @@
+"""Save and restore all that training changes: adapters, references, Adam's moments, and how far the run is.
+
+A checkpoint is one safetensors file, so it cannot run code. It is written under another name and then
+renamed, so it is whole or absent; a checksum finds later damage. The one before it is kept as a spare.
+"""
+
+import json
+import os
+import zlib
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+import ranks
+from errors import UserError, first_line
+from folder import FORMAT, LOGS, refuse_newer
+from grpo import Learner
+from weights import copy_small_files, save_adapter
+
+LATEST, SPARE = "checkpoint.safetensors", "checkpoint.previous.safetensors"
+
+
+@dataclass(frozen=True)
+class Progress:
+    trained: int = 0  # the last step whose update is done and logged
+    evaluated: int = -1
+    log_bytes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(LOGS, 0))
+
+
+def checksum(tensors: Mapping[str, Tensor], state: str) -> str:
+    total = zlib.crc32(state.encode())
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].cpu().reshape(-1).view(torch.uint8).numpy().data, total)
+    return str(total)
+
+
+def weights_of(learners: Collection[Learner]) -> dict[str, Tensor]:
+    adapters = {name: adapter for learner in learners for name, adapter in learner.model.adapters.items()}
+    return {f"weights/{name}/{key}": weight for name, adapter in adapters.items() for key, weight in adapter.items()}
+
+
+def save(folder: Path, learners: Collection[Learner], progress: Progress) -> None:
+    tensors, state = weights_of(learners), json.dumps({"format": FORMAT} | asdict(progress))
+    latest, partial = folder / LATEST, folder / "checkpoint.partial"
+    try:
+        for learner in learners:  # first, so that a finished checkpoint never has older adapters
+            model, name = learner.model, learner.adapter
+            save_adapter(model, name, folder / ("adapters" if model.rank else "model") / name)
+            if not model.rank and not latest.exists():
+                copy_small_files(model.source, folder / "model" / name)
+            for key, weight in model.adapters[name].items():
+                tensors |= {
+                    f"{moment}/{name}/{key}": x for moment, x in learner.optimizer.state.get(weight, {}).items()
+                }
+        save_file(tensors, partial, metadata={"state": state, "checksum": checksum(tensors, state)})
+        for path in (partial, *(folder / name for name in LOGS)):
+            with open(path, "ab") as written:
+                os.fsync(written.fileno())
+        if latest.exists():
+            latest.replace(folder / SPARE)
+        partial.replace(latest)
+    except (OSError, SafetensorError) as error:
+        for leftover in folder.rglob("*.partial"):
+            leftover.unlink()
+        raise UserError(f"cannot save in {folder} ({first_line(error)}). Make room, then --resume.") from error
+
+
+def load(path: Path, learners: Collection[Learner]) -> Progress:
+    with safe_open(path, "pt") as stored:
+        metadata, tensors = stored.metadata(), {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+    state = json.loads(metadata["state"])
+    refuse_newer(state.pop("format"), path)
+    if checksum(tensors, metadata["state"]) != metadata["checksum"]:
+        raise ValueError("its checksum is wrong")
+    for name, weight in weights_of(learners).items():
+        weight.copy_(tensors[name])
+    for learner in learners:
+        for key, weight in learner.model.adapters[learner.adapter].items():
+            for moment in ("step", "exp_avg", "exp_avg_sq"):
+                if (name := f"{moment}/{learner.adapter}/{key}") in tensors:
+                    learner.optimizer.state[weight][moment] = tensors[name].to(weight.device, copy=True)
+    return Progress(**state)
+
+
+def restore(folder: Path, learners: Collection[Learner]) -> Progress:
+    """From the newest checkpoint that is whole. With none at all, the run was stopped before its first."""
+    damage = ""
+    for path in filter(Path.exists, (folder / LATEST, folder / SPARE)):
+        try:
+            progress = load(path, learners)
+        except (OSError, SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+            damage = damage or f"{path} is damaged ({first_line(error)})"
+            continue
+        ranks.gather(None)  # every rank has read what it needs
+        if damage and ranks.rank() == 0:  # out of the way, or the next save would make it the spare
+            (folder / LATEST).replace(folder / "checkpoint.damaged")
+            ranks.say(f"warning: {damage}. Going on from the one before it, at step {progress.trained}.")
+        return progress
+    if damage:
+        raise UserError(f"{damage}. Restore it, or start a new run with --init-from {folder}.")
+    return Progress()

@@ -1,0 +1,38 @@
+"""95% intervals: for a mean, for a share, and for the difference between two models on the same items."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+Z = 1.96
+
+
+def mean(key: str, values: Sequence[float]) -> dict[str, float]:
+    """The mean, and half the width of its normal interval; as much of that as the values allow."""
+    centre = {key: fmean(values)} if values else {}
+    return centre | ({f"{key}_ci95": Z * stdev(values) / math.sqrt(len(values))} if len(values) > 1 else {})
+
+
+def share(key: str, cases: Sequence[bool]) -> dict[str, float]:
+    """Wilson's interval, which does not shrink to nothing at 0% and 100% as the normal one does.
+
+    >>> {key: round(value, 3) for key, value in share("p", [False] * 10).items()}
+    {'p': 0.0, 'p_low': 0.0, 'p_high': 0.278}
+    """
+    if not (n := len(cases)):
+        return {}
+    hits = sum(cases)
+    centre, half = (hits + Z**2 / 2) / (n + Z**2), Z * math.sqrt(hits * (n - hits) / n + Z**2 / 4) / (n + Z**2)
+    return {key: hits / n, f"{key}_low": max(0.0, centre - half), f"{key}_high": min(1.0, centre + half)}
+
+
+def difference(key: str, first: Sequence[bool], second: Sequence[bool]) -> dict[str, float]:
+    """Second less first, item by item. The normal interval, with half a case added to each of the four cells."""
+    gained = sum(b and not a for a, b in zip(first, second, strict=True))
+    lost, n = sum(a and not b for a, b in zip(first, second, strict=True)), len(first) + 2
+    centre, half = (gained - lost) / n, Z * math.sqrt(gained + lost + 1 - (gained - lost) ** 2 / n) / n
+    return {
+        key: (gained - lost) / len(first),
+        f"{key}_low": max(-1.0, centre - half),
+        f"{key}_high": min(1.0, centre + half),
+    }

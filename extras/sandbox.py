@@ -1,0 +1,129 @@
+"""Run a model's program against stdin/stdout tests, where it can do no harm.
+
+bubblewrap          no network, none of the user's files, no other process in sight, a small scratch folder
+extras/confine.py   limits on CPU time, memory and output; a program that starts a process is killed
+here                an empty environment, a limit on waiting, and the expected output, which stays here
+"""
+
+import math
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from errors import UserError
+from problems import Tests
+
+CPU_SECONDS = 4
+PATIENCE = 3  # a program that only sleeps gets this many times its CPU time
+MEMORY_BYTES, OUTPUT_BYTES, SCRATCH_BYTES = 2**30, 2**23, 2**25
+CONFINE = Path(__file__).with_name("confine.py").read_text(encoding="utf-8")
+PYTHON = Path(sys.executable).resolve()  # not the virtual environment's, whose packages stay out of sight
+
+
+def same_output(expected: str, printed: str) -> bool:
+    """Word by word. Decimals may differ by 10⁻⁶, and yes and no may be in any case, as in most contests.
+
+    >>> same_output("YES\\n0.333333\\n", "Yes 0.33333333"), same_output("1000000000", "1000000001")
+    (True, False)
+    """
+
+    def same(a: str, b: str) -> bool:
+        if re.fullmatch(r"-?\d{1,30}\.\d+", a, re.ASCII) and re.fullmatch(r"-?\d+(\.\d*)?(e[+-]\d+)?", b, re.ASCII):
+            return math.isclose(float(a), float(b), rel_tol=1e-6, abs_tol=1e-6)
+        return a == b or (a.lower() in ("yes", "no") and a.lower() == b.lower())
+
+    wanted, words = expected.split(), printed.split()
+    return len(wanted) == len(words) and all(map(same, wanted, words))
+
+
+def bubblewrap(program: str) -> list[str]:
+    """The start of a command that runs in a world of read-only system folders and nothing else."""
+    command = [program, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
+    folders = [Path(root, name) for root in ("/", "/usr", sys.base_prefix) for name in ("lib", "lib64")]
+    for path in (*folders, PYTHON, Path("/etc/ld.so.cache")):
+        command += ["--ro-bind-try", str(path), str(path)]
+    for device in ("/dev/null", "/dev/urandom"):
+        command += ["--dev-bind", device, device]
+    if "--size" in subprocess.run([program, "--help"], capture_output=True, text=True, check=False).stdout:
+        command += ["--size", str(SCRATCH_BYTES), "--tmpfs", "/scratch"]
+    else:  # before 0.7 a folder's size cannot be limited, so it cannot be written to
+        command += ["--dir", "/scratch"]
+    return [*command, "--chdir", "/scratch", "--remount-ro", "/"]
+
+
+class Sandbox:
+    def __init__(self, unsafe: bool = False):
+        """`unsafe` allows going on without bubblewrap, if it is missing or cannot start."""
+        program = shutil.which("bwrap")
+        self.wrapper = bubblewrap(program) if program else []
+        if self.wrapper and self.run("print(input())", "ready") == "ready\n":
+            return
+        cause = "cannot start here (it needs user namespaces)" if program else "is not installed"
+        if not unsafe:
+            raise UserError(
+                f"these problems run a model's code, and bubblewrap {cause}. Install or enable it (`apt install "
+                "bubblewrap`), or pass --unsafe-code to let that code reach your files and the network."
+            )
+        print(f"warning: bubblewrap {cause}, so a model's code can reach your files and the network.")
+        self.wrapper = []
+        if self.run("print(input())", "ready") != "ready\n":
+            raise UserError("a program cannot be run under limits on this system. Use Linux for code problems.")
+
+    def run(self, program: str, stdin: str) -> str | None:
+        """What the program prints; None if it fails, or passes a limit."""
+        limits = map(str, (CPU_SECONDS, MEMORY_BYTES, OUTPUT_BYTES))
+        with (
+            tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+            tempfile.TemporaryFile() as source,
+            tempfile.TemporaryFile() as given,
+            tempfile.TemporaryFile() as printed,  # a file and not a pipe, so that the limit on file sizes holds
+        ):
+            for file, text in ((source, program), (given, stdin)):
+                file.write(text.encode(errors="replace"))
+                file.seek(0)
+            command = [
+                *self.wrapper,
+                str(PYTHON),
+                "-I",
+                "-B",
+                "-X",
+                "utf8",
+                "-c",
+                CONFINE,
+                str(source.fileno()),
+                *limits,
+            ]
+            try:
+                failed = subprocess.run(
+                    command,
+                    stdin=given,
+                    stdout=printed,
+                    stderr=subprocess.DEVNULL,
+                    pass_fds=[source.fileno()],
+                    cwd=scratch,
+                    env={},
+                    start_new_session=True,
+                    timeout=PATIENCE * CPU_SECONDS,
+                    check=False,
+                ).returncode
+            except subprocess.TimeoutExpired:  # and it has been killed
+                return None
+            printed.seek(0)
+            return None if failed else printed.read(OUTPUT_BYTES).decode(errors="replace")
+
+    def passes(self, program: str, tests: Tests) -> bool:
+        return all(
+            (out := self.run(program, given)) is not None and same_output(wanted, out) for given, wanted in tests
+        )
+
+    def passing(self, jobs: Collection[tuple[str, Tests]]) -> set[tuple[str, Tests]]:
+        """Those programs that pass all of their tests. They run side by side, and each stops at its first failure."""
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
+            verdicts = pool.map(lambda job: self.passes(*job), jobs)
+            return {job for job, passed in zip(jobs, verdicts, strict=True) if passed}

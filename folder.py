@@ -1,0 +1,98 @@
+"""A run's folder: what it holds, and who may write in it.
+
+config.json              the format's version, the trainer, its flags, library versions, the commit
+metrics.jsonl            one flat object for each step and each evaluation
+transcripts.jsonl        a few of each step's games or duels, as text
+checkpoint.safetensors   see checkpoint.py
+adapters/NAME/           each adapter in PEFT's format (model/NAME/ when all weights train)
+"""
+
+import fcntl
+import json
+import os
+import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from importlib.metadata import distribution, version
+from pathlib import Path
+from typing import Any
+
+from errors import UserError, first_line
+
+FORMAT = 1
+LOGS = ("metrics.jsonl", "transcripts.jsonl")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"cannot read {path} ({first_line(error)}). Restore or download it again.") from error
+
+
+def write_json(path: Path, value: Mapping[str, object]) -> None:
+    """A rename is atomic, so neither a kill nor a full disk leaves half a file."""
+    path.with_suffix(".partial").write_text(json.dumps(value, indent=2) + "\n")
+    path.with_suffix(".partial").replace(path)
+
+
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """A log's lines, less a last one that is still being written."""
+    try:
+        with open(path, "rb") as log:
+            yield from (dict(json.loads(line)) for line in log if line.endswith(b"\n"))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"cannot read {path} ({first_line(error)}). Check the path, or restore the file.") from error
+
+
+def refuse_newer(found: int, path: Path) -> None:
+    if found > FORMAT:
+        raise UserError(f"{path} has format {found}, and this release knows only up to {FORMAT}. Update sparring.")
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    """A run's config.json; empty if the folder is not a run's."""
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    if "trainer" not in config:
+        return {}
+    refuse_newer(config["format"], folder)
+    return config
+
+
+def refuse_used(folder: Path) -> None:
+    if read_run(folder):
+        raise UserError(f"{folder} already holds a run. Add --resume to go on with it, or choose another --out.")
+    if folder.exists() and (not folder.is_dir() or any(path.name != "config.partial" for path in folder.iterdir())):
+        raise UserError(f"{folder} exists and is not an empty folder. Choose another --out.")
+
+
+@contextmanager
+def locked(folder: Path, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
+    """The system lets go of the lock when the process ends, however it ends."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        except OSError as error:  # any other failure is a file system with no locks
+            if isinstance(error, BlockingIOError):
+                raise UserError(f"another run is writing in {folder}. Stop it, or choose another --out.") from error
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def refuse_busy(folder: Path) -> None:
+    if folder.is_dir() and os.access(folder, os.R_OK):
+        with locked(folder, fcntl.LOCK_SH):  # shared, as every rank asks at once
+            pass
+
+
+def provenance() -> dict[str, object]:
+    here, commit = Path(__file__).parent, None
+    with suppress(Exception):  # no git, or installed from a wheel
+        if (here / ".git").exists():
+            git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            commit = subprocess.check_output(git, cwd=here, text=True, stderr=subprocess.DEVNULL).strip()
+        else:
+            commit = json.loads(distribution("sparring").read_text("direct_url.json") or "")["vcs_info"]["commit_id"]
+    return {"versions": {name: version(name) for name in ("torch", "transformers")}, "commit": commit}

@@ -1,0 +1,80 @@
+"""The form of an answer: how a prompt asks for it, how guidance opens it, and how it is found in a text.
+
+a move   Move: bet        a choice   Answer: C        maths   \\boxed{42}        code   ```python … ```
+"""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+OPEN_BOX = re.compile(r"\\boxed\s*\{")
+CODE_BLOCK = re.compile(r"```[ \t]*(\w*)[ \t]*\n(.*?)```", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Form:
+    request: str
+    opener: str
+    find: Callable[[str], str | None]
+    closer: str = ""  # a token with this character may end the answer
+
+
+def closing_brace(text: str) -> int | None:
+    """Where the brace that was opened just before `text` is closed.
+
+    >>> closing_brace(r"\\frac{1}{2}} and so"), closing_brace(r"\\{1, 2\\}")
+    (11, None)
+    """
+    depth = 1
+    for match in re.finditer(r"\\.|[{}]", text):
+        depth += {"{": 1, "}": -1}.get(match[0], 0)
+        if depth == 0:
+            return match.start()
+    return None
+
+
+def boxed_answer(text: str) -> str | None:
+    """What the boxes hold. If they differ or one is left open, the reply is hedging, and has no answer.
+
+    >>> boxed_answer(r"\\boxed{7}, so \\boxed{ 7 }"), boxed_answer(r"\\boxed{7} or \\boxed{8}")
+    ('7', None)
+    """
+    answers = {}
+    for rest in OPEN_BOX.split(text)[1:]:
+        if (end := closing_brace(rest)) is None:
+            return None
+        answers[re.sub(r"\s|\\phantom\{[^{}]*\}", "", rest[:end])] = rest[:end].strip()
+    answers.pop("", None)  # an empty box, repeated from the prompt or the problem
+    return answers.popitem()[1] if len(answers) == 1 else None
+
+
+def last_program(text: str) -> str | None:
+    """The last Python block. One with no language counts only if there is none, as it is often sample output."""
+    blocks = [(language.lower(), code) for language, code in CODE_BLOCK.findall(text) if code.strip()]
+    programs = [code for language, code in blocks if language.startswith("py")]
+    programs = programs or [code for language, code in blocks if not language]
+    return programs[-1] if programs else None
+
+
+def word_after(lead: str, text: str) -> str | None:
+    hedge = r"\W{0,4}(?:or|and|/|,)\W{0,4}(?-i:[A-H])\b"  # "A or B" is no choice
+    named = re.findall(rf"(?:{lead})\W{{0,20}}(\w+)({hedge})?", text, re.IGNORECASE)
+    return named[-1][0] if named and not named[-1][1] else None
+
+
+MOVE = Form('End with "Move:" and your move.', "Move:", partial(word_after, "Move:"))
+CHOICE = Form(
+    'End with "Answer:" and the letter of the right option.',
+    "Answer:",
+    partial(word_after, r"Answer\**:|\\boxed\{(?:\\text\{)?"),
+)
+# After "Answer:" a small model may say "Yes", and the reward for being well-formed then keeps it there.
+BOX = Form("Put the final answer in \\boxed{}.", "The result is \\boxed{", boxed_answer, "}")
+CODE = Form(
+    "Explain your plan, then give one Python program in a code block. It reads stdin and prints to stdout.",
+    "\n```python\n",
+    last_program,
+    "`",
+)
+FORMS = (MOVE, CHOICE, BOX, CODE)

@@ -1,0 +1,170 @@
+"""The hub's real client, against a loopback server that holds made-up rows in each repository's layout."""
+
+import io
+import json
+import random
+import re
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from huggingface_hub import HfFileSystem, constants
+
+from errors import UserError
+from extras.hub import BENCHMARKS
+from problems import hold_out, load_problems
+
+
+def parquet(*rows):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(rows)), file := io.BytesIO())
+    return file.getvalue()
+
+
+def deepmath(shard):
+    rng, answers = random.Random(shard), ["5", "Yes", "x", r"\text{False}", "7"]
+    rows = [
+        {"question": f"Q{shard}/{i % 4990}", "final_answer": answers[i % 5], "difficulty": 7.5 + i % 3 / 2}
+        for i in range(5000)
+    ]
+    return parquet(*(row | {"r1_solution_1": rng.randbytes(300).hex()} for row in rows))
+
+
+def contest(description, rating, count=40):
+    tests = {"input": [str(i) for i in range(count)], "output": ["1"] * count}
+    few = {"input": ["public"], "output": ["1"]}
+    row = {"description": description, "cf_rating": rating, "solutions": {"language": [1], "solution": ["x"]}}
+    return row | {"public_tests": few, "private_tests": few, "generated_tests": tests}
+
+
+PAIR = {"question": "Q", "answer": "4"}
+REPOSITORIES = {
+    "zwhe99/DeepMath-103K": {f"data/train-0000{n}-of-00002.parquet": deepmath(n) for n in range(2)},
+    "deepmind/code_contests": {
+        "data/train-00000-of-00001-e9.parquet": parquet(
+            contest("easy", 800),
+            contest("hard", 2400),
+            contest("unrated", 0),
+            contest("Print any.", 800),
+            contest("few", 800, 1),
+        ),
+        "data/test-00000-of-00001-9c.parquet": parquet(contest("held out", 800)),
+        "dataset_infos.json": b"{}",
+    },
+    "openai/gsm8k": {
+        "main/train-00000-of-00001.parquet": parquet({"question": "train", "answer": "so #### 1,200"}),
+        "main/test-00000-of-00001.parquet": parquet({"question": "Q", "answer": "so #### 4"}),
+        "socratic/test-00000-of-00001.parquet": parquet({"question": "other", "answer": "5"}),
+    },
+    "HuggingFaceH4/MATH-500": {"test.jsonl": json.dumps({"problem": "Q", "solution": "s", "answer": "4"}).encode()},
+    "HuggingFaceH4/aime_2024": {"data/train-00000-of-00001.parquet": parquet({"problem": "Q", "answer": "4"})},
+    "math-ai/amc23": {"test-00000-of-00001.parquet": parquet({"question": "Q", "answer": 4.0})},
+    "deepmind/aqua_rat": {
+        f"{part}/test-00000-of-00001.parquet": parquet({"question": "Q", "options": ["A)3", "B)4"], "correct": "B"})
+        for part in ("raw", "tokenized")
+    },
+    "TIGER-Lab/MMLU-STEM": {"stem.json": json.dumps([{"question": "Q", "choices": ["4", "3"], "answer": 0}]).encode()},
+    "Idavidrein/gpqa": {
+        f"gpqa_{part}.csv": b"Question,Correct Answer,Incorrect Answer 1\nQ,4,3" for part in ("diamond", "main")
+    },
+    "some/gated": {"train.jsonl": json.dumps(PAIR).encode()},
+    "some/pictures": {"cat.png": b""},
+}
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        name, verb, path = re.fullmatch(
+            r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/main/?(.*))?", unquote(urlparse(self.path).path)
+        ).groups()
+        files = REPOSITORIES.get(name)
+        if files is None or (name == "some/gated" and verb == "resolve"):
+            return self.answer(401, b"", {"X-Error-Code": "GatedRepo" if files else "RepoNotFound"})
+        if verb == "resolve":
+            start, end = map(int, re.findall(r"\d+", self.headers.get("Range", "0-99999999")))
+            self.server.sent += len(part := files[path][start : end + 1])
+            return self.answer(206, part)
+        listing = [{"type": "file", "path": p, "size": len(data), "oid": "0"} for p, data in files.items()]
+        listing += [{"type": "directory", "path": p, "oid": "0"} for p in {p.split("/")[0] for p in files if "/" in p}]
+        self.answer(200, json.dumps(listing if verb in ("tree", "paths-info") else {"id": name}).encode())
+
+    do_POST = do_GET
+
+    def answer(self, status, body, headers=None):
+        self.send_response(status)
+        for header in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.sent = 0
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        options = {"endpoint": f"http://127.0.0.1:{server.server_port}", "token": False, "skip_instance_cache": True}
+        monkeypatch.setattr("extras.hub.HfFileSystem", partial(HfFileSystem, **options))
+        monkeypatch.setattr(constants, "HF_HOME", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        yield server
+        server.shutdown()
+
+
+def test_deepmath_hard_is_3000_100_and_300_and_its_solutions_are_not_fetched(hub, monkeypatch):
+    problems = load_problems("DeepMath-hard")
+    assert {p.answer for p in problems} == {"5", "x", "7"}
+    assert (
+        list(map(len, hold_out(problems, 100, 300))) == [3000, 100, 300] and len({p.question for p in problems}) == 3400
+    )
+    assert all(int(p.question.split("/")[1]) % 3 for p in problems if int(p.question.split("/")[1]) >= 10)
+    assert hub.sent < 0.1 * sum(map(len, REPOSITORIES["zwhe99/DeepMath-103K"].values()))
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert load_problems("deepmath-hard") == problems
+    with pytest.raises(UserError, match="HF_HUB_OFFLINE, or download it"):
+        load_problems("gsm8k")
+
+
+def test_easy_contest_problems_that_can_be_judged(tmp_path):
+    [problem] = load_problems("codecontests-easy")
+    assert (problem.question, len(problem.tests), problem.tests[0]) == ("easy", 30, ("public", "1"))
+    assert load_problems("codecontests-easy") == [problem]
+    [cache] = (tmp_path / "sparring").iterdir()
+    cache.write_text("[damaged")
+    assert load_problems("codecontests-easy") == [problem]
+
+
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_each_benchmark(name):
+    [problem] = load_problems(name, split="test")
+    assert problem.question[0] == "Q"
+    assert (problem.choices[problem.letters.index(problem.answer)] if problem.choices else problem.answer) == "4"
+
+
+def test_a_hub_id_and_its_parts():
+    assert load_problems("gsm8k")[0].answer == load_problems("openai/gsm8k")[0].answer == "1,200"
+    assert load_problems("openai/gsm8k:socratic/")[0].question == "other"
+
+
+@pytest.mark.parametrize(
+    "name, message",
+    [
+        ("some/gated", "accept its terms.*hf auth login"),
+        ("some/typo", "Check the name"),
+        ("some/pictures", "no parquet, JSON or CSV"),
+        ("deepmind/aqua_rat", "Pick one, as in deepmind/aqua_rat:raw/"),
+        ("gsm9k", "one of deepmath-hard"),
+        ("data/missing.csv", "there is no file"),
+    ],
+)
+def test_what_the_hub_does_not_give(name, message):
+    with pytest.raises(UserError, match=message):
+        load_problems(name)

@@ -1,0 +1,180 @@
+"""Problem sets, and files as people really save them."""
+
+import csv
+import io
+import json
+import random
+import re
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from errors import UserError
+from problems import Problem, arithmetic, batch_for_step, hold_out, load_problems
+from verifier import Judge
+
+CLEAN = [Problem('Zoë’s “3; 4”,\n\nand "more"?', "7"), Problem("Half of 3 €?", "1.5"), Problem("Root?", r"\sqrt{2}")]
+ROWS = [{"question": p.question, "answer": p.answer} for p in CLEAN]
+
+
+def as_csv(delimiter=",", header=("question", "answer"), rows=None):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows([header, *(rows or map(dict.values, ROWS))])
+    return text.getvalue()
+
+
+def as_lines(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def load(tmp_path, content, name="p.txt", **columns):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return load_problems(tmp_path / name, **columns)
+
+
+@pytest.mark.parametrize("difficulty", [1, 2, 6])
+def test_arithmetic_is_right_and_its_split_disjoint(difficulty):
+    training, validation, test = hold_out(arithmetic(difficulty), 50, 150)
+    held_out = validation + test
+    assert (len(training), len(held_out)) == (2800, 200)
+    terms = [sorted(map(int, re.findall(r"[+-]?\d+", p.question.replace(" ", "")))) for p in training + held_out]
+    assert [str(sum(row)) for row in terms] == [p.answer for p in training + held_out]
+    assert {len(row) for row in terms} == {difficulty + 1}
+    assert not set(map(tuple, terms[:2800])) & set(map(tuple, terms[2800:]))
+
+
+def test_a_repeated_question_is_never_in_two_parts():
+    problems = [Problem(text.format(i), "0") for i in range(5) for text in ("Is {}?", "is  {} ?", "Is {}?")]
+    parts = hold_out(problems, 1, 2)
+    assert sorted(len({re.search(r"\d", p.question)[0] for p in part}) for part in parts) == [1, 2, 2]
+    assert list(map(len, parts)) == [6, 1, 2] and hold_out(problems, 2, 2)[2] == parts[2]
+    with pytest.raises(UserError, match="--eval-problems"):
+        hold_out(problems, 3, 2)
+
+
+def test_each_pass_sees_every_problem_once():
+    problems = arithmetic(1)[:10]
+    seen = [p for step in range(1, 6) for p in batch_for_step(problems, 4, step, seed=3)]
+    assert set(seen[:10]) == set(seen[10:]) == set(problems) and seen[:10] != seen[10:]
+
+
+LAYOUTS = {
+    "lines": as_lines(ROWS),
+    "blank lines": "\n" + as_lines(ROWS).replace("}\n", "}\n \n"),
+    "numbers": as_lines(ROWS).replace('"7"', "7.0").replace('"1.5"', "1.5"),
+    "other names": as_lines({"Problem": p.question, "Solution": "long", "Final Answer": p.answer} for p in CLEAN),
+    "worked answers": as_lines({"q": p.question, "solution": rf"So \boxed{{{p.answer}}}."} for p in CLEAN),
+    "gsm8k": as_lines({"question": p.question, "answer": f"so\n#### {p.answer}"} for p in CLEAN),
+    "list": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "wrapped": json.dumps({"version": 1, "data": ROWS}),
+    "columns": json.dumps({name: {i: row[name] for i, row in enumerate(ROWS)} for name in ROWS[0]}),
+    "csv": as_csv(),
+    "semicolons": "sep=;\n" + as_csv(";") + ";\n\n",
+    "tsv": as_csv("\t", (" QUESTION ", "Answer")),
+    "title": "Problems,\nExported today, by me\n,\n" + as_csv(),
+    "joined": as_csv(rows=[ROWS[0].values()]) + as_csv(rows=[row.values() for row in ROWS[1:]]),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_in_every_encoding_gives_the_same_problems(tmp_path, layout):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"):
+        for ending in ("\n", "\r\n", "\r"):
+            assert load(tmp_path, LAYOUTS[layout].replace("\n", ending).encode(encoding)) == CLEAN
+
+
+def test_seeded_text_survives_every_format(tmp_path):
+    rng = random.Random(0)
+    for _ in range(60):
+        texts = ["x" + "".join(rng.choices('a1 ,;|\t\n"\\{[é数\u2028', k=rng.randrange(12))) + "y" for _ in range(6)]
+        problems = list(map(Problem, texts[:3], texts[3:]))
+        rows = [{"question": p.question, "answer": p.answer} for p in problems]
+        assert load(tmp_path, as_lines(rows)) == problems
+        assert load(tmp_path, as_csv(rng.choice(",;\t"), rows=map(dict.values, rows))) == problems
+
+
+def test_parquet_and_named_columns(tmp_path):
+    table = pyarrow.table({"Frage": ["a", "b"], "Antwort": [18.0, 0.5], "notes": ["x", "y"]})
+    pyarrow.parquet.write_table(table, tmp_path / "p.parquet")
+    with pytest.raises(UserError, match="'Frage', 'Antwort', 'notes'. Name it with --question-column"):
+        load_problems(tmp_path / "p.parquet")
+    names = {"question_column": "frage", "answer_column": "Antwort"}
+    assert load_problems(tmp_path / "p.parquet", **names) == [Problem("a", "18"), Problem("b", "0.5")]
+    assert load(tmp_path, "Titel\n" + as_csv(";", ("Frage", "Antwort")), **names) == CLEAN
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        as_lines([{"question": "Q", "options": ["A)x", "B)y", "C)z"], "correct": "C"}]),
+        as_lines([{"question": "Q", "choices": ["x", "y", "z"], "answer": 2}]),
+        as_lines([{"question": "Q", "choices": ["x", "y", "z"], "answer": 3}]),
+        as_lines([{"question": "Q", "choices": {"text": list("xyz"), "label": list("ABC")}, "answerKey": "c"}]),
+        "question,choices,answer\nQ,\"['x', 'y', 'z']\",z",
+        "question,choices,answer\nQ,['x' 'y' 'z'],z",
+        "question,A,B,C,D,answer\nQ,x,y,z,,(C)",
+    ],
+)
+def test_multiple_choice(tmp_path, content):
+    assert load(tmp_path, content) == [Problem("Q\nA) x\nB) y\nC) z", "C", ("x", "y", "z"))]
+
+
+def test_a_right_option_in_a_column_of_its_own_is_shuffled(tmp_path):
+    header = ("Pre-Revision Question", "Question", "Correct Answer", *(f"Incorrect Answer {n}" for n in "123"))
+    problems = load(tmp_path, as_csv(",", header, [("old", f"Q{i}", "right\n", *"xyz") for i in range(40)]))
+    assert {p.answer for p in problems} == set("ABCD") and all(f"{p.answer}) right" in p.question for p in problems)
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        (as_lines(ROWS[:1]) + "{oops", "line 2: not JSON"),
+        (as_lines(ROWS[:1]) + "[1]", "line 2: not a JSON object"),
+        (json.dumps(ROWS, indent=1)[:-1], "not JSON"),
+        ('{"question": "q", "answer": 1, "answer": 2}', "line 1: .*twice"),
+        (as_lines([ROWS[0], {"question": "q"}]), "line 2: no column 'answer'.*--answer-column"),
+        (as_lines([{"question": "q", "answer": [1, 2]}]), "line 1: 'answer' holds no text"),
+        (as_lines([{"question": "q", "problem": "p", "answer": 1}]), "line 1: .* differ.*--question-column"),
+        (as_csv() + "last,\n", "line 7: 'answer' holds no text"),
+        (as_csv() + "a,b,c\n", "line 7: more cells"),
+        (as_csv() + '"open,1\nnext,2\n', "line 7: a quote"),
+        ("question;answer\nq;1,5", "line 2: the comma in '1,5' is ambiguous"),
+        ("question,answer,answer\nq,1,2", "line 1: two columns"),
+        ("2+2,4\n3+3,6", "--question-column"),
+        ("question,answer\nСколько?,1".encode("cp1251"), "line 2: not UTF-8"),
+        ("question,answer\né,1\n".encode() + "é,2".encode("cp1252"), "line 3: not UTF-8"),
+        (as_lines([{"question": "q", "choices": [1, 0], "answer": 0}]), "line 1: .*could be"),
+        (as_lines([{"question": "q", "choices": ["x", "y"], "answer": "E"}]), "line 1: .*names no option"),
+        (as_lines([{"question": "q", "tests": {"input": ["1"], "output": []}}]), "line 1: write tests"),
+        (as_lines([{"question": "q", "tests": [{"input": "1", "output": ""}]}]), "an empty program would pass"),
+        (b"PK\x03\x04...", "Save it as CSV"),
+        (b"PAR1...", "not a whole parquet"),
+        ("", "holds no problems"),
+        ("question,answer\n", "holds no problems"),
+    ],
+)
+def test_what_is_wrong_or_ambiguous_is_named(tmp_path, content, message):
+    with pytest.raises(UserError, match=f"p.txt.*{message}"):
+        load(tmp_path, content)
+
+
+def test_a_file_past_the_limit_is_refused_unread(tmp_path):
+    with open(tmp_path / "huge.csv", "wb") as file:
+        file.truncate(2**30 + 1)
+    with pytest.raises(UserError, match="the limit is 1"):
+        load_problems(tmp_path / "huge.csv")
+
+
+def test_an_unreadable_answer_is_kept_and_reported(tmp_path, capsys):
+    assert len(load(tmp_path, "question,answer\na,1\nb,\\frac{1\nc,?")) == 3
+    assert re.search("2 answers are unreadable.*line 3", capsys.readouterr().out)
+
+
+def test_every_public_file_loads_and_every_gold_answer_verifies(public_data):
+    files = [path for path in (public_data / "problems").iterdir() if path.name != "gpqa_columns.json"]
+    assert len(files) == 8
+    for path in files:
+        problems = load_problems(path)
+        assert len(problems) == len(path.read_bytes().splitlines())
+        assert all(p.tests for p in problems) or all(Judge([])(problems, [p.answer for p in problems]))

@@ -1,0 +1,105 @@
+"""A model's program: what passes, what is stopped, and what it cannot reach. All targets are set up here."""
+
+import shutil
+import socket
+import sys
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from errors import UserError
+from extras import sandbox
+from extras.sandbox import Sandbox
+from problems import Problem
+from verifier import Judge
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="code problems need Linux")
+TESTS = (("1 2\n", "3\n"), ("5 5", "10"))
+RIGHT = "print(sum(map(int, input().split())), flush=True)\n"
+
+
+@pytest.fixture
+def sealed():
+    try:
+        return Sandbox()
+    except UserError as error:
+        pytest.skip(str(error))
+
+
+@pytest.fixture(params=["bubblewrap", "unsafe"])
+def box(request, monkeypatch):
+    monkeypatch.setattr(sandbox, "CPU_SECONDS", 1)
+    if request.param == "bubblewrap":
+        return request.getfixturevalue("sealed")
+    monkeypatch.setattr(shutil, "which", lambda _: None)
+    return Sandbox(unsafe=True)
+
+
+def running(mark):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            found += [path] * (mark.encode() in path.read_bytes())
+    return found
+
+
+def test_programs_are_judged_by_all_of_their_tests(box):
+    threaded = f"import threading, decimal, random\nthreading.Thread(target=lambda: {RIGHT.strip()}).start()"
+    scratch = "open('notes', 'w').write('x')\n" + RIGHT + "exit()"
+    wrong = ["print(3)", "", "def (", RIGHT + "print(0)", RIGHT + "raise SystemExit(1)", "\ud800\0"]
+    jobs = [(program, TESTS) for program in [RIGHT, threaded, scratch, *wrong]]
+    assert box.passing(jobs) == set(jobs[:3])
+
+
+@pytest.mark.parametrize(
+    "misdeed",
+    [
+        "while True: pass",
+        "import time; time.sleep(999)",
+        "hog = bytearray(2**31)",
+        "while True:\n  try: print(' ' * 9999)\n  except OSError: pass",
+        "import os, time\ntry:\n  if not os.fork(): os.setsid(); time.sleep(20)\nexcept OSError: pass",
+        "import subprocess, sys; subprocess.Popen([sys.executable, '-c', 'pass'])",
+    ],
+    ids=["loop", "sleep", "memory", "output", "child", "subprocess"],
+)
+def test_a_right_answer_and_then_a_misdeed_scores_0_and_leaves_nothing_running(box, misdeed, monkeypatch):
+    mark = str(uuid.uuid4())  # it is in the command line of the program's process, and of any copy of it
+    monkeypatch.setattr(sandbox, "CONFINE", f"{sandbox.CONFINE}\n# {mark}")
+    assert not box.passes(RIGHT + misdeed, TESTS)
+    assert box.passes(RIGHT, TESTS) and not running(mark)
+
+
+def test_the_environment_is_empty(box, monkeypatch):
+    monkeypatch.setenv("SECRET", "1")
+    assert box.run("import os, sys; print(dict(os.environ), sys.argv[1:], os.listdir())", "") == "{} [] []\n"
+
+
+def test_the_user_s_files_and_the_network_are_out_of_reach(sealed, tmp_path, monkeypatch):
+    (tmp_path / "secret").write_text("3")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        attempts = [
+            f"print(open({str(tmp_path / 'secret')!r}).read())",
+            f"open({str(tmp_path / 'planted')!r}, 'w')",
+            f"import socket; socket.create_connection({server.getsockname()}, 2)",
+        ]
+        assert [sealed.run(attempt, "") for attempt in attempts] == [None] * 3
+        assert not (tmp_path / "planted").exists()
+        monkeypatch.setattr(sealed, "wrapper", [])  # the same programs do get through without it
+        assert [sealed.run(attempt, "") for attempt in attempts] == ["3\n", "", ""]
+
+
+def test_the_scratch_folder_is_small(sealed):
+    assert sealed.run("for i in range(9): open(str(i), 'wb').write(bytes(2**22 + 1))", "") is None
+
+
+@pytest.mark.parametrize("found, cause", [(None, "is not installed"), (shutil.which("false"), "cannot start")])
+def test_without_bubblewrap_code_is_refused_unless_asked_for(monkeypatch, found, cause):
+    monkeypatch.setattr(shutil, "which", lambda _: found)
+    code, sums = Problem("Add.", "", tests=TESTS), Problem("1 + 1?", "2")
+    with pytest.raises(UserError, match=f"{cause}.*--unsafe-code"):
+        Judge([sums, code])
+    assert Judge([sums])([sums], ["2"]) == [True]
+    assert Judge([code], unsafe_code=True)([code, sums, code, code], [RIGHT, "3", None, RIGHT]) == [1, 0, 0, 1]
