@@ -183,7 +183,8 @@ class Policy:
         keys = [(self.prompt(ask), ask.labels) for ask in asks]
         distinct, table = sorted(set(keys)), {}
         contexts = [prompt + opener for prompt, _ in distinct]
-        for batch in batches(map(len, contexts), self.sampler.batch_tokens):
+        # With no backward pass there is room for more prompts, which then share one copy of the rules.
+        for batch in batches(map(len, contexts), 4 * self.sampler.batch_tokens):
             tree = pack(contexts[batch], model.device)
             logits = model.logits(model.hidden(tree)[tree.rows[:, -1]])  # [prompts, vocab]
             for (prompt, moves), row in zip(distinct[batch], logits, strict=True):

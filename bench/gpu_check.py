@@ -23,7 +23,8 @@ def agon_step(shape: str, extra: Sequence[str] = ()) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model, out = write_model(Path(scratch, "model"), SHAPES[shape], torch.bfloat16), Path(scratch, "run")
         # Random weights are never right, so all groups are flat. A KL term sends every turn through the update.
-        flags = f"--steps 1 --kl 0.01 --data arithmetic --eval-problems 1 --validation-problems 1 --memory-gb {CAP_GIB}".split()
+        flags = f"--steps 1 --kl 0.01 --memory-gb {CAP_GIB}".split()
+        flags += ["--data", "arithmetic", "--eval-problems", "1", "--validation-problems", "1"]
         train_agon.main(["--model", str(model), "--out", str(out), *flags, *extra])
         step = json.loads((out / "metrics.jsonl").read_text().splitlines()[1])
     peak = torch.cuda.max_memory_reserved() / memory.GIB

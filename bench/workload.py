@@ -50,7 +50,7 @@ def model_folder(args: argparse.Namespace) -> Iterator[Path]:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
     print(f"{args.model} with random weights, {dtype}, {name}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = write_model(Path(scratch), config, dtype)
+        folder = write_model(Path(scratch), config, torch.bfloat16)  # as real checkpoints are stored
         model = load_model(folder, torch.device("cpu"), dtype, RANK, ALPHA)
         model.add_adapter("policy", noise=0.01)
         save_adapter(model, "policy", folder / "adapter")

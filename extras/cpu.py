@@ -1,13 +1,15 @@
-"""Faster fp32 decoding on x86: frozen weights are laid out once in the order that oneDNN reads them.
+"""Faster fp32 products on x86: frozen weights are packed once, in 16 bits, in the order that FBGEMM reads them.
 
-PyTorch's default library lays a weight out anew for every product, which is much of the cost when a
-decode step has few rows. The price is a second copy of the weights.
+A decode step is bound by reading the weights, and this halves them. The arithmetic stays fp32, and so
+do the results: checkpoints are stored in bf16, whose values fp16 also holds. Weights that it would
+round are left alone. The price is two half-size copies, one for each direction of the product.
 """
 
-from functools import partial
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from model import Linear, Model
@@ -15,21 +17,38 @@ from model import Linear, Model
 
 def worth_packing(model: Model, device: torch.device) -> bool:
     """Tiny models gain nothing, and large ones need the memory."""
-    x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     frozen_fp32 = model.rank > 0 and model.dtype == torch.float32
     return device.type == "cpu" and x86 and frozen_fp32 and 2e7 < sum(p.numel() for p in model.parameters()) < 1e9
 
 
-def product(packed: Tensor, x: Tensor, weight: Tensor) -> Tensor:
-    if not torch.is_inference_mode_enabled():  # only sampling gains, and this product has no backward pass
-        return F.linear(x, weight)
-    return torch.ops.mkldnn._linear_pointwise(x, packed, None, "none", [], "")
+class Packed:
+    def __init__(self, weight: Tensor):
+        self.weight, self.forward = weight, torch.ops.quantized.linear_prepack_fp16(weight, None)
+
+    @cached_property
+    def backward(self) -> Any:
+        return torch.ops.quantized.linear_prepack_fp16(self.weight.T.contiguous(), None)
+
+    def __call__(self, x: Tensor, _weight: Tensor) -> Tensor:
+        return Product.apply(x, self) if x.requires_grad else torch.ops.quantized.linear_dynamic_fp16(x, self.forward)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, packed: Packed) -> Tensor:
+        context.packed = packed
+        return torch.ops.quantized.linear_dynamic_fp16(x, packed.forward)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return torch.ops.quantized.linear_dynamic_fp16(gradient, context.packed.backward), None
 
 
 def pack_weights(model: Model) -> None:
     """Call it after loading: later changes to the frozen weights are not seen."""
-    pack = torch.ops.mkldnn._reorder_linear_weight  # (weight, the number of rows to expect)
-    model.product = partial(product, pack(model.head, 32))
-    for linear in model.modules():
-        if isinstance(linear, Linear):
-            linear.product = partial(product, pack(linear.weight, 32))
+    owners: list[tuple[Model | Linear, Tensor]] = [(m, m.weight) for m in model.modules() if isinstance(m, Linear)]
+    with suppress(AttributeError, RuntimeError):  # a build of PyTorch without FBGEMM keeps the plain product
+        for owner, weight in [*owners, (model, model.head)]:
+            if (weight.half().float() - weight).abs().max() < 1e-7:  # fp16's smallest step is 6e-8
+                owner.product = Packed(weight)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from bench.random_models import SHAPES, write_model
-from extras.cpu import pack_weights
+from extras.cpu import Packed, pack_weights
 from flags import Flags
 from grpo import clipped_gain, k3, learning_rate, score, weigh
 from prefixes import PrefixTree
@@ -229,10 +229,13 @@ def test_an_advantage_makes_its_move_likelier(tiny):
     assert policy.move_logprobs([ask])[0][1] > before[1]
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_packed_cpu_weights_give_the_plain_gradient(tiny):
-    plain, packed = policy_for(tiny, work=3), policy_for(tiny, work=3)
+@pytest.mark.skipif("fbgemm" not in torch.backends.quantized.supported_engines, reason="needs FBGEMM")
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])
+def test_packed_cpu_weights_give_the_plain_gradient_and_none_is_rounded(tmp_path, stored):
+    folder = write_model(tmp_path, SHAPES["tiny"], stored, deviation=0.1)
+    plain, packed = policy_for(folder, work=3), policy_for(folder, work=3)
     pack_weights(packed.sampler.model)
+    assert isinstance(packed.sampler.model.product, Packed) == (stored == torch.bfloat16)
     turns, learner = varied_turns(packed), learner_for(packed, kl=0.2)
     assert [turn.reply for turn in turns] == [turn.reply for turn in varied_turns(plain)]
     learner.backward(turns)
