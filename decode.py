@@ -8,7 +8,7 @@ numbers are drawn beforehand, so CUDA can replay it as a graph and the CPU can s
 Which sequence gets which slot is decided in sampler.py.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +17,8 @@ from torch import Tensor
 
 from model import Model
 from prefixes import pack
+
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # q [rows, heads, dim], and the rows' whole keys and values
 
 
 @dataclass(frozen=True)
@@ -74,12 +76,18 @@ class Slots:
             self.stops = torch.zeros(count, model.vocab, dtype=torch.bool)
             self.banned = torch.zeros(count, model.vocab, dtype=torch.bool)
             self.range = torch.arange(max(count, context))
+        self.attention: Callable[[Tensor, int], Attention] = self.masked_attention  # CUDA has extras/flash.py
 
     def mask(self, positions: Tensor, span: int) -> Tensor:
         """[rows, new] query positions -> [rows, 1, new × group, span], to be added to attention's scores."""
         group = self.model.config.heads // self.model.config.kv_heads
         future = self.range[:span] > positions[:, None, :, None, None].expand(-1, -1, -1, group, -1)
         return torch.zeros_like(future, dtype=self.model.dtype).masked_fill_(future, -torch.inf).flatten(2, 3)
+
+    def masked_attention(self, length: Tensor, span: int) -> Attention:
+        """For one new token in each row, which may look at the row's first `length` places."""
+        mask = self.mask(length - 1, span)
+        return lambda q, keys, values: attend_to_cache(q[:, None], keys[:, :, :span], values[:, :, :span], mask)[:, 0]
 
     def prefill(self, slots: Sequence[int], sequences: Sequence[Sequence[int]], cached: Sequence[int]) -> None:
         """Bring each slot's cache from the first `cached[i]` ids of its sequence to all of them."""
@@ -103,13 +111,13 @@ class Slots:
         """
         length, limit, ids = self.length[:rows], self.limit[:rows], self.ids[:rows]
         last = length - 1  # [rows, 1]
-        index, positions, mask = self.range[:rows], last[:, 0], self.mask(last, span)
+        index, positions, attention = self.range[:rows], last[:, 0], self.attention(length, span)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             keys, values = self.cache[layer]
             keys[index, :, positions] = k
             values[index, :, positions] = v
-            return attend_to_cache(q[:, None], keys[:rows, :, :span], values[:rows, :, :span], mask)[:, 0]
+            return attention(q, keys[:rows], values[:rows])
 
         hidden = self.model(ids.gather(1, last)[:, 0], positions, attend)
         logits = self.model.logits(hidden).masked_fill_(self.banned[:rows], -torch.inf)

@@ -11,7 +11,7 @@ import fcntl
 import json
 import os
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.metadata import distribution, version
 from pathlib import Path
@@ -34,6 +34,13 @@ def write_json(path: Path, value: Mapping[str, object]) -> None:
     """A rename is atomic, so neither a kill nor a full disk leaves half a file."""
     path.with_suffix(".partial").write_text(json.dumps(value, indent=2) + "\n")
     path.with_suffix(".partial").replace(path)
+
+
+def append_lines(path: Path, lines: Iterable[Mapping[str, object]]) -> int:
+    """Returns the log's new size in bytes."""
+    with open(path, "a", encoding="utf-8", errors="replace") as log:
+        log.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
+        return log.tell()
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
@@ -59,8 +66,8 @@ def read_run(folder: Path) -> dict[str, Any]:
     return config
 
 
-def refuse_used(folder: Path) -> None:
-    if read_run(folder):
+def refuse_used(folder: Path, resumable: bool = True) -> None:
+    if resumable and read_run(folder):
         raise UserError(f"{folder} already holds a run. Add --resume to go on with it, or choose another --out.")
     if folder.exists() and (not folder.is_dir() or any(path.name != "config.partial" for path in folder.iterdir())):
         raise UserError(f"{folder} exists and is not an empty folder. Choose another --out.")

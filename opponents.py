@@ -42,9 +42,8 @@ SOLVED: dict[tuple[int, int], float] = {}
 def minimax(game: TicTacToe) -> float:
     """What the seat to move gets if both play perfectly."""
     if game.cells not in SOLVED:
-        SOLVED[game.cells] = max(
-            (-minimax(game.after(move)) for move in game.moves()), default=game.scores()[game.seat]
-        )
+        values = [-minimax(game.after(move)) for move in game.moves()]
+        SOLVED[game.cells] = max(values, default=game.scores()[game.seat])
     return SOLVED[game.cells]
 
 

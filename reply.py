@@ -181,15 +181,16 @@ class Policy:
         model, opener = self.sampler.model, self.chat.encode(MOVE.opener)
         model.use(self.adapter)
         keys = [(self.prompt(ask), ask.labels) for ask in asks]
-        distinct, table = sorted(set(keys)), {}
+        distinct, labels, table = sorted(set(keys)), sorted({move for ask in asks for move in ask.labels}), {}
         contexts = [prompt + opener for prompt, _ in distinct]
         # With no backward pass there is room for more prompts, which then share one copy of the rules.
         for batch in batches(map(len, contexts), 4 * self.sampler.batch_tokens):
             tree = pack(contexts[batch], model.device)
             logits = model.logits(model.hidden(tree)[tree.rows[:, -1]])  # [prompts, vocab]
-            for (prompt, moves), row in zip(distinct[batch], logits, strict=True):
-                legal = row[[self.chat.label(move) for move in moves]]
-                table[prompt, moves] = (legal / max(self.sampling.temperature, 1e-6)).log_softmax(0).tolist()
+            # One read for the batch: on a GPU, a read for each prompt would take longer than the model.
+            rows = logits[:, [self.chat.label(move) for move in labels]].cpu() / max(self.sampling.temperature, 1e-6)
+            for (prompt, moves), row in zip(distinct[batch], rows, strict=True):
+                table[prompt, moves] = row[list(map(labels.index, moves))].log_softmax(0).tolist()
         return [table[key] for key in keys]
 
     def draw_move(self, ask: Ask, logprobs: list[float]) -> Turn:

@@ -109,7 +109,7 @@ def solve(policy: Policy, judge: Judge, jobs: Sequence[tuple[Problem, int, str |
 
 
 def duel(
-    seeded: Sequence[tuple[Problem, int]], drafter: Policy, challenger: Policy, judge: Judge, size: int, reads: bool
+    drafter: Policy, challenger: Policy, judge: Judge, size: int, reads: bool, seeded: Sequence[tuple[Problem, int]]
 ) -> list[list[Duel]]:
     """For each problem and its seed, `size` drafts and one challenge to each. With size 1 this is the cascade."""
     jobs = [(problem, 2 * (seed * size + index)) for problem, seed in seeded for index in range(size)]

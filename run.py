@@ -4,7 +4,6 @@ Resuming cuts the logs back to the checkpoint, and every step draws its random n
 (seed, step) alone, so a resumed run is the same run.
 """
 
-import json
 import math
 import random
 import re
@@ -25,7 +24,7 @@ import checkpoint
 import ranks
 from errors import UserError
 from flags import Flags
-from folder import FORMAT, LOGS, locked, provenance, read_lines, refuse_used, write_json
+from folder import FORMAT, LOGS, append_lines, locked, provenance, read_lines, refuse_used, write_json
 from grpo import Learner
 from reply import Policy
 
@@ -59,10 +58,10 @@ class Run:
                     self.folder.mkdir(parents=True, exist_ok=True)
                     stack.enter_context(locked(self.folder))
                 self.prepare(trainer)
-            for number in (
-                (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-            ):
-                stack.callback(signal.signal, number, signal.signal(number, self.on_signal))
+            if threading.current_thread() is threading.main_thread():  # only it may handle signals
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    before = signal.signal(number, self.on_signal)
+                    stack.callback(signal.signal, number, before)
             try:
                 yield
             except BaseException:
@@ -118,10 +117,8 @@ class Run:
                 self.step, self.lap = step, time.monotonic()
                 yield step
                 bar.update(step - bar.n)
-                if (
-                    step in (0, self.flags.steps)
-                    or time.monotonic() - self.saved_at >= 60 * self.flags.checkpoint_minutes
-                ):
+                minutes = (time.monotonic() - self.saved_at) / 60
+                if step in (0, self.flags.steps) or minutes >= self.flags.checkpoint_minutes:
                     self.save()
                 if self.stop_signal:
                     sys.exit(128 + self.stop_signal)
@@ -162,19 +159,22 @@ class Run:
         """Append to the logs, and only then count the work as done. Returns the seconds that it took."""
         before, self.lap = self.lap, time.monotonic()
         line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
-        lines, sizes = ([line | {"seconds": round(self.lap - before, 3)}], transcripts), {}
-        for name, new in zip(LOGS, lines, strict=True) if ranks.rank() == 0 else ():
-            with self.writing(), open(self.folder / name, "a", encoding="utf-8", errors="replace") as log:
-                log.writelines(json.dumps({"step": self.step, **x}, ensure_ascii=False) + "\n" for x in new)
-                sizes[name] = log.tell()
-        self.done = replace(done, log_bytes=sizes)
+        line["seconds"] = round(self.lap - before, 3)
+        if ranks.rank() == 0:
+            with self.writing():
+                sizes = {
+                    name: append_lines(self.folder / name, [{"step": self.step, **x} for x in lines])
+                    for name, lines in zip(LOGS, ([line], transcripts), strict=True)
+                }
+            done = replace(done, log_bytes=sizes)
+        self.done = done
         return self.lap - before
 
     def warn_if(self, sick: bool, message: str) -> None:
         """One bad step means little, so a warning waits for several in a row; then it comes every 50."""
         self.streaks[message] = self.streaks[message] + 1 if sick else 0
         if sick and self.streaks[message] % 50 == min(PATIENCE, self.flags.steps):
-            ranks.say(f"warning: for {self.streaks[message]} steps, {message}")
+            ranks.say(f"warning: since step {self.step - self.streaks[message] + 1}, {message}")
 
     def summarise(self, shown: str) -> None:
         """The first evaluation beside the last, for the metrics that match the pattern `shown`."""

@@ -109,7 +109,10 @@ class Sampler(Scribe):
         self.burst = 1  # steps for each host read. On a CPU a read is free and an idle row is not.
         self.cached: list[Sequence[int]] = []  # the ids whose keys and values each slot holds
         if model.device.type == "cuda":
-            self.burst = 8
+            from extras.flash import use_flash
+
+            self.burst = 16  # which also lets several new prompts share a prefill, as dear as six steps
+            use_flash(self.slots)
             if graphs:
                 from extras.graphs import GraphedStep, cuda_capture
 
@@ -174,8 +177,9 @@ class Sampler(Scribe):
 
     def decode(self, rows: list[Row], sampling: Sampling) -> tuple[list[int], int]:
         """A burst of steps, then one read: which slots have finished, and how many tokens were added."""
-        span = min(max(row.length for row in rows) + self.burst - 1, self.slots.context)
-        for _ in range(self.burst):
+        steps = min(self.burst, max(len(row.request.ids) + row.request.budget - row.length for row in rows))
+        span = min(max(row.length for row in rows) + steps - 1, self.slots.context)
+        for _ in range(steps):
             self.step(len(rows), span, sampling)
         lengths, limits = torch.cat([self.slots.length, self.slots.limit], dim=1)[: len(rows)].T.tolist()
         written = sum(lengths) - sum(row.length for row in rows)

@@ -34,8 +34,6 @@ class Start:
             self.config = families.read_config(self.folder, flags)
         self.chat = Chat(self.folder)
         self.thinks = flags.think_tokens > 0 and self.chat.can_think
-        if flags.think_tokens and not self.thinks:
-            ranks.say(f"{flags.model} has no thinking mode, so --think-tokens is not used.")
         self.budgets = (flags.think_tokens * self.thinks, flags.work_tokens, flags.answer_tokens)
         self.reply_tokens = sum(self.budgets) + forced_tokens(self.chat)
 
@@ -60,9 +58,12 @@ class Start:
 
     def load(self, slots: int, context: int, tokens: int) -> Scribe:
         flags, folder = self.flags, locate(self.flags.model)
+        if flags.think_tokens and not self.thinks:
+            ranks.say(f"{flags.model} has no thinking mode, so --think-tokens is not used.")
         if not self.native:
             from extras import families
 
+            ranks.say(f"{flags.model} runs through transformers' own classes, which is slower than Qwen3 or Llama.")
             other = families.load_model(folder, self.device, self.dtype, flags.lora_rank, flags.lora_alpha)
             other.source, other.vocab = flags.model, min(other.vocab, self.chat.vocab)
             return families.PlainSampler(other, slots, context, tokens)

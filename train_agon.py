@@ -31,7 +31,7 @@ from verifier import Judge
 class AgonFlags(Flags):
     """Train two rivals that draft and challenge on the same problems."""
 
-    method: str = flag("agon", "Agon, or one of the paper's baselines", choices=tuple(METHODS))
+    method: str = flag("agon", "Agon, or one of the paper's baselines", choices=METHODS)
     rival_model: str = flag("", "another base model for rival b; if empty, both share --model")
     problems: int = flag(8, "problems in a step", least=1)
     group_size: int = flag(8, "drafts for each problem", least=2)
@@ -101,7 +101,7 @@ def refuse_contradictions(flags: AgonFlags) -> None:
 
 def load_rivals(flags: AgonFlags, problems: Sequence[Problem]) -> list[Policy]:
     if any(problem.tests for problem in problems):
-        flags = replace(flags, answer_tokens=max(flags.answer_tokens, flags.code_tokens))
+        flags = replace(flags, answer_tokens=flags.code_tokens)
     starts = [Start(replace(flags, model=model)) for model in dict.fromkeys([flags.model, flags.rival_model]) if model]
     contexts = []
     for start in starts:
@@ -130,10 +130,8 @@ def train(flags: AgonFlags) -> None:
             if run.training_due():
                 drafter, challenger = (b, a) if method.swaps and step % 2 == 0 else (a, b)
                 rng, batch = run.rng(), batch_for_step(training, flags.problems, step, flags.seed)
-                play = partial(duel, drafter=drafter, challenger=challenger, judge=judge, reads=method.reads)
-                groups = ranks.split_work(
-                    partial(play, size=flags.group_size), [(p, rng.getrandbits(32)) for p in batch]
-                )
+                play = partial(duel, drafter, challenger, judge, flags.group_size, method.reads)
+                groups = ranks.split_work(play, [(problem, rng.getrandbits(32)) for problem in batch])
                 for group in groups:
                     reward(group, method, flags.tiebreak, flags.drafter_penalty)
 

@@ -37,7 +37,7 @@ class MarshalFlags(Flags):
     games: str = flag("tictactoe,kuhn,mini_hanabi", f"a comma list of {', '.join(GAMES)}")
     episodes: int = flag(64, "games of each kind in a step", least=1)
     opponent: str = flag("self", "self; or a fixed one: expert, random, mctsN, perfect, equilibrium, cfr, careful")
-    advantage: str = flag("turn", "how a turn is credited", choices=tuple(ESTIMATORS))
+    advantage: str = flag("turn", "how a turn is credited", choices=ESTIMATORS)
     shared_baseline: bool = flag(False, "one baseline for both seats")
     context: str = flag("state", "chat keeps a seat's earlier turns in its prompt", choices=("state", "chat"))
     loss_mean: str = flag("turn", "what counts equally in the loss", choices=("turn", "token", "trajectory"))

@@ -49,6 +49,11 @@ def copy_small_files(model: str, target: Path) -> None:
             shutil.copyfile(file, target / file.name)
 
 
+def weight_files(folder: Path) -> list[str]:
+    index = folder / "model.safetensors.index.json"
+    return sorted(set(read_json(index)["weight_map"].values())) if index.is_file() else ["model.safetensors"]
+
+
 def read_config(folder: Path) -> Config:
     """Anything that would change the logits and that model.py lacks is refused, never ignored."""
     raw = read_json(folder / "config.json")
@@ -95,9 +100,7 @@ def load_model(folder: Path, device: torch.device, dtype: torch.dtype, rank: int
     model = Model(read_config(folder), device, dtype, rank, alpha)
     model.source = str(folder)
     missing = {name for name in model.blocks if "lora_" not in name}
-    index = folder / "model.safetensors.index.json"
-    files = set(read_json(index)["weight_map"].values()) if index.is_file() else {"model.safetensors"}
-    for file in sorted(files):
+    for file in weight_files(folder):
         try:
             with safe_open(folder / file, "pt") as stored:
                 for name in missing & set(stored.keys()):  # a tied model may store its head too; it is not read

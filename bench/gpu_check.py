@@ -7,13 +7,14 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
-import memory
 import train_agon
 from bench.random_models import SHAPES, write_model
 from errors import UserError, one_line_errors
+from hardware import GIB
 
 CAP_GIB = 22.5  # what a 24 GB card leaves after the driver and a desktop
 
@@ -24,10 +25,10 @@ def agon_step(shape: str, extra: Sequence[str] = ()) -> None:
         model, out = write_model(Path(scratch, "model"), SHAPES[shape], torch.bfloat16), Path(scratch, "run")
         # Random weights are never right, so all groups are flat. A KL term sends every turn through the update.
         flags = f"--steps 1 --kl 0.01 --memory-gb {CAP_GIB}".split()
-        flags += ["--data", "arithmetic", "--eval-problems", "1", "--validation-problems", "1"]
-        train_agon.main(["--model", str(model), "--out", str(out), *flags, *extra])
+        with patch("train_agon.evaluate", return_value={"skipped": 1}):  # it would take longer than the step
+            train_agon.main(["--model", str(model), "--out", str(out), "--data", "arithmetic", *flags, *extra])
         step = json.loads((out / "metrics.jsonl").read_text().splitlines()[1])
-    peak = torch.cuda.max_memory_reserved() / memory.GIB
+    peak = torch.cuda.max_memory_reserved() / GIB
     print(json.dumps({"step_seconds": step["seconds"], "logprob_gap": step["logprob_gap"], "peak_gib": peak}))
 
 

@@ -10,8 +10,11 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from errors import one_line_errors
+from flags import Parser
+from folder import read_json, refuse_used
 from model import Model
-from weights import read_config
+from weights import copy_small_files, read_config
 
 
 def shape(hidden: int, mlp: int, layers: int, heads: int, **others: Any) -> dict[str, Any]:
@@ -44,22 +47,8 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n"
     "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
 )
-WORDS = [
-    "check",
-    "bet",
-    "fold",
-    "call",
-    "raise",
-    "red",
-    "yellow",
-    "green",
-    "one",
-    "two",
-    "Jack",
-    "Queen",
-    "King",
-    *"ABCDEFGHIJKLMNOPQRSTUVWXYZ",
-]
+MOVES = "check bet fold call raise red yellow green one two Jack Queen King"
+WORDS = [*MOVES.split(), *"ABCDEFGHIJKLMNOPQRSTUVWXYZ", "yes", "no"]
 
 
 def write_tokenizer(folder: Path, size: int) -> None:
@@ -95,5 +84,28 @@ def write_model(folder: Path, config: Mapping[str, Any], dtype: torch.dtype, dev
     folder.mkdir(parents=True, exist_ok=True)
     write_tokenizer(folder, config["vocab_size"])
     end = config["vocab_size"] - 3  # <|im_end|>
-    write_weights(folder, {**config, "eos_token_id": end, "bos_token_id": None}, dtype, deviation)
+    write_weights(
+        folder, {**config, "eos_token_id": end, "bos_token_id": None, "transformers_version": "5.0.0"}, dtype, deviation
+    )
     return folder
+
+
+def main() -> None:
+    parser = Parser(description="Write a model with random weights, to try or time training with no download.")
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--shape", choices=list(SHAPES), default="tiny")
+    parser.add_argument("--tokenizer", help="a model whose tokenizer to take [one of bytes and the games' moves]")
+    args = parser.parse_args()
+    refuse_used(args.out, resumable=False)
+    config = SHAPES[args.shape]
+    if not args.tokenizer:
+        write_model(args.out, config, torch.bfloat16)
+        return
+    args.out.mkdir(parents=True, exist_ok=True)
+    copy_small_files(args.tokenizer, args.out)
+    write_weights(args.out, config | {"vocab_size": read_json(args.out / "config.json")["vocab_size"]}, torch.bfloat16)
+
+
+if __name__ == "__main__":
+    with one_line_errors():
+        main()

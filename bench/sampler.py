@@ -5,6 +5,7 @@ ahead, as in RL. generate gets whichever of its caches is faster in a short tria
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -25,17 +26,28 @@ def ours(sampler: Sampler, work: Sequence[Job]) -> None:
     assert [len(completion.ids) for completion in completions] == [length for _, length in work]
 
 
+@dataclass
+class EndAt:
+    length: int
+
+    def __call__(self, ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+        return torch.full((len(ids),), ids.shape[1] >= self.length, device=ids.device)
+
+
 def theirs(model: Any, cache: str, work: Sequence[Job]) -> None:
     for start in range(0, len(work), ROWS):  # a batch runs until its longest reply ends
         prompts, lengths = zip(*work[start : start + ROWS], strict=True)
-        width = max(map(len, prompts))
+        compiled = cache == "compiled"  # then every batch has one shape, so that it is compiled once
+        width = CONTEXT - 256 if compiled else max(map(len, prompts))
         ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
-        options = {"do_sample": True, "top_k": 0, "eos_token_id": None, "pad_token_id": 0, "disable_compile": True}
+        options = {"do_sample": True, "top_k": 0, "eos_token_id": None, "pad_token_id": 0}
         out = model.generate(
             input_ids=ids,
             attention_mask=(ids > 0).long(),
-            max_new_tokens=max(lengths),
-            cache_implementation=cache,
+            max_new_tokens=256 if compiled else max(lengths),
+            stopping_criteria=[EndAt(width + max(lengths))] if compiled else None,
+            cache_implementation="static" if compiled else cache,
+            disable_compile=not compiled,
             **options,
         )
         assert out.shape[1] == width + max(lengths)
@@ -78,6 +90,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = workload.parser(__doc__)
     parser.add_argument("--prompts", type=int, default=128)
     parser.add_argument("--scaling", action="store_true", help="compare with ten times the prompts, not with the peer")
+    parser.add_argument("--compile-peer", action="store_true", help="on CUDA: a static cache, compiled and graphed")
     args = parser.parse_args(argv)
     device, dtype = workload.hardware(args)
     with workload.model_folder(args) as folder:
@@ -95,7 +108,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             return workload.report(results | {"time_ratio": results["10x/seconds"] / results["1x/seconds"]}, args.json)
 
         peer = workload.peer_model(folder, device, dtype)
-        cache, (flops, bandwidth) = best_cache(peer, device), hardware_rates(device, dtype)
+        cache = "compiled" if args.compile_peer else best_cache(peer, device)
+        for _ in range(2 * args.compile_peer):  # untimed: it compiles, then records
+            theirs(peer, cache, [([300], 8)] * ROWS)
+        flops, bandwidth = hardware_rates(device, dtype)
         results |= {"gflops": flops / 1e9, "gb_per_second": bandwidth / 1e9}
         for prefix, group in (("", 1), ("groups/", GROUP)):
             work = jobs(args.prompts, group, args.seed)

@@ -60,7 +60,7 @@ def evaluate(
 
     def play(problems: Sequence[Problem], direction: str) -> list[Duel]:
         (drafter, challenger), rng = directions[direction], random.Random(f"{seed}/evaluation/{direction}")
-        work = partial(duel, drafter=drafter, challenger=challenger, judge=judge, size=1, reads=method.reads)
+        work = partial(duel, drafter, challenger, judge, 1, method.reads)
         return [d for [d] in ranks.split_work(work, [(problem, rng.getrandbits(32)) for problem in problems])]
 
     metrics, chosen = {}, "a_then_b"

@@ -1,7 +1,7 @@
 """95% intervals: for a mean, for a share, and for the difference between two models on the same items."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 
 Z = 1.96
@@ -24,6 +24,15 @@ def share(key: str, cases: Sequence[bool]) -> dict[str, float]:
     hits = sum(cases)
     centre, half = (hits + Z**2 / 2) / (n + Z**2), Z * math.sqrt(hits * (n - hits) / n + Z**2 / 4) / (n + Z**2)
     return {key: hits / n, f"{key}_low": max(0.0, centre - half), f"{key}_high": min(1.0, centre + half)}
+
+
+def average(key: str, metrics: Mapping[str, float], parts: Sequence[str]) -> dict[str, float]:
+    """The plain mean of independent estimates. On each side, their margins add in quadrature."""
+    centre = fmean(metrics[part] for part in parts)
+    below, above = (
+        math.hypot(*(metrics[p + end] - metrics[p] for p in parts)) / len(parts) for end in ("_low", "_high")
+    )
+    return {key: centre, f"{key}_low": centre - below, f"{key}_high": centre + above}
 
 
 def difference(key: str, first: Sequence[bool], second: Sequence[bool]) -> dict[str, float]:

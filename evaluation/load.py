@@ -37,16 +37,30 @@ def stored_flags(model: str) -> dict[str, Any]:
     return read_run(Path(model).expanduser()).get("flags", {})
 
 
+def adapter_names(stored: Mapping[str, Any]) -> tuple[str, ...]:
+    return METHODS[stored["method"]].adapters if "method" in stored else ("policy",)
+
+
+def base_of(run: Path, adapter: str) -> str:
+    """The model under one of a run's adapters; if all its weights were trained, the trained model itself."""
+    stored = stored_flags(str(run))
+    if not stored["lora_rank"]:
+        return str(run / "model" / adapter)
+    return (adapter == "b" and stored["rival_model"]) or stored["model"]
+
+
+def fingerprint(model: str) -> list[int]:
+    """It changes when a run is trained further, so that saved answers are not taken for the new weights'."""
+    return [path.stat().st_mtime_ns for path in sorted(Path(model).expanduser().glob("*/*/*.safetensors"))]
+
+
 def starts_of(model: str, settings: Mapping[str, Any]) -> dict[str, Start]:
     """Each adapter of a run, on its base. A model with no adapter gets the smallest one, which starts as zero."""
     stored, folder = stored_flags(model), Path(model).expanduser()
-    names = METHODS[stored["method"]].adapters if "method" in stored else ("policy",)
     flags = {"lora_rank": 1, "device": "cuda" if torch.cuda.is_available() else "cpu", **settings}
     if stored.get("lora_rank"):
         flags |= {"lora_rank": stored["lora_rank"], "lora_alpha": stored["lora_alpha"], "init_from": str(folder)}
-        bases = {name: (name == "b" and stored["rival_model"]) or stored["model"] for name in names}
-    else:
-        bases = {name: str(folder / "model" / name) if stored else model for name in names}
+    bases = {name: base_of(folder, name) if stored else model for name in adapter_names(stored)}
     starts = {base: Start(Flags(model=base, **flags)) for base in dict.fromkeys(bases.values())}
     return {name: starts[base] for name, base in bases.items()}
 

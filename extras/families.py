@@ -86,7 +86,6 @@ def read_config(folder: Path, flags: Flags) -> Config:
         raise UserError(
             f"{flags.model} can only train a LoRA on plain weights. Use --lora-rank 16, and no quantisation."
         )
-    ranks.say(f"{flags.model} is a {config.model_type}: it runs through transformers, several times slower than Qwen3.")
     widest = max(m.out_features for m in layers.modules() if isinstance(m, nn.Linear))
     kv_heads, head_dim = text.get("num_key_value_heads") or heads, text.get("head_dim") or hidden // heads
     positions = text.get("max_position_embeddings") or 2**15

@@ -92,7 +92,7 @@ def test_with_qwen3_a_draft_cut_off_in_thought_still_has_working_to_read(tiny_qw
     budgets = {"think": 6, "work": 30}
     drafter = scripted(tiny_qwen3, "a secret plan " * 9, r"Count on: 3 + 4 = 7, \boxed{7}" + END, **budgets)
     challenger = scripted(tiny_qwen3, "ok</think>", r"\boxed{7}" + END, **budgets)
-    [[d]] = duel([(PROBLEM, 0)], drafter, challenger, JUDGE, 1, True)
+    [[d]] = duel(drafter, challenger, JUDGE, 1, True, [(PROBLEM, 0)])
     read = challenger.chat.decode(d.challenge.prompt)
     assert "secret" in d.draft.thought and not d.draft.well_formed
     assert "What is 3 + 4?" in read and "Count on: 3 + 4 = ?" in read
@@ -102,13 +102,13 @@ def test_with_qwen3_a_draft_cut_off_in_thought_still_has_working_to_read(tiny_qw
 
 def test_a_real_sampler_cut_off_in_thought_hands_over_working(tiny_qwen3):
     policy = policy_for(tiny_qwen3, think=3, work=5, answer=2)
-    [group] = duel([(PROBLEM, 0)], policy, policy, JUDGE, 3, True)
+    [group] = duel(policy, policy, JUDGE, 3, True, [(PROBLEM, 0)])
     assert len({d.shown for d in group}) == 3
     assert all(d.shown and d.shown in policy.chat.decode(d.challenge.prompt) for d in group)
 
 
 def test_a_draft_that_is_only_its_answer_counts_as_empty(tiny):
-    [[d]] = duel([(PROBLEM, 0)], *(scripted(tiny, r"\boxed{7}." + END, work=20) for _ in "ab"), JUDGE, 1, True)
+    [[d]] = duel(*(scripted(tiny, r"\boxed{7}." + END, work=20) for _ in "ab"), JUDGE, 1, True, [(PROBLEM, 0)])
     assert measure([d])["empty_drafts"] == 1
 
 

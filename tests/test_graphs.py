@@ -1,11 +1,14 @@
 """The decode step is fit to be a CUDA graph. Without a GPU, a recording of its operators stands in for one."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from decode import Sampling, Slots
+from extras.flash import use_flash
 from extras.graphs import GraphedStep, bucket
 from model import Model
 from sampler import Request, Sampler
@@ -83,6 +86,20 @@ def test_cuda_records_every_way_of_sampling_in_bf16(tiny, sampling):
     [completion] = sampler.complete([request], "a", sampling)
     assert_true_to_the_model(sampler.model, request, completion, sampling.temperature or 1, tolerance=0.25)
     assert sampler.step.enabled
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("rows, context, kv_heads", [(1, 16, 2), (3, 8192, 2), (40, 512, 1), (5, 512, 4)])
+def test_flash_attention_equals_masked_attention_on_ragged_rows(tiny, rows, context, kv_heads):
+    config = replace(read_config(tiny), kv_heads=kv_heads, head_dim=128)
+    slots = Slots(Model(config, torch.device("cuda"), torch.bfloat16), rows, context)
+    assert use_flash(slots) and not use_flash(Slots(Model(config, torch.device("cuda"), torch.float32), rows, context))
+    torch.manual_seed(0)
+    inputs = (3 * torch.randn(rows, 4, 128).to(slots.cache), *slots.cache[0].normal_())
+    for span in (context, context // 2):
+        length = torch.randint(1, span + 1, (rows, 1), device="cuda")
+        fast, plain = (attention(length, span)(*inputs) for attention in (slots.attention, slots.masked_attention))
+        torch.testing.assert_close(fast, plain, atol=0.03, rtol=0.02)
 
 
 def failing_after(count):

@@ -1,0 +1,30 @@
+"""`sparring-eval COMMAND` is `python -m evaluation.COMMAND`."""
+
+import sys
+from importlib import import_module
+
+COMMANDS = {
+    "games": "measure a model on the six games",
+    "play": "play against it in the terminal",
+    "reasoning": "score it alone and in teams, or ask it a question",
+    "failures": "have a judge model mark saved transcripts",
+    "report": "draw runs as one HTML page",
+    "export": "write a run as a merged model folder",
+}
+
+
+def main() -> None:
+    usage = "usage: sparring-eval COMMAND [--help]\n\n" + "\n".join(
+        f"  {name:11}{job}" for name, job in COMMANDS.items()
+    )
+    command, *arguments = sys.argv[1:] or ["--help"]
+    if command in ("-h", "--help"):
+        return print(usage)
+    if command not in COMMANDS:
+        sys.exit(f"error: there is no command {command!r}. Choose from {', '.join(COMMANDS)}.")
+    sys.argv[0] = f"sparring-eval {command}"
+    import_module(f"evaluation.{command}").main(arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Write a trained run as one plain model folder, for transformers, vLLM or any agent framework.
+
+W ← W + (alpha / rank) · B A, file by file, so that the model is never whole in memory.
+"""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from errors import UserError, first_line, one_line_errors
+from evaluation import load
+from flags import Parser
+from folder import read_json, write_json
+from weights import PEFT_PREFIX, copy_small_files, locate, weight_files
+
+
+def merge(base: str, adapter: Path | None, out: Path, dtype: torch.dtype) -> None:
+    lora, scale = {}, 0.0
+    if adapter:
+        config = read_json(adapter / "adapter_config.json")
+        lora, scale = load_file(adapter / "adapter_model.safetensors"), config["lora_alpha"] / config["r"]
+    folder, index, size = locate(base), {}, 0
+    for file in weight_files(folder):
+        tensors = load_file(folder / file)
+        for name, weight in tensors.items():
+            # Some families store under language_model. what transformers loads one level up.
+            for module in {
+                PEFT_PREFIX + n.removesuffix(".weight") for n in (name, name.replace("language_model.", ""))
+            }:
+                if f"{module}.lora_A.weight" in lora:
+                    weight = weight.float() + scale * lora.pop(f"{module}.lora_B.weight") @ lora.pop(
+                        f"{module}.lora_A.weight"
+                    )
+            tensors[name] = weight.to(dtype) if weight.is_floating_point() else weight
+            index[name], size = Path(file).name, size + tensors[name].nbytes
+        save_file(tensors, out / Path(file).name, metadata={"format": "pt"})
+    if lora:
+        raise UserError(
+            f"{base} has no weight for the adapter's {min(lora)}. Restore the model that it was trained on."
+        )
+    copy_small_files(base, out)
+    if set(index.values()) != {"model.safetensors"}:
+        write_json(out / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": index})
+    config = read_json(out / "config.json")
+    for part in (config, *(value for name, value in config.items() if name.endswith("_config") and value)):
+        part.update(
+            dict.fromkeys(part.keys() & {"dtype", "torch_dtype"} or ["dtype"], str(dtype).removeprefix("torch."))
+        )
+    write_json(out / "config.json", config)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("run", type=Path, help="a run's folder")
+    parser.add_argument("--out", type=Path, required=True, help="a new folder")
+    parser.add_argument("--adapter", help="a or b, for a pair of rivals")
+    parser.add_argument(
+        "--dtype", choices=("float32", "bfloat16"), default="float32", help="bfloat16 rounds small changes away"
+    )
+    with one_line_errors():
+        args = parser.parse_args(argv)
+        if not (stored := load.stored_flags(str(args.run))):
+            raise UserError(f"{args.run} holds no run. Pass the folder that a trainer wrote.")
+        names = load.adapter_names(stored)
+        name = args.adapter or (names[0] if len(names) == 1 else None)
+        if name not in names:
+            raise UserError(f"pass {' or '.join(f'--adapter {name}' for name in names)}, to say which to export.")
+        if args.out.exists() and (not args.out.is_dir() or any(args.out.iterdir())):
+            raise UserError(f"{args.out} exists and is not an empty folder. Choose another --out.")
+        adapter = args.run / "adapters" / name if stored["lora_rank"] else None
+        try:
+            args.out.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=args.out.parent) as scratch:  # so that --out is whole or absent
+                (partial := Path(scratch, "model")).mkdir()
+                merge(load.base_of(args.run, name), adapter, partial, getattr(torch, args.dtype))
+                if args.out.exists():
+                    args.out.rmdir()
+                shutil.move(partial, args.out)
+        except (OSError, SafetensorError, RuntimeError) as error:
+            raise UserError(
+                f"cannot export ({first_line(error)}). Check the run's files and the room on disk."
+            ) from error
+        print(f"The merged model is in {args.out}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,235 @@
+"""How well does a model reason, alone and in teams? With two models, also the difference on the same problems.
+
+Transcripts are saved as they finish, and the same command goes on where it stopped.
+"""
+
+import argparse
+import gc
+import json
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from hashlib import sha256
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+
+import ranks
+from errors import UserError, one_line_errors
+from evaluation import load
+from evaluation.cascade import for_evaluation
+from evaluation.conversation import Conversation, converse, prompt_room
+from evaluation.intervals import average, difference, share
+from evaluation.play import printable
+from evaluation.store import Record, Store
+from evaluation.teams import TEAMS
+from extras.columns import plain
+from extras.hub import BENCHMARKS
+from flags import Parser
+from folder import read_lines
+from problems import Problem, arithmetic, hold_out, load_problems
+from reply import Policy
+from start import load_policies
+from verifier import Judge
+
+WAY = {"decoding": "guided", "think_tokens": 2048, "work_tokens": 512, "answer_tokens": 32, "temperature": 0.6}
+AT_ONCE = {"cpu": 32, "cuda": 512}  # conversations; an interruption loses at most these
+Settings = Mapping[str, Any]
+
+
+def held_out(name: str, runs: Sequence[Settings], args: argparse.Namespace) -> list[Problem]:
+    """A set's test problems, in a fixed random order. What a run was trained on is never among them."""
+    columns = {"question_column": args.question_column, "answer_column": args.answer_column}
+    own = [run for run in runs if plain(run["data"]) in (plain(name), plain(str(Path(name).expanduser().resolve())))]
+    for_training = plain(name) in ("arithmetic", "deepmathhard", "codecontestseasy")  # these have no test of their own
+    if name == "arithmetic":
+        problems = arithmetic(own[0]["difficulty"] if own else args.difficulty)
+    else:
+        problems = load_problems(name, **columns, split="train" if for_training else "test")
+    if for_training or (own and problems == load_problems(name, **columns)):
+        return hold_out(problems, 0, min((run["eval_problems"] for run in own), default=300))[2]
+    return random.Random(0).sample(problems, len(problems))
+
+
+def speakers_of(model: str, settings: Settings, teams: Sequence[str], problems: Sequence[Problem]) -> list[Policy]:
+    """One policy, or a trained pair with the rival that validation chose to draft coming first."""
+    starts, contexts = load.starts_of(model, settings), []
+    for start in starts.values():
+        longest = max(len(start.chat.prompt((("user", problem.question),), False)) for problem in problems)
+        needed = prompt_room(teams, longest, sum(start.budgets[1:])) + start.reply_tokens
+        contexts.append(min(start.flags.context_tokens or needed, start.config.max_positions))
+        start.context(0, "a prompt")
+        for letter in max(problem.letters for problem in problems) if start.flags.decoding == "guided" else ():
+            start.chat.label(letter)
+    replies = min(AT_ONCE[start.device.type], len(teams) * len(problems))
+    speakers = list(map(for_evaluation, load_policies(starts, max(contexts), replies)))
+    logged = read_lines(Path(model, "metrics.jsonl")) if len(speakers) == 2 else iter(())
+    return (
+        speakers[::-1] if [0, *(line["eval/b_drafts"] for line in logged if "eval/b_drafts" in line)][-1] else speakers
+    )
+
+
+def answer(
+    model: str, settings: Settings, todo: Sequence[tuple[Record, Problem]], judge: Judge, seed: int
+) -> Iterator[list[Record]]:
+    teams, problems = [*{item["team"] for item, _ in todo}], [*{problem for _, problem in todo}]
+    speakers = speakers_of(model, settings, teams, problems)
+    # A seed does not depend on the model, so two models meet the same luck.
+    talks = [Conversation(item["team"], p, f"{seed}/{item['team']}/{item['index']}/{p.question}") for item, p in todo]
+    items = {id(talk): item for talk, (item, _) in zip(talks, todo, strict=True)}
+    with ranks.progress(model, len(todo), " answers") as bar:
+        for ended in converse(talks, speakers, AT_ONCE[speakers[0].sampler.model.device.type]):
+            verdicts = judge([c.problem for c in ended], [c.answer for c in ended])
+            yield [
+                items[id(c)] | {"answer": c.answer, "correct": correct, "error": c.error, "messages": c.messages}
+                for c, correct in zip(ended, verdicts, strict=True)
+            ]
+            bar.update(len(ended))
+
+
+def scores(cells: Mapping[tuple[str, str], Sequence[Sequence[Record]]]) -> dict[str, float]:
+    """`cells[team, data][model]` are the records. Each team also gets the mean over its sets, as in MARSHAL's paper."""
+    metrics: dict[str, float] = {}
+    for (team, data), models in cells.items():
+        marks = [[record["correct"] for record in records] for records in models]
+        for name, records, marked in zip(("first_", "")[-len(models) :], models, marks, strict=True):
+            metrics |= share(f"{team}/{data}/{name}accuracy", marked)
+            metrics[f"{team}/{data}/{name}tokens"] = fmean(sum(m["tokens"] for m in r["messages"]) for r in records)
+            metrics[f"{team}/{data}/{name}failed"] = sum(record["error"] is not None for record in records)
+        metrics |= difference(f"{team}/{data}/difference", *marks) if len(models) == 2 else {}
+    for name in ("first_accuracy", "accuracy", "difference")[slice(None) if len(models) == 2 else slice(1, 2)]:
+        for team in dict.fromkeys(team for team, _ in cells):
+            metrics |= average(f"{team}/{name}", metrics, [f"{t}/{data}/{name}" for t, data in cells if t == team])
+        metrics |= average(name, metrics, [f"{team}/{data}/{name}" for team, data in cells])
+    return metrics
+
+
+def table(metrics: Mapping[str, float], teams: Sequence[str], sizes: Mapping[str, int], models: Sequence[str]) -> str:
+    def percent(key: str, sign: str = "") -> str:
+        value, low, high = (100 * metrics[key + end] for end in ("", "_low", "_high"))
+        return f"{f'{value:{sign}.1f} ({low:.1f} to {high:.1f})':>24}"
+
+    names, width = ("first_", "")[-len(models) :], max(4, *map(len, sizes)) + 2
+    lines = [f"model {number}: {model}" for number, model in enumerate(models, start=1)]
+    header = "".join(f"{f'model {n + 1}, % right':>24}{'tokens':>8}" for n in range(len(models)))
+    lines += ["", f"{'team':9}{'data':{width}}{'n':>5}{header}" + f"{'2 less 1':>24}" * (len(models) == 2)]
+    for team in teams:
+        for data in [*sizes, *["mean"] * (len(sizes) > 1)]:
+            key = f"{team}/{data}/" if data in sizes else f"{team}/"
+            line = f"{team:9}{data:{width}}{sizes.get(data, ''):>5}"
+            for name in names:
+                tokens = metrics.get(f"{key}{name}tokens")
+                line += percent(f"{key}{name}accuracy") + (" " * 8 if tokens is None else f"{tokens:8.0f}")
+            lines.append(line + (percent(f"{key}difference", "+") if len(models) == 2 else ""))
+    lines.append("\nIntervals are 95%. Tokens are those written for one problem, by all speakers.")
+    if failed := sum(value for key, value in metrics.items() if key.endswith("failed")):
+        lines.append(f"{failed:.0f} conversations outgrew the context and count as wrong. Raise --context-tokens.")
+    return "\n".join(lines)
+
+
+def ask(question: str, model: str, settings: Settings, team: str, seed: int) -> None:
+    talk = Conversation(team, Problem(question, ""), str(seed))
+    list(converse([talk], speakers_of(model, settings, [team], [talk.problem]), 1))
+    if talk.error:
+        raise UserError(f"{talk.error}. Shorten the question, or raise --context-tokens.")
+    for message in talk.messages:
+        print(printable(f"\n== {message['role']}\n{message['text']}"))
+    print(printable(f"\nThe answer: {talk.answer}" if talk.answer else "\nNo answer was given."))
+
+
+def listed(values: Sequence[str]) -> list[str]:
+    """Lists may be given with spaces or with commas."""
+    parts = (part for value in values for part in ([value] if Path(value).exists() else value.split(",")))
+    return list(dict.fromkeys(filter(None, parts)))
+
+
+def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = Parser(description=__doc__, allow_abbrev=False)
+    many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+    parser.add_argument("--model", required=True, help=f"one or two of: {load.MODEL}", **many)
+    parser.add_argument("--team", help=f"any of {', '.join(TEAMS)} [cascade for a trained pair, else single]", **many)
+    parser.add_argument("--data", help="sets by name, hub ids or files; paper for MARSHAL's seven benchmarks", **many)
+    parser.add_argument("--question", help="your own, in place of --data: prints the whole conversation")
+    parser.add_argument("--limit", type=int, help="a fixed random sample of each set [all]")
+    parser.add_argument("--out", help="a folder for the transcripts [under runs/, named after the settings]")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--json", action="store_true", help="end with one flat JSON object")
+    parser.add_argument("--difficulty", type=int, default=1, choices=range(1, 31), metavar="N", help="of arithmetic")
+    parser.add_argument("--question-column", default="")
+    parser.add_argument("--answer-column", default="")
+    parser.add_argument("--unsafe-code", action="store_true", help="run the model's programs even without bubblewrap")
+    load.add_model_flags(parser)
+    args = parser.parse_args(argv)
+    args.model, args.team = (
+        [str(Path(m).expanduser()) if "~" in m else m for m in listed(args.model)],
+        listed(args.team),
+    )
+    args.data = listed([name for data in listed(args.data) for name in (BENCHMARKS if data == "paper" else [data])])
+    if unknown := set(args.team) - set(TEAMS):
+        raise UserError(f"there is no team {min(unknown)!r}. Choose from {', '.join(TEAMS)}.")
+    if not 1 <= len(args.model) <= 2:
+        raise UserError("pass one --model, or two to compare.")
+    if bool(args.data) == bool(args.question):
+        raise UserError("pass one of --data and --question.")
+    if args.limit is not None and args.limit < 1:
+        raise UserError(f"--limit must be at least 1, not {args.limit}.")
+    return args
+
+
+def evaluate(args: argparse.Namespace) -> None:
+    # Both models reply in the same way: an Agon run's own, if there is one. A game's budgets say nothing here.
+    runs = [stored for stored in map(load.stored_flags, args.model) if "data" in stored]
+    way = WAY | {name: run[name] for run in runs[:1] for name in WAY} | load.given(args, load.WAYS)
+    pair = any(len(load.adapter_names(run)) == 2 for run in runs)
+    teams, machine = args.team or ["cascade" if pair else "single"], load.given(args, load.MACHINE)
+    if way["work_tokens"] == 0 and teams != ["single"]:
+        raise UserError("with --work-tokens 0 speakers have nothing to say to each other. Give it at least 1.")
+    for model in args.model:  # whatever can be refused, before the first model spends hours
+        load.starts_of(model, way | machine)
+    if args.question:
+        for model in args.model:
+            for team in teams:
+                ask(args.question, model, way | machine, team, args.seed)
+        return
+
+    labels = [Path(name).stem if Path(name).is_file() else name for name in args.data]
+    labels = labels if len(set(labels) - {"mean"}) == len(labels) else args.data
+    sets = {label: held_out(name, runs, args)[: args.limit] for label, name in zip(labels, args.data, strict=True)}
+    judge = Judge([problem for problems in sets.values() for problem in problems], args.unsafe_code)
+    if judge.sandbox and args.answer_tokens is None:
+        way["answer_tokens"] = runs[0]["code_tokens"] if runs else 512
+    settings = way | {"seed": args.seed, "models": {model: load.fingerprint(model) for model in args.model}}
+    out = Path(args.out or f"runs/reasoning-{sha256(json.dumps(settings).encode()).hexdigest()[:8]}").expanduser()
+
+    items: list[tuple[Record, Problem]] = [
+        ({"model": model, "team": team, "data": data, "index": index, "question": p.question, "gold": p.answer}, p)
+        for model in args.model
+        for team in teams
+        for data, problems in sets.items()
+        for index, p in enumerate(problems)
+    ]
+    with Store.open(out, settings) as store:
+        ranks.say(f"Transcripts are in {out}; {sum(item in store for item, _ in items)} of {len(items)} are done.")
+        for model in args.model:
+            if todo := [(item, problem) for item, problem in items if item["model"] == model and item not in store]:
+                for records in answer(model, way | machine, todo, judge, args.seed):
+                    store.add(records)
+                gc.collect()  # the next model needs this one's memory
+                torch.cuda.empty_cache()
+    cells: dict[tuple[str, str], list[list[Record]]] = {(t, d): [[] for _ in args.model] for t in teams for d in sets}
+    for item, _ in items:
+        cells[item["team"], item["data"]][args.model.index(item["model"])].append(store[item])
+    metrics = scores(cells)
+    ranks.say("\n" + table(metrics, teams, {data: len(problems) for data, problems in sets.items()}, args.model))
+    if args.json:
+        ranks.say(json.dumps(metrics))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with one_line_errors():
+        evaluate(arguments(argv))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Games and duels as HTML, with each turn's reward and advantage: credit being assigned, in plain sight.
+
+Everything that came from a file goes through `tag`, which escapes it.
+"""
+
+from collections.abc import Mapping, Sequence
+from html import escape
+from typing import Any
+
+Line = Mapping[str, Any]
+
+
+class Html(str):
+    """Markup that we made. Any other string is text."""
+
+
+def tag(name: str, *children: object, css: str = "") -> Html:
+    inside = "".join(child if isinstance(child, Html) else escape(str(child)) for child in children)
+    return Html(f'<{name} class="{css}">{inside}</{name}>' if css else f"<{name}>{inside}</{name}>")
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> Html:
+    head = tag("tr", *(tag("th", name) for name in header))
+    return tag("div", tag("table", head, *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows)), css="wide")
+
+
+def advantage(value: float) -> Html:
+    return tag("span", f"{value:+.2f}", css="badge up" if value > 0 else "badge down" if value < 0 else "badge")
+
+
+def words(turn: Line) -> Html:
+    thought = tag("details", tag("summary", "private thought"), tag("pre", turn["thought"])) if turn["thought"] else ""
+    answer = tag("pre", turn["answer"], css="answer") if turn["answer"] is not None else tag("em", "no answer")
+    return tag("div", thought, tag("pre", turn["working"].strip()) if turn["working"] else "", answer)
+
+
+def game(line: Line) -> Html:
+    turns = line["turns"]
+    rows = []
+    for index, turn in enumerate(turns):
+        to_go = sum(later["reward"] for later in turns[index:] if later["seat"] == turn["seat"])
+        seen = (turn["seat"], tag("pre", turn["prompt"]), words(turn))
+        rows.append((*seen, f"{turn['reward']:+g}", f"{to_go:+g}", advantage(turn["advantage"])))
+    scores = " and ".join(map(str, line["scores"]))
+    title = f"Step {line['step']}, {line['game']}: {' '.join(line['moves'])}; scores {scores}"
+    return tag(
+        "details",
+        tag("summary", title),
+        table(("seat", "sees", "plays", "reward", "return from here", "advantage"), rows),
+    )
+
+
+def duels(lines: Sequence[Line]) -> Html:
+    """One problem's group."""
+
+    def credit(turn: Line) -> Html:
+        verdict = ("right" if turn["correct"] else "wrong") + ("" if turn["well_formed"] else ", cut off")
+        return tag(
+            "div",
+            tag("div", verdict),
+            tag("div", f"reward {turn['reward']:g}"),
+            advantage(turn["advantage"]),
+            css="credit",
+        )
+
+    rows = [
+        (
+            words(d["draft"]),
+            credit(d["draft"]),
+            tag("pre", d["shown"] or ""),
+            words(d["challenge"]),
+            credit(d["challenge"]),
+        )
+        for d in lines
+    ]
+    first = lines[0]
+    title = f"Step {first['step']}, {first['drafter']} drafts: {first['question'][:90]}"
+    problem = tag("pre", first["question"], f"\nGold answer: {first['gold']}" if first["gold"] else "")
+    header = ("draft", "advantage", "what the challenger read", "challenge", "advantage")
+    return tag("details", tag("summary", title), problem, table(header, rows))
+
+
+def replays(lines: Sequence[Line]) -> list[Html]:
+    """Those of the first, the middle and the last step."""
+    steps = sorted({line["step"] for line in lines})
+    shown = []
+    for step in sorted({steps[0], steps[len(steps) // 2], steps[-1]}) if steps else ():
+        chosen = [line for line in lines if line["step"] == step]
+        shown += list(map(game, chosen)) if "game" in chosen[0] else [duels(chosen)]
+    if shown:
+        shown[-1] = Html(shown[-1].replace("<details>", "<details open>", 1))
+    return shown

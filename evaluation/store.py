@@ -1,0 +1,71 @@
+"""An evaluation's folder: its settings, and one line for each finished item, so that it can go on after a stop."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from errors import UserError
+from folder import (
+    FORMAT,
+    append_lines,
+    locked,
+    provenance,
+    read_json,
+    read_lines,
+    refuse_newer,
+    refuse_used,
+    write_json,
+)
+
+Record = dict[str, Any]
+IDENTITY = ("model", "team", "data", "index", "question", "gold")
+
+
+def identity(record: Record) -> tuple[object, ...]:
+    return tuple(record[name] for name in IDENTITY)
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """Empty if the folder is not an evaluation's."""
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    refuse_newer(config.get("format", FORMAT), folder)
+    return config.get("evaluation", {})
+
+
+class Store:
+    def __init__(self, path: Path):
+        self.path = path
+        self.records = {identity(record): record for record in read_lines(path)} if path.exists() else {}
+
+    def __contains__(self, item: Record) -> bool:
+        return identity(item) in self.records
+
+    def __getitem__(self, item: Record) -> Record:
+        return self.records[identity(item)]
+
+    def add(self, records: Sequence[Record]) -> None:
+        append_lines(self.path, records)
+        self.records |= {identity(record): record for record in records}
+
+    @classmethod
+    @contextmanager
+    def open(cls, folder: Path, settings: Mapping[str, Any]) -> Iterator["Store"]:
+        if not (stored := read_settings(folder)):
+            refuse_used(folder, resumable=False)
+        elif changed := [name for name in settings if stored.get(name) != settings[name]]:
+            raise UserError(
+                f"{folder} holds an evaluation with other {changed[0].replace('_', ' ')}. Choose another --out."
+            )
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            with locked(folder):
+                write_json(folder / "config.json", {"format": FORMAT, "evaluation": settings} | provenance())
+                with open(path := folder / "transcripts.jsonl", "a+b") as log:  # a kill may have left half a line
+                    log.seek(0)
+                    log.truncate(log.read().rfind(b"\n") + 1)
+                yield cls(path)
+        except OSError as error:
+            raise UserError(
+                f"cannot write in {folder} ({error.strerror}). Make room, or choose another --out."
+            ) from error
