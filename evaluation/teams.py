@@ -65,7 +65,8 @@ def debate(problem: Problem) -> Talk:
     )
     negative = briefing(f"You argue the negative side in a debate whose aim is the right answer. {request}", problem)
     moderator = briefing("You moderate a debate whose aim is the right answer.", problem)
-    rounds, challenge = [], "Open the debate with your solution."
+    rounds: list[str] = []
+    challenge = "Open the debate with your solution."
     for _ in range(ROUNDS):
         affirmative.append(("user", challenge))
         claim = yield Cue("affirmative", tuple(affirmative))
