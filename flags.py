@@ -64,6 +64,7 @@ class Flags:
     micro_batch_tokens: int = flag(0, "tokens in one forward pass; 0 plans it from memory", "machine", free=True)
     checkpointing: bool = flag(True, "recompute layers in the backward pass to save memory", "machine", free=True)
     graphs: bool = flag(True, "replay the decode step as a CUDA graph", "machine", free=True)
+    compile: bool = flag(True, "fuse small CUDA kernels when sampling, with torch.compile", "machine", free=True)
 
     @staticmethod
     def adjustments(chosen: Mapping[str, Any]) -> Mapping[str, object]:

@@ -107,11 +107,16 @@ class Layer(nn.Module):
         self.k_norm = nn.RMSNorm(c.head_dim, c.norm_eps) if c.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+        return self.after_attention(x, attend(*self.before_attention(x, cos, sin)).flatten(1))
+
+    def before_attention(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         c = self.config
         qkv = self.qkv(self.attention_norm(x)).unflatten(1, (-1, c.head_dim))
         q, k, v = qkv.split([c.heads, c.kv_heads, c.kv_heads], dim=1)  # [tokens, heads, head_dim]
-        q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
-        x = x + self.out(attend(q, k, v).flatten(1))  # [tokens, hidden]
+        return rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin), v
+
+    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = x + self.out(attended)  # [tokens, hidden]
         gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=1)  # [tokens, mlp]
         return x + self.down(F.silu(gate) * up)
 
@@ -156,12 +161,15 @@ class Model(Adapted):
     def head(self) -> Tensor:
         return self.embedding if self.untied_head is None else self.untied_head
 
+    def angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """[tokens] -> RoPE's cos and sin, each [tokens, 1, head_dim]"""
+        angles = positions[:, None, None] * self.frequencies
+        cos, sin = angles.cos().to(self.dtype), angles.sin().to(self.dtype)
+        return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, recompute: bool = False) -> Tensor:
         """[tokens] ids and positions -> [tokens, hidden]"""
-        angles = positions[:, None, None] * self.frequencies  # [tokens, 1, head_dim / 2]
-        cos = torch.cat([angles.cos(), angles.cos()], dim=-1).to(self.dtype)
-        sin = torch.cat([-angles.sin(), angles.sin()], dim=-1).to(self.dtype)
-        x = F.embedding(tokens, self.embedding)
+        x, (cos, sin) = F.embedding(tokens, self.embedding), self.angles(positions)
         for index, layer in enumerate(self.layers):
             inputs = (x, cos, sin, partial(attend, index))
             x = recomputed(layer, *inputs) if recompute else layer(*inputs)

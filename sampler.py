@@ -102,7 +102,9 @@ def as_mask(ids: frozenset[int], vocab: int, device: torch.device) -> Tensor:
 
 
 class Sampler(Scribe):
-    def __init__(self, model: Model, slots: int, context: int, batch_tokens: int = 2048, graphs: bool = True):
+    def __init__(
+        self, model: Model, slots: int, context: int, batch_tokens: int = 2048, graphs: bool = True, fused: bool = True
+    ):
         super().__init__(model, context, batch_tokens)
         self.slots = Slots(model, slots, -(-context // 16) * 16)  # CUDA's attention likes whole tiles
         self.step: Callable[[int, int, Sampling], None] = self.slots.step
@@ -110,9 +112,12 @@ class Sampler(Scribe):
         self.cached: list[Sequence[int]] = []  # the ids whose keys and values each slot holds
         if model.device.type == "cuda":
             from extras.flash import use_flash
+            from extras.fuse import WORTH_COMPILING, fuse
 
             self.burst = 16  # which also lets several new prompts share a prefill, as dear as six steps
             use_flash(self.slots)
+            if fused and sum(p.numel() for p in model.parameters()) > WORTH_COMPILING:
+                fuse(model)
             if graphs:
                 from extras.graphs import GraphedStep, cuda_capture
 

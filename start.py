@@ -69,7 +69,7 @@ class Start:
             return families.PlainSampler(other, slots, context, tokens)
         model = load_model(folder, self.device, self.dtype, flags.lora_rank, flags.lora_alpha)
         model.source, model.vocab = flags.model, min(model.vocab, self.chat.vocab)
-        return Sampler(model, slots, context, tokens, flags.graphs)
+        return Sampler(model, slots, context, tokens, flags.graphs, flags.compile)
 
 
 def load_policies(

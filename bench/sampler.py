@@ -107,18 +107,16 @@ def main(argv: Sequence[str] | None = None) -> None:
                 results[f"{factor}x/cache_bytes"] = sampler.slots.cache.nbytes
             return workload.report(results | {"time_ratio": results["10x/seconds"] / results["1x/seconds"]}, args.json)
 
-        peer = workload.peer_model(folder, device, dtype)
+        # Ours runs first. After torch.compile has recorded graphs of its own, ours are not safe to replay.
+        works = {group: jobs(args.prompts, group, args.seed) for group in (1, GROUP)}
+        our_seconds = {group: timed(partial(ours, sampler, work), device) for group, work in works.items()}
+        peer, (flops, bandwidth) = workload.peer_model(folder, device, dtype), hardware_rates(device, dtype)
         cache = "compiled" if args.compile_peer else best_cache(peer, device)
         for _ in range(2 * args.compile_peer):  # untimed: it compiles, then records
             theirs(peer, cache, [([300], 8)] * ROWS)
-        flops, bandwidth = hardware_rates(device, dtype)
         results |= {"gflops": flops / 1e9, "gb_per_second": bandwidth / 1e9}
-        for prefix, group in (("", 1), ("groups/", GROUP)):
-            work = jobs(args.prompts, group, args.seed)
-            seconds, peer_seconds = (
-                timed(partial(ours, sampler, work), device),
-                timed(partial(theirs, peer, cache, work), device),
-            )
+        for prefix, (group, work) in zip(("", "groups/"), works.items(), strict=True):
+            seconds, peer_seconds = our_seconds[group], timed(partial(theirs, peer, cache, work), device)
             print(f"groups of {group}: {seconds:.1f} s; transformers, {cache} cache: {peer_seconds:.1f} s", flush=True)
             tokens = sum(length for _, length in work)
             results[f"{prefix}tokens_per_second"] = tokens / seconds

@@ -15,17 +15,16 @@ from rival import METHODS
 from start import Start, load_player
 
 WAYS = ("decoding", "think_tokens", "work_tokens", "answer_tokens", "temperature")
-MACHINE = ("device", "dtype", "memory_gb", "slots", "context_tokens")
+MACHINE = ("device", "dtype", "memory_gb", "slots", "context_tokens", "graphs", "compile")
 MODEL = "a run's folder, a model's folder or a hub id"
 
 
 def add_model_flags(parser: Parser, names: Sequence[str] = WAYS + MACHINE) -> None:
     for spec in fields(Flags):
         if spec.name in names:
-            kind: Any = spec.type
-            parser.add_argument(
-                option(spec.name), type=kind, choices=spec.metadata.get("choices"), help=spec.metadata["help"]
-            )
+            how: dict[str, Any] = {"type": spec.type, "choices": spec.metadata.get("choices")}
+            how = {"action": argparse.BooleanOptionalAction} if spec.type is bool else how
+            parser.add_argument(option(spec.name), help=spec.metadata["help"], **how)
 
 
 def given(args: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:

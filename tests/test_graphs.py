@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from decode import Sampling, Slots
 from extras.flash import use_flash
+from extras.fuse import fuse
 from extras.graphs import GraphedStep, bucket
 from model import Model
 from sampler import Request, Sampler
@@ -100,6 +101,26 @@ def test_flash_attention_equals_masked_attention_on_ragged_rows(tiny, rows, cont
         length = torch.randint(1, span + 1, (rows, 1), device="cuda")
         fast, plain = (attention(length, span)(*inputs) for attention in (slots.attention, slots.masked_attention))
         torch.testing.assert_close(fast, plain, atol=0.03, rtol=0.02)
+
+
+@pytest.mark.cuda
+def test_compiled_layers_stay_right_across_adapters_in_graphs(tiny):
+    model = loaded(tiny, device=torch.device("cuda"))
+    assert fuse(model)
+    sampler = graphed(model)
+    for adapter in "ab":
+        for request, completion in conversations(sampler, 0, adapter):
+            assert_true_to_the_model(model, request, completion, tolerance=1e-3)
+    assert sampler.step.enabled
+
+
+@pytest.mark.parametrize("broken", [lambda *_: 1 / 0, lambda layer, x, attended: x])
+def test_a_failed_or_wrong_compilation_warns_and_changes_nothing(tiny, monkeypatch, capsys, broken):
+    monkeypatch.setattr(torch, "compile", lambda plain, **_: broken if "after" in plain.__name__ else plain)
+    model = loaded(tiny)
+    assert not fuse(model) and "--no-compile" in capsys.readouterr().out
+    for request, completion in conversations(Sampler(model, 3, 200), 0):
+        assert_true_to_the_model(model, request, completion)
 
 
 def failing_after(count):

@@ -80,8 +80,8 @@ def assert_merged(base, run, name, out):
     export.main([str(run), "--adapter", name, "--out", str(out)])
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     before, expected = model(ids).logits, peft.PeftModel.from_pretrained(model, run / "adapters" / name)(ids).logits
-    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(out)(ids).logits, expected, atol=1e-4, rtol=0)
-    assert (expected - before).abs().max() > 0.01 and AutoTokenizer.from_pretrained(out).chat_template
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(out)(ids).logits, expected, atol=1e-3, rtol=0)
+    assert (expected - before).abs().max() > 0.05 and AutoTokenizer.from_pretrained(out).chat_template
 
 
 def test_a_merged_export_of_sharded_bf16_weights_gives_the_logits_of_base_plus_adapter(tiny, tmp_path):

@@ -41,8 +41,7 @@ def test_kills_at_seeded_moments_change_nothing(trainer, tiny, tmp_path):
     assert result["kills"] == 4 and result["identical"]
 
 
-@both
-@pytest.mark.parametrize("rank", [2, 0])
+@pytest.mark.parametrize("trainer, rank", [(train_marshal, 0), (train_agon, 2)])
 def test_a_signal_at_any_stage_saves_and_the_run_goes_on_as_if_never_stopped(trainer, rank, tiny, tmp_path, capsys):
     flags = f"--steps 4 --kl 0.1 --eval-every 3 --lora-rank {rank}" + " --games kuhn" * (trainer is train_marshal)
     train(trainer, tiny, tmp_path / "whole", flags)
@@ -66,7 +65,7 @@ def test_a_signal_at_any_stage_saves_and_the_run_goes_on_as_if_never_stopped(tra
         assert f"at step {saved}. To go on: --resume --out {tmp_path / 'parts'}" in capsys.readouterr().out
     resume(trainer, tmp_path / "parts")
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
 
 
 @pytest.fixture

@@ -1,0 +1,49 @@
+"""torch.compile over the two halves of a layer, for sampling on CUDA.
+
+A third of a decode step is norms, RoPE, adapter sums and the MLP's gate: many kernels that each do very
+little. Compiling fuses them. All layers share the two compiled functions, so it takes seconds, once.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import torch
+
+import ranks
+from errors import first_line
+from model import Layer, Model
+
+WORTH_COMPILING = 1e8  # parameters
+HALVES = ("before_attention", "after_attention")
+
+
+def when_sampling(fused: Callable[..., Any], plain: Callable[..., Any], *args: object) -> Any:
+    return (fused if torch.is_inference_mode_enabled() else plain)(*args)
+
+
+@torch.inference_mode()
+def fuse(model: Model) -> bool:
+    """False, with a warning and nothing changed, if compiling fails or changes the result."""
+    layers, tokens = cast(list[Layer], model.layers), torch.arange(5, device=model.device)
+
+    def first_layer_s_output() -> torch.Tensor:
+        return layers[0](model.embedding[tokens], *model.angles(tokens), lambda q, k, v: q.contiguous()).float()
+
+    expected = first_layer_s_output()
+    for name in HALVES:
+        plain = getattr(Layer, name)
+        fused = torch.compile(plain, dynamic=True)
+        for layer in layers:
+            setattr(layer, name, partial(when_sampling, fused, plain, layer))
+    try:
+        if (first_layer_s_output() - expected).norm() < 0.03 * expected.norm():
+            return True
+        reason = "it changes the result"
+    except Exception as error:  # a missing C compiler or Triton shows as many unrelated types
+        reason = first_line(error)
+    ranks.say(f"warning: torch.compile: {reason}. Going on without it, a little more slowly; --no-compile skips it.")
+    for layer in layers:
+        for name in HALVES:
+            delattr(layer, name)
+    return False
