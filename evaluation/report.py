@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -62,7 +63,8 @@ def grouped(runs: Sequence[Loaded]) -> Groups:
     groups, usual = {}, dict(next(iter(alike)))
     for flags, members in alike.items():
         differing = [f"{option(name)} {value}" for name, value in flags if usual.get(name) != value]
-        name = members[0].folder.resolve().name + (f", {len(members)} seeds" if len(members) > 1 else "")
+        name = members[0].folder.resolve().name
+        name = f"{name.rstrip('0123456789-_') or name}, {len(members)} seeds" if len(members) > 1 else name
         name += f" ({' '.join(differing)})" if 0 < len(differing) <= 2 else ""
         groups[name if name not in groups else str(members[0].folder)] = members
     return groups
@@ -83,6 +85,13 @@ def keys(groups: Groups, pattern: str) -> list[str]:
 
 def plot(groups: Groups, key: str) -> Html:
     return Html(line_chart(key, {name: curve(runs, key) for name, runs in groups.items()}))
+
+
+def plots(groups: Groups, pattern: str) -> list[Html]:
+    """Those curves that have something to show: more than one step, and more than one value."""
+    everything = [run for runs in groups.values() for run in runs]
+    curves = {key: curve(everything, key) for key in keys(groups, pattern)}
+    return [plot(groups, key) for key, c in curves.items() if len(c) > 1 and len(set(chain(*c.values()))) > 1]
 
 
 def seats(groups: Groups) -> Iterator[Html]:
@@ -132,7 +141,7 @@ def page(groups: Groups) -> str:
         "Learning curves": (
             "A line is the mean over seeds, and its band runs from the lowest seed to the highest. "
             "Names that start with eval/ are measured apart from training.",
-            [plot(groups, key) for key in keys(groups, CURVES)],
+            plots(groups, CURVES),
         ),
         "Returns by seat": (
             "The seats expect different returns, which is why each has its own baseline.",
@@ -142,7 +151,7 @@ def page(groups: Groups) -> str:
         "Drafts and challenges": (
             "Rescued: the share of wrong drafts whose challenge was right. Spoiled: of right drafts whose challenge "
             "was wrong. Overlap: of the problems that either rival gets wrong alone, the share that both do.",
-            [*(plot(groups, key) for key in keys(groups, DUELS)), *results(groups, DUEL_RESULTS)],
+            [*plots(groups, DUELS), *results(groups, DUEL_RESULTS)],
         ),
         "Replays": (
             "A turn with a positive advantage is made likelier, and one with a negative advantage less likely. "
@@ -152,7 +161,7 @@ def page(groups: Groups) -> str:
         ),
         "Health": (
             "See docs/runs.md for what a sick run looks like.",
-            [plot(groups, key) for key in keys(groups, HEALTH)],
+            plots(groups, HEALTH),
         ),
     }
     body = [tag("h1", "sparring report"), table(("run", "model", "trained on", "seed", "steps"), overview)]

@@ -7,6 +7,7 @@ import ast
 import json
 import random
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -52,7 +53,8 @@ def text_of(cell: Any) -> str:
     """A number reads as it would be typed: 18, not 18.0."""
     if isinstance(cell, float):
         return "" if cell != cell else repr(cell).removesuffix(".0")
-    return "" if cell is None else str(cell).replace("\r\n", "\n").strip()
+    text = "" if cell is None else unicodedata.normalize("NFC", str(cell))  # as macOS splits accents off
+    return text.replace("\r\n", "\n").replace("\xa0", " ").strip()
 
 
 def pick(row: Row, groups: Sequence[str], named: str = "", flag: str = "") -> Any:

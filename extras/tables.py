@@ -121,7 +121,7 @@ def csv_rows(text: str, name: str, wanted: Wanted) -> Iterator[Row]:
         for cells in reader:
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise UserError(f"{where}: more cells than the header has. Quote any cell that holds {delimiter!r}.")
-            row = dict(zip(header, cells, strict=False))
+            row = dict(zip(header, cells + [""] * len(header), strict=False))
             for column, cell in row.items():
                 if delimiter == ";" and wanted(column) and re.fullmatch(r"\s*-?[\d.]+,\d+\s*", cell):
                     raise UserError(f"{where}: the comma in {cell!r} is ambiguous. Write 1.5, or 1200, or '1, 2'.")

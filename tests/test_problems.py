@@ -84,6 +84,10 @@ def test_every_layout_in_every_encoding_gives_the_same_problems(tmp_path, layout
             assert load(tmp_path, LAYOUTS[layout].replace("\n", ending).encode(encoding)) == CLEAN
 
 
+def test_split_accents_and_hard_spaces_are_the_same_text(tmp_path):
+    assert load(tmp_path, as_csv().replace("ë", "e\u0308").replace(" ", "\xa0")) == CLEAN
+
+
 def test_seeded_text_survives_every_format(tmp_path):
     rng = random.Random(0)
     for _ in range(60):

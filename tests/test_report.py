@@ -50,7 +50,7 @@ def test_a_page_about_both_trainers_shows_credit_and_keeps_text_as_text(tiny, tm
     page = Page(tmp_path / "report.html")
     assert ATTACK in page.text and not page.tags & {"script", "img", "link"} and not page.attributes & {"src", "href"}
     for expected in (
-        "kuhn0, 2 seeds",
+        "kuhn, 2 seeds",
         "(--shared-baseline True)",
         "Returns by seat",
         "kuhn/exploitability",
