@@ -32,7 +32,9 @@ MOST_TESTS = 30  # of a contest problem: the contest's own come first, then gene
 
 
 def hard_maths(row: dict[str, Any]) -> bool:
-    return row["difficulty"] >= 8 and bool(row["final_answer"]) and not YES_OR_NO.fullmatch(row["final_answer"])
+    """Every cache slot is sized for the longest question, so the few very long ones would slow a whole run."""
+    answer = row["final_answer"]
+    return row["difficulty"] >= 8 and len(row["question"]) <= 1000 and bool(answer) and not YES_OR_NO.fullmatch(answer)
 
 
 def easy_code(row: dict[str, Any]) -> bool:
