@@ -52,7 +52,7 @@ def outcome(folder: Path) -> object:
 def kills(trainer: str, argv: Sequence[str], scratch: Path, count: int, seed: int) -> dict[str, Any]:
     """A kill comes at a random time after the run has taken its folder. Every step saves, so many hit a save."""
     context, rng = get_context("forkserver"), random.Random(seed)
-    context.set_forkserver_preload(["bench.endurance", "train_marshal", "train_agon", "torch._dynamo"])
+    context.set_forkserver_preload(["bench.random_models", "train_marshal", "train_agon", "torch._dynamo"])
 
     def attempt(name: str, seconds: float | None) -> tuple[bool, float]:
         flags, started = [*argv, "--checkpoint-minutes", "0", "--resume", "--out", str(scratch / name)], context.Event()
