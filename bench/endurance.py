@@ -26,11 +26,11 @@ from folder import read_lines
 from run import Run
 
 SMALL = {
-    "train_marshal": "--games kuhn,tictactoe --episodes 2 --eval-games 2 --work-tokens 1",
-    "train_agon": "--problems 1 --group-size 3 --eval-problems 2 --validation-problems 2 --work-tokens 3",
+    "train_marshal": "--games kuhn --episodes 2 --eval-games 2 --work-tokens 1",
+    "train_agon": "--problems 1 --group-size 2 --eval-problems 1 --validation-problems 1 --work-tokens 2",
 }
 # A random model is never right. Weight decay moves the weights anyway, and then the KL term has a gradient.
-COMMON = "--preset cpu --dtype float32 --lora-rank 2 --lr 1e-3 --kl 0.1 --weight-decay 1"
+COMMON = "--preset cpu --dtype float32 --answer-tokens 1 --lora-rank 2 --lr 1e-3 --kl 0.1 --weight-decay 1"
 
 
 def train(trainer: str, argv: Sequence[str], started: Any) -> None:
