@@ -1,10 +1,12 @@
 """Is this answer right? A false "yes" is the worst error, since training will find it.
 
-a choice    the same letter
-a number    the same number, exactly, and written as a number: 3 + 4 is not yet an answer
-words       the same words
-a formula   equal by math-verify, under a time limit             extras/algebra.py
-a program   it passes every test                                 extras/sandbox.py
+    a choice    the same letter
+    a number    the same number, exactly, and written as a number: 3 + 4 is not yet an answer
+    words       the same words
+    a formula   equal by math-verify, under a time limit             extras/algebra.py
+    a program   it passes every test                                 extras/sandbox.py
+
+When in doubt, the answer is no.
 """
 
 import re
@@ -23,6 +25,7 @@ NUMBER = re.compile(
     rf"|(?P<whole>\d{{1,300}}(?=\\))?(?:\\frac\{{)?(?P<top>-?(?:{DECIMAL}))(?:/|\}}\{{)(?P<bottom>{DECIMAL})\}}?)",
     re.ASCII,
 )
+NAMED = re.compile(r"^(\\?[A-Za-z]+)\s*=")
 TEXT = re.compile(r"\\(?:text|textbf|textrm|mbox|mathrm)\s*\{([^{}]*)\}")
 UNIT = re.compile(r"(?:\^\{?\\circ\}?|°|\\?%|\\(?:text|mbox|mathrm)\{[A-Za-z ./]*\}(?:\^\{?[23]\}?)?)$")
 NOT_A_UNIT = re.compile(
@@ -54,7 +57,7 @@ def as_number(text: str) -> Fraction | None:
     """
     if (unit := UNIT.search(text)) and not NOT_A_UNIT.search(unit[0]):
         text = text[: unit.start()]
-    match = NUMBER.fullmatch(squeeze(re.sub(r"^\\?[A-Za-z]+\s*=", "", text)))
+    match = NUMBER.fullmatch(squeeze(NAMED.sub("", text)))
     if not match:
         return None
     part = {name: Fraction(x.replace(",", "")) for name, x in match.groupdict().items() if x and name != "sign"}
@@ -88,7 +91,8 @@ def same_answer(gold: str, answer: str | None) -> bool:
         return False
     gold, answer = tidy(gold), tidy(answer)
     if (number := as_number(gold)) is not None:
-        return number == as_number(answer)
+        names = {match[1] for text in (gold, answer) if (match := NAMED.match(text))}
+        return number == as_number(answer) and len(names) <= 1  # x = 3 is not y = 3
     if squeeze(gold).replace(", ", ",") == squeeze(answer).replace(", ", ","):
         return True
     if (words := as_words(gold)) is not None:

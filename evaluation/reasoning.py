@@ -6,11 +6,11 @@ Transcripts are saved as they finish, and the same command goes on where it stop
 import argparse
 import gc
 import json
+import os
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from hashlib import sha256
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -20,8 +20,8 @@ from errors import UserError, one_line_errors
 from evaluation import load
 from evaluation.cascade import for_evaluation
 from evaluation.conversation import Conversation, converse, prompt_room
-from evaluation.intervals import average, difference, share
 from evaluation.play import printable
+from evaluation.scores import scores, table
 from evaluation.store import Record, Store
 from evaluation.teams import TEAMS
 from extras.columns import plain
@@ -65,9 +65,8 @@ def speakers_of(model: str, settings: Settings, teams: Sequence[str], problems: 
     replies = min(AT_ONCE[start.device.type], len(teams) * len(problems))
     speakers = list(map(for_evaluation, load_policies(starts, max(contexts), replies)))
     logged = read_lines(Path(model, "metrics.jsonl")) if len(speakers) == 2 else iter(())
-    return (
-        speakers[::-1] if [0, *(line["eval/b_drafts"] for line in logged if "eval/b_drafts" in line)][-1] else speakers
-    )
+    choices = [line["eval/b_drafts"] for line in logged if "eval/b_drafts" in line]
+    return speakers[::-1] if choices and choices[-1] else speakers
 
 
 def answer(
@@ -86,46 +85,6 @@ def answer(
                 for c, correct in zip(ended, verdicts, strict=True)
             ]
             bar.update(len(ended))
-
-
-def scores(cells: Mapping[tuple[str, str], Sequence[Sequence[Record]]]) -> dict[str, float]:
-    """`cells[team, data][model]` are the records. Each team also gets the mean over its sets, as in MARSHAL's paper."""
-    metrics: dict[str, float] = {}
-    for (team, data), models in cells.items():
-        marks = [[record["correct"] for record in records] for records in models]
-        for name, records, marked in zip(("first_", "")[-len(models) :], models, marks, strict=True):
-            metrics |= share(f"{team}/{data}/{name}accuracy", marked)
-            metrics[f"{team}/{data}/{name}tokens"] = fmean(sum(m["tokens"] for m in r["messages"]) for r in records)
-            metrics[f"{team}/{data}/{name}failed"] = sum(record["error"] is not None for record in records)
-        metrics |= difference(f"{team}/{data}/difference", *marks) if len(models) == 2 else {}
-    for name in ("first_accuracy", "accuracy", "difference")[slice(None) if len(models) == 2 else slice(1, 2)]:
-        for team in dict.fromkeys(team for team, _ in cells):
-            metrics |= average(f"{team}/{name}", metrics, [f"{t}/{data}/{name}" for t, data in cells if t == team])
-        metrics |= average(name, metrics, [f"{team}/{data}/{name}" for team, data in cells])
-    return metrics
-
-
-def table(metrics: Mapping[str, float], teams: Sequence[str], sizes: Mapping[str, int], models: Sequence[str]) -> str:
-    def percent(key: str, sign: str = "") -> str:
-        value, low, high = (100 * metrics[key + end] for end in ("", "_low", "_high"))
-        return f"{f'{value:{sign}.1f} ({low:.1f} to {high:.1f})':>24}"
-
-    names, width = ("first_", "")[-len(models) :], max(4, *map(len, sizes)) + 2
-    lines = [f"model {number}: {model}" for number, model in enumerate(models, start=1)]
-    header = "".join(f"{f'model {n + 1}, % right':>24}{'tokens':>8}" for n in range(len(models)))
-    lines += ["", f"{'team':9}{'data':{width}}{'n':>5}{header}" + f"{'2 less 1':>24}" * (len(models) == 2)]
-    for team in teams:
-        for data in [*sizes, *["mean"] * (len(sizes) > 1)]:
-            key = f"{team}/{data}/" if data in sizes else f"{team}/"
-            line = f"{team:9}{data:{width}}{sizes.get(data, ''):>5}"
-            for name in names:
-                tokens = metrics.get(f"{key}{name}tokens")
-                line += percent(f"{key}{name}accuracy") + (" " * 8 if tokens is None else f"{tokens:8.0f}")
-            lines.append(line + (percent(f"{key}difference", "+") if len(models) == 2 else ""))
-    lines.append("\nIntervals are 95%. Tokens are those written for one problem, by all speakers.")
-    if failed := sum(value for key, value in metrics.items() if key.endswith("failed")):
-        lines.append(f"{failed:.0f} conversations outgrew the context and count as wrong. Raise --context-tokens.")
-    return "\n".join(lines)
 
 
 def ask(question: str, model: str, settings: Settings, team: str, seed: int) -> None:
@@ -161,10 +120,7 @@ def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--unsafe-code", action="store_true", help="run the model's programs even without bubblewrap")
     load.add_model_flags(parser)
     args = parser.parse_args(argv)
-    args.model, args.team = (
-        [str(Path(m).expanduser()) if "~" in m else m for m in listed(args.model)],
-        listed(args.team),
-    )
+    args.model, args.team = list(map(os.path.expanduser, listed(args.model))), listed(args.team)
     args.data = listed([name for data in listed(args.data) for name in (BENCHMARKS if data == "paper" else [data])])
     if unknown := set(args.team) - set(TEAMS):
         raise UserError(f"there is no team {min(unknown)!r}. Choose from {', '.join(TEAMS)}.")
@@ -210,9 +166,11 @@ def evaluate(args: argparse.Namespace) -> None:
         for index, p in enumerate(problems)
     ]
     with Store.open(out, settings) as store:
-        ranks.say(f"Transcripts are in {out}; {sum(item in store for item, _ in items)} of {len(items)} are done.")
+        # One that failed is tried again, as --context-tokens may have been raised.
+        left = [(item, problem) for item, problem in items if item not in store or store[item]["error"]]
+        ranks.say(f"Transcripts are in {out}; {len(items) - len(left)} of {len(items)} are done.")
         for model in args.model:
-            if todo := [(item, problem) for item, problem in items if item["model"] == model and item not in store]:
+            if todo := [(item, problem) for item, problem in left if item["model"] == model]:
                 for records in answer(model, way | machine, todo, judge, args.seed):
                     store.add(records)
                 gc.collect()  # the next model needs this one's memory

@@ -47,12 +47,14 @@ def close(process: "subprocess.Popen[str]") -> None:
 def equivalent(gold: str, answer: str) -> bool:
     process, verdict = worker(), ""
     assert process.stdin and process.stdout
-    with suppress(BrokenPipeError):
-        print(json.dumps([gold, answer]), file=process.stdin, flush=True)
-        verdict = process.stdout.readline()
-    if not verdict:  # it ran out of time, and the next question gets a new one
-        close(process)
-        worker.cache_clear()
+    try:
+        with suppress(BrokenPipeError):
+            print(json.dumps([gold, answer]), file=process.stdin, flush=True)
+            verdict = process.stdout.readline()
+    finally:
+        if not verdict:  # it ran out of time; or we were interrupted, and its verdict would go to the next question
+            close(process)
+            worker.cache_clear()
     return verdict == "True\n"
 
 

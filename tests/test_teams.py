@@ -149,7 +149,9 @@ def test_two_models_a_failed_item_and_an_interruption(tiny, data, tmp_path, caps
         patch.setattr(Store, "add", stop_after_some)
         run(capsys, reasoning, command + str(tmp_path / "parts"))
     text, parts = run(capsys, reasoning, command + str(tmp_path / "parts"))
-    assert parts == whole and len(lines(tmp_path / "parts/transcripts.jsonl")) == 28 and "14 of 28 are done" in text
+    assert parts == whole and len(lines(tmp_path / "parts/transcripts.jsonl")) == 30 and "12 of 28 are done" in text
+    _, roomy = run(capsys, reasoning, command + f"{tmp_path / 'parts'} --context-tokens 2400")
+    assert roomy["cascade/choices/failed"] == 0
     assert "other seed" in refusal(reasoning, [*(command + str(tmp_path / "parts")).split(), "--seed", "1"])
 
 

@@ -63,6 +63,7 @@ UNEQUAL = r"""
 7 | 3 + 4
 \frac{\pi}{2} | \int_0^{\pi} \sin^2 x \, dx
 7 | -7
+x = 3 | y = 3
 2 | 2t
 \sqrt{2} | \sqrt{2} t
 R - r | r - R
