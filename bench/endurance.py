@@ -33,11 +33,11 @@ SMALL = {
 COMMON = "--preset cpu --dtype float32 --answer-tokens 1 --lora-rank 2 --lr 1e-3 --kl 0.1 --weight-decay 1"
 
 
-def train(trainer: str, argv: Sequence[str], started: Any) -> None:
+def train(trainer: str, argv: Sequence[str], started: Any = None) -> None:
     torch.set_num_threads(1)
     with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
         prepare = Run.prepare
-        with patch.object(Run, "prepare", lambda *args: (started.set(), prepare(*args))):
+        with patch.object(Run, "prepare", lambda *args: (started and started.send(True), prepare(*args))):
             import_module(trainer).main(argv)
 
 
@@ -55,9 +55,10 @@ def kills(trainer: str, argv: Sequence[str], scratch: Path, count: int, seed: in
     context.set_forkserver_preload(["bench.random_models", "train_marshal", "train_agon", "torch._dynamo"])
 
     def attempt(name: str, seconds: float | None) -> tuple[bool, float]:
-        flags, started = [*argv, "--checkpoint-minutes", "0", "--resume", "--out", str(scratch / name)], context.Event()
+        flags = [*argv, "--checkpoint-minutes", "0", "--resume", "--out", str(scratch / name)]
+        heard, started = context.Pipe(duplex=False)
         (process := context.Process(target=train, args=(trainer, flags, started))).start()
-        while process.is_alive() and not started.wait(0.1):
+        while process.is_alive() and not heard.poll(0.1):
             pass
         start = time.monotonic()
         process.join(seconds)
@@ -90,7 +91,7 @@ def memory(trainer: str, argv: Sequence[str], out: Path, steps: int) -> dict[str
             peaks.append(round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit))
 
     with patch.object(Run, "log_step", watch):
-        train(trainer, [*argv, "--steps", str(steps), "--out", str(out)], get_context().Event())
+        train(trainer, [*argv, "--steps", str(steps), "--out", str(out)])
     return {"peak_mib": peaks}
 
 
