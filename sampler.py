@@ -24,6 +24,7 @@ from torch import Tensor
 from adapters import Adapted
 from decode import Sampling, Slots
 from errors import UserError
+from extras.cpu import pack_weights, worth_packing
 from model import Model
 from prefixes import batches
 from ranks import progress
@@ -110,6 +111,8 @@ class Sampler(Scribe):
         self.step: Callable[[int, int, Sampling], None] = self.slots.step
         self.burst = 1  # steps for each host read. On a CPU a read is free and an idle row is not.
         self.cached: list[Sequence[int]] = []  # the ids whose keys and values each slot holds
+        if worth_packing(model, model.device):
+            pack_weights(model)
         if model.device.type == "cuda":
             from extras.flash import use_flash
             from extras.fuse import WORTH_COMPILING, fuse

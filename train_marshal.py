@@ -49,7 +49,9 @@ class MarshalFlags(Flags):
     @staticmethod
     def adjustments(chosen: Mapping[str, Any]) -> Mapping[str, object]:
         # Kuhn has 12 prompts, however many hands are dealt. In the other games nearly every turn is new.
-        return CPU_LONGER_GAMES if chosen.get("preset") == "cpu" and chosen["games"] != "kuhn" else {}
+        if chosen.get("preset") != "cpu" or chosen["games"] == "kuhn":
+            return {}
+        return CPU_LONGER_GAMES | (CPU_HANABI if "hanabi" in chosen["games"] else CPU_BOARDS)
 
 
 PRESETS: Presets = {
@@ -85,7 +87,9 @@ PRESETS: Presets = {
         "eval_every": 50,
     },
 }
-CPU_LONGER_GAMES = {"steps": 60, "episodes": 16, "momentum": 0.9, "eval_every": 0, "eval_games": 32}
+CPU_LONGER_GAMES = {"episodes": 16, "momentum": 0.9, "eval_every": 0, "eval_games": 32}
+CPU_BOARDS = {"steps": 120, "lr": 4e-4, "uniform_kl": 0.03}
+CPU_HANABI = {"steps": 24, "lr": 3e-4, "uniform_kl": 0.1}
 
 
 def shape_rewards(episode: Episode, flags: MarshalFlags) -> None:

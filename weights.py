@@ -16,7 +16,6 @@ from torch import Tensor
 
 from adapters import Adapted
 from errors import UserError, first_line
-from extras.cpu import pack_weights, worth_packing
 from folder import read_json, write_json
 from model import Config, Model
 
@@ -113,8 +112,6 @@ def load_model(folder: Path, device: torch.device, dtype: torch.dtype, rank: int
             raise UserError(f"cannot load {folder / file} ({first_line(error)}). Download it again.") from error
     if missing:
         raise UserError(f"the weights in {folder} lack {min(missing)}. Download the model again.")
-    if worth_packing(model, device):
-        pack_weights(model)
     return model
 
 

@@ -1,8 +1,9 @@
 """Faster fp32 products on x86: frozen weights are packed once, in 16 bits, in the order that FBGEMM reads them.
 
-A decode step is bound by reading the weights, and this halves them. The arithmetic stays fp32, and so
-do the results: checkpoints are stored in bf16, whose values fp16 also holds. Weights that it would
-round are left alone. The price is two half-size copies, one for each direction of the product.
+A decode step is bound by reading the weights, and this halves them. Checkpoints are stored in bf16,
+whose values fp16 also holds; weights that it would round are left alone. The arithmetic stays fp32.
+The price is two half-size copies, one for each direction of the product, and a little more rounding:
+SmolLM2's logits are 2e-4 from those in fp64, where the plain product's are 1e-4.
 """
 
 from contextlib import suppress

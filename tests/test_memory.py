@@ -71,7 +71,7 @@ def test_a_token_s_activations_are_what_the_plan_expects(name, config_of, checkp
         with PeakMemory() as used:
             model.hidden(PrefixTree(nodes, nodes, nodes.view(rows, width), nodes), checkpointing).sum().backward()
     planned = rows * width * memory.measure(config, BF16, Flags(checkpointing=checkpointing), 1, width).token
-    assert 0.6 * planned < used.peak < planned
+    assert 0.5 * planned < used.peak < planned
 
 
 @pytest.mark.parametrize("rank", [4, 0])

@@ -68,7 +68,9 @@ def test_real_smollm2_matches_transformers(smollm):
     model = loaded(smollm, noise=0)
     prompts = [list(chat.prompt((("user", text),), False)) for text in ("Name a river.", "What is 17 + 25, and why?")]
     assert_same_logits(model, reference, prompts[1])
-    assert_same_greedy(model, reference, prompts, chat.end_ids)
+    plain = all_logits(model, prompts[1])
+    assert_same_greedy(model, reference, prompts, chat.end_ids)  # its sampler packs the weights, on x86
+    torch.testing.assert_close(all_logits(model, prompts[1]), plain, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("storage", ["tied with a head", "tied without", "untied", "sharded"])
@@ -136,7 +138,7 @@ def test_an_adapter_of_another_shape_is_refused(tiny, tmp_path):
         load_adapter(loaded(tiny), "a", tmp_path)
     config = json.loads((tmp_path / "adapter_config.json").read_text())
     (tmp_path / "adapter_config.json").write_text(json.dumps(config | {"r": 4, "lora_alpha": 8}))
-    with pytest.raises(UserError, match="--model base"):
+    with pytest.raises(UserError, match=f"--model {tiny}"):
         load_adapter(loaded(tiny), "a", tmp_path)
 
 
