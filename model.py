@@ -56,10 +56,11 @@ class Linear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         # The adapter goes first: a recomputed layer can then stop short of its last large product.
-        change = F.linear(F.linear(x, self.lora_a), self.lora_b) if self.rank else None
+        # Its scale is not add_'s alpha, which torch.compile gets wrong here.
+        change = F.linear(self.scale * F.linear(x, self.lora_a), self.lora_b) if self.rank else None
         y = self.product(x, self.weight)
         if change is not None:
-            y = y.add_(change, alpha=self.scale)
+            y = y.add_(change)
         return y if self.bias is None else y + self.bias
 
     def blocks(self) -> Iterator[tuple[str, Block]]:

@@ -5,6 +5,7 @@ little. Compiling fuses them. All layers share the two compiled functions, so it
 """
 
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from typing import Any, cast
 
@@ -22,23 +23,29 @@ def when_sampling(fused: Callable[..., Any], plain: Callable[..., Any], *args: o
     return (fused if torch.is_inference_mode_enabled() else plain)(*args)
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def fuse(model: Model) -> bool:
     """False, with a warning and nothing changed, if compiling fails or changes the result."""
     layers, tokens = cast(list[Layer], model.layers), torch.arange(5, device=model.device)
 
-    def first_layer_s_output() -> torch.Tensor:
-        return layers[0](model.embedding[tokens], *model.angles(tokens), lambda q, k, v: q.contiguous()).float()
+    # A copy with a random adapter: a new one is all zeros, and would hide any fault in its path.
+    trial, generator = deepcopy(layers[0]), torch.Generator(model.device).manual_seed(0)
+    for name, weight in trial.named_parameters():
+        if "lora" in name:
+            weight.normal_(std=0.1, generator=generator)
+    group = model.config.heads // model.config.kv_heads
+    inputs = (model.embedding[tokens], *model.angles(tokens), lambda q, k, v: q + (k + v).repeat(1, group, 1))
 
-    expected = first_layer_s_output()
+    expected = trial(*inputs).float()
     for name in HALVES:
         plain = getattr(Layer, name)
         fused = torch.compile(plain, dynamic=True)
-        for layer in layers:
+        for layer in (trial, *layers):
             setattr(layer, name, partial(when_sampling, fused, plain, layer))
     try:
-        if (first_layer_s_output() - expected).norm() < 0.03 * expected.norm():
-            return True
+        with torch.inference_mode():
+            if (trial(*inputs) - expected).norm() < 0.05 * expected.norm():
+                return True
         reason = "it changes the result"
     except Exception as error:  # a missing C compiler or Triton shows as many unrelated types
         reason = first_line(error)

@@ -1,5 +1,6 @@
 """The decode step is fit to be a CUDA graph. Without a GPU, a recording of its operators stands in for one."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,7 @@ from decode import Sampling, Slots
 from extras.flash import use_flash
 from extras.fuse import fuse
 from extras.graphs import GraphedStep, bucket
-from model import Model
+from model import Layer, Model
 from sampler import Request, Sampler
 from tests.kit import learner_for, loaded, policy_for, varied_turns
 from tests.test_sampler import assert_true_to_the_model, conversations
@@ -114,10 +115,16 @@ def test_compiled_layers_stay_right_across_adapters_in_graphs(tiny):
     assert sampler.step.enabled
 
 
-@pytest.mark.parametrize("broken", [lambda *_: 1 / 0, lambda layer, x, attended: x])
+def with_no_adapter(layer, x, attended):
+    bare = deepcopy(layer)
+    bare.out.scale = bare.gate_up.scale = bare.down.scale = 0
+    return Layer.after_attention(bare, x, attended)
+
+
+@pytest.mark.parametrize("broken", [lambda *_: 1 / 0, with_no_adapter])
 def test_a_failed_or_wrong_compilation_warns_and_changes_nothing(tiny, monkeypatch, capsys, broken):
     monkeypatch.setattr(torch, "compile", lambda plain, **_: broken if "after" in plain.__name__ else plain)
-    model = loaded(tiny)
+    model = loaded(tiny, noise=0)  # as at the start of a run
     assert not fuse(model) and "--no-compile" in capsys.readouterr().out
     for request, completion in conversations(Sampler(model, 3, 200), 0):
         assert_true_to_the_model(model, request, completion)
