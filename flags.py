@@ -64,7 +64,7 @@ class Flags:
     micro_batch_tokens: int = flag(0, "tokens in one forward pass; 0 plans it from memory", "machine", free=True)
     checkpointing: bool = flag(True, "recompute layers in the backward pass to save memory", "machine", free=True)
     graphs: bool = flag(True, "replay the decode step as a CUDA graph", "machine", free=True)
-    compile: bool = flag(True, "fuse small CUDA kernels when sampling, with torch.compile", "machine", free=True)
+    compile: bool = flag(False, "fuse small CUDA kernels when sampling, with torch.compile", "machine", free=True)
 
     @staticmethod
     def adjustments(chosen: Mapping[str, Any]) -> Mapping[str, object]:
@@ -113,7 +113,8 @@ def parse(kind: type[TrainerFlags], trainer: str, presets: Presets, argv: Sequen
         shown = spec.default if len(set(values.values())) == 1 else ", ".join(f"{k}: {v}" for k, v in values.items())
         how: dict[str, Any] = {"help": f"{spec.metadata['help']} [{shown}]".removesuffix(" []")}
         if spec.type is bool:
-            how["action"] = argparse.BooleanOptionalAction if any(values.values()) else "store_true"
+            negatable = any(values.values()) or spec.metadata["group"] == "machine"  # those may change on resume
+            how["action"] = argparse.BooleanOptionalAction if negatable else "store_true"
         else:
             how |= {"type": spec.type, "choices": spec.metadata.get("choices")}
             how["metavar"] = {int: "N", float: "X"}.get(how["type"])

@@ -104,7 +104,7 @@ def as_mask(ids: frozenset[int], vocab: int, device: torch.device) -> Tensor:
 
 class Sampler(Scribe):
     def __init__(
-        self, model: Model, slots: int, context: int, batch_tokens: int = 2048, graphs: bool = True, fused: bool = True
+        self, model: Model, slots: int, context: int, batch_tokens: int = 2048, graphs: bool = True, fused: bool = False
     ):
         super().__init__(model, context, batch_tokens)
         self.slots = Slots(model, slots, -(-context // 16) * 16)  # CUDA's attention likes whole tiles
@@ -115,11 +115,12 @@ class Sampler(Scribe):
             pack_weights(model)
         if model.device.type == "cuda":
             from extras.flash import use_flash
-            from extras.fuse import WORTH_COMPILING, fuse
 
             self.burst = 16  # which also lets several new prompts share a prefill, as dear as six steps
             use_flash(self.slots)
-            if fused and sum(p.numel() for p in model.parameters()) > WORTH_COMPILING:
+            if fused:
+                from extras.fuse import fuse
+
                 fuse(model)
             if graphs:
                 from extras.graphs import GraphedStep, cuda_capture

@@ -91,12 +91,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--prompts", type=int, default=128)
     parser.add_argument("--scaling", action="store_true", help="compare with ten times the prompts, not with the peer")
     parser.add_argument("--compile-peer", action="store_true", help="on CUDA: a static cache, compiled and graphed")
+    parser.add_argument("--compile", action="store_true", help="on CUDA: ours with the trainers' --compile")
     args = parser.parse_args(argv)
     device, dtype = workload.hardware(args)
     with workload.model_folder(args) as folder:
         model = load_model(folder, device, dtype, RANK, ALPHA)
         load_adapter(model, "policy", folder / "adapter")
-        sampler, results = Sampler(model, ROWS, CONTEXT), {}
+        sampler, results = Sampler(model, ROWS, CONTEXT, fused=args.compile), {}
         # Graphs are recorded once in a whole training run, so a GPU first does the work untimed.
         ours(sampler, jobs(args.prompts, 1, args.seed) if device.type == "cuda" else [([300], 4)] * ROWS)
         if args.scaling:

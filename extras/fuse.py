@@ -15,7 +15,6 @@ import ranks
 from errors import first_line
 from model import Layer, Model
 
-WORTH_COMPILING = 1e8  # parameters
 HALVES = ("before_attention", "after_attention")
 
 
