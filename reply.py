@@ -129,9 +129,8 @@ class Policy:
             turn.working = chat.decode(ids)
             turn.well_formed &= ids[-1] in chat.end_ids
             turn.answer = ask.answer_in(turn.working)
-            if not ask.insist or (
-                turn.answer and not ask.labels
-            ):  # a label is always picked, for --uniform-kl to act on
+            # A label is picked even if the working named one, so that --uniform-kl has a token to act on.
+            if not ask.insist or (turn.answer and not ask.labels):
                 return
         turn.reply += chat.encode("\n" * bool(turn.working) + ask.form.opener)
         if ask.labels:

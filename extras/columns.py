@@ -160,9 +160,8 @@ def problem_of(row: Row, question_column: str, answer_column: str) -> Problem:
             raise UserError(f"{row[0]}: no test expects any output, so an empty program would pass. Add one.")
         return Problem(question, "", tests=tests)
     answer = text_of(pick(row, ANSWER, answer_column, "--answer-column"))
-    if wrong := [
-        text_of(x) for name, x in sorted(row[1].items()) if WRONG_OPTION.fullmatch(plain(name)) and text_of(x)
-    ]:
+    cells = [text_of(x) for name, x in sorted(row[1].items()) if WRONG_OPTION.fullmatch(plain(name))]
+    if wrong := list(filter(None, cells)):
         order = random.Random(question).sample(range(len(wrong) + 1), len(wrong) + 1)  # or it would always be A
         return Problem(question, ascii_uppercase[order.index(0)], tuple([answer, *wrong][index] for index in order))
     if options := options_of(row):

@@ -141,7 +141,7 @@ def parquet_rows(file: IO[bytes], name: str, wanted: Wanted) -> list[Row]:
         refuse_if_large(
             name, sum(c.total_uncompressed_size for c in chunks if c.path_in_schema.split(".")[0] in columns)
         )
-        # With no column that we know, one whole row is enough for the message that lists them.
+        # Without two columns that we know, a stand-in row leads to the message that lists the names.
         rows = table.read(columns).to_pylist() if len(columns) > 1 else [dict.fromkeys(names, "?")]
     except pyarrow.ArrowException as error:
         raise UserError(f"{name} is not a whole parquet file ({first_line(error)}). Fetch it again.") from error
