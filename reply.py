@@ -99,12 +99,16 @@ class Policy:
         """With nothing written before a move, the policy's move probabilities can be read off exactly."""
         return self.guided and self.think_tokens == self.work_tokens == 0
 
+    @property
+    def reply_tokens(self) -> int:
+        """The most that a reply can take, with what is forced."""
+        return self.think_tokens + self.work_tokens + self.answer_tokens + forced_tokens(self.chat)
+
     def prompt(self, ask: Ask) -> tuple[int, ...]:
         think = self.think_tokens > 0
         if self.growing_chat and ask.earlier:
             ids = (*ask.earlier.prompt, *ask.earlier.reply, *self.chat.follow_up(ask.messages[-1][1], think))
-            budgets = self.think_tokens + self.work_tokens + self.answer_tokens
-            if len(ids) + budgets + forced_tokens(self.chat) <= self.sampler.context:
+            if len(ids) + self.reply_tokens <= self.sampler.context:
                 return ids  # otherwise the chat starts again; the view alone is enough to play on
         return self.chat.prompt(ask.messages, think)
 

@@ -9,7 +9,7 @@ from typing import Any
 from evaluation.teams import TEAMS, Speech
 from forms import BOX, CODE
 from problems import Problem
-from reply import Ask, Policy, Turn, forced_tokens
+from reply import Ask, Policy, Turn
 
 INSTRUCTIONS, FRAMING = 400, 100  # tokens around a problem, and around each speech; generous, as the cache is cheap
 
@@ -42,19 +42,16 @@ class Conversation:
             self.answer, self.over = end.value.turn.answer, True
 
 
-def reply_tokens(policy: Policy) -> int:
-    return policy.think_tokens + policy.work_tokens + policy.answer_tokens + forced_tokens(policy.chat)
-
-
 def prompt_room(teams: Iterable[str], question_tokens: int, speech_tokens: int) -> int:
     return question_tokens + INSTRUCTIONS + max(TEAMS[team][1] for team in teams) * (speech_tokens + FRAMING)
 
 
 def speech_of(turn: Turn, ask: Ask, policy: Policy) -> Speech:
     """Of a free reply that spent its thinking budget on working, the others hear only the end."""
-    ids = policy.chat.plain.encode(turn.working, add_special_tokens=False).ids
-    if not policy.guided and len(ids) > (room := policy.work_tokens + policy.answer_tokens):
-        turn = replace(turn, working=policy.chat.decode(ids[-room:]))
+    if not policy.guided:
+        ids = policy.chat.plain.encode(turn.working, add_special_tokens=False).ids
+        if len(ids) > (room := policy.work_tokens + policy.answer_tokens):
+            turn = replace(turn, working=policy.chat.decode(ids[-room:]))
     if turn.answer is None or ask.answer_in(turn.working) == turn.answer:
         return Speech(turn.working.strip(), turn)
     ending = {BOX: f"{turn.answer}}}", CODE: f"{turn.answer}```"}.get(ask.form, f" {turn.answer}")
@@ -69,7 +66,7 @@ def converse(waiting: Iterable[Conversation], speakers: Sequence[Policy], at_onc
             policy = speakers[speaker % len(speakers)]
             asked = [(c, c.ask()) for c in live if c.cue.speaker == speaker]
             for conversation, ask in asked:
-                if len(policy.prompt(ask)) + reply_tokens(policy) > policy.sampler.context:
+                if len(policy.prompt(ask)) + policy.reply_tokens > policy.sampler.context:
                     conversation.error, conversation.over = "the prompt does not fit the context", True
             asked = [(conversation, ask) for conversation, ask in asked if not conversation.over]
             for (conversation, ask), turn in zip(asked, policy.reply([ask for _, ask in asked]), strict=True):

@@ -29,13 +29,11 @@ def merge(base: str, adapter: Path | None, out: Path, dtype: torch.dtype) -> Non
         tensors = load_file(folder / file)
         for name, weight in tensors.items():
             # Some families store under language_model. what transformers loads one level up.
-            for module in {
-                PEFT_PREFIX + n.removesuffix(".weight") for n in (name, name.replace("language_model.", ""))
-            }:
+            for loaded_as in (name, name.replace("language_model.", "")):
+                module = PEFT_PREFIX + loaded_as.removesuffix(".weight")
                 if f"{module}.lora_A.weight" in lora:
-                    weight = weight.float() + scale * lora.pop(f"{module}.lora_B.weight") @ lora.pop(
-                        f"{module}.lora_A.weight"
-                    )
+                    a, b = lora.pop(f"{module}.lora_A.weight"), lora.pop(f"{module}.lora_B.weight")
+                    weight = weight.float() + scale * b @ a
             tensors[name] = weight.to(dtype) if weight.is_floating_point() else weight
             index[name], size = Path(file).name, size + tensors[name].nbytes
         save_file(tensors, out / Path(file).name, metadata={"format": "pt"})
