@@ -1,4 +1,4 @@
-"""How well does a model reason, alone and in teams? With two models, also the difference on the same problems.
+"""How well does a model reason, alone and in teams? Later models are compared with the first, problem by problem.
 
 Transcripts are saved as they finish, and the same command goes on where it stopped.
 """
@@ -21,7 +21,7 @@ from evaluation import load
 from evaluation.cascade import for_evaluation
 from evaluation.conversation import Conversation, converse, prompt_room
 from evaluation.play import printable
-from evaluation.scores import scores, table
+from evaluation.scores import compare, table
 from evaluation.store import Record, Store
 from evaluation.teams import TEAMS
 from extras.columns import plain
@@ -74,7 +74,7 @@ def answer(
 ) -> Iterator[list[Record]]:
     teams, problems = [*{item["team"] for item, _ in todo}], [*{problem for _, problem in todo}]
     speakers = speakers_of(model, settings, teams, problems)
-    # A seed does not depend on the model, so two models meet the same luck.
+    # A seed does not depend on the model, so all models meet the same luck.
     talks = [Conversation(item["team"], p, f"{seed}/{item['team']}/{item['index']}/{p.question}") for item, p in todo]
     items = {id(talk): item for talk, (item, _) in zip(talks, todo, strict=True)}
     with ranks.progress(model, len(todo), " answers") as bar:
@@ -106,7 +106,7 @@ def listed(values: Sequence[str]) -> list[str]:
 def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser(description=__doc__, allow_abbrev=False)
     many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
-    parser.add_argument("--model", required=True, help=f"one or two of: {load.MODEL}", **many)
+    parser.add_argument("--model", required=True, help=f"one or more of: {load.MODEL}", **many)
     parser.add_argument("--team", help=f"any of {', '.join(TEAMS)} [cascade for a trained pair, else single]", **many)
     parser.add_argument("--data", help="sets by name, hub ids or files; paper for MARSHAL's seven benchmarks", **many)
     parser.add_argument("--question", help="your own, in place of --data: prints the whole conversation")
@@ -124,8 +124,8 @@ def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     args.data = listed([name for data in listed(args.data) for name in (BENCHMARKS if data == "paper" else [data])])
     if unknown := set(args.team) - set(TEAMS):
         raise UserError(f"there is no team {min(unknown)!r}. Choose from {', '.join(TEAMS)}.")
-    if not 1 <= len(args.model) <= 2:
-        raise UserError("pass one --model, or two to compare.")
+    if not args.model:
+        raise UserError(f"--model is empty. Pass {load.MODEL}.")
     if bool(args.data) == bool(args.question):
         raise UserError("pass one of --data and --question.")
     if args.limit is not None and args.limit < 1:
@@ -134,7 +134,7 @@ def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def evaluate(args: argparse.Namespace) -> None:
-    # Both models reply in the same way: an Agon run's own, if there is one. A game's budgets say nothing here.
+    # All models reply in the same way: an Agon run's own, if there is one. A game's budgets say nothing here.
     runs = [stored for stored in map(load.stored_flags, args.model) if "data" in stored]
     way = WAY | {name: run[name] for run in runs[:1] for name in WAY} | load.given(args, load.WAYS)
     pair = any(len(load.adapter_names(run)) == 2 for run in runs)
@@ -155,7 +155,7 @@ def evaluate(args: argparse.Namespace) -> None:
     judge = Judge([problem for problems in sets.values() for problem in problems], args.unsafe_code)
     if judge.sandbox and args.answer_tokens is None:
         way["answer_tokens"] = runs[0]["code_tokens"] if runs else 512
-    settings = way | {"seed": args.seed, "models": {model: load.fingerprint(model) for model in args.model}}
+    settings = way | {"seed": args.seed} | {f"weights of {model}": load.fingerprint(model) for model in args.model}
     out = Path(args.out or f"runs/reasoning-{sha256(json.dumps(settings).encode()).hexdigest()[:8]}").expanduser()
 
     items: list[tuple[Record, Problem]] = [
@@ -175,13 +175,12 @@ def evaluate(args: argparse.Namespace) -> None:
                     store.add(records)
                 gc.collect()  # the next model needs this one's memory
                 torch.cuda.empty_cache()
-    cells: dict[tuple[str, str], list[list[Record]]] = {(t, d): [[] for _ in args.model] for t in teams for d in sets}
-    for item, _ in items:
-        cells[item["team"], item["data"]][args.model.index(item["model"])].append(store[item])
-    metrics = scores(cells)
-    ranks.say("\n" + table(metrics, teams, {data: len(problems) for data, problems in sets.items()}, args.model))
+    by_model = compare([store[item] for item, _ in items])
+    ranks.say("\n" + table(by_model, teams, {data: len(problems) for data, problems in sets.items()}))
     if args.json:
-        ranks.say(json.dumps(metrics))
+        numbered = enumerate(by_model.values(), start=1)
+        everyone = {f"model{number}/{key}": value for number, metrics in numbered for key, value in metrics.items()}
+        ranks.say(json.dumps(by_model[args.model[-1]] | everyone))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

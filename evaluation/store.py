@@ -51,16 +51,17 @@ class Store:
     @classmethod
     @contextmanager
     def open(cls, folder: Path, settings: Mapping[str, Any]) -> Iterator["Store"]:
+        """A setting that the folder has not met, such as another model's weights, is added to it."""
         if not (stored := read_settings(folder)):
             refuse_used(folder, resumable=False)
-        elif changed := [name for name in settings if stored.get(name) != settings[name]]:
-            raise UserError(
-                f"{folder} holds an evaluation with other {changed[0].replace('_', ' ')}. Choose another --out."
-            )
+        elif changed := [name for name, value in settings.items() if stored.get(name, value) != value]:
+            raise UserError(f"{folder} holds an evaluation with other {changed[0]}. Choose another --out.")
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with locked(folder):
-                write_json(folder / "config.json", {"format": FORMAT, "evaluation": settings} | provenance())
+                write_json(
+                    folder / "config.json", {"format": FORMAT, "evaluation": {**stored, **settings}} | provenance()
+                )
                 with open(path := folder / "transcripts.jsonl", "a+b") as log:  # a kill may have left half a line
                     log.seek(0)
                     log.truncate(log.read().rfind(b"\n") + 1)

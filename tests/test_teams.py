@@ -133,7 +133,7 @@ def test_two_models_a_failed_item_and_an_interruption(tiny, data, tmp_path, caps
     first, second = (
         sum(r["correct"] for r in saved if r["team"] == "cascade" and r["model"] == m) / 7 for m in command.split()[1:3]
     )
-    assert (whole["cascade/choices/first_accuracy"], whole["cascade/choices/accuracy"]) == (first, second)
+    assert (whole["model1/cascade/choices/accuracy"], whole["cascade/choices/accuracy"]) == (first, second)
     assert whole["cascade/difference"] == pytest.approx(second - first) and whole["accuracy_low"] < whole["accuracy"]
     assert len(saved) == 28 and whole["single/choices/failed"] == 1 and "4 conversations outgrew" in text
 
@@ -153,6 +153,23 @@ def test_two_models_a_failed_item_and_an_interruption(tiny, data, tmp_path, caps
     _, roomy = run(capsys, reasoning, command + f"{tmp_path / 'parts'} --context-tokens 2400")
     assert roomy["cascade/choices/failed"] == 0
     assert "other seed" in refusal(reasoning, [*(command + str(tmp_path / "parts")).split(), "--seed", "1"])
+
+
+def test_more_models_join_a_folder_and_each_is_compared_with_the_first(tiny, data, tmp_path, capsys):
+    runs = [tmp_path / name for name in ("second", "third")]
+    for seed, out in enumerate(runs):
+        train(train_agon, tiny, out, f"--noise 3 --steps 0 --seed {seed}")
+    command = f"--team cascade --data {data} --limit 6 --out {tmp_path / 'out'} --model {tiny} {runs[0]}"
+    run(capsys, reasoning, command)
+    text, metrics = run(capsys, reasoning, f"{command} {runs[1]}")
+    saved = lines(tmp_path / "out/transcripts.jsonl")
+    right = [sum(r["correct"] for r in saved if r["model"] == str(model)) / 6 for model in (tiny, *runs)]
+    assert "12 of 18 are done" in text and len(saved) == 18 and right[0] != right[1]
+    assert [metrics[f"model{n}/accuracy"] for n in (1, 2, 3)] == right and metrics["accuracy"] == right[2]
+    assert [metrics[f"model{n}/difference"] for n in (2, 3)] == pytest.approx([x - right[0] for x in right[1:]])
+
+    train_agon.main(["--resume", "--out", str(runs[0]), "--steps", "1"])
+    assert f"other weights of {runs[0]}" in refusal(reasoning, command.split())
 
 
 def test_a_run_is_never_scored_on_its_training_problems_and_validation_picks_its_drafter(tiny, tmp_path, capsys):
@@ -181,7 +198,6 @@ def test_a_question_of_one_s_own(tiny, capsys):
         ("--team chorus --data gsm8k", "no team 'chorus'"),
         ("", "one of --data and --question"),
         ("--data arithmetic --limit 0", "--limit"),
-        ("--data arithmetic --model a b", "or two to compare"),
         ("--data missing.csv", "there is no file"),
         ("--data arithmetic --team debate --work-tokens 0", "nothing to say"),
     ],
