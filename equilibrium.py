@@ -55,6 +55,7 @@ def exploitability(kind: type[Game], strategy: Strategy) -> float:
     return sum(best_response(deals(kind), seat, strategy) for seat in (0, 1)) / 2
 
 
+@cache
 def kuhn_equilibrium(bluff: float = 1 / 6) -> Strategy:
     """Seat 0 may open with the Jack at any rate `bluff` from 0 to 1/3; the rest follows (Kuhn, 1950)."""
     chips_in = {  # how often to bet or call with the Jack, Queen and King
@@ -85,12 +86,12 @@ def cfr(kind: type[Game], iterations: int = 200) -> Strategy:
     regrets, totals = ({view: [0.0] * len(game.moves()) for view, game in views.items()} for _ in range(2))
 
     def unfold(game: Game) -> Any:  # once, so that the loop below never calls the rules
-        return (
-            (game.seat, game.view(), [unfold(game.after(m)) for m in game.moves()]) if game.moves() else game.scores()
-        )
+        if not game.moves():
+            return game.scores()
+        return game.seat, game.view(), [unfold(game.after(move)) for move in game.moves()]
 
     def value(node: Any, seat: int, own_reach: float, other_reach: float) -> float:
-        if len(node) == 2:
+        if len(node) == 2:  # the scores at an ending
             return node[seat]
         mover, view, children = node
         branches = list(zip(current[view], children, strict=True))

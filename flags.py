@@ -1,22 +1,13 @@
-"""The flags that both trainers share, and how a command line becomes a dataclass.
+"""The flags that both trainers share. The defaults are the gpu preset's; a trainer adds its own flags and presets."""
 
-A value comes from the first of these that has it: the command line, the resumed run, the preset,
-the field's default. The defaults are the gpu preset's.
-"""
-
-import argparse
 import math
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
-from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any
 
-from errors import UserError
-from folder import read_run, refuse_busy, refuse_used
+from machinery.errors import UserError
 
 Presets = Mapping[str, Mapping[str, object]]
-GROUPS = ("run", "method", "data", "replies", "update", "machine")
 
 
 def flag(default: Any, help: str, group: str = "method", **rules: Any) -> Any:
@@ -95,54 +86,3 @@ def check(spec: Field[Any], value: Any) -> None:
             needs = f"at most {rules['most']}"
     if needs:
         raise UserError(f"{option(spec.name)} must be {needs}, not {value}.")
-
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See --help.")
-
-
-TrainerFlags = TypeVar("TrainerFlags", bound=Flags)
-
-
-def parse(kind: type[TrainerFlags], trainer: str, presets: Presets, argv: Sequence[str] | None) -> TrainerFlags:
-    parser = Parser(description=kind.__doc__, argument_default=argparse.SUPPRESS, allow_abbrev=False)
-    groups = {name: parser.add_argument_group(name) for name in GROUPS}
-    for spec in fields(kind):
-        values = {name: preset.get(spec.name, spec.default) for name, preset in presets.items()}
-        shown = spec.default if len(set(values.values())) == 1 else ", ".join(f"{k}: {v}" for k, v in values.items())
-        how: dict[str, Any] = {"help": f"{spec.metadata['help']} [{shown}]".removesuffix(" []")}
-        if spec.type is bool:
-            negatable = any(values.values()) or spec.metadata["group"] == "machine"  # those may change on resume
-            how["action"] = argparse.BooleanOptionalAction if negatable else "store_true"
-        else:
-            how |= {"type": spec.type, "choices": spec.metadata.get("choices")}
-            how["metavar"] = {int: "N", float: "X"}.get(how["type"])
-        groups[spec.metadata["group"]].add_argument(option(spec.name), **how)
-    given = vars(parser.parse_args(argv))
-    for name in ("model", "rival_model", "init_from", "data"):  # so that the run opens from any other folder
-        path = Path(given.get(name, "")).expanduser()
-        if given.get(name) and (path.is_file() if name == "data" else path.is_dir()):
-            given[name] = str(path.resolve())
-    if given.get("resume") and not given.get("out"):
-        raise UserError("--resume needs --out, the folder of the run to go on with.")
-
-    out = Path(given.get("out") or f"runs/{trainer}-{time.strftime('%Y%m%d-%H%M%S')}").expanduser()
-    refuse_busy(out)
-    stored, given["out"] = read_run(out) if given.get("resume") else {}, str(out)
-    if not stored:
-        # A whole command with --resume may also start its run: it may have been killed before it wrote anything.
-        if given.get("resume") and not given.keys() & {"preset", "model"}:
-            raise UserError(f"{out} holds no run. Check --out, or leave out --resume to start one.")
-        refuse_used(out)
-        preset = {**presets[given.get("preset", "gpu")]}
-        return kind(**{**preset, **kind.adjustments(preset | given), **given, "resume": False})
-    if stored["trainer"] != trainer:
-        raise UserError(f"{out} does not hold a run of train_{trainer}.py. Check --out.")
-    if unknown := stored["flags"].keys() - {spec.name for spec in fields(kind)}:
-        raise UserError(f"the run was started with {option(min(unknown))}, which this release lacks. Update sparring.")
-    for spec in fields(kind):
-        was = stored["flags"].get(spec.name, spec.default)
-        if given.get(spec.name, was) != was and not spec.metadata.get("free"):
-            raise UserError(f"the run was started with {option(spec.name)} {was}. Leave that flag out to resume it.")
-    return kind(**stored["flags"] | given)

@@ -17,10 +17,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-import ranks
 from adapters import Adapted, recomputed
 from flags import Flags
-from memory import HEAD_CHUNK
+from machinery import ranks
+from machinery.memory import HEAD_CHUNK
 from prefixes import batches, pack
 from reply import Turn
 

@@ -131,7 +131,7 @@ class Layer(nn.Module):
 
 
 class Model(Adapted):
-    """Built with all weights zero; weights.py fills them."""
+    """Built with all weights zero; machinery/weights.py fills them."""
 
     def __init__(self, c: Config, device: torch.device, dtype: torch.dtype, rank: int = 0, alpha: float = 0):
         super().__init__(c.vocab, device, dtype, rank, alpha)

@@ -5,13 +5,12 @@ An opponent is given all the games in which it is to move, each with its own ran
 
 import random
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from itertools import permutations
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 from equilibrium import Strategy, cfr, kuhn_equilibrium
-from games import GAMES, Game, Hanabi, Leduc, MiniHanabi, TicTacToe
+from games import GAMES, Game, Hanabi, Leduc, TicTacToe
 
 Opponent = Callable[[Sequence[Any], Sequence[random.Random]], list[str]]
 
@@ -21,13 +20,13 @@ def uniformly(moves: Callable[[Any], Sequence[str]]) -> Opponent:
 
 
 def following(strategy: Callable[[], Strategy]) -> Opponent:
-    def move(games: Sequence[Game], rngs: Sequence[random.Random]) -> list[str]:
-        table = strategy()
-        return [
-            r.choices(g.moves(), [table[g.view()][m] for m in g.moves()])[0] for g, r in zip(games, rngs, strict=True)
-        ]
+    """The strategy is computed when it is first needed, and must cache itself."""
 
-    return move
+    def move(game: Game, rng: random.Random) -> str:
+        chances = strategy()[game.view()]
+        return rng.choices(game.moves(), [chances[legal] for legal in game.moves()])[0]
+
+    return lambda games, rngs: list(map(move, games, rngs))
 
 
 def mcts(games: Sequence[Any], rngs: Sequence[random.Random], simulations: int) -> list[str]:
@@ -91,36 +90,3 @@ def find_opponent(name: str, opponent: str) -> Opponent | None:
     if "mcts100" in known and opponent.startswith("mcts") and opponent[4:].isdecimal() and int(opponent[4:]):
         return partial(mcts, simulations=int(opponent[4:]))
     return list(known.values())[-1] if opponent == "expert" else known.get(opponent)
-
-
-@cache
-def blind_tictactoe(order: str = "ACBEIGHFD") -> float:
-    """The exact return, against random play and over both seats, of taking the first free cell of a fixed order.
-
-    The default is the best order that a local search found.
-    """
-
-    def value(game: TicTacToe, seat: int) -> float:
-        moves = game.moves()
-        if moves and game.seat == seat:
-            moves = (min(moves, key=order.index),)
-        return fmean(value(game.after(move), seat) for move in moves) if moves else game.scores()[seat]
-
-    return fmean(value(TicTacToe(), seat) for seat in (0, 1))
-
-
-@cache
-def blind_mini_hanabi() -> float:
-    """The exact score when both seats always play their first card."""
-
-    def score(game: Game) -> float:
-        return score(game.after("A")) if game.moves() else game.scores()[0]
-
-    return fmean(score(MiniHanabi(deal)) for deal in sorted(set(permutations(MiniHanabi.deck))))
-
-
-# A model that does no better than these need not have read the state.
-BLIND: dict[tuple[str, str], Callable[[], float]] = {
-    ("tictactoe", "random"): blind_tictactoe,
-    ("mini_hanabi", "self"): blind_mini_hanabi,
-}

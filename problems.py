@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from string import ascii_uppercase
 
-from errors import UserError
 from forms import BOX, CHOICE, CODE, Form
+from machinery.errors import UserError
 
 ARITHMETIC_SIZE = 3000
 Tests = tuple[tuple[str, str], ...]  # a program's stdin, and the stdout that is expected

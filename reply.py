@@ -17,19 +17,19 @@ from typing import NamedTuple
 
 import torch
 
-from chat import Chat, Messages
 from decode import Sampling
 from forms import BOX, FORMS, MOVE, Form
+from machinery.chat import Chat, Messages
 from prefixes import batches, pack
 from sampler import Completion, Request, Scribe, Writer
 
 OUT_OF_TIME = "\n\nMy time is up, so I will write out what I have.\n"
 
 
-def forced_tokens(chat: Chat) -> int:
-    """The most that guidance adds to one reply."""
+def reply_room(chat: Chat, *budgets: int) -> int:
+    """The most tokens that a reply can take: its budgets, and what guidance adds."""
     ending = OUT_OF_TIME + chat.close_thought + chat.after_thought
-    return len(chat.encode(ending)) + max(len(chat.encode("\n" + form.opener)) for form in FORMS)
+    return sum(budgets) + len(chat.encode(ending)) + max(len(chat.encode("\n" + form.opener)) for form in FORMS)
 
 
 @dataclass(frozen=True)
@@ -101,8 +101,7 @@ class Policy:
 
     @property
     def reply_tokens(self) -> int:
-        """The most that a reply can take, with what is forced."""
-        return self.think_tokens + self.work_tokens + self.answer_tokens + forced_tokens(self.chat)
+        return reply_room(self.chat, self.think_tokens, self.work_tokens, self.answer_tokens)
 
     def prompt(self, ask: Ask) -> tuple[int, ...]:
         think = self.think_tokens > 0

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from advantage import group_relative
-from chat import Chat, Messages
 from forms import CODE, OPEN_BOX, closing_brace
+from machinery.chat import Chat, Messages
 from problems import Problem
 from reply import Ask, Policy, Turn
 from verifier import Judge

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from chat import Chat
 from forms import MOVE
 from games import GAMES, Game
 from opponents import Opponent
@@ -83,16 +82,3 @@ def play(episodes: Sequence[Episode], player: Player, opponents: Mapping[str, Op
             else:
                 episode.move(turn.answer)
     return list(episodes)
-
-
-def prompt_room(names: Sequence[str], chat: Chat, guided: bool, think: bool) -> tuple[int, int]:
-    """From random play: the tokens that a prompt may take, and the turns that a seat may get. Checks move labels."""
-    rng, positions = random.Random(0), set()
-    for game in (GAMES[name].new(rng) for name in names for _ in range(100)):
-        while game.moves():
-            positions.add(game)
-            game = game.after(rng.choice(game.moves()))
-    for move in {move for game in positions for move in game.moves() if guided}:
-        chat.label(move)  # refuses a move that is not one token
-    longest = max(len(chat.prompt(ask_for_move(game).messages, think)) for game in positions)
-    return longest + longest // 8, max(len(game.history) for game in positions) // 2 + 1  # it may miss the very longest

@@ -23,11 +23,11 @@ from torch import Tensor
 
 from adapters import Adapted
 from decode import Sampling, Slots
-from errors import UserError
 from extras.cpu import pack_weights, worth_packing
+from machinery.errors import UserError
+from machinery.ranks import progress
 from model import Model
 from prefixes import batches
-from ranks import progress
 
 WORTH_A_PREFILL = 24  # fewer new tokens than this ride along in decode steps, which run anyway
 

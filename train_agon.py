@@ -14,16 +14,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
-import ranks
-from errors import UserError, one_line_errors
 from evaluation.cascade import HEADLINES, SUMMARY, evaluate
-from flags import Flags, Presets, flag, parse
+from flags import Flags, Presets, flag
 from grpo import weigh
+from machinery import ranks
+from machinery.command_line import parse
+from machinery.errors import UserError, one_line_errors
+from machinery.run import Run
+from machinery.start import Start, load_policies
 from problems import Problem, arithmetic, batch_for_step, hold_out, load_problems
 from reply import Policy
 from rival import METHODS, draft_room, duel, measure, measure_groups, prompt, reward
-from run import Run
-from start import Start, load_policies
 from verifier import Judge
 
 

@@ -14,25 +14,29 @@ from functools import partial
 from statistics import fmean, pstdev
 from typing import Any
 
-import ranks
 from advantage import ESTIMATORS
 from equilibrium import Strategy
-from errors import UserError, one_line_errors
 from evaluation.games import HEADLINES, evaluate, game_names
 from evaluation.poker import kuhn_table
-from flags import Flags, Presets, flag, parse
+from flags import Flags, Presets, flag
 from games import GAMES
 from grpo import weigh
+from machinery import ranks
+from machinery.command_line import parse
+from machinery.errors import UserError, one_line_errors
+from machinery.run import Run
+from machinery.start import Start, load_player
 from opponents import Opponent, find_opponent, opponents_for
 from reply import Turn
 from rollout import Episode, play
-from run import Run
-from start import Start, load_player
 
 
 @dataclass
 class MarshalFlags(Flags):
-    """Train one model by self-play on strategy games: one game for a specialist, several for a generalist."""
+    """Train one model by self-play on strategy games: one game for a specialist, several for a generalist.
+
+    The cpu preset's values below are for Kuhn. Other games get fewer and longer steps: see docs/games.md.
+    """
 
     games: str = flag("tictactoe,kuhn,mini_hanabi", f"a comma list of {', '.join(GAMES)}")
     episodes: int = flag(64, "games of each kind in a step", least=1)

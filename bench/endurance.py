@@ -20,10 +20,10 @@ import torch
 from safetensors.torch import load_file
 
 from bench.random_models import SHAPES, write_model
-from errors import one_line_errors
-from flags import Parser
-from folder import read_lines
-from run import Run
+from machinery.command_line import Parser
+from machinery.errors import one_line_errors
+from machinery.folder import read_lines
+from machinery.run import Run
 
 SMALL = {
     "train_marshal": "--games kuhn --episodes 2 --eval-games 2 --work-tokens 1",
@@ -96,7 +96,7 @@ def memory(trainer: str, argv: Sequence[str], out: Path, steps: int) -> dict[str
 
 
 def main() -> None:
-    parser = Parser(description=__doc__)
+    parser = Parser(__doc__)
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--steps", type=int, default=1000, help="over which memory is watched")
     parser.add_argument("--seed", type=int, default=0)

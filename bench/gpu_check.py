@@ -13,8 +13,8 @@ import torch
 
 import train_agon
 from bench.random_models import SHAPES, write_model
-from errors import UserError, one_line_errors
-from hardware import GIB
+from machinery.errors import UserError, one_line_errors
+from machinery.hardware import GIB
 
 CAP_GIB = 22.5  # what a 24 GB card leaves after the driver and a desktop
 

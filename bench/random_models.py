@@ -10,11 +10,11 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from errors import one_line_errors
-from flags import Parser
-from folder import read_json, refuse_used
+from machinery.command_line import Parser
+from machinery.errors import one_line_errors
+from machinery.folder import read_json, refuse_used
+from machinery.weights import copy_small_files, read_config
 from model import Model
-from weights import copy_small_files, read_config
 
 
 def shape(hidden: int, mlp: int, layers: int, heads: int, **others: Any) -> dict[str, Any]:
@@ -91,7 +91,7 @@ def write_model(folder: Path, config: Mapping[str, Any], dtype: torch.dtype, dev
 
 
 def main() -> None:
-    parser = Parser(description="Write a model with random weights, to try or time training with no download.")
+    parser = Parser("Write a model with random weights, to try or time training with no download.")
     parser.add_argument("out", type=Path)
     parser.add_argument("--shape", choices=list(SHAPES), default="tiny")
     parser.add_argument("--tokenizer", help="a model whose tokenizer to take [one of bytes and the games' moves]")

@@ -14,10 +14,10 @@ import torch
 from bench import workload
 from bench.workload import ALPHA, CONTEXT, GROUP, RANK, ROWS, Job, jobs, timed
 from decode import Sampling
-from errors import one_line_errors
+from machinery.errors import one_line_errors
+from machinery.weights import load_adapter, load_model
 from model import Model
 from sampler import Request, Sampler
-from weights import load_adapter, load_model
 
 
 def ours(sampler: Sampler, work: Sequence[Job]) -> None:

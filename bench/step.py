@@ -21,13 +21,13 @@ from advantage import group_relative
 from bench import workload
 from bench.workload import ALPHA, CONTEXT, GROUP, RANK, ROWS, jobs, now
 from decode import Sampling
-from errors import one_line_errors
 from flags import Flags
 from grpo import Learner, weigh
-from memory import ENOUGH
+from machinery.errors import one_line_errors
+from machinery.memory import ENOUGH
+from machinery.weights import load_adapter, load_model
 from reply import Sample, Turn
 from sampler import Request, Sampler
-from weights import load_adapter, load_model
 
 KL, LR = 0.04, 1e-5
 REWARDS = [float(index % GROUP) for index in range(ROWS)]

@@ -15,10 +15,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from bench.random_models import SHAPES, write_model
-from flags import Parser
-from folder import read_json
-from hardware import pick_device, pick_dtype
-from weights import load_model, locate, save_adapter
+from machinery.command_line import Parser
+from machinery.folder import read_json
+from machinery.hardware import pick_device, pick_dtype
+from machinery.weights import load_model, locate, save_adapter
 
 ROWS, GROUP, RANK, ALPHA = 32, 8, 16, 32
 CONTEXT = 150 + 256
@@ -26,7 +26,7 @@ Job = tuple[list[int], int]  # a prompt, and the length of its reply
 
 
 def parser(description: str | None) -> Parser:
-    parser = Parser(description=description)
+    parser = Parser(description)
     cuda = torch.cuda.is_available()
     models = f"{', '.join(SHAPES)}, or a folder or hub id whose config gives the shape"
     parser.add_argument("--model", default="qwen3-0.6b" if cuda else "smollm2-135m", help=models)

@@ -14,12 +14,10 @@ COMMANDS = {
 
 
 def main() -> None:
-    usage = "usage: sparring-eval COMMAND [--help]\n\n" + "\n".join(
-        f"  {name:11}{job}" for name, job in COMMANDS.items()
-    )
     command, *arguments = sys.argv[1:] or ["--help"]
     if command in ("-h", "--help"):
-        return print(usage)
+        jobs = [f"  {name:11}{job}" for name, job in COMMANDS.items()]
+        return print("usage: sparring-eval COMMAND [--help]", "", *jobs, sep="\n")
     if command not in COMMANDS:
         sys.exit(f"error: there is no command {command!r}. Choose from {', '.join(COMMANDS)}.")
     sys.argv[0] = f"sparring-eval {command}"

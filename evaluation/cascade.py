@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-import ranks
 from evaluation.intervals import share
+from machinery import ranks
 from problems import Problem
 from reply import Policy
 from rival import Duel, Method, duel, measure, outcomes, solve

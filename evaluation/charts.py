@@ -5,15 +5,8 @@ from collections.abc import Mapping, Sequence
 from html import escape
 from statistics import fmean
 
-COLOURS = (
-    "#0072b2",
-    "#d55e00",
-    "#009e73",
-    "#cc79a7",
-    "#e69f00",
-    "#56b4e9",
-    "#555555",
-)  # told apart by the colour-blind
+# Colour-blind readers can tell these apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 460, 250, 52, 16, 32, 36
 Curve = Mapping[float, Sequence[float]]  # step -> its value in each seed
 

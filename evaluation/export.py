@@ -12,11 +12,11 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from errors import UserError, first_line, one_line_errors
 from evaluation import load
-from flags import Parser
-from folder import read_json, write_json
-from weights import PEFT_PREFIX, copy_small_files, locate, weight_files
+from machinery.command_line import Parser
+from machinery.errors import UserError, first_line, one_line_errors
+from machinery.folder import read_json, refuse_used, write_json
+from machinery.weights import PEFT_PREFIX, copy_small_files, locate, weight_files
 
 
 def merge(base: str, adapter: Path | None, out: Path, dtype: torch.dtype) -> None:
@@ -53,7 +53,7 @@ def merge(base: str, adapter: Path | None, out: Path, dtype: torch.dtype) -> Non
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser(description=__doc__, allow_abbrev=False)
+    parser = Parser(__doc__)
     parser.add_argument("run", type=Path, help="a run's folder")
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     parser.add_argument("--adapter", help="a or b, for a pair of rivals")
@@ -68,8 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         name = args.adapter or (names[0] if len(names) == 1 else None)
         if name not in names:
             raise UserError(f"pass {' or '.join(f'--adapter {name}' for name in names)}, to say which to export.")
-        if args.out.exists() and (not args.out.is_dir() or any(args.out.iterdir())):
-            raise UserError(f"{args.out} exists and is not an empty folder. Choose another --out.")
+        refuse_used(args.out, resumable=False)
         adapter = args.run / "adapters" / name if stored["lora_rank"] else None
         try:
             args.out.parent.mkdir(parents=True, exist_ok=True)

@@ -10,14 +10,15 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from statistics import fmean
 
-import ranks
 from equilibrium import Strategy, exploitability
-from errors import UserError, one_line_errors
+from evaluation.habits import BLIND
 from evaluation.intervals import mean
 from evaluation.load import game_policy, model_parser, stored_flags
 from evaluation.poker import Uniform, read_strategy
 from games import GAMES, Kuhn, Leduc, TicTacToe
-from opponents import BLIND, Opponent, opponents_for, perfect_moves
+from machinery import ranks
+from machinery.errors import UserError, one_line_errors
+from opponents import Opponent, opponents_for, perfect_moves
 from reply import Policy
 from rollout import Episode, play
 

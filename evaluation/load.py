@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
-from flags import Flags, Parser, option
-from folder import read_run
+from flags import Flags
+from machinery.command_line import Parser, add_flag
+from machinery.folder import read_run
+from machinery.start import Start, load_player
 from reply import Policy
 from rival import METHODS
-from start import Start, load_player
 
 WAYS = ("decoding", "think_tokens", "work_tokens", "answer_tokens", "temperature")
 MACHINE = ("device", "dtype", "memory_gb", "slots", "context_tokens", "graphs", "compile")
@@ -22,9 +23,7 @@ MODEL = "a run's folder, a model's folder or a hub id"
 def add_model_flags(parser: Parser, names: Sequence[str] = WAYS + MACHINE) -> None:
     for spec in fields(Flags):
         if spec.name in names:
-            how: dict[str, Any] = {"type": spec.type, "choices": spec.metadata.get("choices")}
-            how = {"action": argparse.BooleanOptionalAction} if spec.type is bool else how
-            parser.add_argument(option(spec.name), help=spec.metadata["help"], **how)
+            add_flag(parser, spec)
 
 
 def given(args: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:
@@ -66,7 +65,7 @@ def starts_of(model: str, settings: Mapping[str, Any]) -> dict[str, Start]:
 
 def model_parser(description: str | None) -> Parser:
     """For the commands that play games."""
-    parser = Parser(description=description, allow_abbrev=False)
+    parser = Parser(description)
     parser.add_argument("--model", help=MODEL)
     parser.add_argument("--context", choices=("state", "chat"), help="chat keeps a seat's earlier turns in its prompt")
     add_model_flags(parser)

@@ -4,9 +4,9 @@ import random
 import sys
 from collections.abc import Sequence
 
-from errors import one_line_errors
 from evaluation.load import game_policy, model_parser
 from games import GAMES, Game
+from machinery.errors import one_line_errors
 from reply import Turn
 from rollout import Episode, play
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-import ranks
 from equilibrium import Strategy, decisions, in_proportion, kuhn_equilibrium
 from games import Game, Kuhn
+from machinery import ranks
 from reply import Ask, Policy, Turn
 from rollout import ask_for_move
 

@@ -15,8 +15,6 @@ from typing import Any
 
 import torch
 
-import ranks
-from errors import UserError, one_line_errors
 from evaluation import load
 from evaluation.cascade import for_evaluation
 from evaluation.conversation import Conversation, converse, prompt_room
@@ -26,19 +24,21 @@ from evaluation.store import Record, Store
 from evaluation.teams import TEAMS
 from extras.columns import plain
 from extras.hub import BENCHMARKS
-from flags import Parser
-from folder import read_lines
+from machinery import ranks
+from machinery.command_line import Parser
+from machinery.errors import UserError, one_line_errors
+from machinery.folder import read_lines
+from machinery.start import Start, load_policies
 from problems import Problem, arithmetic, hold_out, load_problems
 from reply import Policy
-from start import load_policies
 from verifier import Judge
 
 WAY = {"decoding": "guided", "think_tokens": 2048, "work_tokens": 512, "answer_tokens": 32, "temperature": 0.6}
 AT_ONCE = {"cpu": 32, "cuda": 512}  # conversations; an interruption loses at most these
-Settings = Mapping[str, Any]
+Starts = Mapping[str, Start]  # by adapter
 
 
-def held_out(name: str, runs: Sequence[Settings], args: argparse.Namespace) -> list[Problem]:
+def held_out(name: str, runs: Sequence[Mapping[str, Any]], args: argparse.Namespace) -> list[Problem]:
     """A set's test problems, in a fixed random order. What a run was trained on is never among them."""
     columns = {"question_column": args.question_column, "answer_column": args.answer_column}
     own = [run for run in runs if plain(run["data"]) in (plain(name), plain(str(Path(name).expanduser().resolve())))]
@@ -52,9 +52,9 @@ def held_out(name: str, runs: Sequence[Settings], args: argparse.Namespace) -> l
     return random.Random(0).sample(problems, len(problems))
 
 
-def speakers_of(model: str, settings: Settings, teams: Sequence[str], problems: Sequence[Problem]) -> list[Policy]:
+def speakers_of(model: str, starts: Starts, teams: Sequence[str], problems: Sequence[Problem]) -> list[Policy]:
     """One policy, or a trained pair with the rival that validation chose to draft coming first."""
-    starts, contexts = load.starts_of(model, settings), []
+    contexts = []
     for start in starts.values():
         longest = max(len(start.chat.prompt((("user", problem.question),), False)) for problem in problems)
         needed = prompt_room(teams, longest, sum(start.budgets[1:])) + start.reply_tokens
@@ -70,10 +70,10 @@ def speakers_of(model: str, settings: Settings, teams: Sequence[str], problems: 
 
 
 def answer(
-    model: str, settings: Settings, todo: Sequence[tuple[Record, Problem]], judge: Judge, seed: int
+    model: str, starts: Starts, todo: Sequence[tuple[Record, Problem]], judge: Judge, seed: int
 ) -> Iterator[list[Record]]:
     teams, problems = [*{item["team"] for item, _ in todo}], [*{problem for _, problem in todo}]
-    speakers = speakers_of(model, settings, teams, problems)
+    speakers = speakers_of(model, starts, teams, problems)
     # A seed does not depend on the model, so all models meet the same luck.
     talks = [Conversation(item["team"], p, f"{seed}/{item['team']}/{item['index']}/{p.question}") for item, p in todo]
     items = {id(talk): item for talk, (item, _) in zip(talks, todo, strict=True)}
@@ -87,9 +87,9 @@ def answer(
             bar.update(len(ended))
 
 
-def ask(question: str, model: str, settings: Settings, team: str, seed: int) -> None:
+def ask(question: str, model: str, starts: Starts, team: str, seed: int) -> None:
     talk = Conversation(team, Problem(question, ""), str(seed))
-    list(converse([talk], speakers_of(model, settings, [team], [talk.problem]), 1))
+    list(converse([talk], speakers_of(model, starts, [team], [talk.problem]), 1))
     if talk.error:
         raise UserError(f"{talk.error}. Shorten the question, or raise --context-tokens.")
     for message in talk.messages:
@@ -104,7 +104,7 @@ def listed(values: Sequence[str]) -> list[str]:
 
 
 def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = Parser(description=__doc__, allow_abbrev=False)
+    parser = Parser(__doc__)
     many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     parser.add_argument("--model", required=True, help=f"one or more of: {load.MODEL}", **many)
     parser.add_argument("--team", help=f"any of {', '.join(TEAMS)} [cascade for a trained pair, else single]", **many)
@@ -141,12 +141,10 @@ def evaluate(args: argparse.Namespace) -> None:
     teams, machine = args.team or ["cascade" if pair else "single"], load.given(args, load.MACHINE)
     if way["work_tokens"] == 0 and teams != ["single"]:
         raise UserError("with --work-tokens 0 speakers have nothing to say to each other. Give it at least 1.")
-    for model in args.model:  # whatever can be refused, before the first model spends hours
-        load.starts_of(model, way | machine)
     if args.question:
         for model in args.model:
             for team in teams:
-                ask(args.question, model, way | machine, team, args.seed)
+                ask(args.question, model, load.starts_of(model, way | machine), team, args.seed)
         return
 
     labels = [Path(name).stem if Path(name).is_file() else name for name in args.data]
@@ -155,6 +153,7 @@ def evaluate(args: argparse.Namespace) -> None:
     judge = Judge([problem for problems in sets.values() for problem in problems], args.unsafe_code)
     if judge.sandbox and args.answer_tokens is None:
         way["answer_tokens"] = runs[0]["code_tokens"] if runs else 512
+    starts = {model: load.starts_of(model, way | machine) for model in args.model}  # refuses before any model runs
     settings = way | {"seed": args.seed} | {f"weights of {model}": load.fingerprint(model) for model in args.model}
     out = Path(args.out or f"runs/reasoning-{sha256(json.dumps(settings).encode()).hexdigest()[:8]}").expanduser()
 
@@ -171,7 +170,7 @@ def evaluate(args: argparse.Namespace) -> None:
         ranks.say(f"Transcripts are in {out}; {len(items) - len(left)} of {len(items)} are done.")
         for model in args.model:
             if todo := [(item, problem) for item, problem in left if item["model"] == model]:
-                for records in answer(model, way | machine, todo, judge, args.seed):
+                for records in answer(model, starts[model], todo, judge, args.seed):
                     store.add(records)
                 gc.collect()  # the next model needs this one's memory
                 torch.cuda.empty_cache()

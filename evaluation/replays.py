@@ -43,36 +43,19 @@ def game(line: Line) -> Html:
         rows.append((*seen, f"{turn['reward']:+g}", f"{to_go:+g}", advantage(turn["advantage"])))
     scores = " and ".join(map(str, line["scores"]))
     title = f"Step {line['step']}, {line['game']}: {' '.join(line['moves'])}; scores {scores}"
-    return tag(
-        "details",
-        tag("summary", title),
-        table(("seat", "sees", "plays", "reward", "return from here", "advantage"), rows),
-    )
+    header = ("seat", "sees", "plays", "reward", "return from here", "advantage")
+    return tag("details", tag("summary", title), table(header, rows))
 
 
 def duels(lines: Sequence[Line]) -> Html:
     """One problem's group."""
 
-    def credit(turn: Line) -> Html:
+    def cells(turn: Line) -> tuple[Html, Html]:
         verdict = ("right" if turn["correct"] else "wrong") + ("" if turn["well_formed"] else ", cut off")
-        return tag(
-            "div",
-            tag("div", verdict),
-            tag("div", f"reward {turn['reward']:g}"),
-            advantage(turn["advantage"]),
-            css="credit",
-        )
+        credit = (tag("div", verdict), tag("div", f"reward {turn['reward']:g}"), advantage(turn["advantage"]))
+        return words(turn), tag("div", *credit, css="credit")
 
-    rows = [
-        (
-            words(d["draft"]),
-            credit(d["draft"]),
-            tag("pre", d["shown"] or ""),
-            words(d["challenge"]),
-            credit(d["challenge"]),
-        )
-        for d in lines
-    ]
+    rows = [(*cells(d["draft"]), tag("pre", d["shown"] or ""), *cells(d["challenge"])) for d in lines]
     first = lines[0]
     title = f"Step {first['step']}, {first['drafter']} drafts: {first['question'][:90]}"
     problem = tag("pre", first["question"], f"\nGold answer: {first['gold']}" if first["gold"] else "")

@@ -9,11 +9,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from errors import UserError, first_line, one_line_errors
 from evaluation.charts import Curve, bar_chart, line_chart
 from evaluation.replays import Html, Line, replays, table, tag
-from flags import Flags, Parser, option
-from folder import read_lines, read_run
+from flags import Flags, option
+from machinery.command_line import Parser
+from machinery.errors import UserError, first_line, one_line_errors
+from machinery.folder import read_lines, read_run
 
 CURVES = (
     r"eval/\w+/(exploitability|perfect_moves|\w+/return)|(eval/(validation/)?)?(draft_)?pass@1|well_formed|\w+_tokens"
@@ -159,10 +160,7 @@ def page(groups: Groups) -> str:
             "In a duel it compares the reward with its group's.",
             [part for name, shown in played if shown for part in (tag("h3", name), *shown)],
         ),
-        "Health": (
-            "See docs/runs.md for what a sick run looks like.",
-            plots(groups, HEALTH),
-        ),
+        "Health": ("See docs/runs.md for what a sick run looks like.", plots(groups, HEALTH)),
     }
     body = [tag("h1", "sparring report"), table(("run", "model", "trained on", "seed", "steps"), overview)]
     for title, (note, parts) in sections.items():
@@ -176,7 +174,7 @@ def page(groups: Groups) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser(description=__doc__, allow_abbrev=False)
+    parser = Parser(__doc__)
     parser.add_argument("runs", nargs="+", type=Path, help="folders that a trainer wrote")
     parser.add_argument("--out", type=Path, help="[report.html, or plot.svg]")
     parser.add_argument("--plot", metavar="METRIC", help="draw only this curve, as an SVG file")

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from errors import UserError
-from folder import (
+from machinery.errors import UserError
+from machinery.folder import (
     FORMAT,
     append_lines,
     locked,

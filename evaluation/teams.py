@@ -8,7 +8,7 @@ Speakers hear each other's working, never their thoughts. What they say is only 
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
-from chat import Message, Messages
+from machinery.chat import Message, Messages
 from problems import Problem
 from reply import Turn
 from rival import prompt, withhold

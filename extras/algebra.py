@@ -31,7 +31,7 @@ def worker() -> "subprocess.Popen[str]":
     )
     atexit.register(close, process)
     if not process.stdout or process.stdout.readline() != "ready\n":
-        from errors import UserError  # not at the top, as the worker runs this file alone
+        from machinery.errors import UserError  # not at the top, as the worker runs this file alone
 
         raise UserError("math-verify did not start. Run `pip install -r requirements.txt`.")
     return process

@@ -15,9 +15,9 @@ from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
-from errors import UserError
 from extras.tables import Row, Wanted, read_rows
 from forms import boxed_answer
+from machinery.errors import UserError
 from problems import Problem, Tests
 from verifier import readable
 

@@ -39,9 +39,9 @@ def main() -> None:
     descriptor, seconds, memory, output = map(int, sys.argv[1:])
     with open(descriptor, encoding="utf-8") as source:
         program = source.read()
-    limits = {"CPU": seconds, "FSIZE": output, "NOFILE": 32, "CORE": 0} | (
-        {"AS": memory} if sys.platform == "linux" else {}
-    )
+    limits = {"CPU": seconds, "FSIZE": output, "NOFILE": 32, "CORE": 0}
+    if sys.platform == "linux":  # macOS has no such limit
+        limits["AS"] = memory
     for name, limit in limits.items():
         resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (limit, limit))
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # Python would turn it into an error that can be caught

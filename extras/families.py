@@ -16,12 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, Cache
 
-import memory
-import ranks
 from adapters import ALL, Adapted, recomputed
 from decode import Sampling, draw
-from errors import UserError, first_line
 from flags import Flags
+from machinery import memory, ranks
+from machinery.errors import UserError, first_line
 from model import Config
 from prefixes import PrefixTree, pack
 from sampler import Completion, Request, Scribe, Writer, as_mask
@@ -69,20 +68,25 @@ class OtherModel(Adapted):
         return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
 
 
+def skeleton(folder: Path) -> Any:
+    """The model's shapes, with no memory behind them."""
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+
+
 def read_config(folder: Path, flags: Flags) -> Config:
     """The sizes that the memory plan needs."""
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-        with torch.device("meta"):
-            whole = AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-        layers, text = whole.get_decoder().layers, config.get_text_config().to_dict()
+        whole = skeleton(folder)
+        layers, text = whole.get_decoder().layers, whole.config.get_text_config().to_dict()
         hidden, heads = text["hidden_size"], text["num_attention_heads"]
     except Exception as error:  # transformers raises many unrelated types
         raise UserError(
             f"{flags.model} is not a decoder that this transformers can build ({first_line(error)}), and a model's "
             "own code is never run. Update transformers, or pick another --model."
         ) from error
-    if not flags.lora_rank or getattr(config, "quantization_config", None):
+    if not flags.lora_rank or getattr(whole.config, "quantization_config", None):
         raise UserError(
             f"{flags.model} can only train a LoRA on plain weights. Use --lora-rank 16, and no quantisation."
         )
@@ -94,11 +98,9 @@ def read_config(folder: Path, flags: Flags) -> Config:
 
 def measure(folder: Path, c: Config, dtype: torch.dtype, flags: Flags, learners: int, context: int) -> memory.Sizes:
     """The real weights. For the rest, a plain decoder of the same width, doubled for what we cannot see."""
-    with torch.device("meta"):
-        whole = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder, trust_remote_code=False))
     plain = memory.measure(c, dtype, flags, learners, context)
     prefill = context * dtype.itemsize * (3 * c.mlp + 4 * c.hidden)  # a whole batch reads its prompts at once
-    sizes = replace(plain, weights=dtype.itemsize * whole.num_parameters(), slot=2 * (plain.slot + prefill))
+    sizes = replace(plain, weights=dtype.itemsize * skeleton(folder).num_parameters(), slot=2 * (plain.slot + prefill))
     return replace(sizes, token=2 * plain.token, logits=2 * plain.logits)
 
 

@@ -11,8 +11,8 @@ from typing import Any, cast
 
 import torch
 
-import ranks
-from errors import first_line
+from machinery import ranks
+from machinery.errors import first_line
 from model import Layer, Model
 
 HALVES = ("before_attention", "after_attention")

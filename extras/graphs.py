@@ -11,9 +11,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-import ranks
 from decode import Sampling, Slots
-from errors import first_line
+from machinery import ranks
+from machinery.errors import first_line
 
 Step = Callable[[int, int, Sampling], None]
 Replay = Callable[[], None]

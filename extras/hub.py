@@ -17,10 +17,10 @@ from typing import Any
 from huggingface_hub import HfFileSystem, constants
 from huggingface_hub.errors import GatedRepoError
 
-import ranks
-from errors import UserError, first_line
 from extras.columns import plain, tests_of, to_problems, wanted_columns
 from extras.tables import Row, rows_of
+from machinery import ranks
+from machinery.errors import UserError, first_line
 from problems import Problem
 
 YES_OR_NO = re.compile(r"\W*(?:text\W*)?(?:yes|no|true|false)\W*", re.IGNORECASE)

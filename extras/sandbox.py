@@ -16,7 +16,7 @@ from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from errors import UserError
+from machinery.errors import UserError
 from problems import Tests
 
 CPU_SECONDS = 4
@@ -87,18 +87,8 @@ class Sandbox:
             for file, text in ((source, program), (given, stdin)):
                 file.write(text.encode(errors="replace"))
                 file.seek(0)
-            command = [
-                *self.wrapper,
-                str(PYTHON),
-                "-I",
-                "-B",
-                "-X",
-                "utf8",
-                "-c",
-                CONFINE,
-                str(source.fileno()),
-                *limits,
-            ]
+            python = (str(PYTHON), "-I", "-B", "-X", "utf8")  # -I: it imports nothing of the user's
+            command = [*self.wrapper, *python, "-c", CONFINE, str(source.fileno()), *limits]
             try:
                 failed = subprocess.run(
                     command,

@@ -15,7 +15,7 @@ from typing import IO, Any
 import pyarrow
 import pyarrow.parquet
 
-from errors import UserError, first_line
+from machinery.errors import UserError, first_line
 
 LIMIT = 2**30  # bytes of text, or of the columns that are read from a parquet file
 Row = tuple[str, dict[str, Any]]  # "file, line 3", and the cells by column name

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from bench.random_models import SHAPES, write_model, write_weights
-from errors import UserError
-from weights import locate
+from machinery.errors import UserError
+from machinery.weights import locate
 
 SHARED = Path(__file__).parents[2] / "shared/data"
 

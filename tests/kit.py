@@ -9,15 +9,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from chat import Chat
 from decode import Sampling
 from flags import Flags
 from forms import BOX, MOVE
 from grpo import Learner, weigh
+from machinery.chat import Chat
+from machinery.weights import load_model
 from prefixes import pack
 from reply import Ask, Policy, Sample, Turn
 from sampler import Completion, Sampler
-from weights import load_model
 
 CPU = torch.device("cpu")
 chat_of = cache(Chat)

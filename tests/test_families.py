@@ -10,16 +10,16 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 import train_agon
 import train_marshal
 from bench.random_models import write_tokenizer
-from chat import Chat
 from decode import Sampling
 from extras import families
 from flags import Flags
 from grpo import score
+from machinery.chat import Chat
+from machinery.weights import save_adapter
 from reply import Policy
 from sampler import Request
 from tests.kit import CPU, all_logits, edit_config, question, random_ids, scripted, varied_turns
 from tests.test_trainers import arguments, lenient_judge, refusal, train  # noqa: F401
-from weights import save_adapter
 
 TEXT = {"vocab_size": 512, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "head_dim": 16}
 TEXT |= {"num_key_value_heads": 1, "initializer_range": 0.1, "eos_token_id": 509}

@@ -8,8 +8,9 @@ import pytest
 
 from equilibrium import decisions
 from games import GAMES, ConnectFour, Hanabi, Kuhn, Leduc, MiniHanabi, SimpleHanabi, TicTacToe
+from machinery.start import prompt_room
 from opponents import careful_moves
-from rollout import ask_for_move, prompt_room
+from rollout import ask_for_move
 from tests.kit import chat_of
 
 ACTIONS = {

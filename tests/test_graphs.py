@@ -12,11 +12,11 @@ from decode import Sampling, Slots
 from extras.flash import use_flash
 from extras.fuse import fuse
 from extras.graphs import GraphedStep, bucket
+from machinery.weights import read_config
 from model import Layer, Model
 from sampler import Request, Sampler
 from tests.kit import learner_for, loaded, policy_for, varied_turns
 from tests.test_sampler import assert_true_to_the_model, conversations
-from weights import read_config
 
 SAMPLINGS = [Sampling(0.6), Sampling(0), Sampling(0.6, top_k=20, top_p=0.9), Sampling(top_p=0.9)]
 

@@ -14,8 +14,8 @@ import pyarrow.parquet
 import pytest
 from huggingface_hub import HfFileSystem, constants
 
-from errors import UserError
 from extras.hub import BENCHMARKS
+from machinery.errors import UserError
 from problems import hold_out, load_problems
 
 

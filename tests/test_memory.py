@@ -7,19 +7,20 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
-import memory
 import train_agon
 import train_marshal
 from bench.gpu_check import CAP_GIB
 from bench.random_models import SHAPES, write_model
 from decode import Slots
-from errors import UserError
-from flags import Flags, parse
-from hardware import pick_dtype
+from flags import Flags
+from machinery import memory
+from machinery.command_line import parse
+from machinery.errors import UserError
+from machinery.hardware import pick_dtype
+from machinery.weights import read_config
 from model import Model
 from prefixes import PrefixTree
 from tests.kit import CPU, PeakMemory, edit_config, learner_for, long_turns, policy_for
-from weights import read_config
 
 GIB, BF16, META = memory.GIB, torch.bfloat16, torch.device("meta")
 QWEN3 = ["qwen3-0.6b", "qwen3-4b", "qwen3-8b"]

@@ -9,11 +9,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from decode import Sampling
-from errors import UserError
+from machinery.errors import UserError
+from machinery.weights import load_adapter, load_model, read_config, save_adapter
 from prefixes import pack
 from sampler import Request, Sampler
 from tests.kit import CPU, all_logits, chat_of, edit_config, loaded, random_ids
-from weights import load_adapter, load_model, read_config, save_adapter
 
 LLAMA3 = {
     "rope_type": "llama3",

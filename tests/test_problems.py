@@ -10,7 +10,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from errors import UserError
+from machinery.errors import UserError
 from problems import Problem, arithmetic, batch_for_step, hold_out, load_problems
 from verifier import Judge
 

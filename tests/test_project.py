@@ -12,8 +12,8 @@ import pytest
 
 from advantage import ESTIMATORS
 from evaluation.__main__ import COMMANDS
-from flags import Parser
 from games import GAMES
+from machinery.command_line import Parser
 from rival import METHODS
 from tests.kit import lines
 from tests.test_trainers import lenient_judge  # noqa: F401
@@ -66,7 +66,10 @@ def test_links_in_the_docs_lead_somewhere():
 def test_the_package_and_the_reading_order_hold_every_file():
     project, modules = tomllib.loads((ROOT / "pyproject.toml").read_text()), {path.stem for path in ROOT.glob("*.py")}
     setuptools = project["tool"]["setuptools"]
-    assert set(setuptools["py-modules"]) == modules <= set(re.findall(r"\| `(\w+)\.py` \|", PAGES[ROOT / "README.md"]))
+    assert set(setuptools["py-modules"]) == modules
+    assert set(setuptools["packages"]) == {p.parent.name for p in ROOT.glob("*/__init__.py")} - {"bench", "tests"}
+    listed = set(re.findall(r"\| `(\w+)\.py` \|", PAGES[ROOT / "README.md"]))
+    assert listed == modules | {path.stem for path in ROOT.glob("machinery/[!_]*.py")}
     assert setuptools["dynamic"]["dependencies"] == {"file": ["requirements.txt"]}  # so the two cannot drift apart
     targets = [*project["project"]["scripts"].values(), *(f"evaluation.{command}:main" for command in COMMANDS)]
     assert all(callable(getattr(import_module(t.split(":")[0]), t.split(":")[1])) for t in targets)

@@ -1,35 +1,49 @@
 """Two gloo ranks under torchrun, against one process."""
 
 import os
+import re
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-import ranks
 import train_agon
 import train_marshal
+from machinery import ranks
 from tests.kit import learner_for, lines, policy_for, varied_turns
 from tests.test_trainers import arguments, untimed
 
 ROOT = Path(__file__).parents[1]
 
 
-def torchrun(*command):
+def launch(*command):
     launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
-    done = subprocess.run(
+    return subprocess.Popen(
         [sys.executable, *launcher.split(), "--local-addr", "127.0.0.1", *map(str, command)],
         cwd=ROOT,
         env=os.environ | {"OMP_NUM_THREADS": "1"},
-        capture_output=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         text=True,
-        timeout=200,
     )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done.stdout
+
+
+def torchrun(*command, stop_at=None):
+    """What it printed. It is sent SIGTERM once a line starts with `stop_at`."""
+    with launch(*command) as process:
+        (watchdog := threading.Timer(200, process.terminate)).start()
+        printed = ""
+        for line in process.stdout:
+            printed += line
+            if stop_at and line.startswith(stop_at):
+                process.terminate()
+        watchdog.cancel()
+    assert bool(process.returncode) == bool(stop_at), printed[-3000:]
+    return printed
 
 
 def updates(folder):
@@ -70,6 +84,15 @@ def test_trainers_run_and_resume_on_two_ranks_as_on_one(trainer, tiny, tmp_path)
     assert untimed(lines(two / "metrics.jsonl")) == [pytest.approx(line, abs=1e-3) for line in expected]
     for file in one.glob("adapters/*/*.safetensors"):
         torch.testing.assert_close(load_file(two / file.relative_to(one)), load_file(file), atol=5e-4, rtol=0)
+
+
+def test_sigterm_to_torchrun_saves_the_last_whole_step(tiny, tmp_path):
+    flags = arguments(train_marshal, tiny, tmp_path, "--games kuhn --steps 5000")
+    printed = torchrun(train_marshal.__file__, *flags, stop_at="step 3/")
+    saved = int(re.search(r"The checkpoint is at step (\d+)", printed)[1])
+    assert 3 <= saved == lines(tmp_path / "metrics.jsonl")[-1]["step"]
+    train_marshal.main(["--resume", "--out", str(tmp_path), "--steps", str(saved + 1)])
+    assert [line["step"] for line in lines(tmp_path / "metrics.jsonl")] == [*range(saved + 2), saved + 1]
 
 
 if __name__ == "__main__":

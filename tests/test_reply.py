@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 
-from chat import Chat
-from errors import UserError
 from grpo import score
+from machinery.chat import Chat
+from machinery.errors import UserError
 from sampler import Request
 from tests.kit import chat_of, policy_for, question, scripted
 

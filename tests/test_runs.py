@@ -11,14 +11,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-import checkpoint
 import train_agon
 import train_marshal
 from bench import endurance
 from evaluation import export, report
-from folder import locked
 from grpo import Learner
-from run import Run
+from machinery import checkpoint
+from machinery.folder import locked
+from machinery.run import Run
 from tests.kit import edit_config, lines
 from tests.test_trainers import arguments, both, contents, lenient_judge, refusal, train, untimed  # noqa: F401
 
@@ -98,7 +98,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(finished, tmp_path, monkey
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(where, full)
+        patch.setattr(f"machinery.{where}", full)
         message = refusal(train_marshal, ["--resume", "--out", str(finished), "--steps", "3"])
     assert "No space left" in message and "--resume" in message and not list(finished.rglob("*.partial"))
     assert (finished / checkpoint.LATEST).read_bytes() == before
@@ -126,12 +126,26 @@ def test_a_run_holds_its_folder_and_records_where_it_came_from(tiny, tmp_path, m
     assert (len(config["commit"] or "") >= 40) == (Path(__file__).parents[1] / ".git").exists()
 
 
-def test_running_out_of_memory_saves_and_names_flags_that_may_change(tiny, tmp_path, monkeypatch):
+def test_a_resume_is_refused_while_the_file_of_problems_differs(tiny, tmp_path):
+    file, rows = tmp_path / "sums.csv", "question,answer\n" + "".join(f"{n} + 1?,{n + 1}\n" for n in range(9))
+    file.write_text(rows)
+    train(train_agon, tiny, tmp_path / "run", f"--data {file} --steps 0")
+    file.write_text(rows + "9 + 1?,10\n")
+    assert "has changed" in refusal(train_agon, ["--resume", "--out", str(tmp_path / "run"), "--steps", "1"])
+    file.write_text(rows)
+    resume(train_agon, tmp_path / "run", "--steps", "1")
+    assert lines(tmp_path / "run/metrics.jsonl")[-1]["step"] == 1
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_running_out_of_memory_saves_and_names_flags_that_may_change(device, tiny, tmp_path, monkeypatch):
     update = Learner.update
 
     def fail_in_step_2(self, turns, step):
         if step == 2 and self.flags.micro_batch_tokens > 300:
-            raise torch.OutOfMemoryError("CUDA out of memory")
+            if device == "cuda":
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            torch.empty(2**60, dtype=torch.uint8)
         return update(self, turns, step)
 
     monkeypatch.setattr(Learner, "update", fail_in_step_2)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from decode import Sampling, draw
-from errors import UserError
+from machinery.errors import UserError
 from sampler import Request, Sampler
 from tests.kit import all_logits, chat_of, loaded, policy_for, question, random_ids
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from errors import UserError
 from extras import sandbox
 from extras.sandbox import Sandbox
+from machinery.errors import UserError
 from problems import Problem
 from verifier import Judge
 

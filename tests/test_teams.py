@@ -6,7 +6,7 @@ import re
 import pytest
 
 import train_agon
-from evaluation import failures, faults, reasoning
+from evaluation import failures, faults, load, reasoning
 from evaluation.conversation import Conversation, converse
 from evaluation.store import Store
 from problems import Problem, arithmetic, hold_out
@@ -180,7 +180,8 @@ def test_a_run_is_never_scored_on_its_training_problems_and_validation_picks_its
     assert {r["team"] for r in saved} == {"cascade"}
     with open(tmp_path / "pair/metrics.jsonl", "a") as log:
         log.write('{"step": 1, "eval/b_drafts": 1}\n')
-    speakers = reasoning.speakers_of(str(tmp_path / "pair"), {"device": "cpu"}, ["cascade"], [PROBLEM])
+    pair = str(tmp_path / "pair")
+    speakers = reasoning.speakers_of(pair, load.starts_of(pair, {"device": "cpu"}), ["cascade"], [PROBLEM])
     assert [policy.adapter for policy in speakers] == ["b", "a"]
 
 

@@ -1,6 +1,6 @@
 """A run's folder: what it holds, and who may write in it.
 
-config.json              the format's version, the trainer, its flags, library versions, the commit
+config.json              the format's version, the trainer, its flags, library versions, the commit, the data's checksum
 metrics.jsonl            one flat object for each step and each evaluation
 transcripts.jsonl        a few of each step's games or duels, as text
 checkpoint.safetensors   see checkpoint.py
@@ -8,6 +8,7 @@ adapters/NAME/           each adapter in PEFT's format (model/NAME/ when all wei
 """
 
 import fcntl
+import hashlib
 import json
 import os
 import subprocess
@@ -17,7 +18,7 @@ from importlib.metadata import distribution, version
 from pathlib import Path
 from typing import Any
 
-from errors import UserError, first_line
+from machinery.errors import UserError, first_line
 
 FORMAT = 1
 LOGS = ("metrics.jsonl", "transcripts.jsonl")
@@ -94,8 +95,15 @@ def refuse_busy(folder: Path) -> None:
             pass
 
 
+def data_checksum(flags: Mapping[str, Any]) -> str | None:
+    """Of the user's own file of problems, if the run has one."""
+    with suppress(KeyError, OSError), open(flags["data"], "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
+
+
 def provenance() -> dict[str, object]:
-    here, commit = Path(__file__).parent, None
+    here, commit = Path(__file__).parents[1], None
     with suppress(Exception):  # no git, or installed from a wheel
         if (here / ".git").exists():
             git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
-from hardware import pick_device
+from machinery.hardware import pick_device
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

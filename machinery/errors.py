@@ -24,5 +24,8 @@ def one_line_errors() -> Iterator[None]:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
-    except torch.OutOfMemoryError:
+    except (MemoryError, RuntimeError) as error:
+        # PyTorch has a type for it on a GPU, and only a message on a CPU.
+        if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+            raise
         sys.exit("error: out of memory. Lower --slots or --micro-batch-tokens; both may change on --resume.")

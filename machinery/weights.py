@@ -4,6 +4,7 @@ Only JSON and safetensors are read, so a model's folder cannot run code.
 """
 
 import shutil
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -15,8 +16,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from adapters import Adapted
-from errors import UserError, first_line
-from folder import read_json, write_json
+from machinery.errors import UserError, first_line
+from machinery.folder import read_json, write_json
 from model import Config, Model
 
 FAMILIES = ("qwen3", "qwen2", "llama")  # those of model.py; extras/families.py has the rest
@@ -29,7 +30,7 @@ def locate(model: str, weights: bool = True) -> Path:
     if not folder.is_dir():
         patterns = ["*.json", "*.txt", "*.jinja", "tokenizer.model"] + ["model*.safetensors"] * weights
         try:
-            with nullcontext() if weights else disable_progress_bars():
+            with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
                 folder = Path(snapshot_download(model, allow_patterns=patterns))
         except Exception as error:  # the hub's client raises many unrelated types
             raise UserError(
@@ -72,6 +73,7 @@ def read_config(folder: Path) -> Config:
             raise UserError(f"the model has {feature}, which is not supported. Use a plain Qwen3, Qwen2 or Llama.")
     try:
         llama3 = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+        head_dim = raw["head_dim"] if family == "qwen3" else raw.get("head_dim")  # Qwen3's is not hidden / heads
         return Config(
             vocab=raw["vocab_size"],
             hidden=raw["hidden_size"],
@@ -79,9 +81,7 @@ def read_config(folder: Path) -> Config:
             layers=raw["num_hidden_layers"],
             heads=raw["num_attention_heads"],
             kv_heads=raw.get("num_key_value_heads") or raw["num_attention_heads"],
-            head_dim=raw["head_dim"]
-            if family == "qwen3"
-            else raw.get("head_dim") or raw["hidden_size"] // raw["num_attention_heads"],
+            head_dim=head_dim or raw["hidden_size"] // raw["num_attention_heads"],
             max_positions=raw["max_position_embeddings"],
             rope_theta=rope.get("rope_theta") or raw["rope_theta"],
             norm_eps=raw["rms_norm_eps"],

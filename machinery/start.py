@@ -1,22 +1,23 @@
 """From flags to policies. Whatever can be refused is refused before weights are fetched."""
 
+import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import memory
-import ranks
-from chat import Chat
 from decode import Sampling
-from errors import UserError
 from flags import Flags
-from folder import read_json
-from hardware import free_memory, pick_dtype
-from reply import Policy, forced_tokens
-from rollout import prompt_room
+from games import GAMES
+from machinery import memory, ranks
+from machinery.chat import Chat
+from machinery.errors import UserError
+from machinery.folder import read_json
+from machinery.hardware import free_memory, pick_dtype
+from machinery.weights import FAMILIES, load_adapter, load_model, locate, read_config
+from reply import Policy, reply_room
+from rollout import ask_for_move
 from sampler import Sampler, Scribe
-from weights import FAMILIES, load_adapter, load_model, locate, read_config
 
 
 class Start:
@@ -35,7 +36,7 @@ class Start:
         self.chat = Chat(self.folder)
         self.thinks = flags.think_tokens > 0 and self.chat.can_think
         self.budgets = (flags.think_tokens * self.thinks, flags.work_tokens, flags.answer_tokens)
-        self.reply_tokens = sum(self.budgets) + forced_tokens(self.chat)
+        self.reply_tokens = reply_room(self.chat, *self.budgets)
 
     def context(self, prompt_tokens: int, source: str, turns: int = 1) -> int:
         """Room for one prompt and its reply; or, as far as the limit allows, for a chat of several `turns`."""
@@ -94,6 +95,19 @@ def load_policies(
             load_adapter(sampler.model, name, adapter_folder(Path(flags.init_from), name))
         policies.append(Policy(sampler, start.chat, name, sampling, *start.budgets, guided=flags.decoding == "guided"))
     return policies
+
+
+def prompt_room(names: Sequence[str], chat: Chat, guided: bool, think: bool) -> tuple[int, int]:
+    """From random play: the tokens that a prompt may take, and the turns that a seat may get. Checks move labels."""
+    rng, positions = random.Random(0), set()
+    for game in (GAMES[name].new(rng) for name in names for _ in range(100)):
+        while game.moves():
+            positions.add(game)
+            game = game.after(rng.choice(game.moves()))
+    for move in {move for game in positions for move in game.moves() if guided}:
+        chat.label(move)  # refuses a move that is not one token
+    longest = max(len(chat.prompt(ask_for_move(game).messages, think)) for game in positions)
+    return longest + longest // 8, max(len(game.history) for game in positions) // 2 + 1  # it may miss the very longest
 
 
 def load_player(start: Start, games: Sequence[str], growing_chat: bool, replies: int, name: str = "policy") -> Policy:

@@ -16,11 +16,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-import ranks
-from errors import UserError, first_line
-from folder import FORMAT, LOGS, refuse_newer
 from grpo import Learner
-from weights import copy_small_files, save_adapter
+from machinery import ranks
+from machinery.errors import UserError, first_line
+from machinery.folder import FORMAT, LOGS, refuse_newer
+from machinery.weights import copy_small_files, save_adapter
 
 LATEST, SPARE = "checkpoint.safetensors", "checkpoint.previous.safetensors"
 
@@ -54,9 +54,8 @@ def save(folder: Path, learners: Collection[Learner], progress: Progress) -> Non
             if not model.rank and not latest.exists():
                 copy_small_files(model.source, folder / "model" / name)
             for key, weight in model.adapters[name].items():
-                tensors |= {
-                    f"{moment}/{name}/{key}": x for moment, x in learner.optimizer.state.get(weight, {}).items()
-                }
+                for moment, value in learner.optimizer.state.get(weight, {}).items():
+                    tensors[f"{moment}/{name}/{key}"] = value
         save_file(tensors, partial, metadata={"state": state, "checksum": checksum(tensors, state)})
         for path in (partial, *(folder / name for name in LOGS)):
             with open(path, "ab") as written:

@@ -15,8 +15,8 @@ from jinja2 import TemplateError
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from errors import UserError, first_line
-from folder import read_json
+from machinery.errors import UserError, first_line
+from machinery.folder import read_json
 
 Message = tuple[str, str]  # role, text
 Messages = tuple[Message, ...]

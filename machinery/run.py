@@ -20,12 +20,21 @@ from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
 
-import checkpoint
-import ranks
-from errors import UserError
 from flags import Flags
-from folder import FORMAT, LOGS, append_lines, locked, provenance, read_lines, refuse_used, write_json
 from grpo import Learner
+from machinery import checkpoint, ranks
+from machinery.errors import UserError
+from machinery.folder import (
+    FORMAT,
+    LOGS,
+    append_lines,
+    data_checksum,
+    locked,
+    provenance,
+    read_lines,
+    refuse_used,
+    write_json,
+)
 from reply import Policy
 
 Metrics = Mapping[str, float]
@@ -79,7 +88,8 @@ class Run:
         if ranks.rank() == 0:
             if not self.flags.resume:
                 refuse_used(self.folder)  # another run may have come and gone while the model was loading
-            config = {"format": FORMAT, "trainer": trainer, "flags": asdict(self.flags)}
+            flags = asdict(self.flags)
+            config = {"format": FORMAT, "trainer": trainer, "flags": flags, "data_sha256": data_checksum(flags)}
             write_json(self.folder / "config.json", config | provenance())
             for name, size in self.done.log_bytes.items():
                 with open(self.folder / name, "ab") as log:

@@ -10,10 +10,10 @@ from dataclasses import astuple, dataclass
 
 import torch
 
-from errors import UserError
 from extras.cpu import worth_packing
 from flags import Flags
-from hardware import GIB
+from machinery.errors import UserError
+from machinery.hardware import GIB
 from model import Config, Model
 
 HEAD_CHUNK = 128  # positions whose logits exist at one time

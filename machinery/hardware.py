@@ -5,7 +5,7 @@ import re
 
 import torch
 
-from errors import UserError
+from machinery.errors import UserError
 
 GIB = 2**30
 

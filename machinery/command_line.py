@@ -1,0 +1,90 @@
+"""How a command line becomes a trainer's flags.
+
+A value comes from the first of these that has it: the command line, the resumed run, the preset,
+the field's default.
+"""
+
+import argparse
+import time
+from collections.abc import Sequence
+from dataclasses import Field, fields
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from flags import Flags, Presets, option
+from machinery.errors import UserError
+from machinery.folder import data_checksum, read_run, refuse_busy, refuse_used
+
+GROUPS = ("run", "method", "data", "replies", "update", "machine")
+TrainerFlags = TypeVar("TrainerFlags", bound=Flags)
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, description: str | None, **options: Any):
+        # An abbreviation that works today would break when a later release adds a flag that starts the same way.
+        super().__init__(description=description, allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+
+def add_flag(group: argparse._ActionsContainer, spec: Field[Any], shown: object = "") -> None:
+    how: dict[str, Any] = {"type": spec.type, "choices": spec.metadata.get("choices")}
+    how["metavar"] = {int: "N", float: "X"}.get(how["type"])
+    if spec.type is bool:  # a machine flag has a --no- form even if it is off by default, as it may change on resume
+        negatable = spec.default or spec.metadata["group"] == "machine"
+        how = {"action": argparse.BooleanOptionalAction if negatable else "store_true"}
+    group.add_argument(option(spec.name), help=f"{spec.metadata['help']} [{shown}]".removesuffix(" []"), **how)
+
+
+def given_flags(kind: type[Flags], presets: Presets, argv: Sequence[str] | None) -> dict[str, Any]:
+    """Only those that the command line names."""
+    parser = Parser(kind.__doc__, argument_default=argparse.SUPPRESS)
+    groups = {name: parser.add_argument_group(name) for name in GROUPS}
+    for spec in fields(kind):
+        values = {name: preset.get(spec.name, spec.default) for name, preset in presets.items()}
+        shown = spec.default if len(set(values.values())) == 1 else ", ".join(f"{k}: {v}" for k, v in values.items())
+        add_flag(groups[spec.metadata["group"]], spec, shown)
+    given = vars(parser.parse_args(argv))
+    for name in ("model", "rival_model", "init_from", "data"):  # so that the run opens from any other folder
+        path = Path(given.get(name, "")).expanduser()
+        if given.get(name) and (path.is_file() if name == "data" else path.is_dir()):
+            given[name] = str(path.resolve())
+    return given
+
+
+def refuse_changes(kind: type[Flags], stored: dict[str, Any], given: dict[str, Any]) -> None:
+    """A resumed run must be the run that was started."""
+    flags = stored["flags"]
+    if unknown := flags.keys() - {spec.name for spec in fields(kind)}:
+        raise UserError(f"the run was started with {option(min(unknown))}, which this release lacks. Update sparring.")
+    for spec in fields(kind):
+        was = flags.get(spec.name, spec.default)
+        if given.get(spec.name, was) != was and not spec.metadata.get("free"):
+            raise UserError(f"the run was started with {option(spec.name)} {was}. Leave that flag out to resume it.")
+    if stored.get("data_sha256") and stored["data_sha256"] != data_checksum(flags):
+        raise UserError(
+            f"{flags['data']} has changed or moved since the run began, so other problems would be held out. "
+            f"Restore it, or start a new run with --init-from {given['out']}."
+        )
+
+
+def parse(kind: type[TrainerFlags], trainer: str, presets: Presets, argv: Sequence[str] | None) -> TrainerFlags:
+    given = given_flags(kind, presets, argv)
+    if given.get("resume") and not given.get("out"):
+        raise UserError("--resume needs --out, the folder of the run to go on with.")
+    out = Path(given.get("out") or f"runs/{trainer}-{time.strftime('%Y%m%d-%H%M%S')}").expanduser()
+    given["out"] = str(out)
+    refuse_busy(out)
+    if given.get("resume") and (stored := read_run(out)):
+        if stored["trainer"] != trainer:
+            raise UserError(f"{out} does not hold a run of train_{trainer}.py. Check --out.")
+        refuse_changes(kind, stored, given)
+        return kind(**stored["flags"] | given)
+
+    # A whole command with --resume may also start its run: it may have been killed before it wrote anything.
+    if given.get("resume") and not given.keys() & {"preset", "model"}:
+        raise UserError(f"{out} holds no run. Check --out, or leave out --resume to start one.")
+    refuse_used(out)
+    preset = {**presets[given.get("preset", "gpu")]}
+    return kind(**{**preset, **kind.adjustments(preset | given), **given, "resume": False})
