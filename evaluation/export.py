@@ -18,6 +18,8 @@ from machinery.errors import UserError, first_line, one_line_errors
 from machinery.folder import read_json, refuse_used, write_json
 from machinery.weights import PEFT_PREFIX, copy_small_files, locate, weight_files
 
+DTYPE_KEYS = {"dtype", "torch_dtype"}  # transformers 5, transformers 4
+
 
 def merge(base: str, adapter: Path | None, out: Path, dtype: torch.dtype) -> None:
     lora, scale = {}, 0.0
@@ -45,10 +47,9 @@ def merge(base: str, adapter: Path | None, out: Path, dtype: torch.dtype) -> Non
     if set(index.values()) != {"model.safetensors"}:
         write_json(out / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": index})
     config = read_json(out / "config.json")
-    for part in (config, *(value for name, value in config.items() if name.endswith("_config") and value)):
-        part.update(
-            dict.fromkeys(part.keys() & {"dtype", "torch_dtype"} or ["dtype"], str(dtype).removeprefix("torch."))
-        )
+    for part in (config, *config.values()):  # a model of several parts has a config for each
+        if isinstance(part, dict) and part.keys() & {"model_type", *DTYPE_KEYS}:
+            part.update(dict.fromkeys(part.keys() & DTYPE_KEYS or ["dtype"], str(dtype).removeprefix("torch.")))
     write_json(out / "config.json", config)
 
 

@@ -14,7 +14,7 @@ import train_agon
 import train_marshal
 from evaluation import export, report
 from evaluation.charts import line_chart
-from tests.kit import lines, random_ids
+from tests.kit import edit_config, lines, random_ids
 from tests.test_families import folder  # noqa: F401
 from tests.test_trainers import lenient_judge, refusal, train  # noqa: F401
 
@@ -87,6 +87,7 @@ def assert_merged(base, run, name, out):
 def test_a_merged_export_of_sharded_bf16_weights_gives_the_logits_of_base_plus_adapter(tiny, tmp_path):
     base = shutil.copytree(tiny, tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors"))
     AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.bfloat16).save_pretrained(base, max_shard_size="100KB")
+    edit_config(base, is_llama_config=True)  # as SmolLM2's has
     train(train_agon, base, tmp_path / "run", "--lr 1e-2")
     assert_merged(base, tmp_path / "run", "b", tmp_path / "merged")
     assert "--adapter a or --adapter b" in refusal(export, [str(tmp_path / "run"), "--out", str(tmp_path / "new")])
