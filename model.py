@@ -91,6 +91,13 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin)
 
 
+def attend_in_rows(tree: PrefixTree, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Right padding, no mask and equal head counts: every fused attention kernel takes this case."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    q, k, v = (tree.to_rows(x).transpose(1, 2) for x in (q, k, v))  # [rows, heads, width, head_dim]
+    return tree.to_nodes(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2))
+
+
 class Layer(nn.Module):
     def __init__(self, c: Config, rank: int, scale: float):
         super().__init__()
@@ -146,6 +153,7 @@ class Model(Adapted):
         for parameter in self.parameters():
             parameter.zero_()
         self.product: Product = F.linear
+        self.attend_in_tree = attend_in_rows  # extras/cpu.py has a faster one for CPUs
         self.frequencies = rope_frequencies(c).to(device)
 
         # Every weight under the name that it has in a Hugging Face or PEFT file.
@@ -177,13 +185,7 @@ class Model(Adapted):
         return self.norm(x)
 
     def hidden(self, tree: PrefixTree, recompute: bool = False) -> Tensor:
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            # Right padding, no mask and equal head counts: every fused attention kernel takes this case.
-            k, v = (x.repeat_interleave(self.config.heads // self.config.kv_heads, dim=1) for x in (k, v))
-            q, k, v = (tree.to_rows(x).transpose(1, 2) for x in (q, k, v))  # [rows, heads, width, head_dim]
-            return tree.to_nodes(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2))
-
-        return self(tree.tokens, tree.positions, attend, recompute)
+        return self(tree.tokens, tree.positions, lambda _, q, k, v: self.attend_in_tree(tree, q, k, v), recompute)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.product(hidden, self.head)

@@ -23,7 +23,7 @@ from torch import Tensor
 
 from adapters import Adapted
 from decode import Sampling, Slots
-from extras.cpu import pack_weights, worth_packing
+from extras.cpu import speed_up, worth_speeding_up
 from machinery.errors import UserError
 from machinery.ranks import progress
 from model import Model
@@ -111,8 +111,8 @@ class Sampler(Scribe):
         self.step: Callable[[int, int, Sampling], None] = self.slots.step
         self.burst = 1  # steps for each host read. On a CPU a read is free and an idle row is not.
         self.cached: list[Sequence[int]] = []  # the ids whose keys and values each slot holds
-        if worth_packing(model, model.device):
-            pack_weights(model)
+        if worth_speeding_up(model, model.device):
+            speed_up(model)
         if model.device.type == "cuda":
             from extras.flash import use_flash
 

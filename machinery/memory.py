@@ -10,7 +10,7 @@ from dataclasses import astuple, dataclass
 
 import torch
 
-from extras.cpu import worth_packing
+from extras.cpu import worth_speeding_up
 from flags import Flags
 from machinery.errors import UserError
 from machinery.hardware import GIB
@@ -38,7 +38,7 @@ class Sizes:
 def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context: int) -> Sizes:
     size = dtype.itemsize
     model = Model(c, torch.device("meta"), dtype, flags.lora_rank)  # shapes with no memory behind them
-    copies = 2 if worth_packing(model, torch.device(flags.device)) else 1
+    packed = 4 if worth_speeding_up(model, torch.device(flags.device)) else 0  # two 16-bit copies
     trained = sum(weight[part].numel() for weight, part in model.trained.values())
     working_gradients = sum(p.numel() for p in model.parameters() if p.requires_grad)
     head_gradient = 0 if flags.lora_rank else 2 * c.vocab * c.hidden  # one a chunk, and their running sum
@@ -48,7 +48,7 @@ def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context:
     kept = c.layers * (size * c.hidden if flags.checkpointing else layer)
     cache = c.layers * 2 * c.kv_heads * c.head_dim * size
     return Sizes(
-        weights=copies * size * sum(p.numel() for p in model.parameters()),
+        weights=(size + packed) * sum(p.numel() for p in model.parameters()),
         training=learners * trained * (16 + size * bool(flags.kl)) + size * (working_gradients + head_gradient),
         slot=(context + 16) * (cache + 16) + 2 * c.vocab + 16 * c.vocab,  # cache; stops and bans; a step's logits
         token=kept + 2 * layer,

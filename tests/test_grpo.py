@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import shutil
 from dataclasses import replace
 
@@ -9,10 +10,11 @@ import pytest
 import torch
 
 from bench.random_models import SHAPES, write_model
-from extras.cpu import Packed, pack_weights
+from extras.cpu import Packed, attend_from_trunk, speed_up
 from flags import Flags
 from grpo import clipped_gain, k3, learning_rate, score, weigh
-from prefixes import PrefixTree
+from model import attend_in_rows
+from prefixes import PrefixTree, pack
 from reply import Sample, Turn
 from tests.kit import PeakMemory, all_logits, learner_for, long_turns, policy_for, question, random_ids, varied_turns
 
@@ -234,7 +236,7 @@ def test_an_advantage_makes_its_move_likelier(tiny):
 def test_packed_cpu_weights_give_the_plain_gradient_and_none_is_rounded(tmp_path, stored):
     folder = write_model(tmp_path, SHAPES["tiny"], stored, deviation=0.1)
     plain, packed = policy_for(folder, work=3), policy_for(folder, work=3)
-    pack_weights(packed.sampler.model)
+    speed_up(packed.sampler.model)
     assert isinstance(packed.sampler.model.product, Packed) == (stored == torch.bfloat16)
     turns, learner = varied_turns(packed), learner_for(packed, kl=0.2)
     assert [turn.reply for turn in turns] == [turn.reply for turn in varied_turns(plain)]
@@ -242,3 +244,27 @@ def test_packed_cpu_weights_give_the_plain_gradient_and_none_is_rounded(tmp_path
     torch.testing.assert_close(
         learner.gradient, plain_gradient(learner_for(plain, kl=0.2), turns), atol=1e-5, rtol=1e-4
     )
+
+
+@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="needs oneDNN's bf16")
+def test_packed_bf16_weights_give_the_plain_product_and_its_gradient():
+    generator = torch.Generator().manual_seed(0)
+    weight, x, upstream = (torch.randn(*s, generator=generator).bfloat16() for s in ((48, 32), (5, 32), (5, 48)))
+    y = Packed(weight)(x.requires_grad_(), weight)
+    y.backward(upstream)
+    torch.testing.assert_close(y, (x.double() @ weight.double().T).bfloat16())
+    torch.testing.assert_close(x.grad, (upstream.double() @ weight.double()).bfloat16())
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_attending_from_the_trunk_is_attending_in_rows(seed):
+    """With no trunk, one row, a row that is all trunk, and rows that share more than the trunk."""
+    rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    trunk = [7] * rng.choice([0, 1, 9])
+    tree = pack([trunk + rng.choices([1, 2], k=rng.randint(not trunk, 5)) for _ in range(rng.randint(1, 6))])
+    q, k, v, upstream = (
+        torch.randn(len(tree.tokens), heads, 8, generator=generator, requires_grad=True) for heads in (6, 2, 2, 6)
+    )
+    ours, plain = attend_from_trunk(tree, q, k, v), attend_in_rows(tree, q, k, v)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(out, (q, k, v), upstream) for out in (ours, plain)))
