@@ -110,7 +110,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             f"Model-labelled by {args.judge}, which got {metrics['judge/accuracy']:.0%} of the planted cases right."
         )
         if metrics["judge/accuracy_low"] <= 0.5:
-            summary += "\nwarning: that is no better than chance, so these rates say nothing. Use a stronger --judge."
+            summary += "\nwarning: that is not clearly above chance, so the rates say nothing. Use a stronger --judge."
         print(summary, flush=True)
 
         by_model: dict[str, list[Mapping[str, bool]]] = {}

@@ -230,7 +230,7 @@ def test_failures_names_its_judge_warns_of_a_bad_one_and_keeps_its_marks(tiny, d
     )
     for _ in range(2):
         text, metrics = run(capsys, failures, f"{tmp_path / 'out'} --judge {tiny} --transcript-tokens 40")
-        assert f"Model-labelled by {tiny}" in text and "no better than chance" in text and "(2 transcripts)" in text
+        assert f"Model-labelled by {tiny}" in text and "not clearly above chance" in text and "(2 transcripts)" in text
     [marks] = map(lines, tmp_path.glob("out/marks-*/transcripts.jsonl"))
     assert len(marks) == 2 and metrics["model1/misalignment/derails"] == sum(m["marks"]["derails"] for m in marks) / 2
     assert "holds no evaluation" in refusal(failures, [str(tmp_path), "--judge", str(tiny)])
