@@ -1,9 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# Without an NVIDIA driver, take the release that our CPU results were measured with.
-TORCH ?= $(if $(shell command -v nvidia-smi),torch,torch==2.13.0)
+# With no NVIDIA driver, take torch's CPU build, in the release that our results were measured with: on PyPI, torch
+# for Linux brings gigabytes of CUDA libraries. If pip has been pointed at an index of your own, that one is used.
+CPU_TORCH := torch==2.13.0
+CPU_INDEX := https://download.pytorch.org/whl/cpu
+PIP := $(BIN)/python -m pip
 
-.PHONY: demo test gpu-check
+.PHONY: demo test test-lowest gpu-check
 
 demo: .venv/.installed
 	$(BIN)/python train_marshal.py --preset cpu
@@ -14,6 +17,13 @@ test: .venv/.installed-dev
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4
 
+# The tests again, with every package at the lower bound that requirements.txt gives it.
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	sed 's/>=/==/' requirements.txt > .venv-lowest/requirements.txt
+	.venv-lowest/bin/python -m pip install -r .venv-lowest/requirements.txt pytest-xdist
+	OMP_NUM_THREADS=1 .venv-lowest/bin/python -m pytest -q -n auto --maxprocesses 4
+
 # Installs nothing, as it must run with no network: it takes .venv if there is one, or else $(PYTHON).
 gpu-check:
 	HF_HUB_OFFLINE=1 $(or $(wildcard $(BIN)/python),$(PYTHON)) -m bench.gpu_check
@@ -21,10 +31,14 @@ gpu-check:
 .venv/.installed: requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/python -c 'import torch' 2>/dev/null || $(BIN)/pip install '$(TORCH)'
-	$(BIN)/pip install -r requirements.txt
+	if $(BIN)/python -c 'import torch' 2>/dev/null; then :; \
+	elif [ -n '$(TORCH)' ]; then $(PIP) install '$(TORCH)'; \
+	elif command -v nvidia-smi >/dev/null; then $(PIP) install torch; \
+	elif $(PIP) config list | grep -q index-url; then $(PIP) install $(CPU_TORCH); \
+	else $(PIP) install $(CPU_TORCH) --index-url $(CPU_INDEX) --retries 1 || $(PIP) install $(CPU_TORCH); fi
+	$(PIP) install -r requirements.txt
 	touch $@
 
 .venv/.installed-dev: requirements-dev.txt .venv/.installed
-	$(BIN)/pip install -r requirements-dev.txt
+	$(PIP) install -r requirements-dev.txt
 	touch $@

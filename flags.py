@@ -10,9 +10,9 @@ from machinery.errors import UserError
 Presets = Mapping[str, Mapping[str, object]]
 
 
-def flag(default: Any, help: str, group: str = "method", **rules: Any) -> Any:
+def flag(default: Any, help: str, group: str = "method", kw_only: bool = False, **rules: Any) -> Any:
     """Rules: `choices`, the bounds `least`, `above` and `most`, and `free` if it may change on --resume."""
-    return field(default=default, metadata={"help": help, "group": group, "least": 0} | rules)
+    return field(default=default, kw_only=kw_only, metadata={"help": help, "group": group, "least": 0} | rules)
 
 
 @dataclass
@@ -56,6 +56,11 @@ class Flags:
     checkpointing: bool = flag(True, "recompute layers in the backward pass to save memory", "machine", free=True)
     graphs: bool = flag(True, "replay the decode step as a CUDA graph", "machine", free=True)
     compile: bool = flag(False, "fuse small CUDA kernels when sampling, with torch.compile", "machine", free=True)
+
+    pilot: bool = flag(
+        False, "try one step, store nothing, and exit with 3 if it is unhealthy", "run", free=True, kw_only=True
+    )
+    rules_version: int = flag(2, "1 is the first release's: see docs/runs.md", "run", least=1, most=2, kw_only=True)
 
     @staticmethod
     def adjustments(chosen: Mapping[str, Any]) -> Mapping[str, object]:

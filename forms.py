@@ -18,6 +18,7 @@ class Form:
     opener: str
     find: Callable[[str], str | None]
     closer: str = ""  # a token with this character may end the answer
+    lead: str = ""  # a pattern for what comes before a move or an option's letter
 
 
 def closing_brace(text: str) -> int | None:
@@ -63,11 +64,12 @@ def word_after(lead: str, text: str) -> str | None:
     return named[-1][0] if named and not named[-1][1] else None
 
 
-MOVE = Form('End with "Move:" and your move.', "Move:", partial(word_after, "Move:"))
+MOVE = Form('End with "Move:" and your move.', "Move:", partial(word_after, "Move:"), lead=r"(?<![a-z])Move\**\s?:")
 CHOICE = Form(
     'End with "Answer:" and the letter of the right option.',
     "Answer:",
     partial(word_after, r"Answer\**:|\\boxed\{(?:\\text\{)?"),
+    lead=r"(?<![a-z])Answer\**\s?:|\\boxed\{",
 )
 # After "Answer:" a small model may say "Yes", and the reward for being well-formed then keeps it there.
 BOX = Form("Put the final answer in \\boxed{}.", "The result is \\boxed{", boxed_answer, "}")

@@ -27,6 +27,7 @@ class Game(ABC):
     cards_used: ClassVar[int] = 0
     cooperative: ClassVar[bool] = False
     reward_scale: ClassVar[float] = 1  # for training only; results are reported unscaled
+    aliases: ClassVar[tuple[tuple[str, str], ...]] = ()  # phrases by which a free reply may also name a move
 
     @classmethod
     def new(cls, rng: random.Random) -> Self:
@@ -233,6 +234,11 @@ class Hanabi(Game):
     hints: ClassVar[int]
     PLAY, DISCARD = "ABCDE", "PQRST"
     HINTS: ClassVar[dict[str, str]] = {"red": "R", "yellow": "Y", "green": "G", "one": "1", "two": "2"}
+    aliases = (
+        *zip(map("discard {}".format, PLAY), DISCARD, strict=True),
+        ("hint 1", "one"),
+        ("hint 2", "two"),
+    )
 
     def __init_subclass__(cls) -> None:
         cls.deck = tuple(colour + rank for colour in cls.colours for rank in "1112")

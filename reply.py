@@ -11,6 +11,7 @@ at step 0. Forced tokens carry no loss. A free reply, as in the papers, gets non
 
 import math
 import random
+import re
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from forms import BOX, FORMS, MOVE, Form
 from machinery.chat import Chat, Messages
 from prefixes import batches, pack
 from sampler import Completion, Request, Scribe, Writer
+from tasks.labels import named_label
 
 OUT_OF_TIME = "\n\nMy time is up, so I will write out what I have.\n"
 
@@ -40,8 +42,12 @@ class Ask:
     labels: tuple[str, ...] = ()  # the legal moves, or the options' letters; with none, the answer is free text
     earlier: "Turn | None" = None  # the seat's previous turn in this game
     insist: bool = True  # if False, a reply with no answer is left without one
+    aliases: tuple[tuple[str, str], ...] = ()  # other phrases for a label, each with that label
 
     def answer_in(self, text: str) -> str | None:
+        if self.labels and self.form.lead:
+            *before, last = re.split(self.form.lead, text, flags=re.IGNORECASE)
+            return named_label(last, self.labels, dict(self.aliases)) if before else None
         found = self.form.find(text)
         return {label.lower(): label for label in self.labels}.get((found or "").lower()) if self.labels else found
 
@@ -69,6 +75,12 @@ class Turn:
     reward: float = 0.0
     advantage: float = 0.0
     weight: float = 0.0  # of each sample in the loss
+    cut_off: tuple[str, ...] = ()  # the parts that ran out of budget: "thought", "working", "answer" or "reply"
+
+    @property
+    def format_score(self) -> float:
+        """The papers' φ. Running out of budget is no fault of form: if it were, a guess would beat an honest try."""
+        return float(self.well_formed or bool(self.cut_off))
 
     @property
     def context(self) -> tuple[int, ...]:
@@ -76,7 +88,7 @@ class Turn:
         return (*self.prompt, *self.reply)[: self.samples[-1].position]
 
     def transcript(self) -> dict[str, object]:
-        names = ("thought", "working", "answer", "well_formed", "reward", "advantage")
+        names = ("thought", "working", "answer", "well_formed", "cut_off", "reward", "advantage")
         return {name: getattr(self, name) for name in names} | {"tokens": len(self.samples)}
 
 
@@ -93,6 +105,7 @@ class Policy:
     answer_tokens: int
     guided: bool = True
     growing_chat: bool = False  # a seat reads its own earlier turns, thoughts included
+    view: str = "compact"  # the wording of a game's prompts
 
     @property
     def moves_at_once(self) -> bool:
@@ -126,11 +139,15 @@ class Policy:
             ids = yield from self.sample(turn, rng, self.think_tokens, chat.end_ids | {close})
             turn.thought = chat.decode([id_ for id_ in ids if id_ != close])
             turn.well_formed = ids[-1] == close
+            if ids[-1] != close and ids[-1] not in chat.end_ids:
+                turn.cut_off += ("thought",)
             turn.reply += chat.encode((OUT_OF_TIME + chat.close_thought) * (ids[-1] != close) + chat.after_thought)
         if self.work_tokens:
             ids = yield from self.sample(turn, rng, self.work_tokens, chat.end_ids)
             turn.working = chat.decode(ids)
-            turn.well_formed &= ids[-1] in chat.end_ids
+            if ids[-1] not in chat.end_ids:
+                turn.well_formed = False
+                turn.cut_off += ("working",)
             turn.answer = ask.answer_in(turn.working)
             # A label is picked even if the working named one, so that --uniform-kl has a token to act on.
             if not ask.insist or (turn.answer and not ask.labels):
@@ -147,11 +164,15 @@ class Policy:
             ids += yield from self.sample(turn, rng, self.answer_tokens - len(ids), stops)
             turn.answer = ask.answer_in(ask.form.opener + chat.decode(ids))
         turn.well_formed &= bool(turn.answer)
+        if not turn.answer and ids[-1] not in chat.end_ids:
+            turn.cut_off += ("answer",)
 
     def write_free(self, turn: Turn, ask: Ask) -> Writer:
         chat, budget = self.chat, self.think_tokens + self.work_tokens + self.answer_tokens
         ids = yield from self.sample(turn, random.Random(ask.seed), budget, chat.end_ids)
         ended = ids[-1] in chat.end_ids
+        if not ended:
+            turn.cut_off = ("reply",)
         if self.think_tokens:  # an answer inside an unfinished thought is no answer
             close = chat.controls[chat.close_thought]
             end = [*ids, close].index(close)
@@ -177,23 +198,27 @@ class Policy:
         turn.reply += [id_ for id_ in new.ids if id_ not in self.chat.end_ids]
         return new.ids
 
-    @torch.inference_mode()
     def move_logprobs(self, asks: Sequence[Ask]) -> list[list[float]]:
-        """The log-probability of each legal move, for a policy that moves at once. No cache is needed."""
-        model, opener = self.sampler.model, self.chat.encode(MOVE.opener)
+        """The log-probability of each legal move, for a policy that moves at once."""
+        opener = self.chat.encode(MOVE.opener)
+        return self.label_logprobs([(self.prompt(ask) + opener, ask.labels) for ask in asks])
+
+    @torch.inference_mode()
+    def label_logprobs(self, queries: Sequence[tuple[tuple[int, ...], tuple[str, ...]]]) -> list[list[float]]:
+        """For each context and its labels, the log-probability that each label comes next. No cache is needed."""
+        model = self.sampler.model
         model.use(self.adapter)
-        keys = [(self.prompt(ask), ask.labels) for ask in asks]
-        distinct, labels, table = sorted(set(keys)), sorted({move for ask in asks for move in ask.labels}), {}
-        contexts = [prompt + opener for prompt, _ in distinct]
+        distinct, labels, table = sorted(set(queries)), sorted({move for _, moves in queries for move in moves}), {}
+        contexts = [context for context, _ in distinct]
         # With no backward pass there is room for more prompts, which then share one copy of the rules.
         for batch in batches(map(len, contexts), 4 * self.sampler.batch_tokens):
             tree = pack(contexts[batch], model.device)
             logits = model.logits(model.hidden(tree)[tree.rows[:, -1]])  # [prompts, vocab]
             # One read for the batch: on a GPU, a read for each prompt would take longer than the model.
             rows = logits[:, [self.chat.label(move) for move in labels]].cpu() / max(self.sampling.temperature, 1e-6)
-            for (prompt, moves), row in zip(distinct[batch], rows, strict=True):
-                table[prompt, moves] = row[list(map(labels.index, moves))].log_softmax(0).tolist()
-        return [table[key] for key in keys]
+            for (context, moves), row in zip(distinct[batch], rows, strict=True):
+                table[context, moves] = row[list(map(labels.index, moves))].log_softmax(0).tolist()
+        return [table[query] for query in queries]
 
     def draw_move(self, ask: Ask, logprobs: list[float]) -> Turn:
         prompt, choices = self.prompt(ask), tuple(map(self.chat.label, ask.labels))

@@ -1,6 +1,6 @@
 """Agon's duel: one rival drafts; the other reads the draft, less its answer, and tries to do better.
 
-With c for correct, φ for well-formed, a the draft and b its challenge:
+With c for correct, φ for good form (Turn.format_score), a the draft and b its challenge:
 
     drafter      2·c(a) + 0.5·φ(a)
     challenger   2·c(b) + 0.5·φ(b) + c(b)·(1 − c(a))      the last term is the conversion bonus
@@ -18,9 +18,35 @@ from forms import CODE, OPEN_BOX, closing_brace
 from machinery.chat import Chat, Messages
 from problems import Problem
 from reply import Ask, Policy, Turn
+from tasks.mentions import mentions
 from verifier import Judge
 
 HIDDEN = "?"
+
+
+def withhold(draft: Turn, problem: Problem) -> str:
+    """What the challenger reads: the draft's working, with its answer hidden, so that it cannot simply be copied.
+
+    >>> withhold(Turn((), working=r"3 + 4 = 7, so she has 7 apples: \\boxed{7}", answer="7"), Problem("", ""))
+    '3 + 4 = ?, so she has ? apples: ?'
+    """
+    text = draft.working
+    if problem.form is CODE:
+        return re.sub(r"```.*?(?:```|\Z)", HIDDEN, text, flags=re.DOTALL).strip()
+
+    answers = {draft.answer or ""}
+    if draft.answer in problem.letters:
+        answers.add(problem.choices[problem.letters.index(draft.answer)])
+    while box := OPEN_BOX.search(text):
+        rest = text[box.end() :]
+        end = closing_brace(rest)
+        if end is None:  # the draft was cut off inside the box
+            end = len(rest)
+        answers.add(rest[:end])
+        text = text[: box.start()] + HIDDEN + rest[end + 1 :]
+    for start, end in reversed(mentions(answers, text, problem.question)):
+        text = text[:start] + HIDDEN + text[end:]
+    return text.strip()
 
 
 @dataclass(frozen=True)
@@ -30,6 +56,7 @@ class Method:
     reads: bool = True  # the challenger is shown its draft; if not, the group's first draft is the one to beat
     swaps: bool = True
     one_group: bool = False  # of all 2N replies
+    withhold: Callable[[Turn, Problem], str] = withhold
 
 
 def conversion(draft: bool, challenge: bool) -> float:
@@ -60,27 +87,6 @@ class Duel:
         return asked | {"draft": draft, "shown": self.shown, "challenge": challenge}
 
 
-def withhold(draft: Turn, problem: Problem) -> str:
-    """The working with its programs or boxes hidden, and its answer hidden wherever else it stands as a result.
-
-    >>> withhold(Turn((), working=r"3 + 4 = 7 and 7 - 0 = 7. It is **7**: \\boxed{7}", answer="7"), Problem("", ""))
-    '3 + 4 = ? and 7 - 0 = ?. It is **?**: ?'
-    """
-    working = draft.working
-    if problem.form is CODE:
-        return re.sub(r"```.*?(?:```|\Z)", HIDDEN, working, flags=re.DOTALL).strip()
-    while box := OPEN_BOX.search(working):
-        end = closing_brace(working[box.end() :])
-        working = working[: box.start()] + HIDDEN + ("" if end is None else working[box.end() + end + 1 :])
-    lead = r"(?:^|[=:≈]|\b(?:is|be|are|get|gives|equals|to|[Oo]ption|[Cc]hoice)\b|\?\))(?:[\s$*]|\\[(\[]){0,8}"
-    lead += r"\(?" * bool(problem.choices)
-    goes_on = r"\w|[.,]\d|[ ]*(?:[-+*/^×÷]|\\times|\\cdot)[ ]*[\w(\\]"  # then it is a part of something else
-    option = dict(zip(problem.letters, problem.choices, strict=True)).get(draft.answer or "")
-    for answer in filter(None, (draft.answer, option)):
-        working = re.sub(f"({lead}){re.escape(answer)}(?!{goes_on})", rf"\1{HIDDEN}", working, flags=re.MULTILINE)
-    return working.strip()
-
-
 def prompt(problem: Problem, draft: str | None = None) -> Messages:
     """The problem comes last in both roles, so that what a rival learns in one carries over to the other."""
     preface = "" if draft is None else f"A rival's draft, which may be wrong:\n{draft}\n\nThe problem:\n"
@@ -109,7 +115,13 @@ def solve(policy: Policy, judge: Judge, jobs: Sequence[tuple[Problem, int, str |
 
 
 def duel(
-    drafter: Policy, challenger: Policy, judge: Judge, size: int, reads: bool, seeded: Sequence[tuple[Problem, int]]
+    drafter: Policy,
+    challenger: Policy,
+    judge: Judge,
+    size: int,
+    reads: bool,
+    seeded: Sequence[tuple[Problem, int]],
+    withhold: Callable[[Turn, Problem], str] = withhold,
 ) -> list[list[Duel]]:
     """For each problem and its seed, `size` drafts and one challenge to each. With size 1 this is the cascade."""
     jobs = [(problem, 2 * (seed * size + index)) for problem, seed in seeded for index in range(size)]
@@ -128,7 +140,7 @@ def reward(group: Sequence[Duel], method: Method, tiebreak: float = 0.0, drafter
     """Give each turn of one problem's duels its reward and its advantage."""
     drafts, challenges = [d.draft for d in group], [d.challenge for d in group]
     for turn in drafts + challenges:
-        turn.reward = 2 * turn.correct + 0.5 * turn.well_formed
+        turn.reward = 2 * turn.correct + 0.5 * turn.format_score
     for d in group:
         a, b = d.draft if method.reads else drafts[0], d.challenge
         bonus = method.bonus(a.correct, b.correct)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from forms import MOVE
+from gameplay.views import REQUEST, full_rules, full_view
 from games import GAMES, Game
 from opponents import Opponent
 from reply import Ask, Turn
@@ -28,6 +29,7 @@ class Episode:
     turns: list[Turn] = field(default_factory=list)
     positions: list[Game] = field(default_factory=list)  # where each turn was taken
     forfeited_by: int | None = None
+    view: str = "compact"  # the wording of its prompts
 
     @classmethod
     def new(cls, name: str, rng: random.Random, model_seats: tuple[int, ...] = (0, 1)) -> "Episode":
@@ -42,7 +44,7 @@ class Episode:
 
     def ask(self) -> Ask:
         earlier = self.trajectory(self.game.seat)
-        return ask_for_move(self.game, self.rng.getrandbits(32), earlier[-1] if earlier else None)
+        return ask_for_move(self.game, self.rng.getrandbits(32), earlier[-1] if earlier else None, self.view)
 
     def move(self, move: str) -> None:
         before, self.game = self.game.scores(), self.game.after(move)
@@ -52,19 +54,29 @@ class Episode:
 
     def transcript(self) -> dict[str, object]:
         turns = [
-            {"seat": t.seat, "prompt": game.view()} | t.transcript()
+            {"seat": t.seat, "prompt": ask_for_move(game, view=self.view).messages[-1][1]} | t.transcript()
             for t, game in zip(self.turns, self.positions, strict=True)
         ]
         return {"game": self.name, "moves": self.game.history, "scores": self.game.scores(), "turns": turns}
 
 
-def ask_for_move(game: Game, seed: int = 0, earlier: Turn | None = None) -> Ask:
-    messages = (("system", f"{game.rules}\n{MOVE.request}"), ("user", game.view()))
-    return Ask(messages, seed, MOVE, game.moves(), earlier)
+def view_of(player: object) -> str:
+    return getattr(player, "view", "compact")
+
+
+def ask_for_move(game: Game, seed: int = 0, earlier: Turn | None = None, view: str = "compact") -> Ask:
+    """The full view is written for a model that can read. The compact one costs a small model far less time."""
+    if view == "full":
+        rules, position = f"{full_rules(game)}\n\n{REQUEST}", full_view(game)
+    else:
+        rules, position = f"{game.rules}\n{MOVE.request}", game.view()
+    return Ask((("system", rules), ("user", position)), seed, MOVE, game.moves(), earlier, aliases=game.aliases)
 
 
 def play(episodes: Sequence[Episode], player: Player, opponents: Mapping[str, Opponent] = {}) -> list[Episode]:
     """Play every episode to its end. A reply that names no legal move forfeits, and ends its game."""
+    for episode in episodes:
+        episode.view = view_of(player)
     while live := [episode for episode in episodes if not episode.over]:
         if waiting := [episode for episode in live if episode.game.seat not in episode.model_seats]:
             name = waiting[0].name

@@ -14,17 +14,22 @@ from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
-from evaluation.cascade import HEADLINES, SUMMARY, evaluate
+from evaluation.cascade import HEADLINES, SUMMARY, evaluate, evaluation_replies
+from extras.hub import deepmath_for
 from flags import Flags, Presets, flag
 from grpo import weigh
 from machinery import ranks
 from machinery.command_line import parse
 from machinery.errors import UserError, one_line_errors
-from machinery.run import Run
+from machinery.run import Run, evaluations_left
 from machinery.start import Start, load_policies
 from problems import Problem, arithmetic, batch_for_step, hold_out, load_problems
 from reply import Policy
 from rival import METHODS, draft_room, duel, measure, measure_groups, prompt, reward
+from tasks.guessing import constant_answer, constant_score
+from training import version1
+from training.health import check_duels
+from training.pilot import Pilot
 from verifier import Judge
 
 
@@ -40,7 +45,9 @@ class AgonFlags(Flags):
     drafter_penalty: bool = flag(False, "the drafter loses the bonus that its challenger wins")
     noise: float = flag(1e-3, "deviation of rival b's starting LoRA matrix, where a's is zero")
 
-    data: str = flag("deepmath-hard", "arithmetic, a set's name (see docs/problems.md), a hub id or a file", "data")
+    data: str = flag(
+        "deepmath-hard", "a set's name, a hub id or a file; deepmath is the band for the model's size", "data"
+    )
     difficulty: int = flag(3, "of arithmetic: each level adds a term and a digit", "data", least=1, most=30)
     question_column: str = flag("", "if it has no usual name", "data")
     answer_column: str = flag("", "if it has no usual name", "data")
@@ -70,15 +77,15 @@ PRESETS: Presets = {
     },
     "gpu": {
         "steps": 160,
-        "think_tokens": 768,
-        "work_tokens": 256,
+        "data": "deepmath",
+        "work_tokens": 1024,
         "schedule": "linear",
         "warmup": 0.1,
         "eval_every": 40,
     },
     "paper": {
         "steps": 375,
-        "think_tokens": 3072,
+        "think_tokens": 7168,
         "work_tokens": 992,
         "code_tokens": 1024,
         "schedule": "linear",
@@ -117,43 +124,49 @@ def load_rivals(flags: AgonFlags, problems: Sequence[Problem]) -> list[Policy]:
 def train(flags: AgonFlags) -> None:
     refuse_contradictions(flags)
     ranks.join(flags.device)  # before any download: it refuses a GPU that is not there
+    if flags.data == "deepmath":
+        flags = replace(flags, data=deepmath_for(Start(flags).parameters()))
     columns = {"question_column": flags.question_column, "answer_column": flags.answer_column}
     problems = arithmetic(flags.difficulty) if flags.data == "arithmetic" else load_problems(flags.data, **columns)
     training, validation, test = hold_out(problems, flags.validation_problems, flags.eval_problems)
     ranks.say(f"{flags.data}: {len(training)} problems to train on, {len(validation)} to validate, {len(test)} to test")
     method, judge = METHODS[flags.method], Judge(problems, flags.unsafe_code)
+    if flags.rules_version == 1:
+        method = replace(method, withhold=version1.withhold)
     rivals = load_rivals(flags, problems)
     a, b = rivals[0], rivals[-1]  # one and the same, for a method with one model
 
-    run = Run(flags, rivals)
+    constant = constant_answer(training)
+    baseline = {"constant_answer": constant_score(constant[0], test, judge)}
+    evaluated = evaluation_replies(method, len(validation), len(test), evaluations_left(flags))
+    batches = evaluated / (2 * flags.problems * flags.group_size)
+    run = (Pilot if flags.pilot else Run)(flags, rivals, batches, final_metric="eval/pass@1")
     with run.open("agon"):
         for step in run.steps():
             if run.training_due():
                 drafter, challenger = (b, a) if method.swaps and step % 2 == 0 else (a, b)
                 rng, batch = run.rng(), batch_for_step(training, flags.problems, step, flags.seed)
-                play = partial(duel, drafter, challenger, judge, flags.group_size, method.reads)
+                play = partial(
+                    duel, drafter, challenger, judge, flags.group_size, method.reads, withhold=method.withhold
+                )
                 groups = ranks.split_work(play, [(problem, rng.getrandbits(32)) for problem in batch])
                 for group in groups:
                     reward(group, method, flags.tiebreak, flags.drafter_penalty)
 
                 duels = [d for group in groups for d in group]
                 metrics = measure(duels) | measure_groups(groups)
-                for name, learner in run.learners.items():
+                for name in run.learners:
                     turns = [d.draft for d in duels if name == drafter.adapter]
                     turns += [d.challenge for d in duels if name == challenger.adapter]
                     weigh(turns)
-                    metrics |= {f"{name}/{key}": value for key, value in learner.update(turns, step).items()}
+                    metrics |= {f"{name}/{key}": value for key, value in run.update(name, turns).items()}
                 metrics["logprob_gap"] = fmean(metrics[f"{name}/logprob_gap"] for name in run.learners)
                 transcripts = [{"drafter": drafter.adapter} | d.transcript() for d in groups[0]]
                 run.log_step(metrics, transcripts, shown=["draft_pass@1", "pass@1", "well_formed"])
-                run.warn_if(
-                    metrics["flat_draft_groups"] == metrics["flat_challenge_groups"] == 1,
-                    "every group is flat, so nothing is learned. Raise --group-size or --temperature, or pick --data "
-                    "that the model gets right some of the time.",
-                )
+                run.check(check_duels(groups, constant, flags))
             if run.evaluation_due():
                 parts = (validation if step > 0 else [], test if step in (0, flags.steps) else [])
-                run.log_evaluation(evaluate(a, b, method, judge, *parts, flags.seed), HEADLINES)
+                run.log_evaluation(evaluate(a, b, method, judge, *parts, flags.seed) | baseline, HEADLINES)
         run.summarise(SUMMARY)
 
 

@@ -16,19 +16,22 @@ from typing import Any
 
 from advantage import ESTIMATORS
 from equilibrium import Strategy
-from evaluation.games import HEADLINES, evaluate, game_names
+from evaluation.games import HEADLINES, evaluate, evaluation_games, game_names
 from evaluation.poker import kuhn_table
 from flags import Flags, Presets, flag
+from gameplay.views import VIEWS
 from games import GAMES
 from grpo import weigh
 from machinery import ranks
 from machinery.command_line import parse
 from machinery.errors import UserError, one_line_errors
-from machinery.run import Run
+from machinery.run import Run, evaluations_left
 from machinery.start import Start, load_player
 from opponents import Opponent, find_opponent, opponents_for
 from reply import Turn
 from rollout import Episode, play
+from training.health import check_games
+from training.pilot import Pilot
 
 
 @dataclass
@@ -49,6 +52,8 @@ class MarshalFlags(Flags):
     brevity_bonus: float = flag(0.0, "for a legal move in 11 tokens; it falls to 0 at 2,048")
     forfeit_penalty: float = flag(10.0, "for a free reply that names no legal move")
     eval_games: int = flag(64, "games against each opponent in an evaluation", "run", least=2, free=True)
+
+    view: str = flag("compact", "full spells out the rules, the position and the legal moves", choices=VIEWS)
 
     @staticmethod
     def adjustments(chosen: Mapping[str, Any]) -> Mapping[str, object]:
@@ -73,9 +78,18 @@ PRESETS: Presets = {
         "eval_every": 20,
         "eval_games": 1000,
     },
-    "gpu": {"steps": 120, "think_tokens": 256, "updates": 2, "kl": 0.05, "uniform_kl": 0.06, "eval_every": 30},
+    "gpu": {
+        "view": "full",
+        "steps": 120,
+        "work_tokens": 512,
+        "updates": 2,
+        "kl": 0.05,
+        "uniform_kl": 0.06,
+        "eval_every": 30,
+    },
     "paper": {
         "model": "Qwen/Qwen3-4B",
+        "view": "full",
         "warmup": 0.05,
         "decoding": "free",
         "context": "chat",
@@ -102,7 +116,7 @@ def shape_rewards(episode: Episode, flags: MarshalFlags) -> None:
             turn.reward -= flags.forfeit_penalty
         else:
             brevity = max(0, 1 - (len(turn.samples) - 11) / (2048 - 11))
-            turn.reward += flags.format_reward * turn.well_formed + flags.brevity_bonus * brevity
+            turn.reward += flags.format_reward * turn.format_score + flags.brevity_bonus * brevity
 
 
 def assign_credit(episodes: Sequence[Episode], flags: MarshalFlags) -> list[Turn]:
@@ -155,9 +169,12 @@ def fixed_opponents(names: Sequence[str], opponent: str) -> dict[str, Opponent]:
 def train(flags: MarshalFlags) -> None:
     names = game_names(flags.games)
     opponents, in_flight = fixed_opponents(names, flags.opponent), max(flags.episodes * len(names), flags.eval_games)
-    policy = load_player(Start(flags), names, flags.context == "chat", in_flight)
+    policy = load_player(Start(flags), names, flags.context == "chat", in_flight, view=flags.view)
 
-    run = Run(flags, [policy])
+    evaluated = fmean(evaluation_games(policy, name, flags.eval_games) for name in names) * (
+        1 + evaluations_left(flags)
+    )
+    run = (Pilot if flags.pilot else Run)(flags, [policy], evaluation_batches=evaluated / flags.episodes)
     strategies: dict[str, Strategy] = {}
     with run.open("marshal"):
         for step in run.steps():
@@ -167,14 +184,10 @@ def train(flags: MarshalFlags) -> None:
                 episodes = [Episode.new(name, rng, model_seats) for model_seats in seats for name in names]
                 episodes = ranks.split_work(partial(play, player=policy, opponents=opponents), episodes)
                 turns = assign_credit(episodes, flags)
-                metrics = measure(episodes, turns) | run.learners["policy"].update(turns, step)
+                metrics = measure(episodes, turns) | run.update("policy", turns)
                 transcripts = [episode.transcript() for episode in episodes[: 2 * len(names)]]
                 run.log_step(metrics, transcripts, [f"{name}/seat0/return" for name in names] + ["grad_norm"])
-                run.warn_if(
-                    not any(turn.advantage for turn in turns),
-                    "every turn of a seat has had the same return, so nothing is learned. Raise --episodes, "
-                    "--temperature or --uniform-kl; or, if all games are forfeited, use --decoding guided.",
-                )
+                run.check(check_games(episodes, flags))
             if run.evaluation_due():
                 results, strategies = evaluate(policy, names, flags.eval_games, flags.seed)
                 run.log_evaluation(results, HEADLINES)

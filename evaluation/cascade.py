@@ -16,8 +16,11 @@ from reply import Policy
 from rival import Duel, Method, duel, measure, outcomes, solve
 from verifier import Judge
 
-HEADLINES = r"(validation/)?(draft_)?pass@1"  # the metrics that a run prints as it goes, and at its end
-SUMMARY = r"(draft_|[ab]/|._then_./)?pass@1|b_drafts|rescued|spoiled|\w+_overlap|\w+_tokens|pass@1_shuffled_drafts"
+HEADLINES = r"(validation/)?(draft_)?pass@1|constant_answer"  # the metrics that a run prints as it goes, and at its end
+SUMMARY = (
+    r"(draft_|[ab]/|._then_./)?pass@1|pass@1_shuffled_drafts|constant_answer"
+    r"|b_drafts|rescued|spoiled|\w+_overlap|\w+_tokens"
+)
 
 
 def for_evaluation(policy: Policy) -> Policy:
@@ -44,6 +47,13 @@ def report(played: Mapping[str, Sequence[Duel]], chosen: str) -> dict[str, float
     return metrics
 
 
+def evaluation_replies(method: Method, validation: int, test: int, evaluations: int) -> int:
+    """The replies in all of a run's evaluations, of which `evaluations` come after the first."""
+    cascade = 2 * (2 if method.swaps and len(method.adapters) == 2 else 1)  # replies to a problem, in all directions
+    first, control = 2 * test, test * method.reads
+    return first + evaluations * cascade * validation + cascade * test + control
+
+
 def evaluate(
     a: Policy,
     b: Policy,
@@ -60,7 +70,7 @@ def evaluate(
 
     def play(problems: Sequence[Problem], direction: str) -> list[Duel]:
         (drafter, challenger), rng = directions[direction], random.Random(f"{seed}/evaluation/{direction}")
-        work = partial(duel, drafter, challenger, judge, 1, method.reads)
+        work = partial(duel, drafter, challenger, judge, 1, method.reads, withhold=method.withhold)
         return [d for [d] in ranks.split_work(work, [(problem, rng.getrandbits(32)) for problem in problems])]
 
     metrics, chosen = {}, "a_then_b"

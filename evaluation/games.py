@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from statistics import fmean
 
-from equilibrium import Strategy, exploitability
+from equilibrium import Strategy, decisions, exploitability
 from evaluation.habits import BLIND
 from evaluation.intervals import mean
 from evaluation.load import game_policy, model_parser, stored_flags
-from evaluation.poker import Uniform, read_strategy
+from evaluation.poker import Uniform, read_strategy, samples_per_view
 from games import GAMES, Kuhn, Leduc, TicTacToe
 from machinery import ranks
 from machinery.errors import UserError, one_line_errors
@@ -68,6 +68,16 @@ def evaluate(
         if perfect := [move in perfect_moves(game) for game, move in moves if isinstance(game, TicTacToe)]:
             metrics[f"{name}/perfect_moves"] = fmean(perfect)
     return metrics, strategies
+
+
+def evaluation_games(policy: Policy, name: str, games: int) -> float:
+    """About how many games of self-play take as many replies as one evaluation of this game."""
+    kind = GAMES[name]
+    played = games if kind.cooperative else games * len(opponents_for(name)) / 2
+    if kind in (Kuhn, Leduc) and not policy.moves_at_once:
+        views, turns_in_a_hand = len(decisions(kind)), 2.3 if kind is Kuhn else 4.5
+        played += views * samples_per_view(games, views) / turns_in_a_hand
+    return played
 
 
 def table(metrics: Mapping[str, float], names: Sequence[str]) -> str:

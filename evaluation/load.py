@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from flags import Flags
+from gameplay.views import VIEWS
 from machinery.command_line import Parser, add_flag
 from machinery.folder import read_run
 from machinery.start import Start, load_player
@@ -68,6 +69,7 @@ def model_parser(description: str | None) -> Parser:
     parser = Parser(description)
     parser.add_argument("--model", help=MODEL)
     parser.add_argument("--context", choices=("state", "chat"), help="chat keeps a seat's earlier turns in its prompt")
+    parser.add_argument("--view", choices=VIEWS, help="the wording of the prompts [a run's own, or else compact]")
     add_model_flags(parser)
     return parser
 
@@ -75,6 +77,8 @@ def model_parser(description: str | None) -> Parser:
 def game_policy(args: argparse.Namespace, games: Sequence[str], replies: int) -> Policy:
     """A MARSHAL run plays the way that it was trained, unless flags say otherwise."""
     stored = stored_flags(args.model)
-    trained = {name: stored[name] for name in WAYS if "games" in stored}
+    trained = {name: stored[name] for name in (*WAYS, "rules_version") if "games" in stored}
     name, start = next(iter(starts_of(args.model, trained | given(args, WAYS + MACHINE)).items()))
-    return load_player(start, games, (args.context or stored.get("context")) == "chat", replies, name)
+    growing_chat = (args.context or stored.get("context")) == "chat"
+    view = getattr(args, "view", None) or stored.get("view", "compact")
+    return load_player(start, games, growing_chat, replies, name, view)

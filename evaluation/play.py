@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from evaluation.load import game_policy, model_parser
+from gameplay.views import full_rules, full_view
 from games import GAMES, Game
 from machinery.errors import one_line_errors
 from reply import Turn
@@ -24,7 +25,7 @@ def describe(turn: Turn, thoughts: bool) -> str:
 
 def ask_person(game: Game) -> str:
     legal = {move.lower(): move for move in game.moves()}
-    print(f"\n{game.view()}")
+    print(f"\n{full_view(game)}")
     while True:
         try:
             typed = input(f"Your move ({' '.join(legal.values())}): ").strip()
@@ -58,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             catch_up()
             return [ask_person(games[0])]
 
-        print(f"\n{episode.game.rules}")
+        print(f"\n{full_rules(episode.game)}")
         play([episode], policy, {args.game: person})
         catch_up()
         game, scores = episode.game, episode.game.scores()

@@ -2,16 +2,17 @@
 
 import math
 import random
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 from equilibrium import Strategy, decisions, in_proportion, kuhn_equilibrium
 from games import Game, Kuhn
 from machinery import ranks
 from reply import Ask, Policy, Turn
-from rollout import ask_for_move
+from rollout import ask_for_move, view_of
 
 
 class Uniform:
@@ -34,27 +35,45 @@ def previous_decision(game: Game) -> tuple[str, str]:
     return "", ""
 
 
+def samples_per_view(replies: int, views: int) -> int:
+    """Noise in a strategy looks like weakness: an equilibrium of Kuhn scores 0.1 on 5 samples a view, 0.025 on 85."""
+    return max(4, replies // views, min(16 * replies // views, 128))
+
+
+def move_chances(policy: Policy | Uniform, asks: Sequence[Ask]) -> list[tuple[Turn, dict[str, float]]]:
+    """A reply to each ask, and the chance of each move given all that the reply wrote before its move."""
+    turns = policy.reply(asks)
+    if isinstance(policy, Policy) and policy.guided:
+        rows = policy.label_logprobs([(turn.context, ask.labels) for turn, ask in zip(turns, asks, strict=True)])
+        chances = [dict(zip(ask.labels, map(math.exp, row), strict=True)) for ask, row in zip(asks, rows, strict=True)]
+    else:  # a free reply has no one token that is its move. Forfeits are left out, and reported apart.
+        chances = [{turn.answer: 1.0} if turn.answer else {} for turn in turns]
+    return list(zip(turns, chances, strict=True))
+
+
 def read_strategy(policy: Policy | Uniform, kind: type[Game], replies: int, rng: random.Random) -> Strategy:
-    """Exact for a policy that moves at once; otherwise counted from about `replies` replies, and 4 a view at least."""
-    views, strategy = decisions(kind), {}
+    """Exact for a policy that moves at once; otherwise the mean over at least `replies` sampled replies."""
+    views = decisions(kind)
+    weights: dict[str, Counter[str]] = defaultdict(Counter)
     made: dict[tuple[str, str | None], Turn] = {}  # a growing chat goes on from a turn that made the earlier move
     for _, level in groupby(views.values(), key=lambda game: len(game.history) if policy.growing_chat else 0):
-        asks = {game.view(): ask_for_move(game, 0, made.get(previous_decision(game))) for game in level}
+        asks = {g.view(): ask_for_move(g, 0, made.get(previous_decision(g)), view_of(policy)) for g in level}
         if policy.moves_at_once:
-            weights = [[math.exp(x) for x in row] for row in policy.move_logprobs(list(asks.values()))]
-            tries = [(view, replace(ask, labels=(move,))) for view, ask in asks.items() for move in ask.labels]
-            tries = tries if policy.growing_chat else []
-        else:
-            count = max(4, replies // len(views))
-            tries = [(view, replace(ask, seed=rng.getrandbits(32))) for view, ask in asks.items() for _ in range(count)]
-        turns = ranks.split_work(policy.reply, [ask for _, ask in tries])
-        outcomes = [(view, turn.answer) for (view, _), turn in zip(tries, turns, strict=True)]
-        made |= dict(zip(outcomes, turns, strict=True))
-        if not policy.moves_at_once:  # forfeits are left out, and reported apart
-            counts = Counter(outcomes)
-            weights = [[counts[view, move] for move in ask.labels] for view, ask in asks.items()]
-        for (view, ask), row in zip(asks.items(), weights, strict=True):
-            strategy[view] = dict(zip(ask.labels, in_proportion(row), strict=True))
+            for (view, ask), row in zip(asks.items(), policy.move_logprobs(list(asks.values())), strict=True):
+                weights[view].update(dict(zip(ask.labels, map(math.exp, row), strict=True)))
+                for move in ask.labels if policy.growing_chat else ():
+                    [made[view, move]] = policy.reply([replace(ask, labels=(move,))])
+            continue
+        sampled = [view for view in asks for _ in range(samples_per_view(replies, len(views)))]
+        tries = [replace(asks[view], seed=rng.getrandbits(32)) for view in sampled]
+        for view, (turn, chances) in zip(sampled, ranks.split_work(partial(move_chances, policy), tries), strict=True):
+            weights[view].update(chances)
+            made[view, turn.answer] = turn
+
+    strategy = {}
+    for view, game in views.items():
+        shares = in_proportion([weights[view][move] for move in game.moves()])
+        strategy[view] = dict(zip(game.moves(), shares, strict=True))
     return strategy
 
 

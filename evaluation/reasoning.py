@@ -23,7 +23,7 @@ from evaluation.scores import compare, table
 from evaluation.store import Record, Store
 from evaluation.teams import TEAMS
 from extras.columns import plain
-from extras.hub import BENCHMARKS
+from extras.hub import BENCHMARKS, SETS
 from machinery import ranks
 from machinery.command_line import Parser
 from machinery.errors import UserError, one_line_errors
@@ -42,7 +42,7 @@ def held_out(name: str, runs: Sequence[Mapping[str, Any]], args: argparse.Namesp
     """A set's test problems, in a fixed random order. What a run was trained on is never among them."""
     columns = {"question_column": args.question_column, "answer_column": args.answer_column}
     own = [run for run in runs if plain(run["data"]) in (plain(name), plain(str(Path(name).expanduser().resolve())))]
-    for_training = plain(name) in ("arithmetic", "deepmathhard", "codecontestseasy")  # these have no test of their own
+    for_training = plain(name) in ["arithmetic", *(plain(known) for known in SETS if known not in BENCHMARKS)]
     if name == "arithmetic":
         problems = arithmetic(own[0]["difficulty"] if own else args.difficulty)
     else:

@@ -23,8 +23,10 @@ DUELS = r"rescued|spoiled|eval/validation/(error|chance)_overlap|\w+_groups"
 HEALTH = r"(\w+/)?grad_norm|logprob_gap|seconds"
 GAME_RESULTS = r"eval/\w+/(exploitability|perfect_moves|\w+/(return|forfeits|blind_baseline))"
 DUEL_RESULTS = (
-    r"eval/(?!validation)((\w+/)?(pass@1|rescued|spoiled)|draft_pass@1|pass@1_shuffled_drafts|\w+_overlap|\w+_tokens)"
+    r"eval/(?!validation)((\w+/)?(pass@1|rescued|spoiled)|draft_pass@1|pass@1_shuffled_drafts|constant_answer"
+    r"|\w+_overlap|\w+_tokens)"
 )
+OUR_MARKS = {".html": b"<title>sparring report</title>", ".svg": b'font-size="11" role="img"><title>'}
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c1c1c; background: #fff }
 body { max-width: 1440px; margin: 2rem auto; padding: 0 1rem }
@@ -188,6 +190,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not (text := plot(groups, args.plot) if args.plot else page(groups)):
             raise UserError(f"these runs have no metric {args.plot!r}. Try one of {', '.join(keys(groups, CURVES))}.")
         try:
+            if out.exists() and OUR_MARKS[suffix] not in out.read_bytes():
+                raise UserError(f"{out} exists, and is not one of these reports. Choose another --out.")
             out.parent.mkdir(parents=True, exist_ok=True)
             out.write_text(text, encoding="utf-8", errors="replace")
         except OSError as error:

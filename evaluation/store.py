@@ -9,6 +9,7 @@ from machinery.errors import UserError
 from machinery.folder import (
     FORMAT,
     append_lines,
+    cut_log,
     locked,
     provenance,
     read_json,
@@ -62,10 +63,8 @@ class Store:
                 write_json(
                     folder / "config.json", {"format": FORMAT, "evaluation": {**stored, **settings}} | provenance()
                 )
-                with open(path := folder / "transcripts.jsonl", "a+b") as log:  # a kill may have left half a line
-                    log.seek(0)
-                    log.truncate(log.read().rfind(b"\n") + 1)
-                yield cls(path)
+                cut_log(folder / "transcripts.jsonl")  # a kill may have left half a line
+                yield cls(folder / "transcripts.jsonl")
         except OSError as error:
             raise UserError(
                 f"cannot write in {folder} ({error.strerror}). Make room, or choose another --out."

@@ -101,7 +101,7 @@ def measure(folder: Path, c: Config, dtype: torch.dtype, flags: Flags, learners:
     plain = memory.measure(c, dtype, flags, learners, context)
     prefill = context * dtype.itemsize * (3 * c.mlp + 4 * c.hidden)  # a whole batch reads its prompts at once
     sizes = replace(plain, weights=dtype.itemsize * skeleton(folder).num_parameters(), slot=2 * (plain.slot + prefill))
-    return replace(sizes, token=2 * plain.token, logits=2 * plain.logits)
+    return replace(sizes, token=2 * plain.token, logits=2 * plain.logits, graphs=0)
 
 
 def load_model(folder: Path, device: torch.device, dtype: torch.dtype, rank: int, alpha: float) -> OtherModel:

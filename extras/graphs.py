@@ -6,6 +6,7 @@ changes in place: weights (Model.use), requests and random numbers (Slots). Rows
 up to buckets, with one graph for each, recorded when it is first needed.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable
 
 import torch
@@ -28,6 +29,25 @@ def bucket(size: int, least: int, most: int) -> int:
     """
     unit = max(least, 1 << max(size.bit_length() - 3, 0))
     return min(-(-size // unit) * unit, most)
+
+
+def row_buckets(slots: int) -> list[int]:
+    """The batch sizes that get a graph. Each graph holds memory, so they are few.
+
+    >>> row_buckets(50)
+    [4, 8, 16, 24, 32, 48, 50]
+    """
+    sizes = [4, 8, 16, *(factor << power for power in range(3, slots.bit_length()) for factor in (3, 4))]
+    return [size for size in sizes if size < slots] + [slots] * (slots > 0)
+
+
+def span_buckets(context: int) -> list[int]:
+    """The lengths that get a graph. They can be far apart, as FlashAttention reads no row past its end.
+
+    >>> span_buckets(2500)
+    [128, 256, 512, 1024, 2048, 2500]
+    """
+    return [128 << power for power in range(context.bit_length()) if 128 << power < context] + [context]
 
 
 def cuda_capture() -> Capture:
@@ -54,18 +74,22 @@ class GraphedStep:
     def __init__(self, slots: Slots, capture: Capture):
         self.slots, self.capture = slots, capture
         self.graphs: dict[tuple[int, int, Sampling], Replay] = {}
+        self.rows, self.spans = row_buckets(slots.count), span_buckets(slots.context)
         self.enabled = True
         with torch.inference_mode():
             self.check()
 
     def __call__(self, rows: int, span: int, sampling: Sampling) -> None:
-        key = (bucket(rows, 4, self.slots.count), bucket(span, 128, self.slots.context), sampling)
+        key = (*self.rounded_up(rows, span), sampling)
         if self.enabled and key not in self.graphs:
             self.record(key)
         if self.enabled:
             self.graphs[key]()
         else:
             self.slots.step(rows, span, sampling)
+
+    def rounded_up(self, rows: int, span: int) -> tuple[int, int]:
+        return self.rows[bisect_left(self.rows, rows)], self.spans[bisect_left(self.spans, span)]
 
     def record(self, key: tuple[int, int, Sampling]) -> None:
         limit = self.slots.limit.clone()
@@ -79,7 +103,7 @@ class GraphedStep:
     def check(self) -> None:
         """One replay against the plain step, on other ids than the graph was recorded with."""
         slots = self.slots
-        key = (bucket(1, 4, slots.count), bucket(2, 128, slots.context), Sampling())
+        key = (*self.rounded_up(1, 2), Sampling())
         self.record(key)
 
         def outcome(step: Step) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ import random
 import re
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,10 @@ from extras.tables import Row, rows_of
 from machinery import ranks
 from machinery.errors import UserError, first_line
 from problems import Problem
+from tasks.guessing import thinned
 
 YES_OR_NO = re.compile(r"\W*(?:text\W*)?(?:yes|no|true|false)\W*", re.IGNORECASE)
+OPTION_LETTER = re.compile(r"\W*(?:text\W*)?[A-E]\W*")
 MANY_RIGHT_OUTPUTS = re.compile(
     r"(?:print|output) any|any of them|any order|(?:multiple|several) (?:\w+ )?(?:answers|solutions)|interactive",
     re.IGNORECASE,
@@ -35,6 +38,13 @@ def hard_maths(row: dict[str, Any]) -> bool:
     """Every cache slot is sized for the longest question, so the few very long ones would slow a whole run."""
     answer = row["final_answer"]
     return row["difficulty"] >= 8 and len(row["question"]) <= 1000 and bool(answer) and not YES_OR_NO.fullmatch(answer)
+
+
+def maths_between(lowest: float, highest: float, row: dict[str, Any]) -> bool:
+    """A band of DeepMath. Answers that are an option's letter go too: many such questions have lost their options."""
+    answer = row["final_answer"]
+    guessable = not answer or YES_OR_NO.fullmatch(answer) or OPTION_LETTER.fullmatch(answer)
+    return lowest <= row["difficulty"] <= highest and len(row["question"]) <= 1000 and not guessable
 
 
 def easy_code(row: dict[str, Any]) -> bool:
@@ -51,10 +61,19 @@ class Source:
     keep: Callable[[dict[str, Any]], bool] | None = None
     needs: tuple[str, ...] = ()  # more columns, for `keep`
     most: int | None = None  # a fixed sample of this many distinct questions
+    largest_share: float | None = None  # of that sample, that any one answer may have
+
+
+def deepmath_band(lowest: float, highest: float) -> Source:
+    """An answer is held to 2% of the whole, so that chance does not take it past 5% of a test of 300."""
+    keep = partial(maths_between, lowest, highest)
+    return Source("zwhe99/DeepMath-103K", "data/", keep, ("difficulty",), most=3000 + 100 + 300, largest_share=0.02)
 
 
 SETS = {
     "deepmath-hard": Source("zwhe99/DeepMath-103K", "data/", hard_maths, ("difficulty",), most=3000 + 100 + 300),
+    "deepmath-medium": deepmath_band(5, 6),
+    "deepmath-easy": deepmath_band(1, 4),
     "codecontests-easy": Source("deepmind/code_contests", "data/", easy_code, ("cf_rating",)),
     "gsm8k": Source("openai/gsm8k", "main/"),
     "math-500": Source("HuggingFaceH4/MATH-500"),
@@ -64,7 +83,12 @@ SETS = {
     "mmlu-stem": Source("TIGER-Lab/MMLU-STEM"),
     "gpqa-diamond": Source("Idavidrein/gpqa", r"gpqa_diamond\."),
 }
-BENCHMARKS = list(SETS)[2:]  # MARSHAL's seven
+BENCHMARKS = [name for name, source in SETS.items() if not source.keep]  # MARSHAL's seven
+
+
+def deepmath_for(parameters: int) -> str:
+    """The band that a model of this size should get right some of the time, without thinking."""
+    return "deepmath-easy" if parameters < 3e9 else "deepmath-medium"
 
 
 def find_source(name: str) -> Source:
@@ -118,6 +142,8 @@ def fetch(source: Source, columns: tuple[str, str], split: str) -> list[Row]:
 def from_hub(name: str, question_column: str, answer_column: str, split: str) -> list[Problem]:
     source, columns = find_source(name), (question_column, answer_column)
     key = repr((source.repository, source.files, source.needs, columns, split))
+    if source.largest_share:  # the bands are cut from the same files
+        key += plain(name)
     cache = Path(
         constants.HF_HOME, "sparring", f"{plain(source.repository)}-{sha256(key.encode()).hexdigest()[:12]}.json"
     )
@@ -127,12 +153,15 @@ def from_hub(name: str, question_column: str, answer_column: str, split: str) ->
         problems = to_problems(fetch(source, columns, split), source.repository, *columns)
     if source.keep:
         problems = list({p.question: replace(p, tests=p.tests[:MOST_TESTS]) for p in problems}.values())
-        problems = random.Random(0).sample(problems, len(problems))[: source.most]
+        problems = random.Random(0).sample(problems, len(problems))
+        if source.most and source.largest_share:
+            problems = thinned(problems, source.most, source.largest_share)
+        problems = problems[: source.most]
     try:
         cache.parent.mkdir(parents=True, exist_ok=True)
-        partial = cache.with_suffix(f".{os.getpid()}")  # several ranks may be writing it
-        partial.write_text(json.dumps(list(map(astuple, problems))))
-        partial.replace(cache)
+        unfinished = cache.with_suffix(f".{os.getpid()}")  # several ranks may be writing it
+        unfinished.write_text(json.dumps(list(map(astuple, problems))))
+        unfinished.replace(cache)
     except OSError as error:
         ranks.say(
             f"warning: cannot keep the problems in {cache.parent} ({error.strerror}). They will be fetched again."

@@ -23,6 +23,7 @@ CPU_SECONDS = 4
 PATIENCE = 3  # a program that only sleeps gets this many times its CPU time
 MEMORY_BYTES, OUTPUT_BYTES, SCRATCH_BYTES = 2**30, 2**23, 2**25
 CONFINE = Path(__file__).with_name("confine.py").read_text(encoding="utf-8")
+APPARMOR = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
 PYTHON = Path(sys.executable).resolve()  # not the virtual environment's, whose packages stay out of sight
 
 
@@ -45,7 +46,8 @@ def same_output(expected: str, printed: str) -> bool:
 def bubblewrap(program: str) -> list[str]:
     """The start of a command that runs in a world of read-only system folders and nothing else."""
     command = [program, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
-    folders = [Path(root, name) for root in ("/", "/usr", sys.base_prefix) for name in ("lib", "lib64")]
+    prefix = Path(sys.base_prefix).resolve()  # as PYTHON is resolved, it looks for its library under the real path
+    folders = [Path(root, name) for root in ("/", "/usr", prefix) for name in ("lib", "lib64")]
     for path in (*folders, PYTHON, Path("/etc/ld.so.cache")):
         command += ["--ro-bind-try", str(path), str(path)]
     for device in ("/dev/null", "/dev/urandom"):
@@ -57,6 +59,22 @@ def bubblewrap(program: str) -> list[str]:
     return [*command, "--chdir", "/scratch", "--remount-ro", "/"]
 
 
+def why_not(wrapper: list[str]) -> tuple[str, str]:
+    """What keeps bubblewrap from running a program, in its own words, and how to mend that."""
+    if not wrapper:
+        return "is not installed", "Install it (`apt install bubblewrap`)"
+    trial = subprocess.run([*wrapper, str(PYTHON), "-I", "-c", ""], capture_output=True, text=True, check=False, env={})
+    said = " ".join(trial.stderr.split())[:200] or f"exit status {trial.returncode}"
+    if APPARMOR.is_file() and APPARMOR.read_text().strip() == "1":
+        fix = (
+            "AppArmor restricts user namespaces here, as on Ubuntu 24.04. Give bwrap a profile that allows `userns`, "
+            "or lift the restriction with `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`"
+        )
+    else:
+        fix = "It needs user namespaces, which many containers lack: enable them"
+    return f"cannot start here ({said})", fix
+
+
 class Sandbox:
     def __init__(self, unsafe: bool = False):
         """`unsafe` allows going on without bubblewrap, if it is missing or cannot start."""
@@ -64,11 +82,11 @@ class Sandbox:
         self.wrapper = bubblewrap(program) if program else []
         if self.wrapper and self.run("print(input())", "ready") == "ready\n":
             return
-        cause = "cannot start here (it needs user namespaces)" if program else "is not installed"
+        cause, fix = why_not(self.wrapper)
         if not unsafe:
             raise UserError(
-                f"these problems run a model's code, and bubblewrap {cause}. Install or enable it (`apt install "
-                "bubblewrap`), or pass --unsafe-code to let that code reach your files and the network."
+                f"these problems run a model's code, and bubblewrap {cause}. {fix}; "
+                "or pass --unsafe-code to let that code reach your files and the network."
             )
         print(f"warning: bubblewrap {cause}, so a model's code can reach your files and the network.")
         self.wrapper = []

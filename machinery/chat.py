@@ -22,6 +22,8 @@ Message = tuple[str, str]  # role, text
 Messages = tuple[Message, ...]
 REPLY = "\ufdd1"  # stands in for a reply while the template runs
 BREAK = "\ufdd0"  # a Unicode non-character, put inside a spelled control token while the template runs
+# Some templates print today's date. A resumed run must see the same prompts, so they get Llama 3's default day.
+FIXED_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}"
 THOUGHTS = (("<think>\n", "</think>", "\n\n"), ("<|channel>thought\n", "<channel|>", ""))  # Qwen's, and Gemma 4's
 
 
@@ -35,25 +37,46 @@ class Chat:
             ) from error
         if not self.tokenizer.chat_template:
             raise UserError(f"the model in {folder} has no chat template. Pass an instruction-tuned one to --model.")
+        self.template = FIXED_DATE + self.tokenizer.get_chat_template()
         self.vocab = len(self.tokenizer)
         self.controls = {text: id_ for text, id_ in self.tokenizer.get_added_vocab().items() if len(text.strip()) > 1}
         self.control_pattern = re.compile("(" + "|".join(map(re.escape, sorted(self.controls, reverse=True))) + ")")
         spec = json.loads(self.tokenizer.backend_tokenizer.to_str())
         self.plain = Tokenizer.from_str(json.dumps(spec | {"added_tokens": [], "truncation": None, "padding": None}))
-        known = [t for t in THOUGHTS if t[1] in self.controls and t[1] in self.tokenizer.chat_template]
-        self.can_think = bool(known)
+        known = [t for t in THOUGHTS if t[1] in self.controls and t[1] in self.template]
+        self.knows_thoughts = bool(known)
         self.open_thought, self.close_thought, self.after_thought = (known or THOUGHTS)[0]
 
         # Three files may each name end tokens, and they need not agree: Qwen3 has two.
-        ends = {self.tokenizer.eos_token_id}
+        model_ends: set[int | None] = set()
         for file in (folder / "config.json", folder / "generation_config.json"):
             named = read_json(file).get("eos_token_id") if file.is_file() else None
-            ends.update(named if isinstance(named, list) else [named])
+            model_ends.update(named if isinstance(named, list) else [named])
+        ends = model_ends | {self.tokenizer.eos_token_id}
         self.end_ids = frozenset(id_ for id_ in ends if id_ is not None and id_ < self.vocab)
         # A batch of games asks for the same few prompts, openers and labels thousands of times.
         self.prompt = lru_cache(maxsize=1024)(self._prompt)
         self.encode = lru_cache(maxsize=1024)(self._encode)
         self.tokens_with = cache(self._tokens_with)
+
+        self.has_system_role = self._takes_system_role()
+        self.can_think = self.knows_thoughts and self._offers_thought() and self._is_chat_model(model_ends - {None})
+
+    def _takes_system_role(self) -> bool:
+        """Some templates refuse a system message, and some drop it."""
+        try:
+            return REPLY in self._apply_template((("system", REPLY), ("user", "?")), think=False)
+        except UserError:
+            return False
+
+    def _offers_thought(self) -> bool:
+        """A template may mention thoughts only to strip them from old replies, as Qwen3-Instruct-2507's did."""
+        thinking, direct = (self._apply_template((("user", "?"),), think) for think in (True, False))
+        return thinking != direct or thinking.rstrip().endswith(self.open_thought.rstrip())
+
+    def _is_chat_model(self, model_ends: set[int | None]) -> bool:
+        """Qwen3-Base ships the chat model's template, but has not learned the token that ends a turn in it."""
+        return not model_ends or not model_ends.isdisjoint(self.follow_up("?", think=False)[:2])
 
     def _encode(self, text: str) -> tuple[int, ...]:
         """The ids of text that may hold control tokens; so only for text that we wrote, or have defused."""
@@ -82,19 +105,25 @@ class Chat:
         rendered = self.render((("user", "?"), ("assistant", REPLY), ("user", text)), think)
         return self.encode(rendered.partition(REPLY)[2])
 
-    def render(self, messages: Messages, think: bool) -> str:
+    def _apply_template(self, messages: Messages, think: bool) -> str:
         defused = [
             {"role": role, "content": self.control_pattern.sub(lambda m: m[0][0] + BREAK + m[0][1:], text)}
             for role, text in messages
         ]
         try:
-            text = self.tokenizer.apply_chat_template(
-                defused, tokenize=False, add_generation_prompt=True, enable_thinking=think
+            return self.tokenizer.apply_chat_template(
+                defused, tokenize=False, add_generation_prompt=True, enable_thinking=think, chat_template=self.template
             )
         except TemplateError as error:
             raise UserError(
                 f"the chat template refused a prompt ({first_line(error)}). Try another --model."
             ) from error
+
+    def render(self, messages: Messages, think: bool) -> str:
+        if messages[0][0] == "system" and not self.has_system_role:
+            (_, system), (role, first), *rest = messages
+            messages = ((role, f"{system}\n\n{first}"), *rest)
+        text = self._apply_template(messages, think)
         opened = text.rstrip().endswith(self.open_thought.rstrip())  # some templates do so whatever they are told
         if think and not opened:
             text += self.open_thought

@@ -6,6 +6,7 @@ renamed, so it is whole or absent; a checksum finds later damage. The one before
 
 import json
 import os
+import shutil
 import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
@@ -19,7 +20,7 @@ from torch import Tensor
 from grpo import Learner
 from machinery import ranks
 from machinery.errors import UserError, first_line
-from machinery.folder import FORMAT, LOGS, refuse_newer
+from machinery.folder import FORMAT, LOGS, read_lines, refuse_newer
 from machinery.weights import copy_small_files, save_adapter
 
 LATEST, SPARE = "checkpoint.safetensors", "checkpoint.previous.safetensors"
@@ -86,6 +87,42 @@ def load(path: Path, learners: Collection[Learner]) -> Progress:
     return Progress(**state)
 
 
+def start_from(folder: Path) -> str:
+    """The flag that starts a new run from this one's weights."""
+    whole_models = sorted(folder.glob("model/*"))
+    return f"--model {whole_models[0]}" if whole_models else f"--init-from {folder}"
+
+
+def refuse_lost_checkpoint(folder: Path) -> None:
+    """Resuming from further back than the stored weights would overwrite them, and cut the logs."""
+    if (folder / LATEST).exists():
+        return
+    if (folder / SPARE).exists() and any(
+        (folder / name).exists() for name in ("checkpoint.partial", "checkpoint.damaged")
+    ):
+        return  # stopped between the two renames of a save or a repair
+    logged = [line.get("step") for line in read_lines(folder / LOGS[0])] if (folder / LOGS[0]).exists() else []
+    has_weights = any(folder.glob("adapters/*")) or any(folder.glob("model/*"))
+    never_trained = logged == [0] or (not logged and not has_weights)
+    if not never_trained:
+        raise UserError(
+            f"{folder} has lost its {LATEST}, so resuming would overwrite its weights and logs with older ones. "
+            f"Restore that file, or go on in a new run with {start_from(folder)}."
+        )
+
+
+def keep_copy(folder: Path) -> Path:
+    """Set aside the weights and logs, before the run goes back to an older checkpoint."""
+    kept = folder / "superseded" / str(len(list(folder.glob("superseded/*"))) + 1)
+    kept.mkdir(parents=True)
+    for path in (folder / name for name in ("adapters", "model", *LOGS)):
+        if path.is_dir():
+            shutil.copytree(path, kept / path.name)
+        elif path.exists():
+            shutil.copyfile(path, kept / path.name)
+    return kept
+
+
 def restore(folder: Path, learners: Collection[Learner]) -> Progress:
     """From the newest checkpoint that is whole. With none at all, the run was stopped before its first."""
     damage = ""
@@ -97,9 +134,14 @@ def restore(folder: Path, learners: Collection[Learner]) -> Progress:
             continue
         ranks.gather(None)  # every rank has read what it needs
         if damage and ranks.rank() == 0:  # out of the way, or the next save would make it the spare
+            kept = keep_copy(folder)
             (folder / LATEST).replace(folder / "checkpoint.damaged")
-            ranks.say(f"warning: {damage}. Going on from the one before it, at step {progress.trained}.")
+            (folder / SPARE).replace(folder / LATEST)
+            ranks.say(
+                f"warning: {damage}. Going on from the one before it, at step {progress.trained}. "
+                f"The newer weights and logs are kept in {kept}."
+            )
         return progress
     if damage:
-        raise UserError(f"{damage}. Restore it, or start a new run with --init-from {folder}.")
+        raise UserError(f"{damage}. Restore it, or start a new run with {start_from(folder)}.")
     return Progress()

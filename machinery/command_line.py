@@ -5,6 +5,7 @@ the field's default.
 """
 
 import argparse
+import secrets
 import time
 from collections.abc import Sequence
 from dataclasses import Field, fields
@@ -12,8 +13,9 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from flags import Flags, Presets, option
+from machinery.checkpoint import refuse_lost_checkpoint
 from machinery.errors import UserError
-from machinery.folder import data_checksum, read_run, refuse_busy, refuse_used
+from machinery.folder import PATH_FLAGS, data_checksum, read_run, refuse_busy, refuse_used
 
 GROUPS = ("run", "method", "data", "replies", "update", "machine")
 TrainerFlags = TypeVar("TrainerFlags", bound=Flags)
@@ -46,7 +48,7 @@ def given_flags(kind: type[Flags], presets: Presets, argv: Sequence[str] | None)
         shown = spec.default if len(set(values.values())) == 1 else ", ".join(f"{k}: {v}" for k, v in values.items())
         add_flag(groups[spec.metadata["group"]], spec, shown)
     given = vars(parser.parse_args(argv))
-    for name in ("model", "rival_model", "init_from", "data"):  # so that the run opens from any other folder
+    for name in PATH_FLAGS:  # so that the run opens from any other folder
         path = Path(given.get(name, "")).expanduser()
         if given.get(name) and (path.is_file() if name == "data" else path.is_dir()):
             given[name] = str(path.resolve())
@@ -60,12 +62,13 @@ def refuse_changes(kind: type[Flags], stored: dict[str, Any], given: dict[str, A
         raise UserError(f"the run was started with {option(min(unknown))}, which this release lacks. Update sparring.")
     for spec in fields(kind):
         was = flags.get(spec.name, spec.default)
-        if given.get(spec.name, was) != was and not spec.metadata.get("free"):
+        has_moved = spec.name in PATH_FLAGS and Path(was).is_absolute() and not Path(was).exists()
+        if given.get(spec.name, was) != was and not spec.metadata.get("free") and not has_moved:
             raise UserError(f"the run was started with {option(spec.name)} {was}. Leave that flag out to resume it.")
-    if stored.get("data_sha256") and stored["data_sha256"] != data_checksum(flags):
+    if stored.get("data_sha256") and stored["data_sha256"] != data_checksum(flags | given):
         raise UserError(
-            f"{flags['data']} has changed or moved since the run began, so other problems would be held out. "
-            f"Restore it, or start a new run with --init-from {given['out']}."
+            f"{(flags | given)['data']} has changed or moved since the run began, so other problems would be held out. "
+            f"Restore it, give its new place with --data, or start a new run with --init-from {given['out']}."
         )
 
 
@@ -73,13 +76,20 @@ def parse(kind: type[TrainerFlags], trainer: str, presets: Presets, argv: Sequen
     given = given_flags(kind, presets, argv)
     if given.get("resume") and not given.get("out"):
         raise UserError("--resume needs --out, the folder of the run to go on with.")
-    out = Path(given.get("out") or f"runs/{trainer}-{time.strftime('%Y%m%d-%H%M%S')}").expanduser()
+    if given.get("pilot") and given.get("resume"):
+        raise UserError("--pilot tries a new run. Leave out --resume; --init-from starts from a run's adapters.")
+    # A script may start several runs in one second.
+    new_folder = f"runs/{trainer}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.randbelow(10**6):06}"
+    out = Path(given.get("out") or new_folder).expanduser()
     given["out"] = str(out)
     refuse_busy(out)
     if given.get("resume") and (stored := read_run(out)):
         if stored["trainer"] != trainer:
             raise UserError(f"{out} does not hold a run of train_{trainer}.py. Check --out.")
+        if given.get("data") == "deepmath" and stored["flags"]["data"] in ("deepmath-easy", "deepmath-medium"):
+            del given["data"]  # the run has stored the band that this stood for
         refuse_changes(kind, stored, given)
+        refuse_lost_checkpoint(out)
         return kind(**stored["flags"] | given)
 
     # A whole command with --resume may also start its run: it may have been killed before it wrote anything.

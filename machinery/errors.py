@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
+exit_status = 0  # kept for ranks.leave, since Python does not tell an exit handler
+
 
 class UserError(Exception):
     """Bad input. The message names the cause and the fix."""
@@ -18,6 +20,17 @@ def first_line(error: Exception) -> str:
 
 @contextmanager
 def one_line_errors() -> Iterator[None]:
+    global exit_status
+    try:
+        with explained():
+            yield
+    except SystemExit as stop:
+        exit_status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        raise
+
+
+@contextmanager
+def explained() -> Iterator[None]:
     try:
         yield
     except UserError as error:

@@ -12,6 +12,7 @@ import hashlib
 import json
 import os
 import subprocess
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.metadata import distribution, version
@@ -21,6 +22,7 @@ from typing import Any
 from machinery.errors import UserError, first_line
 
 FORMAT = 1
+PATH_FLAGS = ("model", "rival_model", "init_from", "data")  # stored as absolute paths, if they are paths
 LOGS = ("metrics.jsonl", "transcripts.jsonl")
 
 
@@ -45,12 +47,30 @@ def append_lines(path: Path, lines: Iterable[Mapping[str, object]]) -> int:
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """A log's lines, less a last one that is still being written."""
+    """A log's lines, less any that was left half written."""
     try:
         with open(path, "rb") as log:
-            yield from (dict(json.loads(line)) for line in log if line.endswith(b"\n"))
-    except (OSError, ValueError, TypeError) as error:
+            for number, line in enumerate(log, start=1):
+                if not line.endswith(b"\n") or not line.strip():  # it is still being written
+                    continue
+                # A whole line may have been appended to the half of one.
+                for candidate in (line, line[line.rfind(b'{"step": ') :]):
+                    with suppress(ValueError, TypeError):
+                        row = dict(json.loads(candidate))
+                        break
+                else:
+                    print(f"warning: line {number} of {path} is damaged, and is left out.", file=sys.stderr)
+                    continue
+                yield row
+    except OSError as error:
         raise UserError(f"cannot read {path} ({first_line(error)}). Check the path, or restore the file.") from error
+
+
+def cut_log(path: Path, size: int | None = None) -> int:
+    """Keep the whole lines in a log's first `size` bytes, so that what is appended starts a line. Returns its size."""
+    with open(path, "a+b") as log:
+        log.seek(0)
+        return log.truncate(log.read(size).rfind(b"\n") + 1)
 
 
 def refuse_newer(found: int, path: Path) -> None:
@@ -64,7 +84,27 @@ def read_run(folder: Path) -> dict[str, Any]:
     if "trainer" not in config:
         return {}
     refuse_newer(config["format"], folder)
+    flags = config["flags"]
+    flags.setdefault("rules_version", 1)  # the first release did not store it
+    for name in flags.keys() & PATH_FLAGS:
+        flags[name] = followed(flags[name], folder, is_file=name == "data")
     return config
+
+
+def followed(stored: str, run: Path, is_file: bool) -> str:
+    """Where a stored path is now. If it has gone, it may have moved with the project that holds the run.
+
+    /old/project/data/sums.csv is found as /new/place/data/sums.csv by the run /new/place/runs/first.
+    """
+    path = Path(stored)
+    if not path.is_absolute() or path.exists():
+        return stored
+    for start in range(1, len(path.parts)):  # the more of the old path that matches, the surer the find
+        for ancestor in run.resolve().parents:
+            moved = ancestor.joinpath(*path.parts[start:])
+            if moved.is_file() if is_file else any(moved.glob("*config.json")):
+                return str(moved)
+    return stored
 
 
 def refuse_used(folder: Path, resumable: bool = True) -> None:

@@ -1,6 +1,6 @@
 """The memory plan: how many cache slots, and how many tokens in a micro-batch, fit in what is free.
 
-    weights + adapters and their optimisers + slots × one slot + tokens × one token + logits  ≤  free
+    weights + adapters and their optimisers + CUDA graphs + slots × one slot + tokens × one token + logits  ≤  free
 
 The cache stays allocated through the update, so room for the update is set aside first.
 """
@@ -11,6 +11,7 @@ from dataclasses import astuple, dataclass
 import torch
 
 from extras.cpu import worth_speeding_up
+from extras.graphs import row_buckets, span_buckets
 from flags import Flags
 from machinery.errors import UserError
 from machinery.hardware import GIB
@@ -18,7 +19,8 @@ from model import Config, Model
 
 HEAD_CHUNK = 128  # positions whose logits exist at one time
 ENOUGH = {"cpu": (64, 2048), "cuda": (256, 8192)}  # slots and tokens past which a larger batch buys little
-HEADROOM = 0.92  # the allocator's fragments, CUDA graphs and library workspaces get the rest
+HEADROOM = 0.92  # the allocator's fragments and library workspaces get the rest
+GRAPH_BYTES_A_LAYER = 35 * 10_000  # about 35 kernels, at the 10 kB a kernel that NVIDIA's CCCL allows; not measured
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,14 @@ class Sizes:
     slot: int
     token: int  # what one token of a micro-batch keeps alive at the backward pass's peak
     logits: int
+    graphs: int = 0  # the CUDA graphs of one batch size
+
+    def all_graphs(self, slots: int) -> int:
+        return self.graphs * len(row_buckets(slots))
 
     def total(self, slots: int, tokens: int) -> int:
-        return self.weights + self.training + self.logits + slots * self.slot + tokens * self.token
+        fixed = self.weights + self.training + self.logits
+        return fixed + self.all_graphs(slots) + slots * self.slot + tokens * self.token
 
 
 def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context: int) -> Sizes:
@@ -47,7 +54,10 @@ def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context:
     layer = size * (4 * c.hidden + 6 * c.heads * c.head_dim + 4 * c.mlp) + 8 * (c.hidden + c.heads * c.head_dim)
     kept = c.layers * (size * c.hidden if flags.checkpointing else layer)
     cache = c.layers * 2 * c.kv_heads * c.head_dim * size
+    graphed = flags.graphs and flags.device != "cpu"
+    graphs = 2 * len(span_buckets(context)) if graphed else 0  # training and evaluation sample in different ways
     return Sizes(
+        graphs=graphs * c.layers * GRAPH_BYTES_A_LAYER,
         weights=(size + packed) * sum(p.numel() for p in model.parameters()),
         training=learners * trained * (16 + size * bool(flags.kl)) + size * (working_gradients + head_gradient),
         slot=(context + 16) * (cache + 16) + 2 * c.vocab + 16 * c.vocab,  # cache; stops and bans; a step's logits
@@ -58,8 +68,8 @@ def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context:
 
 def together(models: Sequence[Sizes]) -> Sizes:
     """Each model keeps its weights and its cache; only one updates at a time."""
-    weights, training, slot, token, logits = zip(*map(astuple, models), strict=True)
-    return Sizes(sum(weights), sum(training), sum(slot), max(token), max(logits))
+    weights, training, slot, token, logits, graphs = zip(*map(astuple, models), strict=True)
+    return Sizes(sum(weights), sum(training), sum(slot), max(token), max(logits), sum(graphs))
 
 
 def plan(sizes: Sizes, flags: Flags, free: float, context: int, replies: int, device: str) -> tuple[int, int]:
@@ -72,8 +82,10 @@ def plan(sizes: Sizes, flags: Flags, free: float, context: int, replies: int, de
     enough_slots, enough_tokens = ENOUGH[device]
     spare = room - sizes.total(least_slots, least_tokens)
     tokens = flags.micro_batch_tokens or max(context, min(enough_tokens, int(spare / 4 / sizes.token)))
-    fitting = int((room - sizes.total(0, max(tokens, context))) / sizes.slot)
-    return flags.slots or min(fitting, enough_slots, replies), tokens
+    slots = min(enough_slots, replies)
+    while slots > 1 and sizes.total(slots, max(tokens, context)) > room:
+        slots -= 1
+    return flags.slots or slots, tokens
 
 
 def refusal(sizes: Sizes, flags: Flags, free: float, slots: int, tokens: int) -> str:
@@ -93,9 +105,10 @@ def refusal(sizes: Sizes, flags: Flags, free: float, slots: int, tokens: int) ->
 
 def describe(sizes: Sizes, free: float, slots: int, context: int, tokens: int) -> str:
     update = sizes.logits + max(tokens, context) * sizes.token
+    graphs = f"CUDA graphs {sizes.all_graphs(slots) / GIB:.1f}, " if sizes.graphs else ""
     return (
         f"Memory plan, of {free / GIB:.1f} GiB: weights {sizes.weights / GIB:.1f}, "
         f"optimiser {sizes.training / GIB:.1f}, "
         f"cache {slots * sizes.slot / GIB:.1f} (--slots {slots} --context-tokens {context}), "
-        f"update {update / GIB:.1f} (--micro-batch-tokens {tokens})"
+        f"{graphs}update {update / GIB:.1f} (--micro-batch-tokens {tokens})"
     )

@@ -7,7 +7,10 @@ Each rank then runs its share of the micro-batches, and the gradients are summed
 
 import atexit
 import os
+import sys
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -16,10 +19,12 @@ import torch.distributed as dist
 from torch import Tensor
 from tqdm import tqdm
 
+from machinery import errors
 from machinery.hardware import pick_device
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+output_lost = threading.Event()  # a run that sees this saves and stops
 
 
 def join(device_name: str) -> torch.device:
@@ -28,8 +33,18 @@ def join(device_name: str) -> torch.device:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         # The default timeout is shorter than one rank may wait for another's long rollouts.
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=6))
-        atexit.register(dist.destroy_process_group)
+        atexit.register(leave)
     return device
+
+
+def leave() -> None:
+    """Parting waits for the other ranks. After a failure they are waiting for us, so we go at once."""
+    crashed = hasattr(sys, "last_value")  # Python sets it when it prints a traceback
+    if status := errors.exit_status or int(crashed):
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)  # torchrun sees this, and stops the others
+    dist.destroy_process_group()
 
 
 def rank() -> int:
@@ -64,8 +79,14 @@ def add_up(tensor: Tensor) -> None:
 
 
 def say(text: str) -> None:
+    """Print on rank 0. If nobody is reading any more, that must not break off an update: see output_lost."""
     if rank() == 0:
-        tqdm.write(text)
+        try:
+            tqdm.write(text)
+            sys.stdout.flush()
+        except OSError:  # a closed pipe or terminal
+            output_lost.set()
+            sys.stdout = open(os.devnull, "w")  # noqa: SIM115 (it stays open until the end)
 
 
 def progress(what: str, total: int | None = None, unit: str = " tokens", **options: Any) -> "tqdm[Any]":

@@ -28,6 +28,7 @@ from machinery.folder import (
     FORMAT,
     LOGS,
     append_lines,
+    cut_log,
     data_checksum,
     locked,
     provenance,
@@ -35,7 +36,9 @@ from machinery.folder import (
     refuse_used,
     write_json,
 )
-from reply import Policy
+from machinery.hardware import GIB, peak_memory
+from reply import Policy, Turn
+from training.health import Checkup, Figure, table
 
 Metrics = Mapping[str, float]
 PATIENCE = 5  # steps in a row that must go wrong before the run says so
@@ -45,16 +48,25 @@ def clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
+def evaluations_left(flags: Flags, step: int = 1) -> int:
+    """How many evaluations there are from `step` on, the last included."""
+    every = flags.eval_every or max(flags.steps, 1)
+    return (flags.steps - 1) // every - (step - 1) // every + 1
+
+
 class Run:
-    def __init__(self, flags: Flags, policies: Sequence[Policy]):
+    def __init__(self, flags: Flags, policies: Sequence[Policy], evaluation_batches: float = 0, final_metric: str = ""):
+        """All evaluations together sample as much as `evaluation_batches` steps. Only the last has `final_metric`."""
         self.flags, self.folder = flags, Path(flags.out)
+        self.evaluation_batches, self.final_metric = evaluation_batches, final_metric
+        self.device = policies[0].sampler.model.device
         planned = replace(flags, micro_batch_tokens=policies[0].sampler.batch_tokens)
         self.learners = {p.adapter: Learner(p.sampler.model, p.adapter, planned) for p in policies}
         self.done = self.saved = checkpoint.Progress()
         self.step, self.stop_signal, self.saving = 0, 0, False
         self.started = self.saved_at = self.lap = time.monotonic()
         self.step_seconds: deque[float] = deque(maxlen=20)
-        self.eval_seconds = 0.0
+        self.eval_seconds = self.update_seconds = 0.0
         self.streaks: Counter[str] = Counter()
 
     @contextmanager
@@ -68,7 +80,8 @@ class Run:
                     stack.enter_context(locked(self.folder))
                 self.prepare(trainer)
             if threading.current_thread() is threading.main_thread():  # only it may handle signals
-                for number in (signal.SIGINT, signal.SIGTERM):
+                under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+                for number in [signal.SIGINT, signal.SIGTERM] + ([] if under_nohup else [signal.SIGHUP]):
                     before = signal.signal(number, self.on_signal)
                     stack.callback(signal.signal, number, before)
             try:
@@ -78,10 +91,13 @@ class Run:
                     self.save()
                 resume = f"--resume --out {shlex.quote(str(self.folder))}"
                 ranks.say(f"Stopped. The checkpoint is at step {self.saved.trained}. To go on: {resume}")
+                if 0 < self.saved.trained < self.flags.steps:
+                    ranks.say(f"To end it there, with the final evaluation: {resume} --steps {self.saved.trained}")
                 raise
 
     def prepare(self, trainer: str) -> None:
         if self.flags.resume:
+            checkpoint.refuse_lost_checkpoint(self.folder)
             self.done = self.saved = checkpoint.restore(self.folder, self.learners.values())
         if self.done.trained > self.flags.steps:
             raise UserError(f"the run has already done {self.done.trained} steps. Raise --steps.")
@@ -91,10 +107,19 @@ class Run:
             flags = asdict(self.flags)
             config = {"format": FORMAT, "trainer": trainer, "flags": flags, "data_sha256": data_checksum(flags)}
             write_json(self.folder / "config.json", config | provenance())
-            for name, size in self.done.log_bytes.items():
-                with open(self.folder / name, "ab") as log:
-                    log.truncate(min(size, log.tell()))
+            sizes = {name: cut_log(self.folder / name, size) for name, size in self.done.log_bytes.items()}
+            self.done = replace(self.done, log_bytes=sizes)
+            self.save()  # if the logs were shorter than the checkpoint says
+        if any(ranks.gather(ranks.rank() == 0 and self.lacks_final_evaluation())):
+            self.done = replace(self.done, evaluated=self.done.evaluated - 1)
         ranks.say(f"{f'Resuming after step {self.done.trained}' if self.flags.resume else 'Writing'} in {self.folder}")
+
+    def lacks_final_evaluation(self) -> bool:
+        """A run may be told to end on a step that had only one of the smaller evaluations along the way."""
+        if not self.final_metric or self.done.evaluated != self.flags.steps:
+            return False
+        lines = read_lines(self.folder / LOGS[0])
+        return not any(line["step"] == self.flags.steps and self.final_metric in line for line in lines)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -124,7 +149,7 @@ class Run:
         """The steps still to do. The first has been trained, or is step 0, but may still want its evaluation."""
         with ranks.progress("run", self.flags.steps, " steps", initial=self.done.trained) as bar:
             for step in range(self.done.trained, self.flags.steps + 1):
-                self.step, self.lap = step, time.monotonic()
+                self.step, self.lap, self.update_seconds = step, time.monotonic(), 0.0
                 yield step
                 bar.update(step - bar.n)
                 minutes = (time.monotonic() - self.saved_at) / 60
@@ -132,6 +157,9 @@ class Run:
                     self.save()
                 if self.stop_signal:
                     sys.exit(128 + self.stop_signal)
+                if ranks.output_lost.is_set() and step < self.flags.steps:
+                    ranks.output_lost.clear()
+                    sys.exit(128 + signal.SIGPIPE)
 
     def rng(self) -> random.Random:
         return random.Random(f"{self.flags.seed}/{self.step}")
@@ -144,10 +172,39 @@ class Run:
         scheduled = self.step in (0, self.flags.steps) or (every > 0 and self.step % every == 0)
         return scheduled and self.step > self.done.evaluated and not self.stop_signal
 
+    def update(self, adapter: str, turns: Sequence[Turn]) -> dict[str, float]:
+        """Let one adapter learn from its turns, and time it."""
+        start = time.monotonic()
+        metrics = self.learners[adapter].update(turns, self.step)
+        self.update_seconds += time.monotonic() - start
+        return metrics
+
+    def costs(self, turns: Sequence[Turn], step_seconds: float) -> list[Figure]:
+        """What the step took, and what the whole run will take at that rate."""
+        sampling_seconds = step_seconds - self.update_seconds
+        tokens = sum(len(turn.samples) for turn in turns)
+        training, evaluating = self.flags.steps * step_seconds, self.evaluation_batches * sampling_seconds
+        whole = f"about {(training + evaluating) / 3600:.2f} hours for {self.flags.steps} steps"
+        update = f"{self.update_seconds:.1f} s"
+        if skipped := fmean(not next(iter(self.learners.values())).teaches(turn) for turn in turns):
+            update += f", skipping the {skipped:.0%} of replies that had nothing to teach"
+        return [
+            Figure("sampling", f"{sampling_seconds:.1f} s, at {tokens / sampling_seconds:,.0f} tokens a second"),
+            Figure("the update", update),
+            Figure("peak memory", f"{peak_memory(self.device) / GIB:.1f} GiB"),
+            Figure("the whole run", f"{whole}, of which evaluations take {evaluating / 3600:.2f}"),
+        ]
+
+    def check(self, checkup: Checkup) -> None:
+        """Print all figures after the first step, and from then on warn of what goes wrong."""
+        if len(self.step_seconds) == 1:
+            ranks.say(table(checkup.figures + self.costs(checkup.turns, self.step_seconds[0])))
+        for message, sick in checkup.alarms.items():
+            self.warn_if(sick, message)
+
     def log_step(self, metrics: Metrics, transcripts: Sequence[Mapping[str, object]], shown: Sequence[str]) -> None:
         self.step_seconds.append(self.log(metrics, transcripts, replace(self.done, trained=self.step)))
-        steps, every = self.flags.steps, self.flags.eval_every or self.flags.steps
-        evaluations = (steps - 1) // every - (self.step - 1) // every + 1
+        steps, evaluations = self.flags.steps, evaluations_left(self.flags, self.step)
         left = (steps - self.step) * fmean(self.step_seconds) + evaluations * self.eval_seconds
         whole = time.monotonic() - self.started + left
         figures = "  ".join(f"{name} {metrics[name]:.3f}" for name in shown if name in metrics)

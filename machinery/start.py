@@ -18,6 +18,7 @@ from machinery.weights import FAMILIES, load_adapter, load_model, locate, read_c
 from reply import Policy, reply_room
 from rollout import ask_for_move
 from sampler import Sampler, Scribe
+from training.version1 import Version1Policy
 
 
 class Start:
@@ -34,9 +35,16 @@ class Start:
 
             self.config = families.read_config(self.folder, flags)
         self.chat = Chat(self.folder)
-        self.thinks = flags.think_tokens > 0 and self.chat.can_think
+        can_think = self.chat.knows_thoughts if flags.rules_version == 1 else self.chat.can_think
+        self.thinks = flags.think_tokens > 0 and can_think
         self.budgets = (flags.think_tokens * self.thinks, flags.work_tokens, flags.answer_tokens)
         self.reply_tokens = reply_room(self.chat, *self.budgets)
+
+    def parameters(self) -> int:
+        """About how many the model has: those of its projections and its embedding."""
+        c = self.config
+        attention = 2 * (c.heads + c.kv_heads) * c.head_dim
+        return c.hidden * (c.vocab + c.layers * (attention + 3 * c.mlp))
 
     def context(self, prompt_tokens: int, source: str, turns: int = 1) -> int:
         """Room for one prompt and its reply; or, as far as the limit allows, for a chat of several `turns`."""
@@ -93,11 +101,12 @@ def load_policies(
         sampler.model.add_adapter(name, flags.seed * len(adapters) + index, noise.get(name, 0.0))
         if flags.init_from and not resumed:
             load_adapter(sampler.model, name, adapter_folder(Path(flags.init_from), name))
-        policies.append(Policy(sampler, start.chat, name, sampling, *start.budgets, guided=flags.decoding == "guided"))
+        kind = Version1Policy if flags.rules_version == 1 else Policy
+        policies.append(kind(sampler, start.chat, name, sampling, *start.budgets, guided=flags.decoding == "guided"))
     return policies
 
 
-def prompt_room(names: Sequence[str], chat: Chat, guided: bool, think: bool) -> tuple[int, int]:
+def prompt_room(names: Sequence[str], chat: Chat, guided: bool, think: bool, view: str = "compact") -> tuple[int, int]:
     """From random play: the tokens that a prompt may take, and the turns that a seat may get. Checks move labels."""
     rng, positions = random.Random(0), set()
     for game in (GAMES[name].new(rng) for name in names for _ in range(100)):
@@ -106,14 +115,16 @@ def prompt_room(names: Sequence[str], chat: Chat, guided: bool, think: bool) -> 
             game = game.after(rng.choice(game.moves()))
     for move in {move for game in positions for move in game.moves() if guided}:
         chat.label(move)  # refuses a move that is not one token
-    longest = max(len(chat.prompt(ask_for_move(game).messages, think)) for game in positions)
+    longest = max(len(chat.prompt(ask_for_move(game, view=view).messages, think)) for game in positions)
     return longest + longest // 8, max(len(game.history) for game in positions) // 2 + 1  # it may miss the very longest
 
 
-def load_player(start: Start, games: Sequence[str], growing_chat: bool, replies: int, name: str = "policy") -> Policy:
-    tokens, turns = prompt_room(games, start.chat, start.flags.decoding == "guided", start.thinks)
+def load_player(
+    start: Start, games: Sequence[str], growing_chat: bool, replies: int, name: str = "policy", view: str = "compact"
+) -> Policy:
+    tokens, turns = prompt_room(games, start.chat, start.flags.decoding == "guided", start.thinks, view)
     context = start.context(tokens, "a game's prompt", turns if growing_chat else 1)
-    return replace(load_policies({name: start}, context, replies)[0], growing_chat=growing_chat)
+    return replace(load_policies({name: start}, context, replies)[0], growing_chat=growing_chat, view=view)
 
 
 def adapter_folder(source: Path, name: str) -> Path:

@@ -17,6 +17,8 @@ from huggingface_hub import HfFileSystem, constants
 from extras.hub import BENCHMARKS
 from machinery.errors import UserError
 from problems import hold_out, load_problems
+from tests.kit import lines
+from verifier import same_answer
 
 
 def parquet(*rows):
@@ -131,6 +133,34 @@ def test_deepmath_hard_is_3000_100_and_300_and_its_solutions_are_not_fetched(hub
     assert load_problems("deepmath-hard") == problems
     with pytest.raises(UserError, match="HF_HUB_OFFLINE, or download it"):
         load_problems("gsm8k")
+
+
+def test_the_bands_of_deepmath_differ_and_no_answer_is_common(monkeypatch):
+    answers = ["0", "0", "0.0", r"\dfrac{1}{2}", "0.5", "Yes", "B", None, None, None]
+    rows = [
+        {"question": f"{level}/{i}", "final_answer": answers[i % 10] or str(i), "difficulty": level}
+        for level in (3.0, 4.5, 5.5, 8.0)
+        for i in range(1000)
+    ]
+    monkeypatch.setitem(REPOSITORIES, "zwhe99/DeepMath-103K", {"data/train-00000-of-00001.parquet": parquet(*rows)})
+    for name, level in [("deepmath-easy", "3.0"), ("deepmath-medium", "5.5")] * 2:  # the second time from the cache
+        problems = load_problems(name)
+        found = [problem.answer for problem in problems]
+        assert {problem.question.split("/")[0] for problem in problems} == {level} and len(problems) > 300
+        assert not {"Yes", "B"} & set(found)
+        for spellings in (("0", "0.0"), (r"\dfrac{1}{2}", "0.5")):
+            assert 0 < sum(map(found.count, spellings)) <= 0.02 * len(found)
+    assert len(load_problems("deepmath-hard")) == 900  # it is not thinned
+
+
+@pytest.mark.parametrize("name", ["deepmath-easy", "deepmath-medium"])
+def test_no_constant_answer_scores_over_5_percent_on_a_band_of_the_real_sample(name, public_data, monkeypatch):
+    files = {"data/train-00000-of-00001.parquet": parquet(*lines(public_data / "problems/deepmath_sample.jsonl"))}
+    monkeypatch.setitem(REPOSITORIES, "zwhe99/DeepMath-103K", files)
+    problems = load_problems(name)
+    test = hold_out(problems, 0, 300)[2]
+    for answer in ("0", "1", "2", "3", "1/2"):
+        assert 0 < sum(same_answer(problem.answer, answer) for problem in test if len(problem.answer) < 15) <= 15
 
 
 def test_easy_contest_problems_that_can_be_judged(tmp_path):

@@ -11,7 +11,8 @@ import train_agon
 import train_marshal
 from bench.gpu_check import CAP_GIB
 from bench.random_models import SHAPES, write_model
-from decode import Slots
+from decode import Sampling, Slots
+from extras.graphs import GraphedStep
 from flags import Flags
 from machinery import memory
 from machinery.command_line import parse
@@ -96,7 +97,7 @@ def agon_plan(config, gib, argv="", prompt=400):
     return slots, tokens, context
 
 
-@pytest.mark.parametrize("argv, least", [("", 32), ("--preset paper", 8)])
+@pytest.mark.parametrize("argv, least", [("", 22), ("--preset paper", 4)])
 def test_qwen3_4b_fits_a_24_gb_card_with_room_for_the_update(config_of, argv, least):
     slots, tokens, context = agon_plan(config_of("qwen3-4b"), CAP_GIB, argv)
     assert slots >= least and tokens >= context
@@ -134,3 +135,19 @@ def test_hardware_without_bf16_gets_float32(monkeypatch, native, dtype):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
     assert pick_dtype("auto", torch.device("cuda")) == pick_dtype("auto", CPU) == dtype
+
+
+def test_the_plan_has_room_for_every_cuda_graph_that_a_run_can_record(config_of, tiny, monkeypatch):
+    monkeypatch.setattr(GraphedStep, "check", lambda self: None)
+    step = GraphedStep(Slots(Model(read_config(tiny), META, BF16), 83, 2500), capture=lambda _: lambda: None)
+    for sampling in (Sampling(0.6), Sampling(0.6, 100, 0.95)):
+        for rows in range(1, 84):
+            for span in [*range(1, 2500, 50), 2500]:
+                step(rows, span, sampling)
+                assert all(
+                    bucket >= size for bucket, size in zip(step.rounded_up(rows, span), (rows, span), strict=True)
+                )
+    config = config_of("qwen3-0.6b")
+    graphed, plain = (memory.measure(config, BF16, Flags(graphs=on), 2, 2500).total(83, 0) for on in (True, False))
+    assert len(step.graphs) < 100
+    assert graphed - plain == len(step.graphs) * config.layers * memory.GRAPH_BYTES_A_LAYER

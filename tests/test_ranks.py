@@ -32,7 +32,7 @@ def launch(*command):
     )
 
 
-def torchrun(*command, stop_at=None):
+def torchrun(*command, stop_at=None, fails=False):
     """What it printed. It is sent SIGTERM once a line starts with `stop_at`."""
     with launch(*command) as process:
         (watchdog := threading.Timer(200, process.terminate)).start()
@@ -42,7 +42,7 @@ def torchrun(*command, stop_at=None):
             if stop_at and line.startswith(stop_at):
                 process.terminate()
         watchdog.cancel()
-    assert bool(process.returncode) == bool(stop_at), printed[-3000:]
+    assert bool(process.returncode) == bool(stop_at or fails), printed[-3000:]
     return printed
 
 
@@ -93,6 +93,27 @@ def test_sigterm_to_torchrun_saves_the_last_whole_step(tiny, tmp_path):
     assert 3 <= saved == lines(tmp_path / "metrics.jsonl")[-1]["step"]
     train_marshal.main(["--resume", "--out", str(tmp_path), "--steps", str(saved + 1)])
     assert [line["step"] for line in lines(tmp_path / "metrics.jsonl")] == [*range(saved + 2), saved + 1]
+
+
+FAILING_RANK = """
+import sys, time
+import torch.distributed as dist
+from machinery import ranks
+from machinery.errors import UserError, one_line_errors
+
+dist.destroy_process_group = lambda: (print("waiting to", "part", flush=True), time.sleep(30))  # as NCCL's does
+with one_line_errors():
+    ranks.join("cpu")
+    if ranks.rank() == 1:
+        raise {"refusal": UserError, "crash": ZeroDivisionError}[sys.argv[1]]("the cause")
+    time.sleep(30)
+"""
+
+
+@pytest.mark.parametrize("failure", ["refusal", "crash"])
+def test_a_failing_rank_does_not_wait_for_the_others(failure):
+    printed = torchrun("--no-python", sys.executable, "-c", FAILING_RANK, failure, fails=True)
+    assert "the cause" in printed and "waiting to part" not in printed
 
 
 if __name__ == "__main__":

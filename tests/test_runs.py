@@ -5,10 +5,14 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 import train_agon
@@ -17,7 +21,8 @@ from bench import endurance
 from evaluation import export, report
 from grpo import Learner
 from machinery import checkpoint
-from machinery.folder import locked
+from machinery.command_line import parse
+from machinery.folder import locked, read_lines
 from machinery.run import Run
 from tests.kit import edit_config, lines
 from tests.test_trainers import arguments, both, contents, lenient_judge, refusal, train, untimed  # noqa: F401
@@ -188,3 +193,125 @@ def test_a_folder_of_format_1_opens_and_resumes(trainer, name, tmp_path, monkeyp
     assert (
         seen == [{2}] and after[: len(before)] == before and [line["step"] for line in after[len(before) :]] == [3, 3]
     )
+
+
+@pytest.mark.parametrize(
+    "deleted",
+    [["checkpoint.safetensors"], ["checkpoint*"], ["checkpoint*", "*.jsonl"], ["checkpoint*", "adapters/*/*"]],
+)
+def test_a_run_whose_checkpoint_was_deleted_is_not_resumed(finished, tiny, deleted):
+    for path in [path for pattern in deleted for path in finished.glob(pattern)]:
+        path.unlink()
+    before = contents(finished)
+    for argv in (["--resume", "--out", str(finished)], arguments(train_marshal, tiny, finished, f"{QUICK} --resume")):
+        assert f"--init-from {finished}" in refusal(train_marshal, [*argv, "--schedule", "constant"])
+    assert contents(finished) == before
+
+
+def test_a_kill_between_the_renames_of_a_save_resumes_from_the_spare(finished, tmp_path):
+    whole = shutil.copytree(finished, tmp_path / "whole")
+    (finished / checkpoint.LATEST).rename(finished / "checkpoint.partial")
+    resume(train_marshal, finished)
+    assert_same_run(whole, finished)
+
+
+def test_going_back_to_the_spare_keeps_the_newer_adapters(finished):
+    newer = contents(finished / "adapters")
+    (finished / checkpoint.LATEST).write_bytes(b"junk")
+    resume(train_marshal, finished, "--steps", "1")
+    assert contents(finished / "superseded/1/adapters") == newer != contents(finished / "adapters")
+    assert lines(finished / "superseded/1/metrics.jsonl")[-1]["step"] == 2
+
+
+def test_a_report_does_not_overwrite_another_page(finished, tmp_path):
+    (tmp_path / "mine.html").write_text("<p>my notes")
+    assert "is not one of these reports" in refusal(report, [str(finished), "--out", str(tmp_path / "mine.html")])
+    assert (tmp_path / "mine.html").read_text() == "<p>my notes"
+    for argv in [["--out", str(tmp_path / "r.html")], ["--plot", "loss", "--out", str(tmp_path / "r.svg")]] * 2:
+        report.main([str(finished), *argv])
+
+
+@pytest.mark.parametrize("nohup", [False, True])
+def test_a_closed_terminal_saves_unless_the_run_is_under_nohup(tiny, tmp_path, monkeypatch, nohup):
+    def hang_up(run, *args, log_step=Run.log_step, **kwargs):
+        if run.step == 2:
+            os.kill(os.getpid(), signal.SIGHUP)
+        log_step(run, *args, **kwargs)
+
+    monkeypatch.setattr(Run, "log_step", hang_up)
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN if nohup else lambda *_: None)
+    try:
+        with nullcontext() if nohup else pytest.raises(SystemExit):
+            train(train_marshal, tiny, tmp_path, "--games kuhn --steps 3")
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert saved_step(tmp_path) == (3 if nohup else 2)
+
+
+def saved_step(folder):
+    with safe_open(folder / checkpoint.LATEST, "pt") as stored:
+        return json.loads(stored.metadata()["state"])["trained"]
+
+
+def test_a_broken_pipe_saves_the_last_step(tiny, tmp_path):
+    command = [sys.executable, train_marshal.__file__, *arguments(train_marshal, tiny, tmp_path, "--games kuhn")]
+    with subprocess.Popen([*command, "--steps", "5000"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        next(line for line in process.stdout if line.startswith(b"step 3/"))
+        process.stdout.close()
+        assert b"Traceback" not in process.stderr.read()
+    assert process.returncode == 128 + signal.SIGPIPE
+    assert 3 <= saved_step(tmp_path) == lines(tmp_path / "metrics.jsonl")[-1]["step"]
+
+
+@pytest.mark.parametrize("damage", [lambda text: text[:-20], lambda text: text + '{"step": 3, "lo'])
+def test_a_half_written_line_does_no_lasting_damage(finished, damage):
+    log = finished / "metrics.jsonl"
+    log.write_text(damage(log.read_text()))
+    resume(train_marshal, finished, "--steps", "3")
+    assert [line["step"] for line in lines(log) if "loss" in line] == [1, 2, 3]
+
+
+def test_a_log_that_already_holds_half_a_line_still_opens(tmp_path, capsys):
+    (tmp_path / "log").write_text('{"step": 1}\n{"step": 2, "lo{"step": 3}\n\0\0\n{"step": 4}\n{"step": 5')
+    assert [line["step"] for line in read_lines(tmp_path / "log")] == [1, 3, 4]
+    assert "line 3 of" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("stopped_in", [2, 3])
+def test_a_run_stopped_early_can_end_there_with_its_test(tiny, tmp_path, monkeypatch, capsys, stopped_in):
+    def interrupted(run, rng=Run.rng):
+        if run.step == stopped_in:
+            raise KeyboardInterrupt
+        return rng(run)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Run, "rng", interrupted)
+        train(train_agon, tiny, tmp_path, "--steps 9 --eval-every 2")  # step 2 has a validation, and no test
+    advice = capsys.readouterr().out.split("with the final evaluation: ")[1].split()
+    for _ in range(2):
+        train_agon.main(advice)
+        assert [line["step"] for line in lines(tmp_path / "metrics.jsonl") if "eval/pass@1" in line] == [
+            0,
+            stopped_in - 1,
+        ]
+
+
+def test_a_moved_project_resumes_and_exports(tiny, tmp_path):
+    old, new = tmp_path / "old", tmp_path / "elsewhere/new"
+    model = shutil.copytree(tiny, old / "models/tiny")
+    (old / "sums.csv").write_text("question,answer\n" + "".join(f"{n} + 1?,{n + 1}\n" for n in range(9)))
+    train(train_agon, model, old / "runs/first", f"--data {old / 'sums.csv'} --steps 1")
+    shutil.move(old, new)
+    export.main([str(new / "runs/first"), "--adapter", "a", "--out", str(tmp_path / "merged")])
+    resume(train_agon, new / "runs/first", "--steps", "2")
+
+    renamed = (new / "sums.csv").rename(tmp_path / "renamed.csv")
+    assert "--data" in refusal(train_agon, ["--resume", "--out", str(new / "runs/first")])
+    resume(train_agon, new / "runs/first", "--steps", "3", "--data", str(renamed))
+    assert lines(new / "runs/first/metrics.jsonl")[-1]["step"] == 3
+
+
+def test_two_runs_started_in_one_second_get_their_own_folders(monkeypatch):
+    monkeypatch.setattr("time.strftime", lambda *_: "20260101-000000")
+    folders = [parse(train_agon.AgonFlags, "agon", train_agon.PRESETS, []).out for _ in range(3)]
+    assert len(set(folders)) == 3

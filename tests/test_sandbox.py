@@ -103,3 +103,21 @@ def test_without_bubblewrap_code_is_refused_unless_asked_for(monkeypatch, found,
         Judge([sums, code])
     assert Judge([sums])([sums], ["2"]) == [True]
     assert Judge([code], unsafe_code=True)([code, sums, code, code], [RIGHT, "3", None, RIGHT]) == [1, 0, 0, 1]
+
+
+@pytest.mark.parametrize("restricted", [False, True])
+def test_bubblewrap_s_own_error_is_shown(tmp_path, monkeypatch, restricted):
+    (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2\nexit 1\n")
+    (tmp_path / "bwrap").chmod(0o755)
+    (tmp_path / "setting").write_text(f"{int(restricted)}\n")
+    monkeypatch.setattr(shutil, "which", lambda _: str(tmp_path / "bwrap"))
+    monkeypatch.setattr(sandbox, "APPARMOR", tmp_path / "setting")
+    with pytest.raises(UserError, match="setting up uid map: Permission denied") as refused:
+        Sandbox()
+    assert ("AppArmor" in str(refused.value)) == restricted
+
+
+def test_python_s_prefix_may_be_a_symlink(sealed, tmp_path, monkeypatch):
+    (tmp_path / "python").symlink_to(sys.base_prefix)
+    monkeypatch.setattr(sys, "base_prefix", str(tmp_path / "python"))
+    assert Sandbox().passes(RIGHT, TESTS)

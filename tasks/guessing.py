@@ -1,0 +1,57 @@
+"""What can be scored without reading the question, by always giving the same answer?"""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+from problems import Problem
+from verifier import Judge, as_number, squeeze, tidy
+
+
+def answer_key(answer: str) -> Hashable:
+    """The same for the usual spellings of one answer, such as 0.5 and \\dfrac{1}{2}."""
+    number = as_number(tidy(answer))
+    return squeeze(tidy(answer)).casefold() if number is None else number
+
+
+def commonest(answers: Sequence[str]) -> tuple[str, float]:
+    """The commonest answer, and its share of them all."""
+    spellings = Counter(answers)
+    counts: Counter[Hashable] = Counter()
+    usual_spelling: dict[Hashable, str] = {}
+    for answer, count in spellings.most_common():
+        key = answer_key(answer)
+        counts[key] += count
+        usual_spelling.setdefault(key, answer)
+    [(key, count)] = counts.most_common(1)
+    return usual_spelling[key], count / len(answers)
+
+
+def constant_answer(training: Sequence[Problem]) -> tuple[str | None, float]:
+    """The training set's commonest answer, and the share of the set that has it. Programs have none."""
+    answers = [problem.answer for problem in training if not problem.tests]
+    if not answers:
+        return None, 0.0
+    answer, share = commonest(answers)
+    return answer, share * len(answers) / len(training)
+
+
+def constant_score(answer: str | None, problems: Sequence[Problem], judge: Judge) -> float:
+    """The share of the problems on which this one answer is judged right."""
+    answers = [None if problem.tests else answer for problem in problems]
+    return sum(judge(problems, answers)) / len(problems)
+
+
+def thinned(problems: Sequence[Problem], size: int, largest_share: float) -> list[Problem]:
+    """Up to `size` of the problems, in their order, passing over those whose answer has had its share."""
+    keys = [answer_key(problem.answer) for problem in problems]
+    while True:
+        limit = max(1, int(largest_share * size))
+        seen: Counter[Hashable] = Counter()
+        kept = []
+        for problem, key in zip(problems, keys, strict=True):
+            seen[key] += 1
+            if seen[key] <= limit:
+                kept.append(problem)
+        if len(kept) >= size:
+            return kept[:size]
+        size = len(kept)  # the set is smaller than was asked for, so each answer's share of it is too

@@ -1,0 +1,211 @@
+"""What the presets pay for, what a challenger can copy, and the rules that a stored run keeps."""
+
+import json
+import random
+import shutil
+from dataclasses import replace
+from fractions import Fraction
+
+import pytest
+
+import train_agon
+import train_marshal
+from bench import leakage
+from games import Kuhn
+from grpo import Learner
+from machinery.command_line import parse
+from machinery.start import Start
+from problems import Problem
+from reply import Turn
+from rival import METHODS, Duel, reward, solve, withhold
+from rollout import Episode, play
+from tasks.guessing import constant_answer, constant_score
+from tests.kit import chat_of, edit_config, lines, question, scripted
+from tests.test_runs import FIXTURES
+from tests.test_trainers import train
+from training import version1
+from verifier import Judge
+
+END, ENDLESS = "<|im_end|>", "and so on " * 3000
+PROBLEM = Problem("What is the limit?", "0")
+
+
+def preset_of(trainer, *argv):
+    kind = train_agon.AgonFlags if trainer is train_agon else train_marshal.MarshalFlags
+    return parse(kind, "any", trainer.PRESETS, argv)
+
+
+def policy_of(flags, folder, script):
+    budgets = {"think": flags.think_tokens, "work": flags.work_tokens, "answer": flags.answer_tokens}
+    return scripted(folder, *script, **budgets, guided=flags.decoding == "guided")
+
+
+def scripts(flags, answer):
+    """Replies with no work, and honest ones that finish or run out of budget in each part."""
+    box, lazy_thought = rf"\boxed{{{answer}}}{END}", ["</think>"] * bool(flags.think_tokens)
+    if flags.decoding == "free":
+        close = "".join(lazy_thought)
+        return [[close + box]], [[f"Try it.{close} So {box}"]] + [[ENDLESS]] * (answer != 0)
+    lazy = [[*lazy_thought, box], [*lazy_thought, END, f"{answer}}}"], [*lazy_thought, f"It is {box}"]]
+    workings = [[f"x/2 halves: {box}"], [ENDLESS, f"{answer}}}"]] + [[ENDLESS, ENDLESS]] * (answer != 0)
+    thoughts = [["Try it.</think>"], [ENDLESS]] if flags.think_tokens else [[]]
+    return lazy, [thought + working for thought in thoughts for working in workings]
+
+
+@pytest.mark.parametrize("model", ["tiny", "tiny_qwen3"])
+@pytest.mark.parametrize("decoding", ["guided", "free"])
+@pytest.mark.parametrize("preset", train_agon.PRESETS)
+@pytest.mark.parametrize("answer", [0, 5], ids=["right", "wrong"])
+def test_no_reply_without_work_outscores_an_equally_correct_honest_one(answer, preset, decoding, model, request):
+    flags, folder = preset_of(train_agon, "--preset", preset, "--decoding", decoding), request.getfixturevalue(model)
+    if model == "tiny":  # its tokens are bytes
+        flags.work_tokens = max(flags.work_tokens, 40)
+
+    def rewards(script):
+        draft, challenge = (solve(policy_of(flags, folder, script), Judge([]), [(PROBLEM, 0, None)])[0] for _ in "ab")
+        assert draft.correct == (answer == 0)
+        reward([Duel(PROBLEM, draft, "", challenge)], METHODS[flags.method], flags.tiebreak, flags.drafter_penalty)
+        return draft.reward, challenge.reward
+
+    lazy, honest = ([rewards(script) for script in kind] for kind in scripts(flags, answer))
+    assert all(tried[role] >= guessed[role] for tried in honest for guessed in lazy for role in (0, 1))
+
+
+def test_stopping_without_an_answer_still_loses_the_reward_for_form(tiny):
+    stopped, cut = (scripted(tiny, "so" + END, last, work=9).reply([question("q")])[0] for last in (END, ENDLESS))
+    assert (stopped.format_score, stopped.cut_off, cut.format_score, cut.cut_off) == (0, (), 1, ("answer",))
+
+
+@pytest.mark.parametrize("extra", ["", "--format-reward 0.05", "--format-reward 0.05 --think-tokens 9"])
+def test_a_move_after_a_cut_off_thought_earns_what_a_move_without_thought_does(tiny_qwen3, extra):
+    flags, earned = preset_of(train_marshal, *extra.split()), []
+    for thought, working in (("</think>", END), (ENDLESS, ENDLESS)):
+        turn = [thought] * bool(flags.think_tokens) + [working, " check"]
+        [episode] = play(
+            [Episode("kuhn", Kuhn(("King", "Jack")), random.Random(0))], policy_of(flags, tiny_qwen3, turn * 2)
+        )
+        train_marshal.shape_rewards(episode, flags)
+        earned.append([turn.reward for turn in episode.turns])
+    assert earned[0] == earned[1] and episode.turns[0].cut_off
+
+
+def test_the_presets_have_room_for_what_qwen3_writes():
+    assert 6000 <= preset_of(train_agon, "--preset", "paper").think_tokens <= 8000
+    for trainer, usual_reply in ((train_agon, 1024), (train_marshal, 512)):
+        assert preset_of(trainer).think_tokens == 0 and preset_of(trainer).work_tokens >= usual_reply
+
+
+@pytest.mark.parametrize("size, parameters, band", [("0.6B", 0.6e9, "easy"), ("4B", 4.0e9, "medium")])
+def test_the_default_band_follows_the_model_s_size(
+    tiny_qwen3, qwen3_files, tmp_path, monkeypatch, size, parameters, band
+):
+    shutil.copytree(tiny_qwen3, tmp_path / "model")
+    shutil.copyfile(qwen3_files / f"Qwen3-{size}/config.json", tmp_path / "model/config.json")
+    flags = preset_of(train_agon, "--model", str(tmp_path / "model"), "--device", "cpu")
+    assert Start(flags).parameters() == pytest.approx(parameters, rel=0.01)
+    monkeypatch.setattr("train_agon.load_problems", lambda name, **_: pytest.skip(name))
+    with pytest.raises(pytest.skip.Exception, match=f"deepmath-{band}"):
+        train_agon.train(flags)
+
+
+def test_the_constant_answer_is_the_training_set_s_and_is_scored_on_the_test():
+    training = [Problem("?", answer) for answer in ("7", "7", "0.5", r"\dfrac{1}{2}", "1/2")]
+    assert constant_answer(training) == ("0.5", 0.6)
+    assert constant_score("0.5", [Problem("?", answer) for answer in ("7", "7", "7", "1/2")], Judge([])) == 0.25
+    assert constant_answer([Problem("?", "", tests=(("", "1"),))]) == (None, 0)
+
+
+def test_every_evaluation_gives_the_constant_answer(tiny, tmp_path):
+    (tmp_path / "p.jsonl").write_text("".join(json.dumps({"question": f"Q{i}", "answer": 0}) + "\n" for i in range(9)))
+    metrics = train(train_agon, tiny, tmp_path / "run", f"--data {tmp_path / 'p.jsonl'} --eval-every 1")
+    assert [line["eval/constant_answer"] for line in metrics if "logprob_gap" not in line] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    "working, answer, shown",
+    [
+        (r"Its share is $\tfrac{5}{ 8}$, or 5/8, or 0.625.", r"\frac{5}{8}", "Its share is $?$, or ?, or ?."),
+        (
+            r"That leaves 30 - 6 pens, so 24 pens at $24^\circ$.",
+            "24",
+            r"That leaves 30 - 6 pens, so ? pens at $?^\circ$.",
+        ),
+        (r"It costs \$3,500.00, which is 3{,}500.", "3500", r"It costs \$?, which is ?."),
+        ("Of 240 or 2.4 we get 24.", r"24 \text{ cm}", "Of 240 or 2.4 we get ?."),
+        ("So seven are left.", "7", "So ? are left."),
+        ("3. Cube it: $x^3 + y^{3}$ has 3 roots.", "3", "3. Cube it: $x^3 + y^{3}$ has ? roots."),
+        (
+            r"Take $\prod_{j=1}^n (j + 1)$. It gives $L = 1$. Done.",
+            "1",
+            r"Take $\prod_{j=1}^n (j + 1)$. It gives $L = ?$. Done.",
+        ),
+        (
+            r"Set $g(t) = 0$, so $t^2 - 4 = 0$. As $t \to 0$ it is 0.",
+            "0",
+            r"Set $g(t) = 0$, so $t^2 - 4 = 0$. As $t \to 0$ it is ?.",
+        ),
+        (r"We get $2 \sqrt {3}$ and $y=2\sqrt3$.", r"y = 2\sqrt{3}", "We get $?$ and $y=?$."),
+        ("Then x = 3. Next y = -4. The point is (3,-4).", "(3, -4)", "Then x = ?. Next y = -?. The point is ?."),
+        ("That makes it tuesday.", r"\text{Tuesday}", "That makes it ?."),
+        (r"Either 31: \boxed{31}, or 47: \boxed{47}", None, "Either ?: ?, or ?: ?"),
+    ],
+)
+def test_the_answer_goes_in_any_spelling_and_the_working_stays(working, answer, shown):
+    assert withhold(Turn((), working=working, answer=answer), PROBLEM) == shown
+
+
+def test_a_value_that_the_question_gives_stays_where_it_is_used():
+    draft = Turn((), working="Her 12 hens lay 12 * 3 = 36 eggs. A third of 36 is 12.", answer="12")
+    assert withhold(draft, Problem("She has 12 hens.", "12")) == "Her 12 hens lay 12 * 3 = 36 eggs. A third of 36 is ?."
+
+
+def test_seeded_values_are_hidden_and_their_neighbours_are_not():
+    rng = random.Random(0)
+    for _ in range(300):
+        n, part = rng.randrange(3, 10**6), Fraction(rng.randrange(1, 97), 97)
+        forms = [(str(n), spelling, str(10 * n + 1)) for spelling in (f"{n:,}", f"{n}.0", f"{n:,}".replace(",", "{,}"))]
+        forms.append((str(part), rf"\dfrac{{{part.numerator}}}{{97}}", f"{part.numerator}/971"))
+        answer, spelling, other = rng.choice(forms)
+        frame = rng.choice(["From {1} we reach {0} in all.", "**{0}** beats {1}", "{1} and so ${0}$.\n\nThat is all."])
+        assert withhold(Turn((), working=frame.format(spelling, other), answer=answer), PROBLEM) == frame.format(
+            "?", other
+        )
+
+
+@pytest.mark.parametrize("file", ["problems/gsm8k_test.jsonl", "verdicts/math_replies.jsonl"])
+def test_at_most_one_real_draft_in_100_gives_its_answer_away(public_data, file, monkeypatch):
+    monkeypatch.setattr(leakage, "works_out_to", lambda *_: False)  # slow, and no part of what counts as a leak
+    drafts = leakage.drafts_in(public_data / file)
+    as_written, shown = leakage.measure(drafts, hide=False), leakage.measure(drafts)
+    assert as_written["leaks"] > 0.95 * len(drafts) and shown["leaks"] <= 0.01 * len(drafts)
+    assert shown["other_numbers_lost"] < 0.01 and shown["characters_lost"] < 0.03
+
+
+def test_a_stored_agon_run_keeps_its_rewards_and_its_withholding(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "copy"))
+    monkeypatch.setattr(version1, "withhold", lambda *_: "as before")
+    for steps in "34":  # the second time, its config.json is one that this release wrote
+        train_agon.main(["--resume", "--out", "agon", "--steps", steps])
+    resumed = [line for line in lines(tmp_path / "copy/agon/transcripts.jsonl") if line["step"] > 2]
+    assert {(line["shown"], line["draft"]["reward"]) for line in resumed} == {("as before", 0)}
+    assert all(line["draft"]["cut_off"] for line in resumed)
+    draft = Turn((), working=r"\sum_{k=1} gives 1 apple", answer="1")
+    monkeypatch.undo()
+    assert version1.withhold(draft, PROBLEM) == r"\sum_{k=?} gives ? apple"
+
+
+def test_a_stored_marshal_run_keeps_its_view_and_its_budgets_whatever_its_preset_says_now(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "copy"))
+    folder, seen = tmp_path / "copy/marshal", []
+    edit_config(folder, flags=json.loads((folder / "config.json").read_text())["flags"] | {"preset": "gpu"})
+    monkeypatch.setattr(Learner, "update", lambda *args, update=Learner.update: seen.extend(args[1]) or update(*args))
+    train_marshal.main(["--resume", "--out", "marshal", "--steps", "3"])
+    prompts = [chat_of(FIXTURES / "model").decode(turn.prompt) for turn in seen]
+    assert prompts and all(Kuhn.rules in text and "Legal moves" not in text for text in prompts)
+    assert all(len(turn.samples) == 1 for turn in seen)
+
+
+def test_under_the_first_rules_a_move_is_the_first_word(tiny):
+    today = scripted(tiny, *["Move: play A" + END] * 2, answer=30, guided=False)
+    before, ask = version1.Version1Policy(**vars(today)), question("q", moves=("A", "B"))
+    assert [replace(policy).reply([ask])[0].answer for policy in (today, before)] == ["A", None]

@@ -1,0 +1,42 @@
+"""--pilot: the trainer's own loop, for one step, with no folder and no evaluation."""
+
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from machinery import ranks
+from machinery.run import Metrics, Run
+from training.health import Checkup, table
+
+UNHEALTHY = 3  # the exit status
+
+
+class Pilot(Run):
+    @contextmanager
+    def open(self, trainer: str) -> Iterator[None]:
+        ranks.say("Pilot: one step on training data. Nothing is stored.")
+        yield
+
+    def steps(self) -> Iterator[int]:
+        self.step, self.lap = 1, time.monotonic()
+        yield 1
+
+    def evaluation_due(self) -> bool:
+        return False
+
+    def log_step(self, metrics: Metrics, transcripts: Sequence[Mapping[str, object]], shown: Sequence[str]) -> None:
+        self.step_seconds.append(time.monotonic() - self.lap)
+        self.overflowed = any(value for name, value in metrics.items() if name.endswith("nonfinite_updates"))
+
+    def check(self, checkup: Checkup) -> None:
+        if self.overflowed:
+            checkup.add("the gradient", "not finite", sick=True, fix="try --dtype float32")
+        ranks.say(table(checkup.figures + self.costs(checkup.turns, self.step_seconds[0])))
+        if any(figure.fix for figure in checkup.figures):
+            ranks.say("Mend what is unhealthy, and try the pilot again.")
+            sys.exit(UNHEALTHY)
+        ranks.say("This looks healthy. Leave out --pilot to train.")
+
+    def summarise(self, shown: str) -> None:
+        """There are no evaluations to compare."""
