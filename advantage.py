@@ -14,7 +14,8 @@ FLAT = 1e-6  # rewards that differ by less than this differ by rounding alone
 
 
 def returns_to_go(rewards: Sequence[float]) -> list[float]:
-    """
+    """For each turn, the sum of its reward and all later ones.
+
     >>> returns_to_go([1, 0, 2])
     [3, 2, 2]
     """
@@ -22,18 +23,22 @@ def returns_to_go(rewards: Sequence[float]) -> list[float]:
 
 
 def centred(rows: Trajectories, keys: Sequence[Hashable]) -> list[list[float]]:
-    """Each value less the mean of all the values in rows with the same key."""
+    """Each value less its baseline: the mean of all the values in rows with the same key."""
     pools: dict[Hashable, list[float]] = defaultdict(list)
     for key, row in zip(keys, rows, strict=True):
         pools[key] += row
     baselines = {key: fmean(pool) for key, pool in pools.items() if pool}
-    return [[value - baselines[key] for value in row] for key, row in zip(keys, rows, strict=True)]
+    result = []
+    for key, row in zip(keys, rows, strict=True):
+        result.append([value - baselines[key] for value in row])
+    return result
 
 
 def turn_level(rewards: Trajectories, keys: Sequence[Hashable]) -> list[list[float]]:
-    """Sum first, centre second. `rewards[i]` is one seat's trajectory, and `keys[i]` its (game, seat).
+    """MARSHAL's advantage: sum first, centre second.
 
-    A turn is credited only with what came after it. Each seat has its own baseline, because the seats
+    `rewards[i]` is one seat's trajectory, and `keys[i]` names its baseline, such as (game, seat). A
+    turn is credited only with what came after it. Each seat has its own baseline, because the seats
     of a game expect different returns, and being dealt the better seat is no merit of a move.
 
     >>> turn_level([[1, 2], [1], [-4]], keys=[("hanabi", 0), ("hanabi", 0), ("hanabi", 1)])
@@ -43,17 +48,20 @@ def turn_level(rewards: Trajectories, keys: Sequence[Hashable]) -> list[list[flo
 
 
 def trajectory_level(rewards: Trajectories, keys: Sequence[Hashable]) -> list[list[float]]:
-    """An ablation, plain GRPO: every turn gets the whole trajectory's return, even what came before it.
+    """An ablation, plain GRPO: every turn gets the return of its whole trajectory.
 
     >>> trajectory_level([[1, 2], [1]], keys=[0, 0])
     [[1.0, 1.0], [-1.0]]
     """
     totals = centred([[sum(row)] if row else [] for row in rewards], keys)
+    # Each total is a list of one value, which is repeated for every turn.
     return [total * len(row) for total, row in zip(totals, rewards, strict=True)]
 
 
 def centre_then_sum(rewards: Trajectories, keys: Sequence[Hashable]) -> list[list[float]]:
-    """An ablation, process GRPO: each turn still to come is charged the mean reward, so length itself counts.
+    """An ablation, process GRPO: centre first, sum second.
+
+    Each turn still to come is charged the mean reward, so a game's length itself counts.
 
     >>> centre_then_sum([[0, 3], [3]], keys=[0, 0])
     [[-1.0, 1.0], [1.0]]
@@ -61,14 +69,20 @@ def centre_then_sum(rewards: Trajectories, keys: Sequence[Hashable]) -> list[lis
     return [returns_to_go(row) for row in centred(rewards, keys)]
 
 
-ESTIMATORS = {"turn": turn_level, "trajectory": trajectory_level, "centre-then-sum": centre_then_sum}
+ESTIMATORS = {
+    "turn": turn_level,
+    "trajectory": trajectory_level,
+    "centre-then-sum": centre_then_sum,
+}
 
 
 def group_relative(rewards: Sequence[float]) -> list[float]:
-    """A flat group says nothing about which reply was better, so it gives zeros and not noise / noise.
+    """GRPO's advantage. A group of equal rewards tells nothing, so it gives zeros, not 0 / 0.
 
     >>> group_relative([2.5, 0.5]), group_relative([0.35, 0.35, 0.35])
     ([1.0, -1.0], [0.0, 0.0, 0.0])
     """
     mean, deviation = fmean(rewards), pstdev(rewards)
-    return [(reward - mean) / deviation if deviation > FLAT else 0.0 for reward in rewards]
+    if deviation <= FLAT:
+        return [0.0] * len(rewards)
+    return [(reward - mean) / deviation for reward in rewards]

@@ -1,6 +1,6 @@
 """Exact answers for small pokers: the best response to a strategy, and an equilibrium.
 
-    exploitability(σ) = (what the best response to σ wins in seat 0 + what it wins in seat 1) / 2
+    exploitability(σ) = the mean, over both seats, of what the best response to σ wins there
 
 It is 0 at an equilibrium and nowhere else, so it shows progress where self-play's return cannot.
 """
@@ -33,22 +33,32 @@ def decisions(kind: type[Game]) -> dict[str, Game]:
 
 
 def best_response(games: Mapping[Game, float], seat: int, strategy: Strategy) -> float:
-    """The most that `seat` can win. `games` share their moves so far, and map to how likely each is."""
+    """The most that `seat` can win while the other seat follows `strategy`.
+
+    `games` have the same moves so far and differ in their deals. Each maps to how likely it is.
+    """
     first = next(iter(games))
     if not first.moves():
         return sum(chance * game.scores()[seat] for game, chance in games.items())
+
+    def value_after(move: str, reached: Mapping[Game, float]) -> float:
+        later = {game.after(move): chance for game, chance in reached.items()}
+        return best_response(later, seat, strategy)
+
+    total = 0.0
     if first.seat != seat:
-        return sum(
-            best_response({g.after(move): p * strategy[g.view()][move] for g, p in games.items()}, seat, strategy)
-            for move in first.moves()
-        )
-    alike: dict[str, dict[Game, float]] = defaultdict(dict)  # it must play one move in games that look the same
+        for move in first.moves():
+            reached = {game: chance * strategy[game.view()][move] for game, chance in games.items()}
+            total += value_after(move, reached)
+        return total
+
+    # The seat must make the same move in games that look the same to it: an information set.
+    information_sets: dict[str, dict[Game, float]] = defaultdict(dict)
     for game, chance in games.items():
-        alike[game.view()][game] = chance
-    return sum(
-        max(best_response({g.after(move): p for g, p in group.items()}, seat, strategy) for move in first.moves())
-        for group in alike.values()
-    )
+        information_sets[game.view()][game] = chance
+    for alike in information_sets.values():
+        total += max(value_after(move, alike) for move in first.moves())
+    return total
 
 
 def exploitability(kind: type[Game], strategy: Strategy) -> float:
@@ -57,7 +67,7 @@ def exploitability(kind: type[Game], strategy: Strategy) -> float:
 
 @cache
 def kuhn_equilibrium(bluff: float = 1 / 6) -> Strategy:
-    """Seat 0 may open with the Jack at any rate `bluff` from 0 to 1/3; the rest follows (Kuhn, 1950)."""
+    """Seat 0 may bet the Jack at any rate from 0 to 1/3, and the rest follows (Kuhn, 1950)."""
     chips_in = {  # how often to bet or call with the Jack, Queen and King
         (): (bluff, 0, 3 * bluff),
         ("check",): (1 / 3, 0, 1),
@@ -72,43 +82,58 @@ def kuhn_equilibrium(bluff: float = 1 / 6) -> Strategy:
 
 
 def in_proportion(weights: Sequence[float]) -> list[float]:
+    """Weights as probabilities. If all are 0, they are equal."""
     total = sum(weights)
     return [weight / total if total else 1 / len(weights) for weight in weights]
 
 
 @cache
 def cfr(kind: type[Game], iterations: int = 200) -> Strategy:
-    """CFR+: at each view, play the moves in proportion to how much one regrets not having played them.
+    """CFR+: at each view, play each move in proportion to the regret of not having played it.
 
     The average of those strategies, with later ones counting more, approaches an equilibrium.
     """
     views = decisions(kind)
-    regrets, totals = ({view: [0.0] * len(game.moves()) for view, game in views.items()} for _ in range(2))
+    regrets = {view: [0.0] * len(game.moves()) for view, game in views.items()}
+    totals = {view: [0.0] * len(game.moves()) for view, game in views.items()}  # for the average
+    current: dict[str, list[float]] = {}
 
-    def unfold(game: Game) -> Any:  # once, so that the loop below never calls the rules
+    def unfold(game: Game) -> Any:
+        """The game's tree as nested tuples, so that the loop below never calls the rules."""
         if not game.moves():
             return game.scores()
         return game.seat, game.view(), [unfold(game.after(move)) for move in game.moves()]
 
-    def value(node: Any, seat: int, own_reach: float, other_reach: float) -> float:
+    def value(node: Any, seat: int, own_reach: float, other_reach: float, weight: int) -> float:
+        """What `seat` expects from here, adding to its regrets on the way.
+
+        A reach is the chance that a side's own choices lead here. The deal counts as the other's.
+        """
         if len(node) == 2:  # the scores at an ending
             return node[seat]
         mover, view, children = node
         branches = list(zip(current[view], children, strict=True))
         if mover != seat:
-            return sum(p * value(child, seat, own_reach, other_reach * p) for p, child in branches)
-        values = [value(child, seat, own_reach * p, other_reach) for p, child in branches]
+            return sum(
+                p * value(child, seat, own_reach, other_reach * p, weight) for p, child in branches
+            )
+        values = [value(child, seat, own_reach * p, other_reach, weight) for p, child in branches]
         mean = sum(p * v for p, v in zip(current[view], values, strict=True))
-        for index, (p, _) in enumerate(branches):
+        for index, p in enumerate(current[view]):
             regrets[view][index] += other_reach * (values[index] - mean)
-            totals[view][index] += iteration * own_reach * p
+            totals[view][index] += weight * own_reach * p
         return mean
 
     roots = [(unfold(game), chance) for game, chance in deals(kind).items()]
-    for iteration in range(1, iterations + 1):  # noqa: B007 (value reads it)
+    for iteration in range(1, iterations + 1):
         for seat in (0, 1):
-            regrets.update({view: [max(regret, 0) for regret in row] for view, row in regrets.items()})
-            current = {view: in_proportion(row) for view, row in regrets.items()}
+            for view in views:
+                regrets[view] = [max(regret, 0) for regret in regrets[view]]  # the "+" in CFR+
+                current[view] = in_proportion(regrets[view])
             for root, chance in roots:
-                value(root, seat, 1, chance)
-    return {view: dict(zip(game.moves(), in_proportion(totals[view]), strict=True)) for view, game in views.items()}
+                value(root, seat, 1, chance, weight=iteration)
+
+    average = {}
+    for view, game in views.items():
+        average[view] = dict(zip(game.moves(), in_proportion(totals[view]), strict=True))
+    return average

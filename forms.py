@@ -1,6 +1,7 @@
-"""The form of an answer: how a prompt asks for it, how guidance opens it, and how it is found in a text.
+"""The format of an answer: how a prompt asks for it, how guidance opens it, and how it is found.
 
-a move   Move: bet        a choice   Answer: C        maths   \\boxed{42}        code   ```python … ```
+a move      Move: bet           maths    \\boxed{42}
+a choice    Answer: C           code     a fenced block of Python
 """
 
 import re
@@ -13,10 +14,12 @@ CODE_BLOCK = re.compile(r"```[ \t]*(\w*)[ \t]*\n(.*?)```", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Form:
-    request: str
-    opener: str
-    find: Callable[[str], str | None]
+class AnswerFormat:
+    """One of the four formats at the end of this file."""
+
+    request: str  # the sentence in the prompt
+    opener: str  # what guidance writes before the answer
+    find: Callable[[str], str | None]  # the answer in a reply, if it has one
     closer: str = ""  # a token with this character may end the answer
     lead: str = ""  # a pattern for what comes before a move or an option's letter
 
@@ -36,7 +39,7 @@ def closing_brace(text: str) -> int | None:
 
 
 def boxed_answer(text: str) -> str | None:
-    """What the boxes hold. If they differ or one is left open, the reply is hedging, and has no answer.
+    """What the boxes hold. If they differ, or one is left open, the reply has no answer.
 
     >>> boxed_answer(r"\\boxed{7}, so \\boxed{ 7 }"), boxed_answer(r"\\boxed{7} or \\boxed{8}")
     ('7', None)
@@ -45,38 +48,59 @@ def boxed_answer(text: str) -> str | None:
     for rest in OPEN_BOX.split(text)[1:]:
         if (end := closing_brace(rest)) is None:
             return None
-        answers[re.sub(r"\s|\\phantom\{[^{}]*\}", "", rest[:end])] = rest[:end].strip()
+        content = rest[:end]
+        without_spaces = re.sub(r"\s|\\phantom\{[^{}]*\}", "", content)
+        answers[without_spaces] = content.strip()
     answers.pop("", None)  # an empty box, repeated from the prompt or the problem
     return answers.popitem()[1] if len(answers) == 1 else None
 
 
 def last_program(text: str) -> str | None:
-    """The last Python block. One with no language counts only if there is none, as it is often sample output."""
-    blocks = [(language.lower(), code) for language, code in CODE_BLOCK.findall(text) if code.strip()]
-    programs = [code for language, code in blocks if language.startswith("py")]
-    programs = programs or [code for language, code in blocks if not language]
+    """The last Python block. An unmarked block is often sample output, so it comes second."""
+    blocks = [(language, code) for language, code in CODE_BLOCK.findall(text) if code.strip()]
+    python = [code for language, code in blocks if language.lower().startswith("py")]
+    unmarked = [code for language, code in blocks if not language]
+    programs = python or unmarked
     return programs[-1] if programs else None
 
 
 def word_after(lead: str, text: str) -> str | None:
+    """The word after the last `lead`.
+
+    Where the legal words are known, tasks/labels.py does better.
+    """
     hedge = r"\W{0,4}(?:or|and|/|,)\W{0,4}(?-i:[A-H])\b"  # "A or B" is no choice
     named = re.findall(rf"(?:{lead})\W{{0,20}}(\w+)({hedge})?", text, re.IGNORECASE)
-    return named[-1][0] if named and not named[-1][1] else None
+    if not named:
+        return None
+    word, hedged = named[-1]
+    return None if hedged else word
 
 
-MOVE = Form('End with "Move:" and your move.', "Move:", partial(word_after, "Move:"), lead=r"(?<![a-z])Move\**\s?:")
-CHOICE = Form(
+MOVE = AnswerFormat(
+    'End with "Move:" and your move.',
+    "Move:",
+    partial(word_after, "Move:"),
+    lead=r"(?<![a-z])Move\**\s?:",
+)
+CHOICE = AnswerFormat(
     'End with "Answer:" and the letter of the right option.',
     "Answer:",
     partial(word_after, r"Answer\**:|\\boxed\{(?:\\text\{)?"),
     lead=r"(?<![a-z])Answer\**\s?:|\\boxed\{",
 )
-# After "Answer:" a small model may say "Yes", and the reward for being well-formed then keeps it there.
-BOX = Form("Put the final answer in \\boxed{}.", "The result is \\boxed{", boxed_answer, "}")
-CODE = Form(
-    "Explain your plan, then give one Python program in a code block. It reads stdin and prints to stdout.",
+# After "Answer:" a small model may say "Yes", and the reward for being well-formed then keeps it
+# there.
+BOX = AnswerFormat(
+    "Put the final answer in \\boxed{}.", "The result is \\boxed{", boxed_answer, "}"
+)
+CODE = AnswerFormat(
+    "Explain your plan, then give one Python program in a code block. "
+    "It reads stdin and prints to stdout.",
     "\n```python\n",
     last_program,
     "`",
 )
 FORMS = (MOVE, CHOICE, BOX, CODE)
+
+Form = AnswerFormat  # a name from the first release

@@ -19,6 +19,8 @@ from typing import Any, ClassVar, Self
 
 @dataclass(frozen=True)
 class Game(ABC):
+    """A position. A new game needs `rules`, and the three abstract methods at the end."""
+
     deal: tuple[str, ...] = ()
     history: tuple[str, ...] = ()
 
@@ -27,10 +29,12 @@ class Game(ABC):
     cards_used: ClassVar[int] = 0
     cooperative: ClassVar[bool] = False
     reward_scale: ClassVar[float] = 1  # for training only; results are reported unscaled
-    aliases: ClassVar[tuple[tuple[str, str], ...]] = ()  # phrases by which a free reply may also name a move
+    # Phrases by which a free reply may also name a move.
+    aliases: ClassVar[tuple[tuple[str, str], ...]] = ()
 
     @classmethod
     def new(cls, rng: random.Random) -> Self:
+        """The start of a game, with its cards dealt."""
         return cls(tuple(rng.sample(cls.deck, cls.cards_used)))
 
     def after(self, move: str) -> Self:
@@ -43,7 +47,7 @@ class Game(ABC):
 
     @abstractmethod
     def moves(self) -> tuple[str, ...]:
-        """The legal moves, each a word or letter that is one token. None once the game is over."""
+        """The legal moves, each one token long. There are none once the game is over."""
 
     @abstractmethod
     def view(self) -> str:
@@ -55,6 +59,7 @@ class Game(ABC):
 
 
 def zero_sum(winner: int, amount: int) -> tuple[int, int]:
+    """The scores when seat `winner` takes `amount` from the other."""
     return (amount, -amount) if winner == 0 else (-amount, amount)
 
 
@@ -96,9 +101,10 @@ class Leduc(Game):
     """Poker with a shared card and two rounds of betting."""
 
     rules = (
-        "Leduc poker: ante 1, one card each from two Jacks < two Queens < two Kings. Two betting rounds, with a "
-        "shared card shown between them. You may check or raise; facing a raise, fold, call or raise. A raise is "
-        "2, then 4 in round two; at most two a round. A pair with the shared card wins, else the high card."
+        "Leduc poker: ante 1, one card each from two Jacks < two Queens < two Kings. Two betting "
+        "rounds, with a shared card shown between them. You may check or raise; facing a raise, "
+        "fold, call or raise. A raise is 2, then 4 in round two; at most two a round. A pair with "
+        "the shared card wins, else the high card."
     )
     deck = ("Jack", "Jack", "Queen", "Queen", "King", "King")
     cards_used = 3  # one for each seat, then the shared one
@@ -120,23 +126,37 @@ class Leduc(Game):
     def moves(self) -> tuple[str, ...]:
         if len(self.rounds) == 3 or "fold" in self.history:
             return ()
-        return (("check", "raise"), ("fold", "call", "raise"), ("fold", "call"))[self.rounds[-1].count("raise")]
+        raises = self.rounds[-1].count("raise")
+        if raises == 0:
+            return ("check", "raise")
+        return ("fold", "call", "raise") if raises == 1 else ("fold", "call")
 
     def view(self) -> str:
-        stories = [
-            ", ".join(f"{'you' if i % 2 == self.seat else 'they'} {move}" for i, move in enumerate(moves)) or "you open"
-            for moves in self.rounds
-        ]
-        second = f" Shared card: {self.deal[2]}. Round two: {stories[1]}." if len(stories) > 1 else ""
-        return f"Round one: {stories[0]}.{second} Your card: {self.deal[self.seat]}"
+        def story(moves: list[str]) -> str:
+            speakers = ("you", "they") if self.seat == 0 else ("they", "you")
+            told = [f"{speakers[index % 2]} {move}" for index, move in enumerate(moves)]
+            return ", ".join(told) or "you open"
+
+        text = f"Round one: {story(self.rounds[0])}."
+        if len(self.rounds) > 1:
+            text += f" Shared card: {self.deal[2]}. Round two: {story(self.rounds[1])}."
+        return f"{text} Your card: {self.deal[self.seat]}"
 
     def scores(self) -> tuple[float, float]:
         if self.moves():
             return (0, 0)
-        chips = 1 + sum(size * moves.count("raise") for size, moves in zip((2, 4), self.rounds, strict=False))
-        if "fold" in self.history:  # the last raise was never matched
-            return zero_sum(self.seat, chips - 2 * len(self.rounds))
-        first, second = ((card == self.deal[2], self.deck.index(card)) for card in self.deal[:2])
+        chips = 1  # the ante
+        for raise_size, moves in zip((2, 4), self.rounds, strict=False):
+            chips += raise_size * moves.count("raise")
+        if "fold" in self.history:
+            unmatched_raise = 2 if len(self.rounds) == 1 else 4
+            return zero_sum(self.seat, chips - unmatched_raise)
+
+        def strength(card: str) -> tuple[bool, int]:
+            """A pair with the shared card comes first, and then the rank."""
+            return card == self.deal[2], self.deck.index(card)
+
+        first, second = strength(self.deal[0]), strength(self.deal[1])
         return (0, 0) if first == second else zero_sum(int(second > first), chips)
 
 
@@ -153,10 +173,11 @@ class InARow(Game):
 
     @classmethod
     def has_line(cls, cells: Any) -> Any:
-        """Takes one integer, or a whole array of them."""
+        """Do these cells hold a line? Takes one integer, or a NumPy array of them."""
         found = 0
+        # The step in bits to the next cell in a column, one diagonal, a row and the other diagonal.
         for direction in (1, cls.height, cls.height + 1, cls.height + 2):
-            starts = cells
+            starts = cells  # narrowed to those from which a whole line follows
             for distance in range(1, cls.line):
                 starts = starts & (cells >> distance * direction)
             found = found | starts
@@ -168,138 +189,196 @@ class InARow(Game):
         mine = theirs = 0
         for move in self.history:
             free = self.lanes[move] & ~(mine | theirs)
-            mine, theirs = theirs, mine | (free & -free)  # its lowest bit
+            lowest = free & -free
+            mine, theirs = theirs, mine | lowest  # and it is the other seat's move
         return mine, theirs
 
     def moves(self) -> tuple[str, ...]:
         mine, theirs = self.cells
-        return () if self.has_line(theirs) else tuple(m for m, lane in self.lanes.items() if lane & ~(mine | theirs))
+        if self.has_line(theirs):
+            return ()
+        return tuple(move for move, lane in self.lanes.items() if lane & ~(mine | theirs))
 
     def scores(self) -> tuple[float, float]:
-        return zero_sum(1 - self.seat, 1) if self.has_line(self.cells[1]) else (0, 0)
+        _, theirs = self.cells  # only the seat that has just moved can have won
+        return zero_sum(1 - self.seat, 1) if self.has_line(theirs) else (0, 0)
 
 
 class TicTacToe(InARow):
+    """Three in a row. Each cell is a lane of its own."""
+
     rules = (
-        "Tic-Tac-Toe. Players take turns to claim a free cell; three in a row, column or diagonal wins. "
-        "The cells are:\nA B C\nD E F\nG H I"
+        "Tic-Tac-Toe. Players take turns to claim a free cell; three in a row, column or diagonal "
+        "wins. The cells are:\nA B C\nD E F\nG H I"
     )
     reward_scale = 2
     height, line = 3, 3
-    lanes = {name: 1 << (index // 3 + index % 3 * 4) for index, name in enumerate("ABCDEFGHI")}
+    lanes = {
+        name: 1 << (row + 4 * column)
+        for row, names in enumerate(("ABC", "DEF", "GHI"))
+        for column, name in enumerate(names)
+    }
 
     def view(self) -> str:
-        yours, theirs = (" ".join(sorted(self.history[seat::2])) or "none" for seat in (self.seat, 1 - self.seat))
-        return f"Yours: {yours}. Theirs: {theirs}"
+        yours = " ".join(sorted(self.history[self.seat :: 2]))
+        theirs = " ".join(sorted(self.history[1 - self.seat :: 2]))
+        return f"Yours: {yours or 'none'}. Theirs: {theirs or 'none'}"
 
 
 class ConnectFour(InARow):
+    """Four in a row. Each column is a lane, which fills from the bottom."""
+
     rules = (
-        "Connect Four. Players take turns to drop a disc into a column, A to G, that is not full; four in a row, "
-        "column or diagonal wins. Your discs are x, and theirs are o."
+        "Connect Four. Players take turns to drop a disc into a column, A to G, that is not full; "
+        "four in a row, column or diagonal wins. Your discs are x, and theirs are o."
     )
     height, line = 6, 4
     lanes = {name: 0b111111 << 7 * column for column, name in enumerate("ABCDEFG")}
 
     def view(self) -> str:
         mine, theirs = self.cells
-        marks = ["x" if mine >> bit & 1 else "o" if theirs >> bit & 1 else "." for bit in range(49)]
-        return "\n".join(" " + " ".join(row) for row in [self.lanes, *(marks[row::7] for row in range(5, -1, -1))])
+        lines = [list(self.lanes)]
+        for row in reversed(range(self.height)):
+            cells = [1 << (row + 7 * column) for column in range(7)]
+            lines.append(["x" if cell & mine else "o" if cell & theirs else "." for cell in cells])
+        return "\n".join(" " + " ".join(line) for line in lines)
 
 
 @dataclass
 class Card:
+    """A Hanabi card, and what its holder can tell from hints."""
+
     face: str  # a colour and a rank, such as R1
-    colours: str  # what its holder can tell from hints: the colours and ranks still possible
-    ranks: str = "12"
+    colours: str  # the colours that it could still be
+    ranks: str = "12"  # and the ranks
+
+    def hear(self, mark: str) -> None:
+        """A hint names a colour or a rank. A card that does not have it learns that too."""
+        if mark.isdigit():
+            self.ranks = mark if mark in self.face else self.ranks.replace(mark, "")
+        else:
+            self.colours = mark if mark in self.face else self.colours.replace(mark, "")
 
 
 @dataclass
 class Table:
+    """Everything in a game of Hanabi, hidden or not."""
+
     hands: list[list[Card]]
     deck: list[Card]
-    piles: dict[str, int]
+    piles: dict[str, int]  # the top rank in each colour
     hints: int
     lives: int = 3
     discards: tuple[str, ...] = ()
     last_turns: int = 2  # counts down once the deck is empty
 
+    def take(self, seat: int, place: int) -> str:
+        """Take a card out of a hand, and draw a new last one. Returns the card's face."""
+        card = self.hands[seat].pop(place)
+        if self.deck:
+            self.hands[seat].append(self.deck.pop(0))
+        return card.face
+
+    def play(self, face: str, most_hints: int) -> None:
+        colour, rank = face[0], int(face[1])
+        if rank != self.piles[colour] + 1:
+            self.discards += (face,)
+            self.lives -= 1
+            return
+        self.piles[colour] = rank
+        if rank == 2:  # a finished pile wins back a hint
+            self.hints = min(self.hints + 1, most_hints)
+
 
 class Hanabi(Game):
-    """Cooperative: each seat sees the other's cards but not its own, and points come move by move."""
+    """Cooperative: a seat sees the other's cards but not its own, and points come move by move."""
 
     cooperative = True
     colours: ClassVar[str]
-    hand: ClassVar[int]
-    hints: ClassVar[int]
+    hand: ClassVar[int]  # cards in each
+    hints: ClassVar[int]  # at the start, and at most
+
+    # A move is one token, so playing the first card is A, and discarding it is P.
     PLAY, DISCARD = "ABCDE", "PQRST"
-    HINTS: ClassVar[dict[str, str]] = {"red": "R", "yellow": "Y", "green": "G", "one": "1", "two": "2"}
+    HINTS: ClassVar = {"red": "R", "yellow": "Y", "green": "G", "one": "1", "two": "2"}
     aliases = (
-        *zip(map("discard {}".format, PLAY), DISCARD, strict=True),
+        *zip([f"discard {card}" for card in PLAY], DISCARD, strict=True),
         ("hint 1", "one"),
         ("hint 2", "two"),
     )
 
     def __init_subclass__(cls) -> None:
+        """The deck and the rules follow from a variant's colours, hand and hints."""
         cls.deck = tuple(colour + rank for colour in cls.colours for rank in "1112")
         cls.cards_used = len(cls.deck)
+        plays, discards = " ".join(cls.PLAY[: cls.hand]), " ".join(cls.DISCARD[: cls.hand])
         hints = ", ".join(hint for hint, mark in cls.HINTS.items() if mark in cls.colours + "12")
         cls.rules = (
-            f"Hanabi, a team game. Each colour ({' '.join(cls.colours)}) has three 1s and one 2. You see your "
-            "partner's cards, not your own. Build each colour's pile, 1 then 2, for a point a card. A wrong card "
-            "costs a life, and losing the last scores 0. Once the deck is empty, you each move once more.\n"
-            f"Play a card: {' '.join(cls.PLAY[: cls.hand])}. Discard one: {' '.join(cls.DISCARD[: cls.hand])}, in "
-            f"that order. Either draws a new last card. Spend a hint to point out all your partner's cards of a kind "
-            f"they hold: {hints}. A discard or a finished pile wins back a hint; no discards at {cls.hints} hints."
+            f"Hanabi, a team game. Each colour ({' '.join(cls.colours)}) has three 1s and one 2. "
+            "You see your partner's cards, not your own. Build each colour's pile, 1 then 2, for a "
+            "point a card. A wrong card costs a life, and losing the last scores 0. Once the deck "
+            "is empty, you each move once more.\n"
+            f"Play a card: {plays}. Discard one: {discards}, in that order. Either draws a new "
+            "last card. Spend a hint to point out all your partner's cards of a kind they hold: "
+            f"{hints}. A discard or a finished pile wins back a hint; no discards at {cls.hints} "
+            "hints."
         )
 
     @cached_property
     def table(self) -> Table:
+        """The deal, with every move so far made on it."""
         cards, size = [Card(face, self.colours) for face in self.deal], self.hand
-        t = Table([cards[:size], cards[size : 2 * size]], cards[2 * size :], dict.fromkeys(self.colours, 0), self.hints)
+        hands, deck = [cards[:size], cards[size : 2 * size]], cards[2 * size :]
+        table = Table(hands, deck, dict.fromkeys(self.colours, 0), self.hints)
         for index, move in enumerate(self.history):
-            mine, theirs = t.hands[index % 2], t.hands[1 - index % 2]
-            t.last_turns -= not t.deck
-            if mark := self.HINTS.get(move):
-                t.hints -= 1
-                for card in theirs:  # a card that is not pointed out learns something too
-                    field = "ranks" if mark.isdigit() else "colours"
-                    setattr(card, field, mark if mark in card.face else getattr(card, field).replace(mark, ""))
-                continue
-            face = mine.pop((self.PLAY if move in self.PLAY else self.DISCARD).index(move)).face
-            if move in self.PLAY and int(face[1]) == t.piles[face[0]] + 1:
-                t.piles[face[0]] += 1
-                t.hints = min(t.hints + (face[1] == "2"), self.hints)
+            seat = index % 2
+            if not table.deck:
+                table.last_turns -= 1
+            if move in self.HINTS:
+                table.hints -= 1
+                for card in table.hands[1 - seat]:
+                    card.hear(self.HINTS[move])
+            elif move in self.PLAY:
+                table.play(table.take(seat, self.PLAY.index(move)), self.hints)
             else:
-                t.discards += (face,)
-                t.lives -= move in self.PLAY
-                t.hints += move in self.DISCARD
-            if t.deck:
-                mine.append(t.deck.pop(0))
-        return t
+                table.discards += (table.take(seat, self.DISCARD.index(move)),)
+                table.hints += 1
+        return table
 
     def moves(self) -> tuple[str, ...]:
-        t = self.table
-        if not t.lives or not t.last_turns or min(t.piles.values()) == 2:
+        table = self.table
+        if table.lives == 0 or table.last_turns == 0 or min(table.piles.values()) == 2:
             return ()
-        held, faces = len(t.hands[self.seat]), "".join(card.face for card in t.hands[1 - self.seat])
-        discards = self.DISCARD[:held] if t.hints < self.hints else ""
-        return (*self.PLAY[:held], *discards, *(hint for hint, mark in self.HINTS.items() if t.hints and mark in faces))
+        held = len(table.hands[self.seat])
+        moves = list(self.PLAY[:held])
+        if table.hints < self.hints:
+            moves += self.DISCARD[:held]
+        if table.hints > 0:  # a hint must point out at least one card
+            faces = "".join(card.face for card in table.hands[1 - self.seat])
+            moves += [hint for hint, mark in self.HINTS.items() if mark in faces]
+        return tuple(moves)
 
     def known(self, card: Card) -> str:
-        return ("?" if card.colours == self.colours else card.colours) + ("?" if card.ranks == "12" else card.ranks)
+        """What its holder knows of a card, with ? where hints have told nothing."""
+        colour = "?" if card.colours == self.colours else card.colours
+        rank = "?" if card.ranks == "12" else card.ranks
+        return colour + rank
 
     def view(self) -> str:
-        t = self.table
-        mine, theirs = t.hands[self.seat], t.hands[1 - self.seat]
-        deck = len(t.deck) or ("0, last move" if t.last_turns == 1 else 0)
+        table = self.table
+        mine, theirs = table.hands[self.seat], table.hands[1 - self.seat]
+        deck = "0, last move" if table.last_turns == 1 else len(table.deck)
+        piles = " ".join(f"{colour}{top}" for colour, top in table.piles.items())
+        gone = " ".join(sorted(table.discards)) or "none"
+        partner_holds = " ".join(card.face for card in theirs)
+        partner_knows = " ".join(self.known(card) for card in theirs)
+        partner_moved = f", moved {self.history[-1]}" if self.history else ""
+        own = [f"{name} {self.known(card)}" for name, card in zip(self.PLAY, mine, strict=False)]
         return (
-            f"Lives {t.lives}, hints {t.hints}, deck {deck}. "
-            f"Piles: {' '.join(f'{colour}{top}' for colour, top in t.piles.items())}. "
-            f"Gone: {' '.join(sorted(t.discards)) or 'none'}.\n"
-            f"Partner holds {' '.join(card.face for card in theirs)}, knows {' '.join(map(self.known, theirs))}"
-            f"{f', moved {self.history[-1]}' if self.history else ''}.\n"
-            f"You hold {', '.join(f'{name} {self.known(card)}' for name, card in zip(self.PLAY, mine, strict=False))}"
+            f"Lives {table.lives}, hints {table.hints}, deck {deck}. "
+            f"Piles: {piles}. Gone: {gone}.\n"
+            f"Partner holds {partner_holds}, knows {partner_knows}{partner_moved}.\n"
+            f"You hold {', '.join(own)}"
         )
 
     def scores(self) -> tuple[float, float]:
@@ -308,10 +387,14 @@ class Hanabi(Game):
 
 
 class MiniHanabi(Hanabi):
+    """The one that MARSHAL trains on."""
+
     colours, hand, hints = "RY", 3, 3
 
 
 class SimpleHanabi(Hanabi):
+    """A larger one, held out from training."""
+
     colours, hand, hints = "RYG", 5, 8
 
 

@@ -1,182 +1,234 @@
-"""The loss and the update. For each token that the model chose, with ratio ρ = π / π_sampler:
+"""GRPO's update: PPO's clipped loss, with advantages from the batch in place of a value network.
 
-    gain = min(ρ·A, clip(ρ, 1 − ε, 1 + ε)·A),  and at least c·A when A < 0         (clip, dual clip)
-    loss = weight · (−gain + β·KL(π ‖ π_start) + u·KL(uniform ‖ π))
+For each token that the policy sampled, with advantage A and ratio ρ = π / π_old:
 
-The last term is ours, and applies only to a token restricted to legal moves. Unlike an entropy bonus it
-keeps its gradient as a move's probability nears 0, so self-play can come back from a pure strategy.
+    objective = min(ρ·A, clip(ρ, 1 − ε, 1 + ε)·A),  and at least c·A when A < 0      (dual clip)
+    loss      = weight · (−objective + β·KL(π ‖ π_ref) + u·KL(uniform ‖ π))
 
-Weights are fixed for the whole batch first. How it is then cut into micro-batches, dealt to ranks, or
-shared between turns that start alike cannot change the gradient.
+π_old is the policy as it sampled, and π_ref the policy at the start of the run. The last term is
+ours, and applies only to a token that was restricted to legal moves. Unlike an entropy bonus, it
+keeps its gradient as a move's probability nears 0, so self-play can leave a pure strategy again.
+
+Loss weights are fixed for the whole batch first. So the gradient does not depend on how the batch
+is then cut into micro-batches or dealt to GPUs.
 """
 
 import math
 from collections import Counter
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from adapters import Adapted, recomputed
-from flags import Flags
+from adapters import Adapted
+from engine.logprobs import HEAD_CHUNK, logprobs_of_samples
 from machinery import ranks
-from machinery.memory import HEAD_CHUNK
-from prefixes import batches, pack
+from prefixes import batches
 from reply import Turn
 
 
-def weigh(turns: Sequence[Turn], share: float = 1.0, per_token: bool = False) -> None:
-    """Spread `share` of the loss evenly over the turns, and each turn's part over its tokens; or over all tokens."""
-    tokens = sum(len(turn.samples) for turn in turns)
+class Hyperparameters(Protocol):
+    """The flags that the update reads. flags.py explains each."""
+
+    temperature: float
+    clip: float  # ε
+    dual_clip: float  # c
+    kl: float  # β
+    uniform_kl: float  # u
+    lr: float
+    schedule: str
+    warmup: float
+    steps: int
+    updates: int
+    adam_beta1: float
+    weight_decay: float
+    max_grad_norm: float
+    micro_batch_tokens: int
+    checkpointing: bool
+
+
+def set_loss_weights(turns: Sequence[Turn], share: float = 1.0, per_token: bool = False) -> None:
+    """Spread `share` of the loss evenly over the turns, or with `per_token` over their tokens."""
+    all_tokens = sum(len(turn.samples) for turn in turns)
     for turn in turns:
-        turn.weight = share / (tokens if per_token else len(turn.samples) * len(turns))
+        if per_token:
+            turn.weight = share / all_tokens
+        else:
+            turn.weight = share / (len(turn.samples) * len(turns))
 
 
-def clipped_gain(ratio: Tensor, advantage: Tensor, clip: float, dual_clip: float) -> Tensor:
-    gain = torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage)
-    return torch.where(advantage < 0, torch.maximum(gain, dual_clip * advantage), gain)
+def clipped_objective(ratio: Tensor, advantage: Tensor, clip: float, dual_clip: float) -> Tensor:
+    """PPO's objective. It stops paying once a token's probability has moved by more than `clip`."""
+    clipped_ratio = ratio.clamp(1 - clip, 1 + clip)
+    objective = torch.minimum(ratio * advantage, clipped_ratio * advantage)
+    # With a negative advantage, a huge ratio would still give a huge loss. The dual clip bounds it.
+    floored = torch.maximum(objective, dual_clip * advantage)
+    return torch.where(advantage < 0, floored, objective)
 
 
 def k3(logprob: Tensor, reference: Tensor) -> Tensor:
-    """A one-sample estimate of KL(π ‖ reference) that is never negative."""
-    difference = (reference - logprob).clamp(max=20)  # an overflow would turn the clamp's zero gradient into NaN
-    return (difference.exp() - difference - 1).clamp(max=10)
+    """Schulman's k3: an estimate of KL(π ‖ π_ref) from one sampled token, never negative."""
+    log_ratio = (reference - logprob).clamp(max=20)  # an overflow would make the gradient NaN
+    return (log_ratio.exp() - log_ratio - 1).clamp(max=10)
 
 
-def score(model: Adapted, turns: Sequence[Turn], temperature: float, recompute: bool = False) -> Tensor:
-    """[samples, 2]: the log-prob of each sample of these turns, and the KL from uniform over its choices."""
-    contexts: dict[tuple[int, ...], int] = {}
-    rows = [contexts.setdefault(turn.context, len(contexts)) for turn in turns]
-    tree = pack(list(contexts), model.device)
-    hidden, nodes = model.hidden(tree, recompute), tree.rows.tolist()
-
-    # The same token chosen at the same node is scored once.
-    distinct: dict[tuple[int, int, tuple[int, ...]], int] = {}
-    index = [
-        distinct.setdefault((nodes[row][s.position - 1], s.token, s.choices), len(distinct))
-        for turn, row in zip(turns, rows, strict=True)
-        for s in turn.samples
-    ]
-    width = max(1, *(len(choices) for _, _, choices in distinct))
-    table = [
-        [node, len(choices), token, *choices] + [token] * (width - len(choices)) for node, token, choices in distinct
-    ]
-    columns = torch.tensor(table, device=model.device)
-
-    def head(hidden: Tensor, counts: Tensor, tokens: Tensor) -> Tensor:
-        logprobs = (model.logits(hidden) / temperature).log_softmax(dim=1)  # [chunk, vocab]
-        picked = logprobs.gather(1, tokens)  # [chunk, 1 + width]: the token, then the choices
-        restricted, counts = counts > 0, counts.clamp(min=1)
-        padding = torch.arange(width, device=model.device) >= counts[:, None]
-        over_choices = picked[:, 1:].masked_fill(padding, -math.inf).logsumexp(dim=1)
-        from_uniform = over_choices - picked[:, 1:].masked_fill(padding, 0).sum(dim=1) / counts - counts.log()
-        return torch.stack([picked[:, 0] - over_choices * restricted, from_uniform * restricted], dim=1)
-
-    # Logits are by far the largest tensor, so they are made in chunks and made again for the backward pass.
-    chunks = zip(hidden.index_select(0, columns[:, 0]).split(HEAD_CHUNK), columns.split(HEAD_CHUNK), strict=True)
-    scores = [recomputed(head, states, part[:, 1], part[:, 2:]) for states, part in chunks]
-    return torch.cat(scores).index_select(0, torch.tensor(index, device=model.device))
+def token_logprobs(
+    model: Adapted, turns: Sequence[Turn], temperature: float, recompute: bool = False
+) -> Tensor:
+    """[samples, 2]: each sampled token's log-prob, and the KL from uniform over its choices."""
+    contexts = [turn.context for turn in turns]
+    samples = [turn.samples for turn in turns]
+    return logprobs_of_samples(model, contexts, samples, temperature, recompute, HEAD_CHUNK)
 
 
-def learning_rate(flags: Flags, step: int) -> float:
-    """For steps 1, 2, ...: a linear rise, then a decay that would reach 0 one step after the last."""
-    rising = round(flags.warmup * flags.steps)
-    if step <= rising:
-        return flags.lr * step / rising
-    done = (step - rising - 1) / (flags.steps - rising)
-    return flags.lr * {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}[flags.schedule]
+def learning_rate(flags: Hyperparameters, step: int) -> float:
+    """For steps 1, 2, ...: a linear warm-up, then a decay that reaches 0 a step after the last."""
+    warmup_steps = round(flags.warmup * flags.steps)
+    if step <= warmup_steps:
+        return flags.lr * step / warmup_steps
+    progress = (step - warmup_steps - 1) / (flags.steps - warmup_steps)
+    if flags.schedule == "cosine":
+        return flags.lr * ((1 + math.cos(math.pi * progress)) / 2)
+    if flags.schedule == "linear":
+        return flags.lr * (1 - progress)
+    return flags.lr
+
+
+def micro_batches_of(turns: Sequence[Turn], tokens: int) -> list[list[Turn]]:
+    """Cut the turns into forward passes of about `tokens` tokens. Equal turns count only once."""
+    equal_turns: dict[tuple[int, ...], list[Turn]] = {}
+    for turn in turns:
+        equal_turns.setdefault(turn.context, []).append(turn)
+
+    def order(context: tuple[int, ...]) -> tuple[object, ...]:
+        """Neighbours then share a prefix, and are of much the same length."""
+        return equal_turns[context][0].prompt, len(context), context
+
+    contexts = sorted(equal_turns, key=order)
+    micro_batches = []
+    for cut in batches(map(len, contexts), tokens):
+        micro_batches.append([turn for context in contexts[cut] for turn in equal_turns[context]])
+    return micro_batches
 
 
 class Learner:
-    """Trains one adapter, and keeps a frozen copy of where it started."""
+    """Trains one adapter. Read `loss`, then `backward`, then `update`: each calls the one above."""
 
-    def __init__(self, model: Adapted, adapter: str, flags: Flags):
-        self.model, self.adapter, self.flags, self.reference = model, adapter, flags, f"{adapter}_start"
+    def __init__(self, model: Adapted, adapter: str, flags: Hyperparameters):
+        self.model, self.adapter, self.flags = model, adapter, flags
         self.changed_at = 0  # the last step in which the weights moved
         weights = model.adapters[adapter]
+
+        self.reference = f"{adapter}_start"  # π_ref: a frozen copy of the adapter as it is now
         if flags.kl:
-            model.adapters[self.reference] = {key: w.to(model.dtype, copy=True) for key, w in weights.items()}
-        # One buffer behind all the gradients: one norm, and one all-reduce.
+            copies = {key: weight.to(model.dtype, copy=True) for key, weight in weights.items()}
+            model.adapters[self.reference] = copies
+
+        # All gradients are views of one buffer, so the norm and the all-reduce are one call each.
         sizes = [weight.numel() for weight in weights.values()]
         self.gradient = torch.zeros(sum(sizes), device=model.device)
         for weight, part in zip(weights.values(), self.gradient.split(sizes), strict=True):
             weight.grad = part.view_as(weight)
         self.optimizer = torch.optim.AdamW(
-            weights.values(), flags.lr, betas=(flags.momentum, 0.95), weight_decay=flags.weight_decay, fused=True
+            weights.values(),
+            flags.lr,
+            betas=(flags.adam_beta1, 0.95),
+            weight_decay=flags.weight_decay,
+            fused=True,
         )
 
-    def teaches(self, turn: Turn) -> bool:
-        """False only if every term of the turn's loss vanishes."""
-        return bool(turn.advantage or self.flags.kl or (self.flags.uniform_kl and turn.samples[-1].choices))
+    def loss(
+        self, turns: Sequence[Turn], reference: Tensor | None
+    ) -> tuple[Tensor, dict[str, float]]:
+        """The formula at the top of this file, and sums for the log. Each tensor is [samples]."""
+        flags = self.flags
+        scores = token_logprobs(self.model, turns, flags.temperature, flags.checkpointing)
+        logprob, kl_from_uniform = scores.T
+        rows = [(s.logprob, turn.advantage, turn.weight) for turn in turns for s in turn.samples]
+        old_logprob, advantage, weight = torch.tensor(rows, device=self.model.device).T
 
-    def update(self, turns: Sequence[Turn], step: int) -> dict[str, float]:
-        """Learn from one batch of weighed turns, in `--updates` optimiser steps."""
-        flags, useful = self.flags, [turn for turn in turns if self.teaches(turn)]
-        lr = self.optimizer.param_groups[0]["lr"] = learning_rate(flags, step)
-        updates = max(1, min(flags.updates, len(useful)))
-        # With nothing to learn, one turn is still scored, so that logprob_gap is always a measurement.
-        minibatches = [(useful or turns[:1])[start::updates] for start in range(updates)]
-        totals, norms = [], []
-        for minibatch in minibatches:
-            totals.append(self.backward(minibatch, scale=updates))
-            norms.append(self.gradient.norm().item())
-            if useful and math.isfinite(norms[-1]):
-                self.gradient *= min(1.0, flags.max_grad_norm / (norms[-1] + 1e-12))
-                self.changed_at = step
-                self.optimizer.step()
-        finite = [norm for norm in norms if math.isfinite(norm)]
-        total = {name: sum(part[name] for part in totals) for name in totals[0]}
-        return {
-            "loss": total["loss"] / updates,
-            "kl": total["kl"] / total["samples"],
-            "clipped": total["clipped"] / total["samples"],
-            "logprob_gap": totals[0]["gap"] / totals[0]["samples"],  # later updates are meant to differ
-            "grad_norm": sum(finite) / max(len(finite), 1),
-            "nonfinite_updates": updates - len(finite),
-            "lr": lr,
+        ratio = (logprob - old_logprob).clamp(max=20).exp()
+        objective = clipped_objective(ratio, advantage, flags.clip, flags.dual_clip)
+        kl = torch.zeros_like(objective) if reference is None else k3(logprob, reference)
+        token_loss = -objective + flags.kl * kl + flags.uniform_kl * kl_from_uniform
+        loss = (weight * token_loss).sum()
+
+        sums = {
+            "kl": kl.sum().item(),
+            "clipped": (objective != ratio * advantage).sum().item(),
+            "gap": (logprob - old_logprob).abs().sum().item(),
+            "samples": len(rows),
         }
+        return loss, sums
 
     def backward(self, turns: Sequence[Turn], scale: float = 1) -> dict[str, float]:
-        """Leave the gradient of these turns' loss, times `scale`, in self.gradient on every rank."""
+        """Leave the gradient of these turns' loss, times `scale`, in self.gradient."""
         model, flags = self.model, self.flags
-        groups: dict[tuple[int, ...], list[Turn]] = {}
-        for turn in turns:
-            groups.setdefault(turn.context, []).append(turn)
-        # Neighbours then share their starts, and are of much the same length.
-        contexts = sorted(groups, key=lambda context: (groups[context][0].prompt, len(context), context))
-        cuts = ranks.share(batches(map(len, contexts), flags.micro_batch_tokens))
-        micro_batches = [[turn for context in contexts[cut] for turn in groups[context]] for cut in cuts]
+        micro_batches = ranks.shard(micro_batches_of(turns, flags.micro_batch_tokens))
 
         references: list[Tensor | None] = [None] * len(micro_batches)
         if flags.kl:
             model.use(self.reference)
             with torch.no_grad():
-                references = [score(model, batch, flags.temperature)[:, 0] for batch in micro_batches]
-        model.use(self.adapter)  # and it stays in use, for recomputed layers read it again
+                for index, batch in enumerate(micro_batches):
+                    references[index] = token_logprobs(model, batch, flags.temperature)[:, 0]
+
+        model.use(self.adapter)  # and it must stay in use: recomputed layers read it again
         self.gradient.zero_()
         totals: Counter[str] = Counter()
-        with ranks.progress("learning", sum(len(t.samples) for batch in micro_batches for t in batch)) as bar:
+        tokens = sum(len(turn.samples) for batch in micro_batches for turn in batch)
+        with ranks.progress("learning", tokens) as bar:
             for batch, reference in zip(micro_batches, references, strict=True):
                 loss, sums = self.loss(batch, reference)
                 (scale * loss).backward()
                 model.collect_gradients(self.adapter)
                 totals.update(sums | {"loss": scale * loss.item()})
                 bar.update(sums["samples"])
-        ranks.add_up(self.gradient)  # a rank with no micro-batch adds its zeros
-        everyone = ranks.gather(totals)
-        return {name: sum(part[name] for part in everyone) for name in everyone[0]}
 
-    def loss(self, turns: Sequence[Turn], reference: Tensor | None) -> tuple[Tensor, dict[str, float]]:
-        """One term for each sample of each turn, whatever work the turns shared."""
-        flags = self.flags
-        logprob, from_uniform = score(self.model, turns, flags.temperature, flags.checkpointing).T
-        columns = [(s.logprob, turn.advantage, turn.weight) for turn in turns for s in turn.samples]
-        sampled, advantage, weight = torch.tensor(columns, device=self.model.device).T  # each [samples]
+        ranks.all_reduce(self.gradient)  # with several GPUs, each has had only its shard
+        return summed(ranks.all_gather(totals))
 
-        ratio = (logprob - sampled).clamp(max=20).exp()
-        gain = clipped_gain(ratio, advantage, flags.clip, flags.dual_clip)
-        kl = torch.zeros_like(gain) if reference is None else k3(logprob, reference)
-        loss = (weight * (-gain + flags.kl * kl + flags.uniform_kl * from_uniform)).sum()
+    def teaches(self, turn: Turn) -> bool:
+        """False only if every term of the turn's loss vanishes."""
+        has_uniform_term = self.flags.uniform_kl and turn.samples[-1].choices
+        return bool(turn.advantage or self.flags.kl or has_uniform_term)
 
-        sums = {"kl": kl, "clipped": gain != ratio * advantage, "gap": (logprob - sampled).abs()}
-        return loss, {name: x.sum().item() for name, x in sums.items()} | {"samples": len(columns)}
+    def update(self, turns: Sequence[Turn], step: int) -> dict[str, float]:
+        """Learn from one batch, in `--updates` optimiser steps on a minibatch each."""
+        lr = learning_rate(self.flags, step)
+        self.optimizer.param_groups[0]["lr"] = lr
+        useful = [turn for turn in turns if self.teaches(turn)]
+        updates = max(1, min(self.flags.updates, len(useful)))
+        scored = useful or turns[:1]  # one turn at least, so that logprob_gap is always measured
+
+        minibatch_sums, norms = [], []
+        for first in range(updates):
+            minibatch_sums.append(self.backward(scored[first::updates], scale=updates))
+            norm = self.gradient.norm().item()
+            if not math.isfinite(norm):
+                continue
+            norms.append(norm)
+            if useful:
+                self.gradient *= min(1.0, self.flags.max_grad_norm / (norm + 1e-12))
+                self.changed_at = step
+                self.optimizer.step()
+
+        total, before_any_step = summed(minibatch_sums), minibatch_sums[0]
+        return {
+            "loss": total["loss"] / updates,
+            "kl": total["kl"] / total["samples"],
+            "clipped": total["clipped"] / total["samples"],
+            "logprob_gap": before_any_step["gap"] / before_any_step["samples"],
+            "grad_norm": sum(norms) / max(len(norms), 1),
+            "nonfinite_updates": updates - len(norms),
+            "lr": lr,
+        }
+
+
+def summed(parts: Sequence[dict[str, float]] | Sequence[Counter[str]]) -> dict[str, float]:
+    return {name: sum(part[name] for part in parts) for name in parts[0]}
+
+
+# Names from the first release.
+weigh, clipped_gain, score = set_loss_weights, clipped_objective, token_logprobs

@@ -1,10 +1,13 @@
 """The decoder of Qwen3, Qwen2 and Llama, with LoRA adapters.
 
-    x = embed(tokens);  in each layer  x += attention(norm(x));  x += mlp(norm(x));  logits = head(norm(x))
+    x = embed(tokens)
+    in each layer:  x += attention(norm(x));  x += mlp(norm(x))
+    logits = head(norm(x))
     a projection with LoRA:  y = W x + (alpha / rank) · B A x
 
 Tokens are a flat list with their positions; there is no batch axis. Who may look at whom is the
-business of the `attend` function passed in, so training, prefill and decoding share every line here.
+business of the `attend` function passed in, so training, prefill and decoding share every line
+here.
 """
 
 import math
@@ -19,12 +22,15 @@ from torch import Tensor, nn
 from adapters import ALL, Adapted, Block, recomputed
 from prefixes import PrefixTree
 
-Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> [tokens, heads, head_dim]
-Product = Callable[[Tensor, Tensor], Tensor]  # (x, W) -> x Wᵀ; extras/cpu.py has a faster one for CPUs
+Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> the shape of q
+# (x, W) -> x Wᵀ; engine/cpu.py has a faster one for CPUs.
+Product = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Config:
+    """A model's sizes, and the few ways in which the three families differ."""
+
     vocab: int
     hidden: int
     mlp: int
@@ -38,13 +44,19 @@ class Config:
     tied: bool = True  # the head is the embedding
     qk_norm: bool = False  # Qwen3
     qkv_bias: bool = False  # Qwen2
-    llama3_rope: tuple[float, float, float, int] | None = None  # factor, low, high, original context
+    # factor, low, high, original context.
+    llama3_rope: tuple[float, float, float, int] | None = None
 
 
 class Linear(nn.Module):
-    """Projections of one input, stacked into one product. Their As are stacked too; B is block-diagonal."""
+    """Several projections of one input, such as q, k and v, stacked into one matrix product.
 
-    def __init__(self, inputs: int, outputs: dict[str, int], rank: int, scale: float, bias: bool = False):
+    Each has its own LoRA: their As are stacked too, and their Bs are the diagonal blocks of one B.
+    """
+
+    def __init__(
+        self, inputs: int, outputs: dict[str, int], rank: int, scale: float, bias: bool = False
+    ):
         super().__init__()
         self.outputs, self.rank, self.scale = outputs, rank, scale
         self.product: Product = F.linear
@@ -57,16 +69,21 @@ class Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # The adapter goes first: a recomputed layer can then stop short of its last large product.
         # Its scale is not add_'s alpha, which torch.compile gets wrong here.
-        change = F.linear(self.scale * F.linear(x, self.lora_a), self.lora_b) if self.rank else None
+        change = None
+        if self.rank:
+            low_rank = self.scale * F.linear(x, self.lora_a)  # [tokens, rank × projections]
+            change = F.linear(low_rank, self.lora_b)
         y = self.product(x, self.weight)
         if change is not None:
             y = y.add_(change)
         return y if self.bias is None else y + self.bias
 
     def blocks(self) -> Iterator[tuple[str, Block]]:
+        """Each projection's part of the stacked weights, under its name in a checkpoint."""
         start = 0
         for index, (name, width) in enumerate(self.outputs.items()):
-            rows, ranks = slice(start, start + width), slice(index * self.rank, (index + 1) * self.rank)
+            rows = slice(start, start + width)
+            ranks = slice(index * self.rank, (index + 1) * self.rank)
             start += width
             yield f"{name}.weight", (self.weight, (rows,))
             if self.bias is not None:
@@ -78,8 +95,10 @@ class Linear(nn.Module):
 
 def rope_frequencies(config: Config) -> Tensor:
     """[head_dim / 2] radians that each pair of channels turns from one position to the next."""
-    frequencies = 1 / config.rope_theta ** (torch.arange(0, config.head_dim, 2).float() / config.head_dim)
-    if config.llama3_rope:  # slow channels are slowed further, fast ones kept, those between blended
+    exponents = torch.arange(0, config.head_dim, 2).float() / config.head_dim
+    frequencies = 1 / config.rope_theta**exponents
+    # Slow channels are slowed further, fast ones kept, those between blended.
+    if config.llama3_rope:
         factor, low, high, context = config.llama3_rope
         kept = ((context * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
         frequencies = frequencies * (kept + (1 - kept) / factor)
@@ -87,18 +106,26 @@ def rope_frequencies(config: Config) -> Tensor:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE: channels i and i + head_dim/2 turn together. `sin` comes with its first half negated."""
-    return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, dims=-1), sin)
+    """RoPE: channels i and i + head_dim/2 turn together. `sin` has its first half negated."""
+    halves_swapped = x.roll(x.shape[-1] // 2, dims=-1)
+    return torch.addcmul(x * cos, halves_swapped, sin)  # x·cos + halves_swapped·sin
 
 
 def attend_in_rows(tree: PrefixTree, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Right padding, no mask and equal head counts: every fused attention kernel takes this case."""
-    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
-    q, k, v = (tree.to_rows(x).transpose(1, 2) for x in (q, k, v))  # [rows, heads, width, head_dim]
-    return tree.to_nodes(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2))
+    """Causal attention with no cache, for training. q, k and v are [nodes, heads, head_dim].
+
+    Rows are right-padded, unmasked and have equal head counts: every fused kernel takes this case.
+    """
+    group = q.shape[1] // k.shape[1]  # query heads that share one KV head
+    k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
+    q, k, v = (tree.to_rows(x).transpose(1, 2) for x in (q, k, v))  # [rows, heads, width, dim]
+    attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+    return tree.to_nodes(attended.transpose(1, 2))
 
 
 class Layer(nn.Module):
+    """Attention, then a gated MLP. It is cut at the attention, which the caller supplies."""
+
     def __init__(self, c: Config, rank: int, scale: float):
         super().__init__()
         self.config = c
@@ -115,9 +142,13 @@ class Layer(nn.Module):
         self.k_norm = nn.RMSNorm(c.head_dim, c.norm_eps) if c.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Callable[..., Tensor]) -> Tensor:
-        return self.after_attention(x, attend(*self.before_attention(x, cos, sin)).flatten(1))
+        q, k, v = self.before_attention(x, cos, sin)
+        attended = attend(q, k, v).flatten(1)  # [tokens, heads × head_dim]
+        return self.after_attention(x, attended)
 
-    def before_attention(self, x: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def before_attention(
+        self, x: Tensor, cos: Tensor, sin: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
         c = self.config
         qkv = self.qkv(self.attention_norm(x)).unflatten(1, (-1, c.head_dim))
         q, k, v = qkv.split([c.heads, c.kv_heads, c.kv_heads], dim=1)  # [tokens, heads, head_dim]
@@ -131,16 +162,23 @@ class Layer(nn.Module):
     def blocks(self) -> Iterator[tuple[str, Block]]:
         for linear in (self.qkv, self.out, self.gate_up, self.down):
             yield from linear.blocks()
-        norms = {"input_layernorm": self.attention_norm, "post_attention_layernorm": self.mlp_norm}
-        for name, norm in (norms | {"self_attn.q_norm": self.q_norm, "self_attn.k_norm": self.k_norm}).items():
+        norms = {
+            "input_layernorm": self.attention_norm,
+            "post_attention_layernorm": self.mlp_norm,
+            "self_attn.q_norm": self.q_norm,
+            "self_attn.k_norm": self.k_norm,
+        }
+        for name, norm in norms.items():
             if isinstance(norm, nn.RMSNorm):
                 yield f"{name}.weight", (norm.weight, (ALL,))
 
 
 class Model(Adapted):
-    """Built with all weights zero; machinery/weights.py fills them."""
+    """The whole decoder. It is built with all weights zero, and training/weights.py fills them."""
 
-    def __init__(self, c: Config, device: torch.device, dtype: torch.dtype, rank: int = 0, alpha: float = 0):
+    def __init__(
+        self, c: Config, device: torch.device, dtype: torch.dtype, rank: int = 0, alpha: float = 0
+    ):
         super().__init__(c.vocab, device, dtype, rank, alpha)
         self.config = c
         with torch.device("meta"):  # shapes only, so that no fp32 copy is ever allocated
@@ -153,18 +191,21 @@ class Model(Adapted):
         for parameter in self.parameters():
             parameter.zero_()
         self.product: Product = F.linear
-        self.attend_in_tree = attend_in_rows  # extras/cpu.py has a faster one for CPUs
+        self.attend_in_tree = attend_in_rows  # engine/cpu.py has a faster one for CPUs
         self.frequencies = rope_frequencies(c).to(device)
 
         # Every weight under the name that it has in a Hugging Face or PEFT file.
-        self.blocks = {f"model.layers.{i}.{n}": b for i, layer in enumerate(layers) for n, b in layer.blocks()}
+        self.blocks: dict[str, Block] = {}
+        for index, layer in enumerate(layers):
+            for name, block in layer.blocks():
+                self.blocks[f"model.layers.{index}.{name}"] = block
         self.blocks["model.embed_tokens.weight"] = (self.embedding, (ALL,))
         self.blocks["model.norm.weight"] = (self.norm.weight, (ALL,))
         if not c.tied:
             self.blocks["lm_head.weight"] = (self.head, (ALL,))
-        self.trained = {name: block for name, block in self.blocks.items() if not rank or "lora_" in name}
-        for weight, _ in self.trained.values():
-            weight.requires_grad_(True)
+        for name, (weight, part) in self.blocks.items():
+            if rank == 0 or "lora_" in name:
+                self.trained[name] = (weight.requires_grad_(True), part)
 
     @property
     def head(self) -> Tensor:
@@ -176,17 +217,25 @@ class Model(Adapted):
         cos, sin = angles.cos().to(self.dtype), angles.sin().to(self.dtype)
         return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
-    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend, recompute: bool = False) -> Tensor:
+    def forward(
+        self, tokens: Tensor, positions: Tensor, attend: Attend, recompute: bool = False
+    ) -> Tensor:
         """[tokens] ids and positions -> [tokens, hidden]"""
-        x, (cos, sin) = F.embedding(tokens, self.embedding), self.angles(positions)
+        x = F.embedding(tokens, self.embedding)
+        cos, sin = self.angles(positions)
         for index, layer in enumerate(self.layers):
             inputs = (x, cos, sin, partial(attend, index))
             x = recomputed(layer, *inputs) if recompute else layer(*inputs)
         return self.norm(x)
 
     def hidden(self, tree: PrefixTree, recompute: bool = False) -> Tensor:
-        return self(tree.tokens, tree.positions, lambda _, q, k, v: self.attend_in_tree(tree, q, k, v), recompute)
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return self.attend_in_tree(tree, q, k, v)
+
+        return self(tree.tokens, tree.positions, attend, recompute)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.product(hidden, self.head)
-        return (logits[:, : self.vocab] if self.vocab < self.config.vocab else logits).float()
+        if self.vocab < self.config.vocab:  # the head has spare rows that are no token
+            logits = logits[:, : self.vocab]
+        return logits.float()

@@ -10,17 +10,23 @@ from statistics import fmean
 from typing import Any
 
 from equilibrium import Strategy, cfr, kuhn_equilibrium
+from gameplay.mcts import search
 from games import GAMES, Game, Hanabi, Leduc, TicTacToe
 
 Opponent = Callable[[Sequence[Any], Sequence[random.Random]], list[str]]
 
 
 def uniformly(moves: Callable[[Any], Sequence[str]]) -> Opponent:
-    return lambda games, rngs: [rng.choice(moves(game)) for game, rng in zip(games, rngs, strict=True)]
+    """An opponent that picks at random among the moves that this function offers."""
+
+    def opponent(games: Sequence[Any], rngs: Sequence[random.Random]) -> list[str]:
+        return [rng.choice(moves(game)) for game, rng in zip(games, rngs, strict=True)]
+
+    return opponent
 
 
 def following(strategy: Callable[[], Strategy]) -> Opponent:
-    """The strategy is computed when it is first needed, and must cache itself."""
+    """An opponent with a mixed strategy. `strategy` is called at each move, so it should cache."""
 
     def move(game: Game, rng: random.Random) -> str:
         chances = strategy()[game.view()]
@@ -30,8 +36,7 @@ def following(strategy: Callable[[], Strategy]) -> Opponent:
 
 
 def mcts(games: Sequence[Any], rngs: Sequence[random.Random], simulations: int) -> list[str]:
-    from extras.mcts import search
-
+    """Monte Carlo tree search, for Tic-Tac-Toe and Connect Four."""
     return search(games, [rng.getrandbits(63) for rng in rngs], simulations)
 
 
@@ -47,32 +52,47 @@ def minimax(game: TicTacToe) -> float:
 
 
 def perfect_moves(game: TicTacToe) -> list[str]:
+    """The moves that give nothing away."""
     return [move for move in game.moves() if -minimax(game.after(move)) == minimax(game)]
 
 
 def careful_moves(game: Hanabi) -> list[str]:
-    """A Hanabi partner that plays its likeliest card if hints back it, else hints at a playable one."""
-    t, legal = game.table, game.moves()
-    wanted = {f"{colour}{top + 1}" for colour, top in t.piles.items()}
-    unseen = [card.face for card in t.deck + t.hands[game.seat]]  # it can count these, though not place them
-    odds = [
-        fmean(face in wanted for face in unseen if face[0] in card.colours and face[1] in card.ranks)
-        for card in t.hands[game.seat]
-    ]
-    play = [game.PLAY[odds.index(max(odds))]]
-    playable = [card for card in t.hands[1 - game.seat] if card.face in wanted]
-    news = [mark for card in playable for mark in reversed(card.face) if mark not in (card.colours, card.ranks)]
-    hints = [move for mark in news for move in legal if game.HINTS.get(move) == mark]
-    if max(odds) == 1 or (t.lives > 1 and (not hints or not t.deck)):
-        return play
-    return hints[:1] or [move for move in legal if move not in game.PLAY][:1] or play
+    """A Hanabi partner. It plays a card that it is sure of, or else hints at a playable one."""
+    table, legal = game.table, game.moves()
+    mine, theirs = table.hands[game.seat], table.hands[1 - game.seat]
+    playable = {f"{colour}{top + 1}" for colour, top in table.piles.items()}
+
+    unseen = [card.face for card in table.deck + mine]  # it can count these, though not place them
+    odds = []
+    for card in mine:
+        could_be = [face for face in unseen if face[0] in card.colours and face[1] in card.ranks]
+        odds.append(fmean(face in playable for face in could_be))
+    best_play = game.PLAY[odds.index(max(odds))]
+
+    useful_hints = []
+    for card in theirs:
+        for mark in reversed(card.face):  # its rank first, then its colour
+            if card.face in playable and mark not in (card.colours, card.ranks):
+                useful_hints += [move for move in legal if game.HINTS.get(move) == mark]
+
+    may_gamble = table.lives > 1 and (not useful_hints or not table.deck)
+    if max(odds) == 1 or may_gamble:
+        return [best_play]
+    safe_moves = [move for move in legal if move not in game.PLAY]
+    return [*useful_hints, *safe_moves, best_play][:1]
 
 
-# Beside random play, from weakest to strongest.
+# Each game's opponents beside random play, from the weakest to the strongest.
 EXPERTS: dict[str, dict[str, Opponent]] = {
-    "tictactoe": {f"mcts{n}": partial(mcts, simulations=n) for n in (100, 1000)}
-    | {"perfect": uniformly(perfect_moves)},
-    "connect_four": {f"mcts{n}": partial(mcts, simulations=n) for n in (10, 100)},
+    "tictactoe": {
+        "mcts100": partial(mcts, simulations=100),
+        "mcts1000": partial(mcts, simulations=1000),
+        "perfect": uniformly(perfect_moves),
+    },
+    "connect_four": {
+        "mcts10": partial(mcts, simulations=10),
+        "mcts100": partial(mcts, simulations=100),
+    },
     "kuhn": {"equilibrium": following(kuhn_equilibrium)},
     "leduc": {"cfr": following(partial(cfr, Leduc))},
     "mini_hanabi": {"careful": uniformly(careful_moves)},
@@ -85,8 +105,16 @@ def opponents_for(name: str) -> dict[str, Opponent]:
 
 
 def find_opponent(name: str, opponent: str) -> Opponent | None:
-    """By its name in the table; `expert` for the strongest; `mctsN` for any N. None if the game has no such thing."""
+    """By its name; `expert` for the strongest; `mctsN` for any N. None if the game has no such."""
     known = opponents_for(name)
-    if "mcts100" in known and opponent.startswith("mcts") and opponent[4:].isdecimal() and int(opponent[4:]):
-        return partial(mcts, simulations=int(opponent[4:]))
-    return list(known.values())[-1] if opponent == "expert" else known.get(opponent)
+    if opponent == "expert":
+        return list(known.values())[-1]
+    simulations = opponent.removeprefix("mcts")
+    if (
+        "mcts100" in known
+        and opponent.startswith("mcts")
+        and simulations.isdecimal()
+        and int(simulations) > 0
+    ):
+        return partial(mcts, simulations=int(simulations))
+    return known.get(opponent)

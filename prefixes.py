@@ -1,4 +1,4 @@
-"""Sequences that start alike share the work on their common start.
+"""Prefix sharing: sequences that start alike compute their common prefix once.
 
 In a causal model a token's state depends only on the tokens before it. So a batch is a tree of
 prefixes, and each node of the tree needs computing once: a game's rules, a group's question, and
@@ -22,6 +22,8 @@ from torch import Tensor
 
 @dataclass
 class PrefixTree:
+    """A batch as a flat list of distinct nodes, with the way back to padded rows."""
+
     tokens: Tensor  # [nodes]
     positions: Tensor  # [nodes]
     rows: Tensor  # [rows, width] the node at each place; a short row repeats its last node
@@ -38,9 +40,11 @@ class PrefixTree:
 
 
 def pack(
-    sequences: Sequence[Sequence[int]], device: torch.device | None = None, starts: Sequence[int] = ()
+    sequences: Sequence[Sequence[int]],
+    device: torch.device | None = None,
+    starts: Sequence[int] = (),
 ) -> PrefixTree:
-    """The tree of these sequences, less the first `starts[i]` tokens of each (those are in a cache)."""
+    """The tree of these sequences, less the first `starts[i]` tokens of each, which are cached."""
     starts = starts or [0] * len(sequences)
     width = max(len(ids) - start for ids, start in zip(sequences, starts, strict=True))
     nodes: dict[tuple[Hashable, int], int] = {}  # (parent, token) -> node
@@ -50,13 +54,15 @@ def pack(
         parent: Hashable = tuple(ids[:start])
         row: list[int] = []
         for position in range(start, len(ids)):
-            parent = node = nodes.setdefault((parent, ids[position]), len(tokens))
-            if node == len(tokens):
+            node = nodes.setdefault((parent, ids[position]), len(tokens))
+            if node == len(tokens):  # no earlier sequence has come this way
                 tokens.append(ids[position])
                 positions.append(position)
                 places.append(index * width + len(row))
             row.append(node)
-        rows.append(row + row[-1:] * (width - len(row)))
+            parent = node
+        padding = row[-1:] * (width - len(row))
+        rows.append(row + padding)
     return PrefixTree(*(torch.tensor(x, device=device) for x in (tokens, positions, rows, places)))
 
 
@@ -70,7 +76,8 @@ def batches(lengths: Iterable[int], limit: int) -> list[slice]:
     longest = 0
     for index, length in enumerate(lengths):
         longest = max(longest, length)
-        if runs and (index + 1 - runs[-1].start) * longest <= limit:
+        fits_last_run = runs and (index + 1 - runs[-1].start) * longest <= limit
+        if fits_last_run:
             runs[-1] = slice(runs[-1].start, index + 1)
         else:
             runs.append(slice(index, index + 1))

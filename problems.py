@@ -1,80 +1,140 @@
-"""Problem sets: generated sums, a set by name, a hub id or a file. No question is in two parts of a split."""
+"""A task: its problems, how to ask for their answers, and how to grade them.
+
+    the problems    generated sums, a set by name, a hub id or a file       find_task
+    how to ask      each problem's instruction names its answer's format    Problem.instruction
+    how to grade    right or wrong, with no model involved                  Task.judge
+
+A task is split once into training, validation and test problems. No question is in two parts.
+"""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
-from string import ascii_uppercase
 
-from forms import BOX, CHOICE, CODE, Form
 from machinery.errors import UserError
+from tasks.columns import read_problems
+from tasks.guessing import constant_answer
+from tasks.hub import from_hub
+from tasks.problem import Problem as Problem
+from tasks.problem import Tests as Tests
+from verifier import Judge
 
 ARITHMETIC_SIZE = 3000
-Tests = tuple[tuple[str, str], ...]  # a program's stdin, and the stdout that is expected
 
 
 @dataclass(frozen=True)
-class Problem:
-    question: str  # with its options, if it has any
-    answer: str  # a letter for multiple choice; empty for code
-    choices: tuple[str, ...] = ()
-    tests: Tests = ()
+class Split:
+    """Training problems; validation problems, to make choices by; and test problems, to report."""
 
-    @property
-    def letters(self) -> tuple[str, ...]:
-        return tuple(ascii_uppercase[: len(self.choices)])
+    training: list[Problem]
+    validation: list[Problem]
+    test: list[Problem]
 
-    @property
-    def form(self) -> Form:
-        return CODE if self.tests else CHOICE if self.choices else BOX
+    def __str__(self) -> str:
+        held_out = f"{len(self.validation)} to validate, {len(self.test)} to test"
+        return f"{len(self.training)} problems to train on, {held_out}"
+
+    @cached_property
+    def constant_answer(self) -> tuple[str | None, float]:
+        """The commonest answer in training, and its share.
+
+        A policy can learn it without reading.
+        """
+        return constant_answer(self.training)
+
+    def constant_score(self, judge: Judge) -> float:
+        """The test score of always giving that answer: the baseline for any accuracy."""
+        answer, _ = self.constant_answer
+        answers = [None if problem.tests else answer for problem in self.test]
+        return sum(judge(self.test, answers)) / len(self.test)
 
 
-def arithmetic(difficulty: int) -> list[Problem]:
-    """Distinct sums in a fixed order. Difficulty 1 is a + b below 100 each; each level adds a term and a digit."""
-    rng = random.Random(difficulty)
-    answers: dict[str, int] = {}
-    while len(answers) < ARITHMETIC_SIZE:
-        # The largest term comes first, so that a held-out a + b is never trained on as b + a.
-        first, *rest = sorted((rng.randrange(1, 10 ** (difficulty + 1)) for _ in range(difficulty + 1)), reverse=True)
-        signed = [-term if index % 2 else term for index, term in enumerate(rest)]
-        terms = "".join(f" {'+' if term > 0 else '-'} {abs(term)}" for term in signed)
-        answers[f"What is {first}{terms}?"] = first + sum(signed)
-    return [Problem(question, str(answer)) for question, answer in answers.items()]
+@dataclass(frozen=True)
+class Task:
+    """What the Agon trainer and the evaluation commands know of a set of problems."""
+
+    problems: Callable[[], list[Problem]]  # a function, so that nothing is fetched until it is used
+
+    @cached_property
+    def all_problems(self) -> list[Problem]:
+        return self.problems()
+
+    def split(self, validation: int, test: int) -> Split:
+        return Split(*hold_out(self.all_problems, validation, test))
+
+    def judge(self, unsafe_code: bool = False) -> Judge:
+        return Judge(self.all_problems, unsafe_code)
+
+
+def find_task(
+    data: str,
+    difficulty: int = 1,
+    question_column: str = "",
+    answer_column: str = "",
+    split: str = "train",
+) -> Task:
+    """The task that `--data` names."""
+    if data == "arithmetic":
+        return Task(partial(arithmetic, difficulty))
+    columns = {"question_column": question_column, "answer_column": answer_column}
+    return Task(partial(load_problems, data, split=split, **columns))
 
 
 def load_problems(
     path: str | Path, *, question_column: str = "", answer_column: str = "", split: str = "train"
 ) -> list[Problem]:
-    """From a file, a set's name or a hub id. `split` picks among a set's own parts, if it has more than one."""
-    from extras.columns import read_problems
-    from extras.hub import from_hub
+    """From a file, a set's name or a hub id.
 
+    `split` picks among a set's own parts, if it has any.
+    """
     file = Path(path).expanduser()
     if file.is_file():
         return read_problems(file, question_column, answer_column)
     return from_hub(str(path), question_column, answer_column, split)
 
 
+def arithmetic(difficulty: int) -> list[Problem]:
+    """Distinct sums. Difficulty 1 is a + b, both below 100. Each level adds a term and a digit."""
+    rng = random.Random(difficulty)
+    size = difficulty + 1  # the terms, and the digits in each
+    answers: dict[str, int] = {}
+    while len(answers) < ARITHMETIC_SIZE:
+        # The largest term comes first, so that a held-out a + b is never trained on as b + a.
+        first, *rest = sorted((rng.randrange(1, 10**size) for _ in range(size)), reverse=True)
+        text, total = str(first), first
+        for index, term in enumerate(rest):
+            if index % 2 == 0:
+                text, total = f"{text} + {term}", total + term
+            else:
+                text, total = f"{text} - {term}", total - term
+        answers[f"What is {text}?"] = total
+    return [Problem(question, str(answer)) for question, answer in answers.items()]
+
+
 def hold_out(problems: Sequence[Problem], validation: int, test: int) -> list[list[Problem]]:
-    """Training, validation and test problems. The cut does not depend on --seed, so all runs meet the same test."""
+    """Training, validation and test problems. The cut is the same whatever the --seed."""
 
     def key(problem: Problem) -> str:
+        """Questions that differ only in case or spacing are one question."""
         return "".join(problem.question.casefold().split())
 
     distinct = list({key(problem): problem for problem in problems}.values())
     if len(distinct) <= validation + test:
         raise UserError(
-            f"the data has {len(distinct)} distinct problems, so holding out {validation} + {test} leaves none to "
-            "train on. Lower --validation-problems and --eval-problems, or add problems."
+            f"the data has {len(distinct)} distinct problems, so holding out {validation} + {test} "
+            "leaves none to train on. Lower --validation-problems and --eval-problems, or add "
+            "problems."
         )
     random.Random(0).shuffle(distinct)
-    held = set(map(key, distinct[: test + validation]))
-    training = [problem for problem in problems if key(problem) not in held]
+    held_out = {key(problem) for problem in distinct[: test + validation]}
+    training = [problem for problem in problems if key(problem) not in held_out]
     return [training, distinct[test : test + validation], distinct[:test]]
 
 
 def batch_for_step(problems: Sequence[Problem], size: int, step: int, seed: int) -> list[Problem]:
-    """Steps 1, 2, ... walk through the problems, in a new order on each pass."""
+    """Steps 1, 2, ... walk through the problems, in a new order in each epoch."""
     orders: dict[int, list[Problem]] = {}
     batch = []
     for position in range((step - 1) * size, step * size):

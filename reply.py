@@ -1,12 +1,13 @@
-"""A prompt goes in and a Turn comes out: the one record that training reads.
+"""A policy takes a prompt and gives a Turn, which is the one record that training reads.
 
 A guided reply has three parts, each with its own budget of tokens:
 
-    <think> thought </think>   working   Move: bet        or        The result is \\boxed{42}
+    <think> thought </think>     rationale     Move: bet    or    The result is \\boxed{42}
+    private                      visible       the answer
 
-When a part runs out, the text that opens the next is written for the model, and a move is one token
-picked from the legal ones. So every reply ends in an answer that can be scored, even from a tiny model
-at step 0. Forced tokens carry no loss. A free reply, as in the papers, gets none of this help.
+When a part runs out, the text that opens the next one is written for the model, and a move is one
+token picked from the legal ones. So every reply ends in an answer that can be scored, even from a
+tiny model at step 0. Forced tokens carry no loss. A free reply, as in the papers, gets no help.
 """
 
 import math
@@ -14,60 +15,28 @@ import random
 import re
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
-
-import torch
 
 from decode import Sampling
-from forms import BOX, FORMS, MOVE, Form
+from engine.logprobs import logprobs_of_choices
+from engine.requests import BaseSampler, Completion, Request, Sample, Writer
+from forms import BOX, FORMS, MOVE, AnswerFormat
 from machinery.chat import Chat, Messages
-from prefixes import batches, pack
-from sampler import Completion, Request, Scribe, Writer
+from machinery.compat import keep_fields, keep_keywords
 from tasks.labels import named_label
 
 OUT_OF_TIME = "\n\nMy time is up, so I will write out what I have.\n"
-
-
-def reply_room(chat: Chat, *budgets: int) -> int:
-    """The most tokens that a reply can take: its budgets, and what guidance adds."""
-    ending = OUT_OF_TIME + chat.close_thought + chat.after_thought
-    return sum(budgets) + len(chat.encode(ending)) + max(len(chat.encode("\n" + form.opener)) for form in FORMS)
-
-
-@dataclass(frozen=True)
-class Ask:
-    messages: Messages
-    seed: int
-    form: Form = BOX
-    labels: tuple[str, ...] = ()  # the legal moves, or the options' letters; with none, the answer is free text
-    earlier: "Turn | None" = None  # the seat's previous turn in this game
-    insist: bool = True  # if False, a reply with no answer is left without one
-    aliases: tuple[tuple[str, str], ...] = ()  # other phrases for a label, each with that label
-
-    def answer_in(self, text: str) -> str | None:
-        if self.labels and self.form.lead:
-            *before, last = re.split(self.form.lead, text, flags=re.IGNORECASE)
-            return named_label(last, self.labels, dict(self.aliases)) if before else None
-        found = self.form.find(text)
-        return {label.lower(): label for label in self.labels}.get((found or "").lower()) if self.labels else found
-
-
-class Sample(NamedTuple):
-    """One token that the model chose."""
-
-    position: int  # it was chosen after reading this many ids of the turn
-    token: int
-    logprob: float
-    choices: tuple[int, ...] = ()  # what it was restricted to, if anything
+Ids = tuple[int, ...]
 
 
 @dataclass
 class Turn:
-    prompt: tuple[int, ...]
-    reply: list[int] = field(default_factory=list)  # sampled and forced ids, never rebuilt from text
-    samples: list[Sample] = field(default_factory=list)
+    """One reply, from the ids that were sampled to the credit that it gets."""
+
+    prompt: Ids
+    reply: list[int] = field(default_factory=list)  # sampled and forced ids, never re-tokenised
+    samples: list[Sample] = field(default_factory=list)  # the sampled ones, with their log-probs
     thought: str = ""
-    working: str = ""
+    rationale: str = ""
     answer: str | None = None
     well_formed: bool = True  # it has an answer, and no part was cut off
     correct: bool = False  # for a problem
@@ -75,111 +44,169 @@ class Turn:
     reward: float = 0.0
     advantage: float = 0.0
     weight: float = 0.0  # of each sample in the loss
-    cut_off: tuple[str, ...] = ()  # the parts that ran out of budget: "thought", "working", "answer" or "reply"
+    cut_off: tuple[str, ...] = ()  # the parts that ran out of budget
 
     @property
     def format_score(self) -> float:
-        """The papers' φ. Running out of budget is no fault of form: if it were, a guess would beat an honest try."""
+        """The papers' φ. Running out of budget keeps it, or a guess would beat an honest try."""
         return float(self.well_formed or bool(self.cut_off))
 
     @property
-    def context(self) -> tuple[int, ...]:
+    def context(self) -> Ids:
         """The ids that the model had read when it chose its last token."""
         return (*self.prompt, *self.reply)[: self.samples[-1].position]
 
     def transcript(self) -> dict[str, object]:
-        names = ("thought", "working", "answer", "well_formed", "cut_off", "reward", "advantage")
-        return {name: getattr(self, name) for name in names} | {"tokens": len(self.samples)}
+        return {
+            "thought": self.thought,
+            "working": self.rationale,  # its key in stored runs
+            "answer": self.answer,
+            "well_formed": self.well_formed,
+            "cut_off": self.cut_off,
+            "reward": self.reward,
+            "advantage": self.advantage,
+            "tokens": len(self.samples),
+        }
+
+
+@dataclass(frozen=True)
+class ChatRequest:
+    """Messages to reply to, and the kind of answer that is wanted."""
+
+    messages: Messages
+    seed: int
+    form: AnswerFormat = BOX
+    labels: tuple[str, ...] = ()  # the legal moves or the options' letters; none for free text
+    earlier: Turn | None = None  # the seat's previous turn in this game
+    insist: bool = True  # if False, a reply with no answer is left without one
+    aliases: tuple[tuple[str, str], ...] = ()  # other phrases for a label, each with that label
+
+    def answer_in(self, text: str) -> str | None:
+        """The answer that a text gives, if it clearly gives one."""
+        if not self.labels:
+            return self.form.find(text)
+        if not self.form.lead:
+            return named_label(self.form.find(text) or "", self.labels)
+        *before, after_last_lead = re.split(self.form.lead, text, flags=re.IGNORECASE)
+        return named_label(after_last_lead, self.labels, dict(self.aliases)) if before else None
 
 
 @dataclass(frozen=True)
 class Policy:
-    """One adapter, and the way it is to reply."""
+    """One adapter, and the way that it is to reply.
 
-    sampler: Scribe
+    The write_ methods are generators. Each `yield from self.sample(...)` hands a request to the
+    sampler and waits for its tokens, so many replies are written at once by code that reads as one.
+    """
+
+    sampler: BaseSampler
     chat: Chat
     adapter: str
     sampling: Sampling
     think_tokens: int
-    work_tokens: int
+    work_tokens: int  # for the rationale
     answer_tokens: int
     guided: bool = True
     growing_chat: bool = False  # a seat reads its own earlier turns, thoughts included
     view: str = "compact"  # the wording of a game's prompts
 
-    @property
-    def moves_at_once(self) -> bool:
-        """With nothing written before a move, the policy's move probabilities can be read off exactly."""
-        return self.guided and self.think_tokens == self.work_tokens == 0
+    def reply(self, requests: Sequence[ChatRequest]) -> list[Turn]:
+        """One turn for each request, all sampled in one batch."""
+        if self.moves_at_once and all(request.form is MOVE for request in requests):
+            return list(map(self.draw_move, requests, self.move_logprobs(requests)))
+        turns = [Turn(self.prompt(request)) for request in requests]
+        write = self.write_guided if self.guided else self.write_free
+        self.sampler.generate(list(map(write, turns, requests)), self.adapter, self.sampling)
+        return turns
+
+    def prompt(self, request: ChatRequest) -> Ids:
+        thinks = self.think_tokens > 0
+        if self.growing_chat and request.earlier:
+            _, new_message = request.messages[-1]
+            so_far = (*request.earlier.prompt, *request.earlier.reply)
+            ids = so_far + self.chat.follow_up(new_message, thinks)
+            if len(ids) + self.reply_tokens <= self.sampler.context:
+                return ids  # otherwise the chat starts again: the view alone is enough to play on
+        return self.chat.prompt(request.messages, thinks)
 
     @property
     def reply_tokens(self) -> int:
         return reply_room(self.chat, self.think_tokens, self.work_tokens, self.answer_tokens)
 
-    def prompt(self, ask: Ask) -> tuple[int, ...]:
-        think = self.think_tokens > 0
-        if self.growing_chat and ask.earlier:
-            ids = (*ask.earlier.prompt, *ask.earlier.reply, *self.chat.follow_up(ask.messages[-1][1], think))
-            if len(ids) + self.reply_tokens <= self.sampler.context:
-                return ids  # otherwise the chat starts again; the view alone is enough to play on
-        return self.chat.prompt(ask.messages, think)
-
-    def reply(self, asks: Sequence[Ask]) -> list[Turn]:
-        if self.moves_at_once and all(ask.form is MOVE for ask in asks):
-            return list(map(self.draw_move, asks, self.move_logprobs(asks)))
-        turns = [Turn(self.prompt(ask)) for ask in asks]
-        write = self.write_guided if self.guided else self.write_free
-        self.sampler.generate(list(map(write, turns, asks)), self.adapter, self.sampling)
-        return turns
-
-    def write_guided(self, turn: Turn, ask: Ask) -> Writer:
-        chat, rng = self.chat, random.Random(ask.seed)
+    def write_guided(self, turn: Turn, request: ChatRequest) -> Writer:
+        """The three parts in turn. A part with no budget is skipped."""
+        rng = random.Random(request.seed)
         if self.think_tokens:
-            close = chat.controls[chat.close_thought]
-            ids = yield from self.sample(turn, rng, self.think_tokens, chat.end_ids | {close})
-            turn.thought = chat.decode([id_ for id_ in ids if id_ != close])
-            turn.well_formed = ids[-1] == close
-            if ids[-1] != close and ids[-1] not in chat.end_ids:
-                turn.cut_off += ("thought",)
-            turn.reply += chat.encode((OUT_OF_TIME + chat.close_thought) * (ids[-1] != close) + chat.after_thought)
+            yield from self.write_thought(turn, rng)
         if self.work_tokens:
-            ids = yield from self.sample(turn, rng, self.work_tokens, chat.end_ids)
-            turn.working = chat.decode(ids)
-            if ids[-1] not in chat.end_ids:
-                turn.well_formed = False
-                turn.cut_off += ("working",)
-            turn.answer = ask.answer_in(turn.working)
-            # A label is picked even if the working named one, so that --uniform-kl has a token to act on.
-            if not ask.insist or (turn.answer and not ask.labels):
+            yield from self.write_rationale(turn, rng)
+            turn.answer = request.answer_in(turn.rationale)
+            # A label is sampled even if the rationale named one: --uniform-kl acts on that token.
+            has_answered = turn.answer and not request.labels
+            if has_answered or not request.insist:
                 return
-        turn.reply += chat.encode("\n" * bool(turn.working) + ask.form.opener)
-        if ask.labels:
-            choices = tuple(map(chat.label, ask.labels))
-            ids = yield from self.sample(turn, rng, 1, choices=choices)
-            turn.answer = ask.labels[choices.index(ids[0])]
+
+        line_break = "\n" if turn.rationale else ""
+        turn.reply += self.chat.encode(line_break + request.form.opener)
+        if request.labels:
+            choices = self.tokens_of(request.labels)
+            [token] = yield from self.sample(turn, rng, budget=1, choices=choices)
+            turn.answer = request.labels[choices.index(token)]
+        else:
+            yield from self.write_answer(turn, request, rng)
+
+    def write_thought(self, turn: Turn, rng: random.Random) -> Writer:
+        chat = self.chat
+        close = chat.controls[chat.close_thought]
+        ids = yield from self.sample(turn, rng, self.think_tokens, stops=chat.end_ids | {close})
+        turn.thought = chat.decode([token for token in ids if token != close])
+        if ids[-1] == close:
+            turn.reply += chat.encode(chat.after_thought)
             return
-        ids, stops = [], chat.end_ids | chat.tokens_with(ask.form.closer)
-        # A closer need not end the answer: a brace may close only an inner group, as in \frac{1}{2}.
-        while not turn.answer and len(ids) < self.answer_tokens and chat.end_ids.isdisjoint(ids[-1:]):
+        turn.reply += chat.encode(OUT_OF_TIME + chat.close_thought + chat.after_thought)
+        turn.well_formed = False
+        if ids[-1] not in chat.end_ids:
+            turn.cut_off += ("thought",)
+
+    def write_rationale(self, turn: Turn, rng: random.Random) -> Writer:
+        ids = yield from self.sample(turn, rng, self.work_tokens, stops=self.chat.end_ids)
+        turn.rationale = self.chat.decode(ids)
+        if ids[-1] not in self.chat.end_ids:
+            turn.well_formed = False
+            turn.cut_off += ("rationale",)
+
+    def write_answer(self, turn: Turn, request: ChatRequest, rng: random.Random) -> Writer:
+        """Finish an answer that has been opened for the model, as with `\\boxed{`."""
+        chat, form = self.chat, request.form
+        stops = chat.end_ids | chat.tokens_with(form.closer)
+        ids: list[int] = []
+        # A brace may close only an inner group, as in \frac{1}{2}, and then sampling goes on.
+        while len(ids) < self.answer_tokens:
             ids += yield from self.sample(turn, rng, self.answer_tokens - len(ids), stops)
-            turn.answer = ask.answer_in(ask.form.opener + chat.decode(ids))
-        turn.well_formed &= bool(turn.answer)
-        if not turn.answer and ids[-1] not in chat.end_ids:
+            turn.answer = request.answer_in(form.opener + chat.decode(ids))
+            if turn.answer:
+                return
+            if ids[-1] in chat.end_ids:
+                break
+        turn.well_formed = False
+        if ids[-1] not in chat.end_ids:
             turn.cut_off += ("answer",)
 
-    def write_free(self, turn: Turn, ask: Ask) -> Writer:
-        chat, budget = self.chat, self.think_tokens + self.work_tokens + self.answer_tokens
-        ids = yield from self.sample(turn, random.Random(ask.seed), budget, chat.end_ids)
-        ended = ids[-1] in chat.end_ids
-        if not ended:
+    def write_free(self, turn: Turn, request: ChatRequest) -> Writer:
+        """One completion with the three budgets together, taken apart afterwards."""
+        chat = self.chat
+        budget = self.think_tokens + self.work_tokens + self.answer_tokens
+        ids = yield from self.sample(turn, random.Random(request.seed), budget, chat.end_ids)
+        if ids[-1] not in chat.end_ids:
             turn.cut_off = ("reply",)
         if self.think_tokens:  # an answer inside an unfinished thought is no answer
             close = chat.controls[chat.close_thought]
-            end = [*ids, close].index(close)
-            turn.thought, ids = chat.decode(ids[:end]), ids[end + 1 :]
-        turn.working = chat.decode(ids)
-        turn.answer = ask.answer_in(turn.working)
-        turn.well_formed = ended and bool(turn.answer)
+            thought_end = ids.index(close) if close in ids else len(ids)
+            turn.thought = chat.decode(ids[:thought_end])
+            ids = ids[thought_end + 1 :]
+        turn.rationale = chat.decode(ids)
+        turn.answer = request.answer_in(turn.rationale)
+        turn.well_formed = bool(turn.answer) and not turn.cut_off
 
     def sample(
         self,
@@ -187,42 +214,58 @@ class Policy:
         rng: random.Random,
         budget: int,
         stops: frozenset[int] = frozenset(),
-        choices: tuple[int, ...] = (),
+        choices: Ids = (),
     ) -> Generator[Request, Completion, list[int]]:
         """Let the model add to the turn, and record what it chose."""
         context = [*turn.prompt, *turn.reply]
-        new = yield Request(context, budget, stops, choices, rng.getrandbits(32))
+        new = yield Request(context, budget, stops, choices, seed=rng.getrandbits(32))
         for offset, (token, logprob) in enumerate(zip(new.ids, new.logprobs, strict=True)):
             turn.samples.append(Sample(len(context) + offset, token, logprob, choices))
-        # Stopping is a choice, so an end token is trained. But nothing may follow one, so it is not read back.
-        turn.reply += [id_ for id_ in new.ids if id_ not in self.chat.end_ids]
+        # To stop is a choice, so an end token is trained. Nothing may follow one, so it is not
+        # kept.
+        turn.reply += [token for token in new.ids if token not in self.chat.end_ids]
         return new.ids
 
-    def move_logprobs(self, asks: Sequence[Ask]) -> list[list[float]]:
-        """The log-probability of each legal move, for a policy that moves at once."""
-        opener = self.chat.encode(MOVE.opener)
-        return self.label_logprobs([(self.prompt(ask) + opener, ask.labels) for ask in asks])
+    # With nothing to write before a move, one forward pass gives the whole distribution over moves.
+    # That is faster than the sampler, and it is what makes exact exploitability possible.
 
-    @torch.inference_mode()
-    def label_logprobs(self, queries: Sequence[tuple[tuple[int, ...], tuple[str, ...]]]) -> list[list[float]]:
-        """For each context and its labels, the log-probability that each label comes next. No cache is needed."""
-        model = self.sampler.model
+    @property
+    def moves_at_once(self) -> bool:
+        return self.guided and self.think_tokens == self.work_tokens == 0
+
+    def tokens_of(self, labels: Sequence[str]) -> Ids:
+        return tuple(self.chat.label(label) for label in labels)
+
+    def next_token_logprobs(self, queries: Sequence[tuple[Ids, Ids]]) -> list[list[float]]:
+        """For each context and its choices of token, the log-probability of each choice."""
+        model, temperature = self.sampler.model, self.sampling.temperature
         model.use(self.adapter)
-        distinct, labels, table = sorted(set(queries)), sorted({move for _, moves in queries for move in moves}), {}
-        contexts = [context for context, _ in distinct]
-        # With no backward pass there is room for more prompts, which then share one copy of the rules.
-        for batch in batches(map(len, contexts), 4 * self.sampler.batch_tokens):
-            tree = pack(contexts[batch], model.device)
-            logits = model.logits(model.hidden(tree)[tree.rows[:, -1]])  # [prompts, vocab]
-            # One read for the batch: on a GPU, a read for each prompt would take longer than the model.
-            rows = logits[:, [self.chat.label(move) for move in labels]].cpu() / max(self.sampling.temperature, 1e-6)
-            for (context, moves), row in zip(distinct[batch], rows, strict=True):
-                table[context, moves] = row[list(map(labels.index, moves))].log_softmax(0).tolist()
-        return [table[query] for query in queries]
+        return logprobs_of_choices(model, queries, temperature, self.sampler.batch_tokens)
 
-    def draw_move(self, ask: Ask, logprobs: list[float]) -> Turn:
-        prompt, choices = self.prompt(ask), tuple(map(self.chat.label, ask.labels))
-        [index] = random.Random(ask.seed).choices(range(len(choices)), weights=[math.exp(x) for x in logprobs])
+    def move_logprobs(self, requests: Sequence[ChatRequest]) -> list[list[float]]:
+        """The log-probability of each legal move."""
         opener = self.chat.encode(MOVE.opener)
+        queries = [(self.prompt(r) + opener, self.tokens_of(r.labels)) for r in requests]
+        return self.next_token_logprobs(queries)
+
+    def draw_move(self, request: ChatRequest, logprobs: list[float]) -> Turn:
+        """The turn that `write_guided` would have made, from the moves' log-probabilities."""
+        probabilities = [math.exp(logprob) for logprob in logprobs]
+        [index] = random.Random(request.seed).choices(range(len(logprobs)), probabilities)
+        prompt, opener = self.prompt(request), self.chat.encode(MOVE.opener)
+        choices = self.tokens_of(request.labels)
         sample = Sample(len(prompt) + len(opener), choices[index], logprobs[index], choices)
-        return Turn(prompt, [*opener, sample.token], [sample], answer=ask.labels[index])
+        return Turn(prompt, [*opener, sample.token], [sample], answer=request.labels[index])
+
+
+def reply_room(chat: Chat, *budgets: int) -> int:
+    """The most tokens that a reply can take: its budgets, and what guidance adds."""
+    end_of_thought = chat.encode(OUT_OF_TIME + chat.close_thought + chat.after_thought)
+    longest_opener = max(len(chat.encode("\n" + form.opener)) for form in FORMS)
+    return sum(budgets) + len(end_of_thought) + longest_opener
+
+
+# Names from the first release.
+Ask = ChatRequest
+keep_fields(Turn, working="rationale")
+keep_keywords(Policy, ask="request", asks="requests")

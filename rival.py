@@ -1,11 +1,12 @@
-"""Agon's duel: one rival drafts; the other reads the draft, less its answer, and tries to do better.
+"""Agon's duel: one rival drafts, and the other reads the draft, less its answer, and challenges it.
 
-With c for correct, φ for good form (Turn.format_score), a the draft and b its challenge:
+With c for correct, φ for good format, a for the draft and b for its challenge, the rewards are:
 
     drafter      2·c(a) + 0.5·φ(a)
-    challenger   2·c(b) + 0.5·φ(b) + c(b)·(1 − c(a))      the last term is the conversion bonus
+    challenger   2·c(b) + 0.5·φ(b) + c(b)·(1 − c(a))       the last term is the conversion bonus
 
-A problem's drafts are one group, and its challenges another. Each baseline changes a part of this.
+A problem's drafts are one GRPO group, and its challenges are another. Each of the paper's baselines
+changes one part of this: see METHODS.
 """
 
 import re
@@ -17,7 +18,7 @@ from advantage import group_relative
 from forms import CODE, OPEN_BOX, closing_brace
 from machinery.chat import Chat, Messages
 from problems import Problem
-from reply import Ask, Policy, Turn
+from reply import ChatRequest, Policy, Turn
 from tasks.mentions import mentions
 from verifier import Judge
 
@@ -25,13 +26,14 @@ HIDDEN = "?"
 
 
 def withhold(draft: Turn, problem: Problem) -> str:
-    """What the challenger reads: the draft's working, with its answer hidden, so that it cannot simply be copied.
+    """What the challenger reads: the draft's rationale, with no answer in it to copy.
 
-    >>> withhold(Turn((), working=r"3 + 4 = 7, so she has 7 apples: \\boxed{7}", answer="7"), Problem("", ""))
+    >>> draft = Turn((), rationale=r"3 + 4 = 7, so she has 7 apples: \\boxed{7}", answer="7")
+    >>> withhold(draft, Problem("How many apples?", "7"))
     '3 + 4 = ?, so she has ? apples: ?'
     """
-    text = draft.working
-    if problem.form is CODE:
+    text = draft.rationale
+    if problem.form is CODE:  # the program is the answer, so only the plan is shown
         return re.sub(r"```.*?(?:```|\Z)", HIDDEN, text, flags=re.DOTALL).strip()
 
     answers = {draft.answer or ""}
@@ -49,18 +51,31 @@ def withhold(draft: Turn, problem: Problem) -> str:
     return text.strip()
 
 
-@dataclass(frozen=True)
-class Method:
-    bonus: Callable[[bool, bool], float] = lambda draft, challenge: 0  # from which of the two are correct
-    adapters: tuple[str, ...] = ("a", "b")
-    reads: bool = True  # the challenger is shown its draft; if not, the group's first draft is the one to beat
-    swaps: bool = True
-    one_group: bool = False  # of all 2N replies
-    withhold: Callable[[Turn, Problem], str] = withhold
+# The challenger's bonus, from whether the draft and the challenge are correct.
 
 
 def conversion(draft: bool, challenge: bool) -> float:
     return challenge * (1 - draft)
+
+
+def margin(draft: bool, challenge: bool) -> float:
+    return challenge - draft
+
+
+def no_bonus(draft: bool, challenge: bool) -> float:
+    return 0
+
+
+@dataclass(frozen=True)
+class Method:
+    """Agon, or a baseline that differs from it in one of these ways."""
+
+    bonus: Callable[[bool, bool], float] = no_bonus
+    adapters: tuple[str, ...] = ("a", "b")  # with only one, it plays both roles
+    reads: bool = True  # the challenger is shown its draft
+    swaps: bool = True  # the rivals change roles at every step
+    one_group: bool = False  # all 2N replies to a problem are compared with each other
+    withhold: Callable[[Turn, Problem], str] = withhold
 
 
 METHODS = {
@@ -69,28 +84,36 @@ METHODS = {
     "self-refine": Method(adapters=("policy",)),
     "cooperative": Method(),
     "no-exchange": Method(conversion, reads=False),
-    "margin": Method(lambda draft, challenge: challenge - draft),
+    "margin": Method(margin),
     "fixed-roles": Method(conversion, swaps=False),
 }
 
 
 @dataclass
 class Duel:
+    """One draft, and the challenge to it."""
+
     problem: Problem
     draft: Turn
     shown: str | None  # what the challenger read
     challenge: Turn
 
     def transcript(self) -> dict[str, object]:
-        draft, challenge = (turn.transcript() | {"correct": turn.correct} for turn in (self.draft, self.challenge))
-        asked = {"question": self.problem.question, "gold": self.problem.answer}
-        return asked | {"draft": draft, "shown": self.shown, "challenge": challenge}
+        return {
+            "question": self.problem.question,
+            "gold": self.problem.answer,
+            "draft": self.draft.transcript() | {"correct": self.draft.correct},
+            "shown": self.shown,
+            "challenge": self.challenge.transcript() | {"correct": self.challenge.correct},
+        }
 
 
 def prompt(problem: Problem, draft: str | None = None) -> Messages:
-    """The problem comes last in both roles, so that what a rival learns in one carries over to the other."""
-    preface = "" if draft is None else f"A rival's draft, which may be wrong:\n{draft}\n\nThe problem:\n"
-    return (("system", f"Solve the problem. {problem.form.request}"), ("user", preface + problem.question))
+    """Both roles end on the problem, so what a rival learns in one carries over to the other."""
+    text = problem.question
+    if draft is not None:
+        text = f"A rival's draft, which may be wrong:\n{draft}\n\nThe problem:\n{text}"
+    return (("system", problem.instruction), ("user", text))
 
 
 def draft_room(work_tokens: int) -> int:
@@ -99,17 +122,23 @@ def draft_room(work_tokens: int) -> int:
 
 
 def shorten(draft: str, problem: Problem, chat: Chat, room: int) -> str:
-    """Keep as much of the draft's end, where it reaches its result, as adds `room` tokens to the prompt."""
+    """Keep as much of the draft's end, where it reaches its result, as fits in `room` tokens."""
     limit = len(chat.prompt(prompt(problem, ""), False)) + room
     while (excess := len(chat.prompt(prompt(problem, draft), False)) - limit) > 0:
         draft = draft[excess:]
     return draft
 
 
-def solve(policy: Policy, judge: Judge, jobs: Sequence[tuple[Problem, int, str | None]]) -> list[Turn]:
-    """A judged reply to each problem, from its seed, after reading its draft if it has one."""
-    turns = policy.reply([Ask(prompt(p, draft), seed, p.form, p.letters) for p, seed, draft in jobs])
-    for turn, correct in zip(turns, judge([job[0] for job in jobs], [t.answer for t in turns]), strict=True):
+def solve(
+    policy: Policy, judge: Judge, jobs: Sequence[tuple[Problem, int, str | None]]
+) -> list[Turn]:
+    """A graded reply for each job: a problem, a seed, and the draft to read if there is one."""
+    requests = []
+    for problem, seed, draft in jobs:
+        requests.append(ChatRequest(prompt(problem, draft), seed, problem.form, problem.letters))
+    turns = policy.reply(requests)
+    verdicts = judge([problem for problem, _, _ in jobs], [turn.answer for turn in turns])
+    for turn, correct in zip(turns, verdicts, strict=True):
         turn.correct = correct
     return turns
 
@@ -123,32 +152,55 @@ def duel(
     seeded: Sequence[tuple[Problem, int]],
     withhold: Callable[[Turn, Problem], str] = withhold,
 ) -> list[list[Duel]]:
-    """For each problem and its seed, `size` drafts and one challenge to each. With size 1 this is the cascade."""
-    jobs = [(problem, 2 * (seed * size + index)) for problem, seed in seeded for index in range(size)]
-    problems, room = [problem for problem, _ in jobs], draft_room(drafter.work_tokens)
-    drafts = solve(drafter, judge, [(problem, seed, None) for problem, seed in jobs])
-    shown = [
-        shorten(withhold(draft, problem), problem, challenger.chat, room) if reads else None
-        for draft, problem in zip(drafts, problems, strict=True)
-    ]
-    challenges = solve(challenger, judge, [(p, seed + 1, text) for (p, seed), text in zip(jobs, shown, strict=True)])
-    duels = list(map(Duel, problems, drafts, shown, challenges))
+    """A group of `size` duels for each problem and its seed. With size 1, this is the cascade."""
+    draft_jobs = []
+    for problem, seed in seeded:
+        for index in range(size):
+            draft_seed = 2 * (seed * size + index)  # even; its challenge takes the next odd one
+            draft_jobs.append((problem, draft_seed, None))
+    drafts = solve(drafter, judge, draft_jobs)
+
+    room = draft_room(drafter.work_tokens)
+    challenge_jobs = []
+    for (problem, draft_seed, _), draft in zip(draft_jobs, drafts, strict=True):
+        shown = shorten(withhold(draft, problem), problem, challenger.chat, room) if reads else None
+        challenge_jobs.append((problem, draft_seed + 1, shown))
+    challenges = solve(challenger, judge, challenge_jobs)
+
+    duels = []
+    for (problem, _, shown), draft, challenge in zip(
+        challenge_jobs, drafts, challenges, strict=True
+    ):
+        duels.append(Duel(problem, draft, shown, challenge))
     return [duels[start : start + size] for start in range(0, len(duels), size)]
 
 
-def reward(group: Sequence[Duel], method: Method, tiebreak: float = 0.0, drafter_penalty: bool = False) -> None:
-    """Give each turn of one problem's duels its reward and its advantage."""
-    drafts, challenges = [d.draft for d in group], [d.challenge for d in group]
+def reward(
+    group: Sequence[Duel], method: Method, tiebreak: float = 0.0, drafter_penalty: bool = False
+) -> None:
+    """Give each turn of one problem's duels its reward, and its advantage within its group."""
+    drafts = [d.draft for d in group]
+    challenges = [d.challenge for d in group]
     for turn in drafts + challenges:
         turn.reward = 2 * turn.correct + 0.5 * turn.format_score
-    for d in group:
-        a, b = d.draft if method.reads else drafts[0], d.challenge
-        bonus = method.bonus(a.correct, b.correct)
-        b.reward += bonus + tiebreak * (a.correct and b.correct and len(b.samples) < len(a.samples))
-        a.reward -= bonus * drafter_penalty
-    for turns in [drafts + challenges] if method.one_group else [drafts, challenges]:
-        for turn, advantage in zip(turns, group_relative([turn.reward for turn in turns]), strict=True):
+
+    for own_draft, challenge in zip(drafts, challenges, strict=True):
+        draft = own_draft if method.reads else drafts[0]  # unread, one draft serves the whole group
+        bonus = method.bonus(draft.correct, challenge.correct)
+        is_shorter = len(challenge.samples) < len(draft.samples)
+        wins_tie = draft.correct and challenge.correct and is_shorter
+        challenge.reward += bonus + tiebreak * wins_tie
+        if drafter_penalty:
+            draft.reward -= bonus
+
+    groups = [drafts + challenges] if method.one_group else [drafts, challenges]
+    for turns in groups:
+        advantages = group_relative([turn.reward for turn in turns])
+        for turn, advantage in zip(turns, advantages, strict=True):
             turn.advantage = advantage
+
+
+# What is logged about duels. docs/runs.md explains each figure.
 
 
 def outcomes(duels: Sequence[Duel]) -> dict[str, list[bool]]:
@@ -173,11 +225,12 @@ def measure(duels: Sequence[Duel]) -> dict[str, float]:
 
 
 def measure_groups(groups: Sequence[Sequence[Duel]]) -> dict[str, float]:
+    duels = [d for group in groups for d in group]
     return {
-        "draft_reward": fmean(d.draft.reward for group in groups for d in group),
-        "challenge_reward": fmean(d.challenge.reward for group in groups for d in group),
-        "flat_draft_groups": fmean(not any(d.draft.advantage for d in group) for group in groups),
-        "flat_challenge_groups": fmean(not any(d.challenge.advantage for d in group) for group in groups),
+        "draft_reward": fmean(d.draft.reward for d in duels),
+        "challenge_reward": fmean(d.challenge.reward for d in duels),
+        "flat_draft_groups": fmean(not any(d.draft.advantage for d in g) for g in groups),
+        "flat_challenge_groups": fmean(not any(d.challenge.advantage for d in g) for g in groups),
         # The bonus can only tell challenges apart where some drafts are right and some are wrong.
-        "mixed_groups": fmean(len({d.draft.correct for d in group}) == 2 for group in groups),
+        "mixed_groups": fmean(len({d.draft.correct for d in g}) == 2 for g in groups),
     }

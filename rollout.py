@@ -1,7 +1,7 @@
-"""Many games played in step: each round, every seat that is to move replies in one batch.
+"""Rollouts: many games played side by side. Each round, every seat to move replies in one batch.
 
-A prompt holds the rules and what the seat knows, never the other seat's thoughts. A move's reward is
-the change in the game's scores; each seat's part of it goes to that seat's latest turn.
+A prompt holds the rules and what the seat knows, and never the other seat's thoughts. A move's
+reward is the change in the game's scores. Each seat's part of it goes to that seat's latest turn.
 """
 
 import random
@@ -12,20 +12,37 @@ from typing import Protocol
 from forms import MOVE
 from gameplay.views import REQUEST, full_rules, full_view
 from games import GAMES, Game
+from machinery.compat import keep_attributes, keep_keywords
 from opponents import Opponent
-from reply import Ask, Turn
+from reply import ChatRequest, Turn
 
 
 class Player(Protocol):
-    def reply(self, asks: Sequence[Ask]) -> list[Turn]: ...
+    """Anything that replies to requests. In training it is a reply.Policy."""
+
+    def reply(self, requests: Sequence[ChatRequest]) -> list[Turn]: ...
+
+
+def move_request(
+    game: Game, seed: int = 0, earlier: Turn | None = None, view: str = "compact"
+) -> ChatRequest:
+    """The prompt for the seat to move. The compact view saves a small model's time."""
+    if view == "full":
+        rules, position = f"{full_rules(game)}\n\n{REQUEST}", full_view(game)
+    else:
+        rules, position = f"{game.rules}\n{MOVE.request}", game.view()
+    messages = (("system", rules), ("user", position))
+    return ChatRequest(messages, seed, MOVE, game.moves(), earlier, aliases=game.aliases)
 
 
 @dataclass
 class Episode:
+    """One game as it is played, with the turns that the model has taken in it."""
+
     name: str
     game: Game  # as it stands
     rng: random.Random
-    model_seats: tuple[int, ...] = (0, 1)  # any other seat is the opponent's
+    model_seats: tuple[int, ...] = (0, 1)  # any other seat is a fixed opponent's
     turns: list[Turn] = field(default_factory=list)
     positions: list[Game] = field(default_factory=list)  # where each turn was taken
     forfeited_by: int | None = None
@@ -33,64 +50,82 @@ class Episode:
 
     @classmethod
     def new(cls, name: str, rng: random.Random, model_seats: tuple[int, ...] = (0, 1)) -> "Episode":
-        return cls(name, GAMES[name].new(rng), random.Random(rng.getrandbits(64)), model_seats)
+        game = GAMES[name].new(rng)
+        own_rng = random.Random(rng.getrandbits(64))  # so that no game depends on its neighbours
+        return cls(name, game, own_rng, model_seats)
 
     @property
     def over(self) -> bool:
         return self.forfeited_by is not None or not self.game.moves()
 
     def trajectory(self, seat: int) -> list[Turn]:
+        """One seat's turns, in order."""
         return [turn for turn in self.turns if turn.seat == seat]
 
-    def ask(self) -> Ask:
-        earlier = self.trajectory(self.game.seat)
-        return ask_for_move(self.game, self.rng.getrandbits(32), earlier[-1] if earlier else None, self.view)
+    def request(self) -> ChatRequest:
+        own_turns = self.trajectory(self.game.seat)
+        earlier = own_turns[-1] if own_turns else None
+        return move_request(self.game, self.rng.getrandbits(32), earlier, self.view)
+
+    def take(self, turn: Turn) -> None:
+        """Play the model's reply. One that names no legal move forfeits, which ends the game."""
+        turn.seat = self.game.seat
+        self.turns.append(turn)
+        self.positions.append(self.game)
+        if turn.answer is None:
+            self.forfeited_by = turn.seat
+        else:
+            self.move(turn.answer)
 
     def move(self, move: str) -> None:
-        before, self.game = self.game.scores(), self.game.after(move)
+        """Make a move, and give each seat's change in score to that seat's latest turn."""
+        before = self.game.scores()
+        self.game = self.game.after(move)
         for seat, score in enumerate(self.game.scores()):
-            for latest in self.trajectory(seat)[-1:]:
-                latest.reward += self.game.reward_scale * (score - before[seat])
+            if own_turns := self.trajectory(seat):
+                own_turns[-1].reward += self.game.reward_scale * (score - before[seat])
 
     def transcript(self) -> dict[str, object]:
-        turns = [
-            {"seat": t.seat, "prompt": ask_for_move(game, view=self.view).messages[-1][1]} | t.transcript()
-            for t, game in zip(self.turns, self.positions, strict=True)
-        ]
-        return {"game": self.name, "moves": self.game.history, "scores": self.game.scores(), "turns": turns}
+        turns = []
+        for turn, position in zip(self.turns, self.positions, strict=True):
+            _, prompt = move_request(position, view=self.view).messages[-1]
+            turns.append({"seat": turn.seat, "prompt": prompt} | turn.transcript())
+        moves, scores = self.game.history, self.game.scores()
+        return {"game": self.name, "moves": moves, "scores": scores, "turns": turns}
 
 
 def view_of(player: object) -> str:
+    """The wording that a player reads."""
     return getattr(player, "view", "compact")
 
 
-def ask_for_move(game: Game, seed: int = 0, earlier: Turn | None = None, view: str = "compact") -> Ask:
-    """The full view is written for a model that can read. The compact one costs a small model far less time."""
-    if view == "full":
-        rules, position = f"{full_rules(game)}\n\n{REQUEST}", full_view(game)
-    else:
-        rules, position = f"{game.rules}\n{MOVE.request}", game.view()
-    return Ask((("system", rules), ("user", position)), seed, MOVE, game.moves(), earlier, aliases=game.aliases)
-
-
-def play(episodes: Sequence[Episode], player: Player, opponents: Mapping[str, Opponent] = {}) -> list[Episode]:
-    """Play every episode to its end. A reply that names no legal move forfeits, and ends its game."""
+def play(
+    episodes: Sequence[Episode], player: Player, opponents: Mapping[str, Opponent] = {}
+) -> list[Episode]:
+    """Play every episode to its end. In self-play there are no opponents."""
     for episode in episodes:
         episode.view = view_of(player)
     while live := [episode for episode in episodes if not episode.over]:
-        if waiting := [episode for episode in live if episode.game.seat not in episode.model_seats]:
-            name = waiting[0].name
-            waiting = [episode for episode in waiting if episode.name == name]
-            moves = opponents[name]([e.game for e in waiting], [e.rng for e in waiting])
-            for episode, move in zip(waiting, moves, strict=True):
-                episode.move(move)
+        opponent_to_move = [e for e in live if e.game.seat not in e.model_seats]
+        if opponent_to_move:  # they go first, so that the model's batch holds every live game
+            move_opponents(opponent_to_move, opponents)
             continue
-        for episode, turn in zip(live, player.reply([episode.ask() for episode in live]), strict=True):
-            turn.seat = episode.game.seat
-            episode.turns.append(turn)
-            episode.positions.append(episode.game)
-            if turn.answer is None:
-                episode.forfeited_by = turn.seat
-            else:
-                episode.move(turn.answer)
+        turns = player.reply([episode.request() for episode in live])
+        for episode, turn in zip(live, turns, strict=True):
+            episode.take(turn)
     return list(episodes)
+
+
+def move_opponents(episodes: Sequence[Episode], opponents: Mapping[str, Opponent]) -> None:
+    """Each game's opponent makes its moves in one call."""
+    for name in dict.fromkeys(episode.name for episode in episodes):
+        own = [episode for episode in episodes if episode.name == name]
+        moves = opponents[name]([e.game for e in own], [e.rng for e in own])
+        for episode, move in zip(own, moves, strict=True):
+            episode.move(move)
+
+
+# Names from the first release.
+ask_for_move = move_request
+keep_attributes(Episode, ask="request")
+keep_keywords(Player, asks="requests")

@@ -1,9 +1,11 @@
 """Agon (arXiv 2607.07690): two adapters on one frozen base take turns to draft and to challenge.
 
-    1. one rival drafts N solutions to each problem; the other challenges each    rival.duel
-    2. reward both, and compare each reply with its group                         rival.reward
-    3. each rival learns from its own replies                                     grpo.Learner.update
-    4. swap roles
+Each step:
+
+    1. the rivals swap roles
+    2. one drafts N solutions to each problem, and the other challenges each     rival.duel
+    3. every reply gets its reward, and its advantage within its group           rival.reward
+    4. each rival learns from its own replies                                    grpo.Learner.update
 
 Every baseline is this same loop, with the same 2N replies to a problem: see rival.METHODS.
 docs/methods.md lists what the paper leaves open, and what we chose.
@@ -12,24 +14,22 @@ docs/methods.md lists what the paper leaves open, and what we chose.
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from statistics import fmean
 
-from evaluation.cascade import HEADLINES, SUMMARY, evaluate, evaluation_replies
-from extras.hub import deepmath_for
 from flags import Flags, Presets, flag
-from grpo import weigh
+from grpo import set_loss_weights
 from machinery import ranks
-from machinery.command_line import parse
+from machinery.compat import keep_fields
 from machinery.errors import UserError, one_line_errors
-from machinery.run import Run, evaluations_left
-from machinery.start import Start, load_policies
-from problems import Problem, arithmetic, batch_for_step, hold_out, load_problems
-from reply import Policy
-from rival import METHODS, draft_room, duel, measure, measure_groups, prompt, reward
-from tasks.guessing import constant_answer, constant_score
-from training import version1
-from training.health import check_duels
-from training.pilot import Pilot
+from problems import Problem, Split, batch_for_step, find_task
+from reply import Policy, Turn
+from rival import METHODS, Method, duel, reward
+from training import logs, version1
+from training.command_line import parse
+from training.evals.cascade import HEADLINES, SUMMARY, evaluate, evaluation_replies
+from training.pilot import new_run
+from training.run import Run, evaluations_left
+from training.start import data_for_model, load_solvers
+from training.stored import StoredRun
 from verifier import Judge
 
 
@@ -40,21 +40,19 @@ class AgonFlags(Flags):
     method: str = flag("agon", "Agon, or one of the paper's baselines", choices=METHODS)
     rival_model: str = flag("", "another base model for rival b; if empty, both share --model")
     problems: int = flag(8, "problems in a step", least=1)
-    group_size: int = flag(8, "drafts for each problem", least=2)
+    group_size: int = flag(8, "N: drafts for each problem", least=2)
     tiebreak: float = flag(0.0, "reward for a right challenge that is shorter than its right draft")
     drafter_penalty: bool = flag(False, "the drafter loses the bonus that its challenger wins")
     noise: float = flag(1e-3, "deviation of rival b's starting LoRA matrix, where a's is zero")
 
-    data: str = flag(
-        "deepmath-hard", "a set's name, a hub id or a file; deepmath is the band for the model's size", "data"
-    )
-    difficulty: int = flag(3, "of arithmetic: each level adds a term and a digit", "data", least=1, most=30)
+    data: str = flag("deepmath-hard", "a set's name (docs/problems.md), a hub id or a file", "data")
+    difficulty: int = flag(3, "of --data arithmetic", "data", least=1, most=30)
     question_column: str = flag("", "if it has no usual name", "data")
     answer_column: str = flag("", "if it has no usual name", "data")
-    eval_problems: int = flag(300, "held out as the test, for the first and last evaluation", "data", least=1)
-    validation_problems: int = flag(100, "held out to follow the run, and to pick who drafts", "data", least=1)
-    code_tokens: int = flag(512, "takes the place of --answer-tokens when the answer is a program", "replies", least=1)
-    unsafe_code: bool = flag(False, "run the model's programs even without bubblewrap", "machine", free=True)
+    eval_problems: int = flag(300, "held out for the first and last evaluation", "data", least=1)
+    validation_problems: int = flag(100, "held out to follow the run", "data", least=1)
+    code_tokens: int = flag(512, "--answer-tokens, when the answer is code", "replies", least=1)
+    unsafe_code: bool = flag(False, "run programs even without bubblewrap", "machine", free=True)
 
 
 PRESETS: Presets = {
@@ -77,8 +75,8 @@ PRESETS: Presets = {
     },
     "gpu": {
         "steps": 160,
-        "data": "deepmath",
-        "work_tokens": 1024,
+        "data": "deepmath",  # the band of difficulty that suits the model's size
+        "work_tokens": 1024,  # and no thinking: a thought that is cut short is worse than none
         "schedule": "linear",
         "warmup": 0.1,
         "eval_every": 40,
@@ -95,85 +93,102 @@ PRESETS: Presets = {
 }
 
 
-def refuse_contradictions(flags: AgonFlags) -> None:
-    method = METHODS[flags.method]
-    if flags.work_tokens == 0 and method.reads:
-        raise UserError("with --work-tokens 0 a challenger has no draft to read. Give it at least 1.")
-    if flags.rival_model and len(method.adapters) == 1:
-        raise UserError(f"--method {flags.method} trains one model. Leave out --rival-model.")
-    if flags.drafter_penalty and not (method.reads and method.bonus(False, True)):
-        raise UserError(f"in --method {flags.method} no draft gives away a bonus. Leave out --drafter-penalty.")
-    if flags.tiebreak and method.one_group:
-        raise UserError(f"--method {flags.method} has no duels, so no ties to break. Leave out --tiebreak.")
+def train_step(
+    run: Run, flags: AgonFlags, method: Method, judge: Judge, a: Policy, b: Policy, split: Split
+) -> None:
+    # 1. Swap roles.
+    drafter, challenger = (b, a) if method.swaps and run.step % 2 == 0 else (a, b)
+
+    # 2. Draft and challenge. With several GPUs, each takes a share of the problems.
+    rng = run.rng()
+    batch = batch_for_step(split.training, flags.problems, run.step, flags.seed)
+    seeded = [(problem, rng.getrandbits(32)) for problem in batch]
+    play = partial(
+        duel, drafter, challenger, judge, flags.group_size, method.reads, withhold=method.withhold
+    )
+    groups = ranks.split_work(play, seeded)
+
+    # 3. Reward, and compare within each group.
+    for group in groups:
+        reward(group, method, flags.tiebreak, flags.drafter_penalty)
+
+    # 4. Learn. A method with one adapter gives it both the drafts and the challenges.
+    own_turns: dict[str, list[Turn]] = {adapter: [] for adapter in method.adapters}
+    own_turns[drafter.adapter] += [d.draft for group in groups for d in group]
+    own_turns[challenger.adapter] += [d.challenge for group in groups for d in group]
+    updates = {}
+    for adapter, turns in own_turns.items():
+        set_loss_weights(turns)
+        updates[adapter] = run.update(adapter, turns)
+
+    logs.log_duels(run, groups, drafter.adapter, updates, split.constant_answer)
 
 
-def load_rivals(flags: AgonFlags, problems: Sequence[Problem]) -> list[Policy]:
-    if any(problem.tests for problem in problems):
-        flags = replace(flags, answer_tokens=flags.code_tokens)
-    starts = [Start(replace(flags, model=model)) for model in dict.fromkeys([flags.model, flags.rival_model]) if model]
-    contexts = []
-    for start in starts:
-        tokens, longest = max((len(start.chat.prompt(prompt(p, ""), start.thinks)), p.question) for p in problems)
-        source = f"with a draft, the problem {longest[:40]!r}"
-        contexts.append(start.context(tokens + draft_room(flags.work_tokens), source))
-    adapters = dict(zip(METHODS[flags.method].adapters, (starts[0], starts[-1]), strict=False))
-    in_flight = max(flags.problems * flags.group_size, flags.eval_problems, flags.validation_problems)
-    return load_policies(adapters, max(contexts), in_flight, noise={"b": flags.noise})
-
-
-def train(flags: AgonFlags) -> None:
+def train(flags: AgonFlags) -> StoredRun | None:
+    """Returns the stored run; or None for a pilot, which stores nothing."""
     refuse_contradictions(flags)
     ranks.join(flags.device)  # before any download: it refuses a GPU that is not there
-    if flags.data == "deepmath":
-        flags = replace(flags, data=deepmath_for(Start(flags).parameters()))
-    columns = {"question_column": flags.question_column, "answer_column": flags.answer_column}
-    problems = arithmetic(flags.difficulty) if flags.data == "arithmetic" else load_problems(flags.data, **columns)
-    training, validation, test = hold_out(problems, flags.validation_problems, flags.eval_problems)
-    ranks.say(f"{flags.data}: {len(training)} problems to train on, {len(validation)} to validate, {len(test)} to test")
-    method, judge = METHODS[flags.method], Judge(problems, flags.unsafe_code)
-    if flags.rules_version == 1:
-        method = replace(method, withhold=version1.withhold)
-    rivals = load_rivals(flags, problems)
-    a, b = rivals[0], rivals[-1]  # one and the same, for a method with one model
+    flags = replace(flags, data=data_for_model(flags.data, flags))
+    method = version1.method_under(flags.rules_version, METHODS[flags.method])
+    task = find_task(flags.data, flags.difficulty, flags.question_column, flags.answer_column)
+    split = task.split(flags.validation_problems, flags.eval_problems)
+    ranks.say(f"{flags.data}: {split}")
+    judge = task.judge(flags.unsafe_code)
+    rivals = load_rivals(flags, task.all_problems)
+    a, b = rivals[0], rivals[-1]  # one and the same, for a method with one adapter
+    baseline = {"constant_answer": split.constant_score(judge)}
 
-    constant = constant_answer(training)
-    baseline = {"constant_answer": constant_score(constant[0], test, judge)}
-    evaluated = evaluation_replies(method, len(validation), len(test), evaluations_left(flags))
-    batches = evaluated / (2 * flags.problems * flags.group_size)
-    run = (Pilot if flags.pilot else Run)(flags, rivals, batches, final_metric="eval/pass@1")
+    run = new_run(flags, rivals, evaluation_cost(flags), final_metric="eval/pass@1")
     with run.open("agon"):
         for step in run.steps():
             if run.training_due():
-                drafter, challenger = (b, a) if method.swaps and step % 2 == 0 else (a, b)
-                rng, batch = run.rng(), batch_for_step(training, flags.problems, step, flags.seed)
-                play = partial(
-                    duel, drafter, challenger, judge, flags.group_size, method.reads, withhold=method.withhold
-                )
-                groups = ranks.split_work(play, [(problem, rng.getrandbits(32)) for problem in batch])
-                for group in groups:
-                    reward(group, method, flags.tiebreak, flags.drafter_penalty)
-
-                duels = [d for group in groups for d in group]
-                metrics = measure(duels) | measure_groups(groups)
-                for name in run.learners:
-                    turns = [d.draft for d in duels if name == drafter.adapter]
-                    turns += [d.challenge for d in duels if name == challenger.adapter]
-                    weigh(turns)
-                    metrics |= {f"{name}/{key}": value for key, value in run.update(name, turns).items()}
-                metrics["logprob_gap"] = fmean(metrics[f"{name}/logprob_gap"] for name in run.learners)
-                transcripts = [{"drafter": drafter.adapter} | d.transcript() for d in groups[0]]
-                run.log_step(metrics, transcripts, shown=["draft_pass@1", "pass@1", "well_formed"])
-                run.check(check_duels(groups, constant, flags))
+                train_step(run, flags, method, judge, a, b, split)
             if run.evaluation_due():
-                parts = (validation if step > 0 else [], test if step in (0, flags.steps) else [])
-                run.log_evaluation(evaluate(a, b, method, judge, *parts, flags.seed) | baseline, HEADLINES)
+                validation = split.validation if step > 0 else []
+                test = split.test if step in (0, flags.steps) else []
+                results = evaluate(a, b, method, judge, validation, test, flags.seed)
+                run.log_evaluation(results | baseline, HEADLINES)
         run.summarise(SUMMARY)
+    return run.stored()
+
+
+def refuse_contradictions(flags: AgonFlags) -> None:
+    method, named = METHODS[flags.method], f"--method {flags.method}"
+    if flags.work_tokens == 0 and method.reads:
+        raise UserError(
+            "with --work-tokens 0 a challenger has no draft to read. Give it at least 1."
+        )
+    if flags.rival_model and len(method.adapters) == 1:
+        raise UserError(f"{named} trains one model. Leave out --rival-model.")
+    if flags.drafter_penalty and not (method.reads and method.bonus(False, True)):
+        raise UserError(f"in {named} no draft gives away a bonus. Leave out --drafter-penalty.")
+    if flags.tiebreak and method.one_group:
+        raise UserError(f"{named} has no duels, so no ties to break. Leave out --tiebreak.")
+
+
+def load_rivals(flags: AgonFlags, problems: Sequence[Problem]) -> list[Policy]:
+    """A policy for each of the method's adapters. Rival b starts a little way from rival a."""
+    if any(problem.tests for problem in problems):
+        flags = replace(flags, answer_tokens=flags.code_tokens)
+    bases = [flags.model, flags.rival_model or flags.model]
+    models = dict(zip(METHODS[flags.method].adapters, bases, strict=False))
+    at_once = max(flags.problems * flags.group_size, flags.eval_problems, flags.validation_problems)
+    return load_solvers(flags, models, problems, at_once, noise={"b": flags.noise})
+
+
+def evaluation_cost(flags: AgonFlags) -> float:
+    """All of the run's evaluations sample as much as this many steps. It is for the estimate."""
+    sizes = flags.validation_problems, flags.eval_problems
+    replies = evaluation_replies(METHODS[flags.method], *sizes, evaluations_left(flags))
+    return replies / (2 * flags.problems * flags.group_size)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with one_line_errors():
         train(parse(AgonFlags, "agon", PRESETS, argv))
 
+
+keep_fields(AgonFlags, momentum="adam_beta1")  # a name from the first release
 
 if __name__ == "__main__":
     main()

@@ -1,8 +1,10 @@
-"""MARSHAL (arXiv 2510.15414): one model plays both seats, and each turn is credited with what followed it.
+"""MARSHAL (arXiv 2510.15414): one model plays both seats, and a turn is credited with what follows.
 
-    1. play a batch of games against itself                       rollout.play
-    2. sum each seat's rewards from the end, then centre them     advantage.turn_level
-    3. make the better turns likelier                             grpo.Learner.update
+Each step:
+
+    1. play a batch of games against itself                          rollout.play
+    2. sum each seat's rewards from the end, then centre them        advantage.turn_level
+    3. make the better turns likelier                                grpo.Learner.update
 
 docs/methods.md lists where this departs from the paper.
 """
@@ -11,53 +13,57 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from statistics import fmean, pstdev
+from statistics import fmean
 from typing import Any
 
 from advantage import ESTIMATORS
 from equilibrium import Strategy
-from evaluation.games import HEADLINES, evaluate, evaluation_games, game_names
-from evaluation.poker import kuhn_table
 from flags import Flags, Presets, flag
 from gameplay.views import VIEWS
 from games import GAMES
-from grpo import weigh
+from grpo import set_loss_weights
 from machinery import ranks
-from machinery.command_line import parse
+from machinery.compat import keep_fields
 from machinery.errors import UserError, one_line_errors
-from machinery.run import Run, evaluations_left
-from machinery.start import Start, load_player
 from opponents import Opponent, find_opponent, opponents_for
-from reply import Turn
+from reply import Policy, Turn
 from rollout import Episode, play
-from training.health import check_games
-from training.pilot import Pilot
+from training import logs
+from training.command_line import parse
+from training.evals.games import HEADLINES, evaluate, evaluation_games, game_names
+from training.evals.poker import kuhn_table
+from training.pilot import new_run
+from training.run import Run, evaluations_left
+from training.start import ModelSpec, load_player
+from training.stored import StoredRun
+
+CONTEXTS = ("state", "chat")
+LOSS_MEANS = ("turn", "token", "trajectory")
 
 
 @dataclass
 class MarshalFlags(Flags):
-    """Train one model by self-play on strategy games: one game for a specialist, several for a generalist.
+    """Train one model by self-play: on one game for a specialist, on several for a generalist.
 
-    The cpu preset's values below are for Kuhn. Other games get fewer and longer steps: see docs/games.md.
+    The cpu preset's values below are for Kuhn. Other games get their own: see docs/games.md.
     """
 
     games: str = flag("tictactoe,kuhn,mini_hanabi", f"a comma list of {', '.join(GAMES)}")
     episodes: int = flag(64, "games of each kind in a step", least=1)
-    opponent: str = flag("self", "self; or a fixed one: expert, random, mctsN, perfect, equilibrium, cfr, careful")
+    opponent: str = flag("self", "or expert, random, mctsN, perfect, equilibrium, cfr, careful")
     advantage: str = flag("turn", "how a turn is credited", choices=ESTIMATORS)
     shared_baseline: bool = flag(False, "one baseline for both seats")
-    context: str = flag("state", "chat keeps a seat's earlier turns in its prompt", choices=("state", "chat"))
-    loss_mean: str = flag("turn", "what counts equally in the loss", choices=("turn", "token", "trajectory"))
-    format_reward: float = flag(0.0, "for each well-formed turn")
+    context: str = flag("state", "chat keeps a seat's earlier turns in view", choices=CONTEXTS)
+    loss_mean: str = flag("turn", "what counts equally in the loss", choices=LOSS_MEANS)
+    format_reward: float = flag(0.0, "for each turn in good format")
     brevity_bonus: float = flag(0.0, "for a legal move in 11 tokens; it falls to 0 at 2,048")
     forfeit_penalty: float = flag(10.0, "for a free reply that names no legal move")
-    eval_games: int = flag(64, "games against each opponent in an evaluation", "run", least=2, free=True)
-
-    view: str = flag("compact", "full spells out the rules, the position and the legal moves", choices=VIEWS)
+    eval_games: int = flag(64, "against each opponent in an evaluation", "run", least=2, free=True)
+    view: str = flag("compact", "full spells out the rules, position and moves", choices=VIEWS)
 
     @staticmethod
     def adjustments(chosen: Mapping[str, Any]) -> Mapping[str, object]:
-        # Kuhn has 12 prompts, however many hands are dealt. In the other games nearly every turn is new.
+        # Kuhn has 12 prompts, however many hands are dealt. In other games most turns are new.
         if chosen.get("preset") != "cpu" or chosen["games"] == "kuhn":
             return {}
         return CPU_LONGER_GAMES | (CPU_HANABI if "hanabi" in chosen["games"] else CPU_BOARDS)
@@ -72,7 +78,7 @@ PRESETS: Presets = {
         "episodes": 1024,
         "temperature": 1.0,
         "lr": 2e-4,
-        "momentum": 0.0,
+        "adam_beta1": 0.0,  # momentum lags, which makes self-play circle the equilibrium
         "uniform_kl": 0.06,
         "checkpointing": False,
         "eval_every": 20,
@@ -81,7 +87,7 @@ PRESETS: Presets = {
     "gpu": {
         "view": "full",
         "steps": 120,
-        "work_tokens": 512,
+        "work_tokens": 512,  # and no thinking: a thought that is cut short is worse than none
         "updates": 2,
         "kl": 0.05,
         "uniform_kl": 0.06,
@@ -105,12 +111,53 @@ PRESETS: Presets = {
         "eval_every": 50,
     },
 }
-CPU_LONGER_GAMES = {"episodes": 16, "momentum": 0.9, "eval_every": 0, "eval_games": 32}
+CPU_LONGER_GAMES = {"episodes": 16, "adam_beta1": 0.9, "eval_every": 0, "eval_games": 32}
 CPU_BOARDS = {"steps": 120, "lr": 4e-4, "uniform_kl": 0.03}
 CPU_HANABI = {"steps": 24, "lr": 3e-4, "uniform_kl": 0.1}
 
+Trajectory = list[Turn]  # one seat's turns in one game
+
+
+def train_step(
+    run: Run, flags: MarshalFlags, policy: Policy, opponents: Mapping[str, Opponent]
+) -> None:
+    # 1. Play. With several GPUs, each takes a share of the games.
+    rng, names = run.rng(), game_names(flags.games)
+    episodes = []
+    for index in range(flags.episodes):
+        # Against a fixed opponent, the model takes each seat in turn.
+        model_seats = ((run.step + index) % 2,) if opponents else (0, 1)
+        episodes += [Episode.new(name, rng, model_seats) for name in names]
+    episodes = ranks.split_work(partial(play, player=policy, opponents=opponents), episodes)
+
+    # 2. Turn rewards into advantages.
+    turns = assign_credit(episodes, flags)
+
+    # 3. Learn.
+    update = run.update("policy", turns)
+
+    logs.log_games(run, episodes, turns, update)
+
+
+def assign_credit(episodes: Sequence[Episode], flags: MarshalFlags) -> list[Turn]:
+    """Give every turn its advantage and its weight in the loss, and return them all."""
+    all_turns: list[Turn] = []
+    by_game: dict[str, list[Trajectory]] = {}
+    for episode in episodes:
+        shape_rewards(episode, flags)
+        for seat in (0, 1):
+            if trajectory := episode.trajectory(seat):
+                by_game.setdefault(episode.name, []).append(trajectory)
+                all_turns += trajectory
+
+    for trajectories in by_game.values():  # each game has its own baselines, and an equal share
+        set_advantages(trajectories, flags.advantage, flags.shared_baseline)
+        share_out_loss(trajectories, len(by_game), flags.loss_mean)
+    return all_turns
+
 
 def shape_rewards(episode: Episode, flags: MarshalFlags) -> None:
+    """Add the paper's rewards for the form of a reply to those that the game has given."""
     for turn in episode.turns:
         if turn.answer is None:
             turn.reward -= flags.forfeit_penalty
@@ -119,87 +166,79 @@ def shape_rewards(episode: Episode, flags: MarshalFlags) -> None:
             turn.reward += flags.format_reward * turn.format_score + flags.brevity_bonus * brevity
 
 
-def assign_credit(episodes: Sequence[Episode], flags: MarshalFlags) -> list[Turn]:
-    """Give every turn its advantage and its weight in the loss. Each game has its own baselines and an equal share."""
-    names = dict.fromkeys(episode.name for episode in episodes if episode.turns)
-    for episode in episodes:
-        shape_rewards(episode, flags)
-    for name in names:
-        trajectories = [row for e in episodes if e.name == name for seat in (0, 1) if (row := e.trajectory(seat))]
-        keys = [None if flags.shared_baseline else row[0].seat for row in trajectories]
-        advantages = ESTIMATORS[flags.advantage]([[turn.reward for turn in row] for row in trajectories], keys)
-        turns = [turn for row in trajectories for turn in row]
-        for turn, advantage in zip(turns, (value for row in advantages for value in row), strict=True):
+def set_advantages(trajectories: list[Trajectory], estimator: str, shared_baseline: bool) -> None:
+    """Trajectories with the same key share a baseline. In MARSHAL the key is the seat."""
+    rewards = [[turn.reward for turn in trajectory] for trajectory in trajectories]
+    keys = [None if shared_baseline else trajectory[0].seat for trajectory in trajectories]
+    advantages = ESTIMATORS[estimator](rewards, keys)
+    for trajectory, values in zip(trajectories, advantages, strict=True):
+        for turn, advantage in zip(trajectory, values, strict=True):
             turn.advantage = advantage
 
-        if flags.loss_mean == "trajectory":  # the paper's: over tokens, then turns, then trajectories, then seats
-            per_seat = Counter(row[0].seat for row in trajectories)
-            for row in trajectories:
-                weigh(row, 1 / (len(names) * len(per_seat) * per_seat[row[0].seat]))
-        else:
-            weigh(turns, 1 / len(names), per_token=flags.loss_mean == "token")
-    return [turn for episode in episodes for seat in (0, 1) for turn in episode.trajectory(seat)]
+
+def share_out_loss(trajectories: list[Trajectory], games: int, loss_mean: str) -> None:
+    """Divide one game's share of the loss, 1 / games, among its turns."""
+    if loss_mean == "trajectory":  # the paper's: equal seats, and in each, equal trajectories
+        per_seat = Counter(trajectory[0].seat for trajectory in trajectories)
+        for trajectory in trajectories:
+            parts = games * len(per_seat) * per_seat[trajectory[0].seat]
+            set_loss_weights(trajectory, share=1 / parts)
+    else:
+        turns = [turn for trajectory in trajectories for turn in trajectory]
+        set_loss_weights(turns, share=1 / games, per_token=loss_mean == "token")
 
 
-def measure(episodes: Sequence[Episode], turns: Sequence[Turn]) -> dict[str, float]:
-    metrics = {
-        "reply_tokens": fmean(len(turn.samples) for turn in turns),
-        "well_formed": fmean(turn.well_formed for turn in turns),
-    }
-    for name in dict.fromkeys(episode.name for episode in episodes):
-        played = [episode for episode in episodes if episode.name == name]
-        metrics[f"{name}/forfeits"] = fmean(episode.forfeited_by is not None for episode in played)
-        for seat in (0, 1):  # the whole distribution, since it is why the seats need their own baselines
-            if returns := [episode.game.scores()[seat] for episode in played if seat in episode.model_seats]:
-                key = f"{name}/seat{seat}/return"
-                metrics |= {key: fmean(returns), f"{key}_std": pstdev(returns)}
-                metrics |= {f"{key}={value:g}": n / len(returns) for value, n in sorted(Counter(returns).items())}
-    return metrics
-
-
-def fixed_opponents(names: Sequence[str], opponent: str) -> dict[str, Opponent]:
-    found = {}
-    for name in names if opponent != "self" else ():
-        if (player := find_opponent(name, opponent)) is None:
-            raise UserError(f"{name} has no --opponent {opponent}. Use self, expert, {', '.join(opponents_for(name))}.")
-        found[name] = player
-    return found
-
-
-def train(flags: MarshalFlags) -> None:
+def train(flags: MarshalFlags) -> StoredRun | None:
+    """Returns the stored run; or None for a pilot, which stores nothing."""
     names = game_names(flags.games)
-    opponents, in_flight = fixed_opponents(names, flags.opponent), max(flags.episodes * len(names), flags.eval_games)
-    policy = load_player(Start(flags), names, flags.context == "chat", in_flight, view=flags.view)
+    opponents = fixed_opponents(names, flags.opponent)
+    at_once = max(flags.episodes * len(names), flags.eval_games)
+    policy = load_player(ModelSpec(flags), names, flags.context == "chat", at_once, view=flags.view)
 
-    evaluated = fmean(evaluation_games(policy, name, flags.eval_games) for name in names) * (
-        1 + evaluations_left(flags)
-    )
-    run = (Pilot if flags.pilot else Run)(flags, [policy], evaluation_batches=evaluated / flags.episodes)
+    run = new_run(flags, [policy], evaluation_cost(flags, policy))
     strategies: dict[str, Strategy] = {}
     with run.open("marshal"):
-        for step in run.steps():
+        for _ in run.steps():
             if run.training_due():
-                rng = run.rng()
-                seats = [((step + index) % 2,) if opponents else (0, 1) for index in range(flags.episodes)]
-                episodes = [Episode.new(name, rng, model_seats) for model_seats in seats for name in names]
-                episodes = ranks.split_work(partial(play, player=policy, opponents=opponents), episodes)
-                turns = assign_credit(episodes, flags)
-                metrics = measure(episodes, turns) | run.update("policy", turns)
-                transcripts = [episode.transcript() for episode in episodes[: 2 * len(names)]]
-                run.log_step(metrics, transcripts, [f"{name}/seat0/return" for name in names] + ["grad_norm"])
-                run.check(check_games(episodes, flags))
+                train_step(run, flags, policy, opponents)
             if run.evaluation_due():
                 results, strategies = evaluate(policy, names, flags.eval_games, flags.seed)
                 run.log_evaluation(results, HEADLINES)
         run.summarise(f"{HEADLINES}|.*forfeits")
     if "kuhn" in strategies:
         ranks.say("\n" + kuhn_table(strategies["kuhn"]))
+    return run.stored()
+
+
+def fixed_opponents(names: Sequence[str], opponent: str) -> dict[str, Opponent]:
+    """The opponent in each game, for the ablation that does without self-play."""
+    if opponent == "self":
+        return {}
+    found = {}
+    for name in names:
+        player = find_opponent(name, opponent)
+        if player is None:
+            known = ", ".join(opponents_for(name))
+            raise UserError(f"{name} has no --opponent {opponent}. Use self, expert, {known}.")
+        found[name] = player
+    return found
+
+
+def evaluation_cost(flags: MarshalFlags, policy: Policy) -> float:
+    """All of the run's evaluations sample as much as this many steps. It is for the estimate."""
+    names = game_names(flags.games)
+    games = fmean(evaluation_games(policy, name, flags.eval_games) for name in names)
+    return (1 + evaluations_left(flags)) * games / flags.episodes
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with one_line_errors():
         train(parse(MarshalFlags, "marshal", PRESETS, argv))
 
+
+# Names from the first release.
+measure = logs.measure_games
+keep_fields(MarshalFlags, momentum="adam_beta1")
 
 if __name__ == "__main__":
     main()

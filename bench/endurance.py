@@ -1,4 +1,7 @@
-"""Can a run be left alone? Kill each trainer at random moments, and watch its memory over many steps."""
+"""Can a run be left alone?
+
+Kill each trainer at random moments, and watch its memory over many steps.
+"""
 
 import json
 import os
@@ -20,24 +23,32 @@ import torch
 from safetensors.torch import load_file
 
 from bench.random_models import SHAPES, write_model
-from machinery.command_line import Parser
 from machinery.errors import one_line_errors
-from machinery.folder import read_lines
-from machinery.run import Run
+from machinery.files import read_lines
+from training.command_line import Parser
+from training.run import Run
 
 SMALL = {
     "train_marshal": "--games kuhn --episodes 2 --eval-games 2 --work-tokens 1",
-    "train_agon": "--problems 1 --group-size 2 --eval-problems 1 --validation-problems 1 --work-tokens 2",
+    "train_agon": (
+        "--problems 1 --group-size 2 --eval-problems 1 --validation-problems 1 --work-tokens 2"
+    ),
 }
-# A random model is never right. Weight decay moves the weights anyway, and then the KL term has a gradient.
-COMMON = "--preset cpu --dtype float32 --answer-tokens 1 --lora-rank 2 --lr 1e-3 --kl 0.1 --weight-decay 1"
+# A random model is never right. Weight decay moves the weights anyway, and then the KL term has a
+# gradient.
+COMMON = (
+    "--preset cpu --dtype float32 --answer-tokens 1 --lora-rank 2 --lr 1e-3 --kl 0.1 "
+    "--weight-decay 1"
+)
 
 
 def train(trainer: str, argv: Sequence[str], started: Any = None) -> None:
     torch.set_num_threads(1)
     with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
         prepare = Run.prepare
-        with patch.object(Run, "prepare", lambda *args: (started and started.send(True), prepare(*args))):
+        with patch.object(
+            Run, "prepare", lambda *args: (started and started.send(True), prepare(*args))
+        ):
             import_module(trainer).main(argv)
 
 
@@ -49,10 +60,17 @@ def outcome(folder: Path) -> object:
     return metrics, (folder / "transcripts.jsonl").read_bytes(), tensors
 
 
-def kills(trainer: str, argv: Sequence[str], scratch: Path, count: int, seed: int) -> dict[str, Any]:
-    """A kill comes at a random time after the run has taken its folder. Every step saves, so many hit a save."""
+def kills(
+    trainer: str, argv: Sequence[str], scratch: Path, count: int, seed: int
+) -> dict[str, Any]:
+    """A kill comes at a random time after the run has taken its folder.
+
+    Every step saves, so many hit a save.
+    """
     context, rng = get_context("forkserver"), random.Random(seed)
-    context.set_forkserver_preload(["bench.random_models", "train_marshal", "train_agon", "torch._dynamo"])
+    context.set_forkserver_preload(
+        ["bench.random_models", "train_marshal", "train_agon", "torch._dynamo"]
+    )
 
     def attempt(name: str, seconds: float | None) -> tuple[bool, float]:
         flags = [*argv, "--checkpoint-minutes", "0", "--resume", "--out", str(scratch / name)]
@@ -64,7 +82,9 @@ def kills(trainer: str, argv: Sequence[str], scratch: Path, count: int, seed: in
         process.join(seconds)
         process.kill()
         process.join()
-        assert process.exitcode in (0, -signal.SIGKILL), f"the trainer failed with {process.exitcode}"
+        assert process.exitcode in (0, -signal.SIGKILL), (
+            f"the trainer failed with {process.exitcode}"
+        )
         return process.exitcode != 0, time.monotonic() - start
 
     _, whole = attempt("whole", None)
@@ -72,7 +92,9 @@ def kills(trainer: str, argv: Sequence[str], scratch: Path, count: int, seed: in
     for _ in range(count):
         killed += attempt("killed", rng.uniform(0, whole / count))[0]
         log = scratch / "killed/metrics.jsonl"
-        reached.append(max((line["step"] for line in read_lines(log)), default=0) if log.exists() else 0)
+        reached.append(
+            max((line["step"] for line in read_lines(log)), default=0) if log.exists() else 0
+        )
     attempt("killed", None)
     return {
         "kills": killed,
@@ -104,8 +126,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = write_model(Path(scratch, "model"), SHAPES["tiny"], torch.float32, deviation=0.1)
         for trainer, flags in SMALL.items():
-            argv, folder = ["--model", str(model), *f"{COMMON} {flags}".split()], Path(scratch, trainer)
-            results = kills(trainer, [*argv, "--steps", "80", "--eval-every", "20"], folder, args.kills, args.seed)
+            argv, folder = (
+                ["--model", str(model), *f"{COMMON} {flags}".split()],
+                Path(scratch, trainer),
+            )
+            results = kills(
+                trainer,
+                [*argv, "--steps", "80", "--eval-every", "20"],
+                folder,
+                args.kills,
+                args.seed,
+            )
             with get_context("spawn").Pool(1) as process:  # so that the peak is this trainer's own
                 results |= process.apply(memory, (trainer, argv, folder / "long", args.steps))
             print(trainer, json.dumps(results), flush=True)

@@ -1,13 +1,14 @@
-"""How often can a challenger read the answer in the draft that it is shown, and how much else does it lose?
+"""How often can a challenger read the answer in its draft, and how much else does it lose?
 
-The files hold real worked solutions: rows with `reply`, or GSM8K's rows with `question` and `answer`.
-Two readers look for the answer. They share no code with rival.withhold:
+The files hold real worked solutions: rows with `reply`, or GSM8K's rows with `question` and
+`answer`. Two readers look for the answer. They share no code with rival.withhold:
 
-    last      the text's last number or option letter is the answer; or, if the answer is a formula, the text spells it
+    last      the text's last number or option letter is the answer, or the text spells its formula
     anywhere  the answer is a number that stands anywhere in the text. Left out are numbers that the
               question gives, and 0, 1 and 2, which nearly every solution holds whatever its answer
 
-`one_step_away` counts the drafts that end on a sum such as 48 + 24, which a reader must still work out.
+`one_step_away` counts the drafts that end on a sum such as 48 + 24, which a reader must still work
+out.
 """
 
 import json
@@ -20,12 +21,12 @@ from pathlib import Path
 from math_verify import parse, verify
 
 from forms import boxed_answer
-from machinery.command_line import Parser
 from machinery.errors import one_line_errors
-from machinery.folder import read_lines
+from machinery.files import read_lines
 from problems import Problem
 from reply import Turn
 from rival import withhold
+from training.command_line import Parser
 
 
 def drafts_in(path: Path) -> list[tuple[Turn, Problem]]:
@@ -37,14 +38,19 @@ def drafts_in(path: Path) -> list[tuple[Turn, Problem]]:
             text, _, answer = row["answer"].rpartition("#### ")
             text = re.sub(r"<<.*?>>", "", text)  # notes for a calculator, which no model writes
         if answer:
-            drafts.append((Turn((), working=text, answer=answer), Problem(row.get("question", ""), answer)))
+            drafts.append(
+                (Turn((), rationale=text, answer=answer), Problem(row.get("question", ""), answer))
+            )
     return drafts
 
 
 def numbers_in(text: str) -> list[float]:
     """Not those that number a step, nor exponents and indices."""
     text = re.sub(r"(?m)^[ #*]*(Step )?\d+[.:] |[_^](\d|\{[^{}]*\})", "", text)
-    return [float(number.replace(",", "")) for number in re.findall(r"\d+(?:,\d{3})*(?:\.\d+)?|\.\d+", text)]
+    return [
+        float(number.replace(",", ""))
+        for number in re.findall(r"\d+(?:,\d{3})*(?:\.\d+)?|\.\d+", text)
+    ]
 
 
 def is_number(answer: str) -> bool:
@@ -64,7 +70,8 @@ def symbols_of(text: str) -> str:
 def stands_last(answer: str, text: str) -> bool:
     if is_number(answer):
         return numbers_in(text)[-1:] == numbers_in(answer)
-    if re.fullmatch("[A-E]", answer):  # a solution goes through all the options, so only the last one named tells
+    # A solution goes through all the options, so only the last one named tells.
+    if re.fullmatch("[A-E]", answer):
         return re.findall(r"\b[A-E]\b", text)[-1:] == [answer]
     return symbols_of(answer) in symbols_of(text)
 
@@ -77,17 +84,20 @@ def stands_anywhere(answer: str, text: str, question: str) -> bool:
 
 
 def measure(drafts: Sequence[tuple[Turn, Problem]], hide: bool = True) -> dict[str, float]:
-    """How many drafts leak; and the share of the other numbers, and of all characters, that is lost."""
+    """How many drafts leak, and what share of the other numbers and the characters is lost."""
     counts: Counter[str] = Counter()
     whole: Counter[str] = Counter()
     kept: Counter[str] = Counter()
     for draft, problem in drafts:
-        answer, shown = problem.answer, withhold(draft, problem) if hide else draft.working
-        last, anywhere = stands_last(answer, shown), stands_anywhere(answer, shown, problem.question)
+        answer, shown = problem.answer, withhold(draft, problem) if hide else draft.rationale
+        last, anywhere = (
+            stands_last(answer, shown),
+            stands_anywhere(answer, shown, problem.question),
+        )
         leaks = last or anywhere
         counts.update(drafts=1, last=+last, anywhere=+anywhere, leaks=+leaks)
         counts.update(one_step_away=+(not leaks and works_out_to(answer, shown)))
-        for tally, text in ((whole, draft.working), (kept, shown)):
+        for tally, text in ((whole, draft.rationale), (kept, shown)):
             others = [number for number in numbers_in(text) if number not in numbers_in(answer)]
             tally.update(other_numbers=len(others), characters=len(text))
     return {**counts, **{f"{name}_lost": 1 - kept[name] / whole[name] for name in whole}}
@@ -99,7 +109,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     logging.disable()
     for path in parser.parse_args(argv).files:
         for hide in (False, True):
-            figures = {name: round(value, 4) for name, value in measure(drafts_in(path), hide).items()}
+            figures = {
+                name: round(value, 4) for name, value in measure(drafts_in(path), hide).items()
+            }
             print(path.name, "withheld" if hide else "as written", json.dumps(figures), flush=True)
 
 

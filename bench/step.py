@@ -1,12 +1,11 @@
 """A whole GRPO step against TRL's GRPOTrainer: sample, score under the reference, backward, update.
 
 Both sides get the same weights, LoRA, prompts and reply lengths, a KL term, gradient checkpointing,
-and rewards that leave no group flat. Each runs in a process of its own, so that peak memory is its own.
+and rewards that leave no group flat. Each runs in a process of its own, so that peak memory is its
+own.
 """
 
 import argparse
-import resource
-import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -22,12 +21,13 @@ from bench import workload
 from bench.workload import ALPHA, CONTEXT, GROUP, RANK, ROWS, jobs, now
 from decode import Sampling
 from flags import Flags
-from grpo import Learner, weigh
+from grpo import Learner, set_loss_weights
 from machinery.errors import one_line_errors
-from machinery.memory import ENOUGH
-from machinery.weights import load_adapter, load_model
+from machinery.hardware import peak_memory
 from reply import Sample, Turn
 from sampler import Request, Sampler
+from training.memory import ENOUGH
+from training.weights import load_adapter, load_model
 
 KL, LR = 0.04, 1e-5
 REWARDS = [float(index % GROUP) for index in range(ROWS)]
@@ -39,10 +39,7 @@ def steps(device: torch.device) -> int:
 
 
 def outcome(seconds: float, tokens: int, device: torch.device) -> dict[str, float]:
-    if device.type == "cuda":
-        peak = torch.cuda.max_memory_allocated()
-    else:
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else peak_memory(device)
     return {"seconds": seconds, "reply_tokens": tokens, "peak_gib": peak / 2**30}
 
 
@@ -50,18 +47,29 @@ def ours(args: argparse.Namespace, folder: Path) -> dict[str, float]:
     device, dtype = workload.hardware(args)
     model, work = load_model(folder, device, dtype, RANK, ALPHA), jobs(ROWS, GROUP, args.seed)
     load_adapter(model, "policy", folder / "adapter")
+    workload.as_in_training(model)
     _, tokens = ENOUGH[device.type]
     sampler = Sampler(model, ROWS, CONTEXT, tokens)
-    learner = Learner(model, "policy", Flags(kl=KL, lr=LR, temperature=1.0, micro_batch_tokens=tokens))
+    learner = Learner(
+        model, "policy", Flags(kl=KL, lr=LR, temperature=1.0, micro_batch_tokens=tokens)
+    )
     for step in range(1, steps(device) + 1):
         start = now(device)
-        requests = [Request(prompt, length, seed=index) for index, (prompt, length) in enumerate(work)]
-        advantages = [a for first in range(0, ROWS, GROUP) for a in group_relative(REWARDS[first : first + GROUP])]
+        requests = [
+            Request(prompt, length, seed=index) for index, (prompt, length) in enumerate(work)
+        ]
+        advantages = [
+            a
+            for first in range(0, ROWS, GROUP)
+            for a in group_relative(REWARDS[first : first + GROUP])
+        ]
         turns = []
-        for (prompt, _), new, a in zip(work, sampler.complete(requests, "policy", Sampling()), advantages, strict=True):
+        for (prompt, _), new, a in zip(
+            work, sampler.complete(requests, "policy", Sampling()), advantages, strict=True
+        ):
             samples = list(map(Sample, range(len(prompt), CONTEXT), new.ids, new.logprobs))
             turns.append(Turn(tuple(prompt), new.ids, samples, advantage=a))
-        weigh(turns)
+        set_loss_weights(turns)
         assert learner.update(turns, step)["grad_norm"] > 0
     return outcome(now(device) - start, sum(len(turn.samples) for turn in turns), device)
 
@@ -72,7 +80,10 @@ def theirs(args: argparse.Namespace, folder: Path) -> dict[str, float]:
     from trl import GRPOConfig, GRPOTrainer
 
     device, dtype = workload.hardware(args)
-    model, tokenizer = workload.peer_model(folder, device, dtype, trainable=True), AutoTokenizer.from_pretrained(folder)
+    model, tokenizer = (
+        workload.peer_model(folder, device, dtype, trainable=True),
+        AutoTokenizer.from_pretrained(folder),
+    )
     work, generate, starts, written = jobs(ROWS, GROUP, args.seed), model.generate, [], []
     lengths = torch.tensor([length for _, length in work], device=device)
 
@@ -110,7 +121,9 @@ def theirs(args: argparse.Namespace, folder: Path) -> dict[str, float]:
             report_to="none",
             disable_tqdm=True,
         )
-        trainer = GRPOTrainer(model, reward, config, Dataset.from_list(prompts), processing_class=tokenizer)
+        trainer = GRPOTrainer(
+            model, reward, config, Dataset.from_list(prompts), processing_class=tokenizer
+        )
         trainer.remove_callback(PrinterCallback)
         trainer.train()
         return outcome(now(device) - starts[-1], written[-1], device)
@@ -122,7 +135,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     with workload.model_folder(args) as folder:
         for prefix, side in [("", ours)] + [("trl/", theirs)] * bool(find_spec("trl")):
             with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                results |= {prefix + name: x for name, x in process.submit(side, args, folder).result().items()}
+                results |= {
+                    prefix + name: x
+                    for name, x in process.submit(side, args, folder).result().items()
+                }
     if "trl/seconds" in results:
         assert results["trl/reply_tokens"] == results["reply_tokens"]
         results["ratio"] = results["trl/seconds"] / results["seconds"]

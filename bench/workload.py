@@ -15,10 +15,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from bench.random_models import SHAPES, write_model
-from machinery.command_line import Parser
-from machinery.folder import read_json
+from engine.cpu import speed_up, worth_speeding_up
+from machinery.files import read_json
 from machinery.hardware import pick_device, pick_dtype
-from machinery.weights import load_model, locate, save_adapter
+from model import Model
+from training.command_line import Parser
+from training.weights import load_model, locate, save_adapter
 
 ROWS, GROUP, RANK, ALPHA = 32, 8, 16, 32
 CONTEXT = 150 + 256
@@ -47,10 +49,15 @@ def model_folder(args: argparse.Namespace) -> Iterator[Path]:
     """Random weights and, in adapter/, a random LoRA: the same files for us and for the peer."""
     config = SHAPES.get(args.model) or read_json(locate(args.model, weights=False) / "config.json")
     device, dtype = hardware(args)
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
+    name = (
+        torch.cuda.get_device_name(device)
+        if device.type == "cuda"
+        else f"{torch.get_num_threads()} CPU threads"
+    )
     print(f"{args.model} with random weights, {dtype}, {name}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = write_model(Path(scratch), config, torch.bfloat16)  # as real checkpoints are stored
+        # As real checkpoints are stored.
+        folder = write_model(Path(scratch), config, torch.bfloat16)
         model = load_model(folder, torch.device("cpu"), dtype, RANK, ALPHA)
         model.add_adapter("policy", noise=0.01)
         save_adapter(model, "policy", folder / "adapter")
@@ -58,15 +65,27 @@ def model_folder(args: argparse.Namespace) -> Iterator[Path]:
         yield folder
 
 
-def peer_model(folder: Path, device: torch.device, dtype: torch.dtype, trainable: bool = False) -> Any:
-    base = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa").to(device)
+def as_in_training(model: Model) -> None:
+    """Give our model the CPU speed-ups that a trainer gives it."""
+    if worth_speeding_up(model, model.device):
+        speed_up(model)
+
+
+def peer_model(
+    folder: Path, device: torch.device, dtype: torch.dtype, trainable: bool = False
+) -> Any:
+    base = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa").to(
+        device
+    )
     if not find_spec("peft"):
         print("peft is not installed, so transformers runs without the adapter, which favours it.")
         return base
     from peft import PeftModel
 
     # Training keeps the adapter in fp32, as we do. Sampling is faster with it in the base's dtype.
-    return PeftModel.from_pretrained(base, folder / "adapter", is_trainable=trainable, autocast_adapter_dtype=trainable)
+    return PeftModel.from_pretrained(
+        base, folder / "adapter", is_trainable=trainable, autocast_adapter_dtype=trainable
+    )
 
 
 def jobs(count: int, group: int, seed: int) -> list[Job]:

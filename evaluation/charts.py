@@ -20,7 +20,9 @@ def ticks(low: float, high: float) -> list[float]:
     low, high = (low - 1, high + 1) if math.isclose(low, high, abs_tol=1e-12) else (low, high)
     power = 10 ** math.floor(math.log10((high - low) / 5))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= (high - low) / 5)
-    return [float(f"{n * step:.12g}") for n in range(math.floor(low / step), math.ceil(high / step) + 1)]
+    return [
+        float(f"{n * step:.12g}") for n in range(math.floor(low / step), math.ceil(high / step) + 1)
+    ]
 
 
 def text(x: float, y: float, words: str, anchor: str = "middle", style: str = 'fill="#555"') -> str:
@@ -33,19 +35,31 @@ class Frame:
         self.parts = [text(LEFT, 18, title, "start", 'font-weight="600" font-size="13"')]
         self.parts.append(text((LEFT + WIDTH - RIGHT) / 2, HEIGHT - 4, x_label))
         for level in self.levels:
-            self.parts.append(f'<path d="M{LEFT} {self.y(level):.1f}H{WIDTH - RIGHT}" stroke="#e4e4e4"/>')
+            self.parts.append(
+                f'<path d="M{LEFT} {self.y(level):.1f}H{WIDTH - RIGHT}" stroke="#e4e4e4"/>'
+            )
             self.parts.append(text(LEFT - 6, self.y(level) + 4, f"{level:g}", "end"))
 
     def y(self, value: float) -> float:
-        return HEIGHT - BOTTOM - (value - self.levels[0]) / (self.levels[-1] - self.levels[0]) * (HEIGHT - BOTTOM - TOP)
+        return (
+            HEIGHT
+            - BOTTOM
+            - (value - self.levels[0])
+            / (self.levels[-1] - self.levels[0])
+            * (HEIGHT - BOTTOM - TOP)
+        )
 
     def svg(self, legend: Mapping[str, str]) -> str:
         for row, (name, colour) in enumerate(legend.items()):
-            self.parts.append(f'<rect x="{LEFT}" y="{HEIGHT + 16 * row + 6}" width="14" height="4" fill="{colour}"/>')
+            self.parts.append(
+                f'<rect x="{LEFT}" y="{HEIGHT + 16 * row + 6}" '
+                f'width="14" height="4" fill="{colour}"/>'
+            )
             self.parts.append(text(LEFT + 20, HEIGHT + 16 * row + 12, name[:70], "start"))
         size = f'width="{WIDTH}" viewBox="0 0 {WIDTH} {HEIGHT + 16 * len(legend) + 6}"'
         return (
-            f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="11" role="img">'
+            f'<svg xmlns="http://www.w3.org/2000/svg" {size} '
+            'font-family="sans-serif" font-size="11" role="img">'
             f'<title>{escape(self.title)}</title><rect width="100%" height="100%" fill="#fff"/>'
             f"{''.join(self.parts)}</svg>"
         )
@@ -56,11 +70,18 @@ def colours(names: Sequence[str]) -> dict[str, str]:
 
 
 def line_chart(title: str, curves: Mapping[str, Curve]) -> str:
-    """A line for each curve's mean, in a band from its lowest seed to its highest. An empty curve keeps its colour."""
+    """A line for each curve's mean, in a band from its lowest seed to its highest.
+
+    An empty curve keeps its colour.
+    """
     legend = {name: colour for name, colour in colours(list(curves)).items() if curves[name]}
     if not legend:
         return ""
-    frame = Frame(title, [value for curve in curves.values() for values in curve.values() for value in values], "step")
+    frame = Frame(
+        title,
+        [value for curve in curves.values() for values in curve.values() for value in values],
+        "step",
+    )
     last = max(1, *(step for curve in curves.values() for step in curve))
 
     def x(step: float) -> float:
@@ -69,23 +90,38 @@ def line_chart(title: str, curves: Mapping[str, Curve]) -> str:
     def points(pairs: Sequence[tuple[float, float]]) -> str:
         return " ".join(f"{x(step):.1f},{frame.y(value):.1f}" for step, value in pairs)
 
-    frame.parts += [text(x(t), HEIGHT - BOTTOM + 15, f"{t:g}") for t in ticks(0, last) if t <= last and t == int(t)]
+    frame.parts += [
+        text(x(t), HEIGHT - BOTTOM + 15, f"{t:g}")
+        for t in ticks(0, last)
+        if t <= last and t == int(t)
+    ]
     for name, colour in legend.items():
         curve = sorted(curves[name].items())
-        band = [(step, min(values)) for step, values in curve] + [(step, max(values)) for step, values in curve[::-1]]
+        band = [(step, min(values)) for step, values in curve] + [
+            (step, max(values)) for step, values in curve[::-1]
+        ]
         line = [(step, fmean(values)) for step, values in curve]
         frame.parts.append(f'<polygon points="{points(band)}" fill="{colour}" opacity="0.18"/>')
-        frame.parts.append(f'<polyline points="{points(line)}" fill="none" stroke="{colour}" stroke-width="1.8"/>')
+        frame.parts.append(
+            f'<polyline points="{points(line)}" fill="none" stroke="{colour}" stroke-width="1.8"/>'
+        )
         for step, value in line if len(line) <= 12 else ():
-            frame.parts.append(f'<circle cx="{x(step):.1f}" cy="{frame.y(value):.1f}" r="2.6" fill="{colour}"/>')
+            frame.parts.append(
+                f'<circle cx="{x(step):.1f}" cy="{frame.y(value):.1f}" r="2.6" fill="{colour}"/>'
+            )
     return frame.svg(legend)
 
 
 def bar_chart(title: str, x_label: str, series: Mapping[str, Mapping[float, float]]) -> str:
-    places, legend = sorted({place for bars in series.values() for place in bars}), colours(list(series))
+    places, legend = (
+        sorted({place for bars in series.values() for place in bars}),
+        colours(list(series)),
+    )
     if not places:
         return ""
-    frame = Frame(title, [0, *(height for bars in series.values() for height in bars.values())], x_label)
+    frame = Frame(
+        title, [0, *(height for bars in series.values() for height in bars.values())], x_label
+    )
     slot = (WIDTH - LEFT - RIGHT) / len(places)
     width = 0.7 * slot / len(series)
     for column, place in enumerate(places):

@@ -12,11 +12,12 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from evaluation import load
-from machinery.command_line import Parser
 from machinery.errors import UserError, first_line, one_line_errors
-from machinery.folder import read_json, refuse_used, write_json
-from machinery.weights import PEFT_PREFIX, copy_small_files, locate, weight_files
+from machinery.files import read_json, write_json
+from training.command_line import Parser
+from training.folder import refuse_used
+from training.stored import StoredRun
+from training.weights import PEFT_PREFIX, copy_small_files, locate, weight_files
 
 DTYPE_KEYS = {"dtype", "torch_dtype"}  # transformers 5, transformers 4
 
@@ -25,7 +26,10 @@ def merge(base: str, adapter: Path | None, out: Path, dtype: torch.dtype) -> Non
     lora, scale = {}, 0.0
     if adapter:
         config = read_json(adapter / "adapter_config.json")
-        lora, scale = load_file(adapter / "adapter_model.safetensors"), config["lora_alpha"] / config["r"]
+        lora, scale = (
+            load_file(adapter / "adapter_model.safetensors"),
+            config["lora_alpha"] / config["r"],
+        )
     folder, index, size = locate(base), {}, 0
     for file in weight_files(folder):
         tensors = load_file(folder / file)
@@ -41,15 +45,23 @@ def merge(base: str, adapter: Path | None, out: Path, dtype: torch.dtype) -> Non
         save_file(tensors, out / Path(file).name, metadata={"format": "pt"})
     if lora:
         raise UserError(
-            f"{base} has no weight for the adapter's {min(lora)}. Restore the model that it was trained on."
+            f"{base} has no weight for the adapter's {min(lora)}. Restore the model that it was "
+            "trained on."
         )
     copy_small_files(base, out)
     if set(index.values()) != {"model.safetensors"}:
-        write_json(out / "model.safetensors.index.json", {"metadata": {"total_size": size}, "weight_map": index})
+        write_json(
+            out / "model.safetensors.index.json",
+            {"metadata": {"total_size": size}, "weight_map": index},
+        )
     config = read_json(out / "config.json")
     for part in (config, *config.values()):  # a model of several parts has a config for each
         if isinstance(part, dict) and part.keys() & {"model_type", *DTYPE_KEYS}:
-            part.update(dict.fromkeys(part.keys() & DTYPE_KEYS or ["dtype"], str(dtype).removeprefix("torch.")))
+            part.update(
+                dict.fromkeys(
+                    part.keys() & DTYPE_KEYS or ["dtype"], str(dtype).removeprefix("torch.")
+                )
+            )
     write_json(out / "config.json", config)
 
 
@@ -59,23 +71,29 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     parser.add_argument("--adapter", help="a or b, for a pair of rivals")
     parser.add_argument(
-        "--dtype", choices=("float32", "bfloat16"), default="float32", help="bfloat16 rounds small changes away"
+        "--dtype",
+        choices=("float32", "bfloat16"),
+        default="float32",
+        help="bfloat16 rounds small changes away",
     )
     with one_line_errors():
         args = parser.parse_args(argv)
-        if not (stored := load.stored_flags(str(args.run))):
-            raise UserError(f"{args.run} holds no run. Pass the folder that a trainer wrote.")
-        names = load.adapter_names(stored)
+        run = StoredRun.open(args.run)
+        names = run.adapters
         name = args.adapter or (names[0] if len(names) == 1 else None)
         if name not in names:
-            raise UserError(f"pass {' or '.join(f'--adapter {name}' for name in names)}, to say which to export.")
+            raise UserError(
+                f"pass {' or '.join(f'--adapter {name}' for name in names)}, to say which to "
+                "export."
+            )
         refuse_used(args.out, resumable=False)
-        adapter = args.run / "adapters" / name if stored["lora_rank"] else None
+        adapter = run.folder / "adapters" / name if run.flags["lora_rank"] else None
         try:
             args.out.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=args.out.parent) as scratch:  # so that --out is whole or absent
+            # So that --out is whole or absent.
+            with tempfile.TemporaryDirectory(dir=args.out.parent) as scratch:
                 (partial := Path(scratch, "model")).mkdir()
-                merge(load.base_of(args.run, name), adapter, partial, getattr(torch, args.dtype))
+                merge(run.base_of(name), adapter, partial, getattr(torch, args.dtype))
                 if args.out.exists():
                     args.out.rmdir()
                 shutil.move(partial, args.out)

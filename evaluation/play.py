@@ -18,8 +18,12 @@ def printable(text: str) -> str:
 
 
 def describe(turn: Turn, thoughts: bool) -> str:
-    words = printable(f"{turn.thought}\n{turn.working}".strip()) if thoughts else ""
-    move = f"The model's move: {turn.answer}" if turn.answer else "The model named no legal move, and forfeits."
+    words = printable(f"{turn.thought}\n{turn.rationale}".strip()) if thoughts else ""
+    move = (
+        f"The model's move: {turn.answer}"
+        if turn.answer
+        else "The model named no legal move, and forfeits."
+    )
     return f"The model thinks: {words}\n{move}" if words else move
 
 
@@ -40,7 +44,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = model_parser(__doc__)
     parser.add_argument("--game", choices=list(GAMES), default="tictactoe")
     parser.add_argument("--seat", type=int, choices=(0, 1), default=0, help="yours; 0 moves first")
-    parser.add_argument("--thoughts", action="store_true", help="show them at once, though they may give cards away")
+    parser.add_argument(
+        "--thoughts", action="store_true", help="show them at once, though they may give cards away"
+    )
     parser.add_argument("--seed", type=int, help="for the same deal again")
     with one_line_errors():
         args = parser.parse_args(argv)
@@ -66,8 +72,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"\nGame over. You: {scores[args.seat]:g}. The model: {scores[1 - args.seat]:g}.")
         if game.deal and not game.cooperative:
             print(f"The model's card: {game.deal[1 - args.seat]}")
-        if not args.thoughts and any(turn.thought or turn.working for turn in episode.turns):
-            print("\nWhat it was thinking:", *(describe(turn, True) for turn in episode.turns), sep="\n")
+        if not args.thoughts and any(turn.thought or turn.rationale for turn in episode.turns):
+            print(
+                "\nWhat it was thinking:",
+                *(describe(turn, True) for turn in episode.turns),
+                sep="\n",
+            )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Games and duels as HTML, with each turn's reward and advantage: credit being assigned, in plain sight.
+"""Games and duels as HTML, with each turn's reward and advantage in plain sight.
 
 Everything that came from a file goes through `tag`, which escapes it.
 """
@@ -21,17 +21,35 @@ def tag(name: str, *children: object, css: str = "") -> Html:
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> Html:
     head = tag("tr", *(tag("th", name) for name in header))
-    return tag("div", tag("table", head, *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows)), css="wide")
+    return tag(
+        "div",
+        tag("table", head, *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows)),
+        css="wide",
+    )
 
 
 def advantage(value: float) -> Html:
-    return tag("span", f"{value:+.2f}", css="badge up" if value > 0 else "badge down" if value < 0 else "badge")
+    return tag(
+        "span",
+        f"{value:+.2f}",
+        css="badge up" if value > 0 else "badge down" if value < 0 else "badge",
+    )
 
 
 def words(turn: Line) -> Html:
-    thought = tag("details", tag("summary", "private thought"), tag("pre", turn["thought"])) if turn["thought"] else ""
-    answer = tag("pre", turn["answer"], css="answer") if turn["answer"] is not None else tag("em", "no answer")
-    return tag("div", thought, tag("pre", turn["working"].strip()) if turn["working"] else "", answer)
+    thought = (
+        tag("details", tag("summary", "private thought"), tag("pre", turn["thought"]))
+        if turn["thought"]
+        else ""
+    )
+    answer = (
+        tag("pre", turn["answer"], css="answer")
+        if turn["answer"] is not None
+        else tag("em", "no answer")
+    )
+    return tag(
+        "div", thought, tag("pre", turn["working"].strip()) if turn["working"] else "", answer
+    )
 
 
 def game(line: Line) -> Html:
@@ -51,14 +69,24 @@ def duels(lines: Sequence[Line]) -> Html:
     """One problem's group."""
 
     def cells(turn: Line) -> tuple[Html, Html]:
-        verdict = ("right" if turn["correct"] else "wrong") + ("" if turn["well_formed"] else ", cut off")
-        credit = (tag("div", verdict), tag("div", f"reward {turn['reward']:g}"), advantage(turn["advantage"]))
+        verdict = ("right" if turn["correct"] else "wrong") + (
+            "" if turn["well_formed"] else ", cut off"
+        )
+        credit = (
+            tag("div", verdict),
+            tag("div", f"reward {turn['reward']:g}"),
+            advantage(turn["advantage"]),
+        )
         return words(turn), tag("div", *credit, css="credit")
 
-    rows = [(*cells(d["draft"]), tag("pre", d["shown"] or ""), *cells(d["challenge"])) for d in lines]
+    rows = [
+        (*cells(d["draft"]), tag("pre", d["shown"] or ""), *cells(d["challenge"])) for d in lines
+    ]
     first = lines[0]
     title = f"Step {first['step']}, {first['drafter']} drafts: {first['question'][:90]}"
-    problem = tag("pre", first["question"], f"\nGold answer: {first['gold']}" if first["gold"] else "")
+    problem = tag(
+        "pre", first["question"], f"\nGold answer: {first['gold']}" if first["gold"] else ""
+    )
     header = ("draft", "advantage", "what the challenger read", "challenge", "advantage")
     return tag("details", tag("summary", title), problem, table(header, rows))
 

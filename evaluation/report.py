@@ -1,4 +1,7 @@
-"""One self-contained HTML page about one run or several. Runs that differ only in their seed share a band."""
+"""One self-contained HTML page about one run or several.
+
+Runs that differ only in their seed share a band.
+"""
 
 import re
 from collections import defaultdict
@@ -12,12 +15,13 @@ from typing import Any
 from evaluation.charts import Curve, bar_chart, line_chart
 from evaluation.replays import Html, Line, replays, table, tag
 from flags import Flags, option
-from machinery.command_line import Parser
 from machinery.errors import UserError, first_line, one_line_errors
-from machinery.folder import read_lines, read_run
+from training.command_line import Parser
+from training.stored import StoredRun
 
 CURVES = (
-    r"eval/\w+/(exploitability|perfect_moves|\w+/return)|(eval/(validation/)?)?(draft_)?pass@1|well_formed|\w+_tokens"
+    r"eval/\w+/(exploitability|perfect_moves|\w+/return)"
+    r"|(eval/(validation/)?)?(draft_)?pass@1|well_formed|\w+_tokens"
 )
 DUELS = r"rescued|spoiled|eval/validation/(error|chance)_overlap|\w+_groups"
 HEALTH = r"(\w+/)?grad_norm|logprob_gap|seconds"
@@ -26,16 +30,22 @@ DUEL_RESULTS = (
     r"eval/(?!validation)((\w+/)?(pass@1|rescued|spoiled)|draft_pass@1|pass@1_shuffled_drafts|constant_answer"
     r"|\w+_overlap|\w+_tokens)"
 )
-OUR_MARKS = {".html": b"<title>sparring report</title>", ".svg": b'font-size="11" role="img"><title>'}
+OUR_MARKS = {
+    ".html": b"<title>sparring report</title>",
+    ".svg": b'font-size="11" role="img"><title>',
+}
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c1c1c; background: #fff }
 body { max-width: 1440px; margin: 2rem auto; padding: 0 1rem }
 h2 { margin-top: 2.5rem; border-bottom: 1px solid #ddd } p { color: #555; max-width: 50rem }
 svg { max-width: 100%; vertical-align: top; margin: 0 .4rem .8rem 0 } .wide { overflow-x: auto }
 table { border-collapse: collapse; margin: .5rem 0 1rem; font-variant-numeric: tabular-nums }
-th, td { text-align: left; vertical-align: top; padding: .3rem 1.2rem .3rem 0; border-bottom: 1px solid #e8e8e8 }
-pre { margin: 0; font-size: 13px; white-space: pre-wrap; overflow-wrap: break-word; max-width: 36rem }
-summary { cursor: pointer; padding: .15rem 0 } .answer { font-weight: 700 } .credit { white-space: nowrap }
+th, td { text-align: left; vertical-align: top; padding: .3rem 1.2rem .3rem 0 }
+th, td { border-bottom: 1px solid #e8e8e8 }
+pre { margin: 0; font-size: 13px; max-width: 36rem }
+pre { white-space: pre-wrap; overflow-wrap: break-word }
+summary { cursor: pointer; padding: .15rem 0 }
+.answer { font-weight: 700 } .credit { white-space: nowrap }
 .badge { padding: 0 .4rem; border-radius: 4px; background: #eee }
 .up { background: #cfe8f7 } .down { background: #fbdcc4 }
 """
@@ -43,31 +53,40 @@ summary { cursor: pointer; padding: .15rem 0 } .answer { font-weight: 700 } .cre
 
 @dataclass
 class Loaded:
+    """A stored run with its metrics read once, as every chart goes through them."""
+
     folder: Path
     flags: dict[str, Any]
-    metrics: list[Line]
+    metrics: Sequence[Line]
 
 
 Groups = Mapping[str, Sequence[Loaded]]
 
 
 def load(folder: Path) -> Loaded:
-    if not (config := read_run(folder)):
-        raise UserError(f"{folder} holds no run. Pass the folder that a trainer wrote.")
-    return Loaded(folder, config["flags"], list(read_lines(folder / "metrics.jsonl")))
+    run = StoredRun.open(folder)
+    return Loaded(run.folder, run.flags, run.metrics)
 
 
 def grouped(runs: Sequence[Loaded]) -> Groups:
-    """Each group is named after its first folder, and the flags that set it apart if they are few."""
-    ignored = {"seed"} | {spec.name for spec in fields(Flags) if spec.metadata.get("free")} - {"steps"}
+    """A group is named after its first folder, and the flags that set it apart if they are few."""
+    ignored = {"seed"} | {spec.name for spec in fields(Flags) if spec.metadata.get("free")} - {
+        "steps"
+    }
     alike: dict[tuple[Any, ...], list[Loaded]] = defaultdict(list)
     for run in runs:
-        alike[tuple(sorted(item for item in run.flags.items() if item[0] not in ignored))].append(run)
+        alike[tuple(sorted(item for item in run.flags.items() if item[0] not in ignored))].append(
+            run
+        )
     groups, usual = {}, dict(next(iter(alike)))
     for flags, members in alike.items():
         differing = [f"{option(name)} {value}" for name, value in flags if usual.get(name) != value]
         name = members[0].folder.resolve().name
-        name = f"{name.rstrip('0123456789-_') or name}, {len(members)} seeds" if len(members) > 1 else name
+        name = (
+            f"{name.rstrip('0123456789-_') or name}, {len(members)} seeds"
+            if len(members) > 1
+            else name
+        )
         name += f" ({' '.join(differing)})" if 0 < len(differing) <= 2 else ""
         groups[name if name not in groups else str(members[0].folder)] = members
     return groups
@@ -82,7 +101,9 @@ def curve(runs: Sequence[Loaded], key: str) -> Curve:
 
 
 def keys(groups: Groups, pattern: str) -> list[str]:
-    names = dict.fromkeys(key for runs in groups.values() for run in runs for line in run.metrics for key in line)
+    names = dict.fromkeys(
+        key for runs in groups.values() for run in runs for line in run.metrics for key in line
+    )
     return [key for key in names if re.fullmatch(pattern, key)]
 
 
@@ -94,15 +115,25 @@ def plots(groups: Groups, pattern: str) -> list[Html]:
     """Those curves that have something to show: more than one step, and more than one value."""
     everything = [run for runs in groups.values() for run in runs]
     curves = {key: curve(everything, key) for key in keys(groups, pattern)}
-    return [plot(groups, key) for key, c in curves.items() if len(c) > 1 and len(set(chain(*c.values()))) > 1]
+    return [
+        plot(groups, key)
+        for key, c in curves.items()
+        if len(c) > 1 and len(set(chain(*c.values()))) > 1
+    ]
 
 
 def seats(groups: Groups) -> Iterator[Html]:
     for name, runs in groups.items():
-        for game in dict.fromkeys(key.split("/")[0] for key in keys({name: runs}, r"\w+/seat\d/return")):
+        for game in dict.fromkeys(
+            key.split("/")[0] for key in keys({name: runs}, r"\w+/seat\d/return")
+        ):
             means = {f"seat {seat}": curve(runs, f"{game}/seat{seat}/return") for seat in (0, 1)}
             yield Html(line_chart(f"{game}: {name}", means))
-            late = [line for run in runs for line in [x for x in run.metrics if f"{game}/forfeits" in x][-10:]]
+            late = [
+                line
+                for run in runs
+                for line in [x for x in run.metrics if f"{game}/forfeits" in x][-10:]
+            ]
             shares = {
                 f"seat {seat}": {
                     float(key.partition("=")[2]): fmean(line.get(key, 0) for line in late)
@@ -115,30 +146,50 @@ def seats(groups: Groups) -> Iterator[Html]:
 
 def results(groups: Groups, pattern: str) -> Iterator[Html]:
     def cell(run: Loaded, key: str, index: int) -> str:
-        lines = [line for line in run.metrics if line.get(key) is not None and (line["step"] > 0) == bool(index)]
+        lines = [
+            line
+            for line in run.metrics
+            if line.get(key) is not None and (line["step"] > 0) == bool(index)
+        ]
         if not lines:
             return "-"
         line = lines[index]
         if f"{key}_low" in line:
             return f"{line[key]:.3f} ({line[key + '_low']:.2f} to {line[key + '_high']:.2f})"
-        return f"{line[key]:.3f}" + (f" ± {line[key + '_ci95']:.2f}" if f"{key}_ci95" in line else "")
+        return f"{line[key]:.3f}" + (
+            f" ± {line[key + '_ci95']:.2f}" if f"{key}_ci95" in line else ""
+        )
 
     for name, runs in groups.items():
-        header = ["", *(f"seed {run.flags['seed']}, {when}" for run in runs for when in ("before", "after"))]
+        header = [
+            "",
+            *(f"seed {run.flags['seed']}, {when}" for run in runs for when in ("before", "after")),
+        ]
         if names := keys({name: runs}, pattern):
             yield tag("h3", name)
-            yield table(header, [[key[5:], *(cell(run, key, i) for run in runs for i in (0, -1))] for key in names])
+            yield table(
+                header,
+                [[key[5:], *(cell(run, key, i) for run in runs for i in (0, -1))] for key in names],
+            )
 
 
 def page(groups: Groups) -> str:
     runs = [run for members in groups.values() for run in members]
     overview = [
-        (run.folder, run.flags["model"], run.flags.get("games") or f"{run.flags['method']} on {run.flags['data']}")
-        + (run.flags["seed"], f"{run.metrics[-1]['step'] if run.metrics else 0} of {run.flags['steps']}")
+        (
+            run.folder,
+            run.flags["model"],
+            run.flags.get("games") or f"{run.flags['method']} on {run.flags['data']}",
+        )
+        + (
+            run.flags["seed"],
+            f"{run.metrics[-1]['step'] if run.metrics else 0} of {run.flags['steps']}",
+        )
         for run in runs
     ]
     played = [
-        (name, replays(list(read_lines(members[0].folder / "transcripts.jsonl")))) for name, members in groups.items()
+        (name, replays(StoredRun.open(members[0].folder).transcripts))
+        for name, members in groups.items()
     ]
     sections = {
         "Learning curves": (
@@ -150,27 +201,34 @@ def page(groups: Groups) -> str:
             "The seats expect different returns, which is why each has its own baseline.",
             [*seats(groups)],
         ),
-        "Results by game": ("The first evaluation and the last, with 95% intervals.", [*results(groups, GAME_RESULTS)]),
+        "Results by game": (
+            "The first evaluation and the last, with 95% intervals.",
+            [*results(groups, GAME_RESULTS)],
+        ),
         "Drafts and challenges": (
-            "Rescued: the share of wrong drafts whose challenge was right. Spoiled: of right drafts whose challenge "
-            "was wrong. Overlap: of the problems that either rival gets wrong alone, the share that both do.",
+            "Rescued: the share of wrong drafts whose challenge was right. Spoiled: of right "
+            "drafts whose challenge was wrong. Overlap: of the problems that either rival gets "
+            "wrong alone, the share that both do.",
             [*plots(groups, DUELS), *results(groups, DUEL_RESULTS)],
         ),
         "Replays": (
-            "A turn with a positive advantage is made likelier, and one with a negative advantage less likely. "
-            "In a game it is, by default, the return from here less the mean for that seat. "
-            "In a duel it compares the reward with its group's.",
+            "A turn with a positive advantage is made likelier, and one with a negative "
+            "advantage less likely. In a game it is, by default, the return from here less the "
+            "mean for that seat. In a duel it compares the reward with its group's.",
             [part for name, shown in played if shown for part in (tag("h3", name), *shown)],
         ),
         "Health": ("See docs/runs.md for what a sick run looks like.", plots(groups, HEALTH)),
     }
-    body = [tag("h1", "sparring report"), table(("run", "model", "trained on", "seed", "steps"), overview)]
+    body = [
+        tag("h1", "sparring report"),
+        table(("run", "model", "trained on", "seed", "steps"), overview),
+    ]
     for title, (note, parts) in sections.items():
         body += [tag("h2", title), tag("p", note), *parts] if any(parts) else []
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        f"<title>sparring report</title><style>{STYLE}</style>"
+        '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; style-src '
+        f"'unsafe-inline'\"><title>sparring report</title><style>{STYLE}</style>"
     )
     return f'<!doctype html>\n<html lang="en"><head>{head}</head>{tag("body", *body)}</html>\n'
 
@@ -188,14 +246,21 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise UserError(f"--out must end in {suffix}, not be {out}.")
         groups = grouped([load(folder) for folder in dict.fromkeys(args.runs)])
         if not (text := plot(groups, args.plot) if args.plot else page(groups)):
-            raise UserError(f"these runs have no metric {args.plot!r}. Try one of {', '.join(keys(groups, CURVES))}.")
+            raise UserError(
+                f"these runs have no metric {args.plot!r}. Try one of "
+                f"{', '.join(keys(groups, CURVES))}."
+            )
         try:
             if out.exists() and OUR_MARKS[suffix] not in out.read_bytes():
-                raise UserError(f"{out} exists, and is not one of these reports. Choose another --out.")
+                raise UserError(
+                    f"{out} exists, and is not one of these reports. Choose another --out."
+                )
             out.parent.mkdir(parents=True, exist_ok=True)
             out.write_text(text, encoding="utf-8", errors="replace")
         except OSError as error:
-            raise UserError(f"cannot write {out} ({first_line(error)}). Choose another --out.") from error
+            raise UserError(
+                f"cannot write {out} ({first_line(error)}). Choose another --out."
+            ) from error
         print(f"Wrote {out}")
 
 

@@ -1,10 +1,10 @@
-"""From an evaluation's records to accuracies, each model's difference from the first, and a table."""
+"""From an evaluation's records to accuracies, differences between models, and a table."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from evaluation.intervals import average, difference, share
 from evaluation.store import Record
+from training.evals.intervals import average, difference, share
 
 Cells = Mapping[tuple[str, str], Sequence[Record]]  # one model's records, for each team and set
 
@@ -15,13 +15,19 @@ def scores(cells: Cells, first: Cells | None) -> dict[str, float]:
     for (team, data), records in cells.items():
         key, marks = f"{team}/{data}", [record["correct"] for record in records]
         metrics |= share(f"{key}/accuracy", marks)
-        metrics[f"{key}/tokens"] = fmean(sum(m["tokens"] for m in record["messages"]) for record in records)
+        metrics[f"{key}/tokens"] = fmean(
+            sum(m["tokens"] for m in record["messages"]) for record in records
+        )
         metrics[f"{key}/failed"] = sum(record["error"] is not None for record in records)
         if first:
-            metrics |= difference(f"{key}/difference", [record["correct"] for record in first[team, data]], marks)
+            metrics |= difference(
+                f"{key}/difference", [record["correct"] for record in first[team, data]], marks
+            )
     for name in ("accuracy", "difference") if first else ("accuracy",):
         for team in dict.fromkeys(team for team, _ in cells):
-            metrics |= average(f"{team}/{name}", metrics, [f"{t}/{data}/{name}" for t, data in cells if t == team])
+            metrics |= average(
+                f"{team}/{name}", metrics, [f"{t}/{data}/{name}" for t, data in cells if t == team]
+            )
         metrics |= average(name, metrics, [f"{team}/{data}/{name}" for team, data in cells])
     return metrics
 
@@ -30,31 +36,48 @@ def compare(records: Sequence[Record]) -> dict[str, dict[str, float]]:
     """The scores of each model. All have answered the same problems, in the same order."""
     cells: dict[str, dict[tuple[str, str], list[Record]]] = {}
     for record in records:
-        cells.setdefault(record["model"], {}).setdefault((record["team"], record["data"]), []).append(record)
+        cells.setdefault(record["model"], {}).setdefault(
+            (record["team"], record["data"]), []
+        ).append(record)
     first = cells[records[0]["model"]]
     return {model: scores(own, None if own is first else first) for model, own in cells.items()}
 
 
-def table(by_model: Mapping[str, Mapping[str, float]], teams: Sequence[str], sizes: Mapping[str, int]) -> str:
+def table(
+    by_model: Mapping[str, Mapping[str, float]], teams: Sequence[str], sizes: Mapping[str, int]
+) -> str:
     def percent(metrics: Mapping[str, float], key: str, sign: str = "") -> str:
         if key not in metrics:
             return ""
         value, low, high = (100 * metrics[key + end] for end in ("", "_low", "_high"))
         return f"{value:{sign}.1f} ({low:.1f} to {high:.1f})"
 
-    rows = [("team", "data", "n", "model", "% right", "tokens", "less model 1" * (len(by_model) > 1))]
+    rows = [
+        ("team", "data", "n", "model", "% right", "tokens", "less model 1" * (len(by_model) > 1))
+    ]
     for team in teams:
         for data in [*sizes, *["mean"] * (len(sizes) > 1)]:
             key, size = (f"{team}/{data}", str(sizes[data])) if data in sizes else (team, "")
             for number, metrics in enumerate(by_model.values(), start=1):
                 tokens = f"{metrics[key + '/tokens']:.0f}" if size else ""
-                right, gain = percent(metrics, f"{key}/accuracy"), percent(metrics, f"{key}/difference", "+")
+                right, gain = (
+                    percent(metrics, f"{key}/accuracy"),
+                    percent(metrics, f"{key}/difference", "+"),
+                )
                 rows.append((team, data, size, str(number), right, tokens, gain))
 
     width = max(4, *map(len, sizes)) + 2
     lines = [*(f"model {number}: {model}" for number, model in enumerate(by_model, start=1)), ""]
-    lines += [f"{{:9}}{{:{width}}}{{:>5}}{{:>7}}{{:>24}}{{:>8}}{{:>26}}".format(*row).rstrip() for row in rows]
+    lines += [
+        f"{{:9}}{{:{width}}}{{:>5}}{{:>7}}{{:>24}}{{:>8}}{{:>26}}".format(*row).rstrip()
+        for row in rows
+    ]
     lines.append("\nIntervals are 95%. Tokens are those written for one problem, by all speakers.")
-    if failed := sum(n for metrics in by_model.values() for key, n in metrics.items() if key.endswith("/failed")):
-        lines.append(f"{failed:.0f} conversations outgrew the context and count as wrong. Raise --context-tokens.")
+    if failed := sum(
+        n for metrics in by_model.values() for key, n in metrics.items() if key.endswith("/failed")
+    ):
+        lines.append(
+            f"{failed:.0f} conversations outgrew the context and count as wrong. Raise "
+            "--context-tokens."
+        )
     return "\n".join(lines)

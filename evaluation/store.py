@@ -1,4 +1,4 @@
-"""An evaluation's folder: its settings, and one line for each finished item, so that it can go on after a stop."""
+"""An evaluation's folder: its settings and each finished item, so that it can be resumed."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -6,18 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from machinery.errors import UserError
-from machinery.folder import (
-    FORMAT,
-    append_lines,
-    cut_log,
-    locked,
-    provenance,
-    read_json,
-    read_lines,
-    refuse_newer,
-    refuse_used,
-    write_json,
-)
+from machinery.files import append_lines, cut_log, read_json, read_lines, write_json
+from training.folder import FORMAT, locked, provenance, refuse_newer, refuse_used
 
 Record = dict[str, Any]
 IDENTITY = ("model", "team", "data", "index", "question", "gold")
@@ -35,9 +25,13 @@ def read_settings(folder: Path) -> dict[str, Any]:
 
 
 class Store:
+    """The finished items of an evaluation, by what was asked of whom."""
+
     def __init__(self, path: Path):
         self.path = path
-        self.records = {identity(record): record for record in read_lines(path)} if path.exists() else {}
+        self.records = (
+            {identity(record): record for record in read_lines(path)} if path.exists() else {}
+        )
 
     def __contains__(self, item: Record) -> bool:
         return identity(item) in self.records
@@ -52,16 +46,21 @@ class Store:
     @classmethod
     @contextmanager
     def open(cls, folder: Path, settings: Mapping[str, Any]) -> Iterator["Store"]:
-        """A setting that the folder has not met, such as another model's weights, is added to it."""
+        """A setting that is new to the folder, such as another model's weights, is added."""
         if not (stored := read_settings(folder)):
             refuse_used(folder, resumable=False)
-        elif changed := [name for name, value in settings.items() if stored.get(name, value) != value]:
-            raise UserError(f"{folder} holds an evaluation with other {changed[0]}. Choose another --out.")
+        elif changed := [
+            name for name, value in settings.items() if stored.get(name, value) != value
+        ]:
+            raise UserError(
+                f"{folder} holds an evaluation with other {changed[0]}. Choose another --out."
+            )
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with locked(folder):
                 write_json(
-                    folder / "config.json", {"format": FORMAT, "evaluation": {**stored, **settings}} | provenance()
+                    folder / "config.json",
+                    {"format": FORMAT, "evaluation": {**stored, **settings}} | provenance(),
                 )
                 cut_log(folder / "transcripts.jsonl")  # a kill may have left half a line
                 yield cls(folder / "transcripts.jsonl")

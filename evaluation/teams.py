@@ -1,8 +1,9 @@
 """Ways for several speakers to answer one problem.
 
-A team is a generator: it yields what one speaker is to read, is sent what that speaker said, and returns
-the speech whose answer counts. So each reads like its protocol, while conversation.py runs them in batches.
-Speakers hear each other's working, never their thoughts. What they say is only ever searched as text.
+A team is a generator: it yields what one speaker is to read, is sent what that speaker said, and
+returns the speech whose answer counts. So each reads like its protocol, while conversation.py runs
+them in batches. Speakers hear each other's rationale, never their thoughts. What they say is only
+ever searched as text.
 """
 
 from collections.abc import Callable, Generator
@@ -27,7 +28,7 @@ class Cue:
 
 @dataclass(frozen=True)
 class Speech:
-    text: str  # the working, and the answer if that came after it
+    text: str  # the rationale, and the answer if that came after it
     turn: Turn
 
 
@@ -53,17 +54,26 @@ def mixture(problem: Problem) -> Talk:
     first = yield Cue("proposer 1", prompt(problem))
     second = yield Cue("proposer 2", prompt(problem), speaker=1)
     system, (_, question) = prompt(problem)
-    both = f"Two attempts, which may be wrong.\n\nFirst:\n{first.text}\n\nSecond:\n{second.text}\n\nThe problem:\n"
+    both = (
+        "Two attempts, which may be "
+        f"wrong.\n\nFirst:\n{first.text}\n\nSecond:\n{second.text}\n\nThe problem:\n"
+    )
     return (yield Cue("aggregator", (system, ("user", both + question))))
 
 
 def debate(problem: Problem) -> Talk:
-    """MAD: two sides argue until a moderator gives the answer. If it never does, a fresh judge reads round one."""
+    """MAD: two sides argue until a moderator gives the answer.
+
+    If it never does, a fresh judge reads round one.
+    """
     request = problem.form.request
     affirmative = briefing(
-        f"You argue the affirmative side in a debate whose aim is the right answer. {request}", problem
+        f"You argue the affirmative side in a debate whose aim is the right answer. {request}",
+        problem,
     )
-    negative = briefing(f"You argue the negative side in a debate whose aim is the right answer. {request}", problem)
+    negative = briefing(
+        f"You argue the negative side in a debate whose aim is the right answer. {request}", problem
+    )
     moderator = briefing("You moderate a debate whose aim is the right answer.", problem)
     rounds: list[str] = []
     challenge = "Open the debate with your solution."
@@ -79,9 +89,15 @@ def debate(problem: Problem) -> Talk:
         challenge = f"The negative side says:\n{objection.text}\n\nAnswer them."
 
         rounds.append(f"Affirmative:\n{claim.text}\n\nNegative:\n{objection.text}")
-        options = f"If it is still open, say so and give no answer. If it is settled, say why. {request}"
-        heard = "\n\n".join(f"Round {number}\n{text}" for number, text in enumerate(rounds, start=1))
-        ruling = yield Cue("moderator", (*moderator, ("user", f"{heard}\n\n{options}")), insist=False)
+        options = (
+            f"If it is still open, say so and give no answer. If it is settled, say why. {request}"
+        )
+        heard = "\n\n".join(
+            f"Round {number}\n{text}" for number, text in enumerate(rounds, start=1)
+        )
+        ruling = yield Cue(
+            "moderator", (*moderator, ("user", f"{heard}\n\n{options}")), insist=False
+        )
         if ruling.turn.answer:
             return ruling
     judge = briefing(f"You judge a debate that was left undecided. {request}", problem)
@@ -91,9 +107,14 @@ def debate(problem: Problem) -> Talk:
 def autogen(problem: Problem) -> Talk:
     """An assistant, and a model that stands in for its user. Either may end it. No code is run."""
     ending = f"When the problem is solved, write {STOP}."
-    assistant = [("system", f"Solve the user's problem. {problem.form.request} {ending}"), ("user", problem.question)]
+    assistant = [
+        ("system", f"Solve the user's problem. {problem.form.request} {ending}"),
+        ("user", problem.question),
+    ]
     proxy = briefing(
-        f"You asked an assistant to solve a problem. Check its work, and point out any fault. {ending}", problem
+        "You asked an assistant to solve a problem. Check its work, and point out any fault. "
+        f"{ending}",
+        problem,
     )
     for turn in range(1, ROUNDS + 1):
         solution = yield Cue("assistant", tuple(assistant))

@@ -1,7 +1,8 @@
 """The full view: prompts from which someone who has never seen a game can play it.
 
-Each has the whole rules, the position in words or as a drawing, and the legal moves with what each does.
-It is built only from what `Game.view` also shows, so it tells a seat nothing that the compact view hides.
+Each has the whole rules, the position in words or as a drawing, and the legal moves with what each
+does. It is built only from what `Game.view` also shows, so it tells a seat nothing that the compact
+view hides.
 """
 
 from collections.abc import Callable
@@ -11,7 +12,10 @@ from typing import Any
 from games import Card, ConnectFour, Game, Hanabi, Kuhn, Leduc, MiniHanabi, SimpleHanabi, TicTacToe
 
 VIEWS = ("full", "compact")
-REQUEST = 'Reason briefly. Then end your reply with "Move:" and one of the legal moves, exactly as it is listed.'
+REQUEST = (
+    'Reason briefly. Then end your reply with "Move:" and one of the legal moves, '
+    "exactly as it is listed."
+)
 Moves = dict[str, str]  # each legal move, and what it does
 
 
@@ -26,9 +30,9 @@ def counted(count: int, thing: str) -> str:
 
 
 TICTACTOE = """\
-You are playing Tic-Tac-Toe against one opponent. You are X, and the opponent is O. You take turns to mark a free \
-cell of a 3 by 3 board. The first to have three marks in a row, a column or a diagonal wins. If the board fills up \
-first, the game is a draw. The cells are named by letters:
+You are playing Tic-Tac-Toe against one opponent. You are X, and the opponent is O. You take \
+turns to mark a free cell of a 3 by 3 board. The first to have three marks in a row, a column or \
+a diagonal wins. If the board fills up first, the game is a draw. The cells are named by letters:
 A B C
 D E F
 G H I"""
@@ -44,16 +48,21 @@ def tictactoe(game: TicTacToe) -> tuple[str, Moves]:
         f"Your cells (X): {', '.join(yours) or 'none'}.",
         f"The opponent's cells (O): {', '.join(theirs) or 'none'}.",
     ]
-    places = [f"{row} {column}" for row in ("top", "middle", "bottom") for column in ("left", "centre", "right")]
+    places = [
+        f"{row} {column}"
+        for row in ("top", "middle", "bottom")
+        for column in ("left", "centre", "right")
+    ]
     place_of = dict(zip("ABCDEFGHI", places, strict=True)) | {"E": "centre"}
     return "\n".join(lines), {cell: f"mark the {place_of[cell]} cell" for cell in game.moves()}
 
 
 CONNECT_FOUR = """\
-You are playing Connect Four against one opponent. Your discs are X, and the opponent's are O. The board stands \
-upright, with 6 rows and 7 columns, named A to G from the left. You take turns to drop a disc into a column that is \
-not full, and it falls to the lowest empty cell. The first to have four discs next to each other in a row, a column \
-or a diagonal wins. If the board fills up first, the game is a draw."""
+You are playing Connect Four against one opponent. Your discs are X, and the opponent's are O. \
+The board stands upright, with 6 rows and 7 columns, named A to G from the left. You take turns \
+to drop a disc into a column that is not full, and it falls to the lowest empty cell. The first \
+to have four discs next to each other in a row, a column or a diagonal wins. If the board fills \
+up first, the game is a draw."""
 
 
 def connect_four(game: ConnectFour) -> tuple[str, Moves]:
@@ -65,27 +74,35 @@ def connect_four(game: ConnectFour) -> tuple[str, Moves]:
         cells = [discs[row] if row < len(discs) else "." for discs in columns.values()]
         lines.append(f"{row + 1} {' '.join(cells)}")
     lines.append("  " + " ".join(columns))
-    moves = {name: f"your disc lands in row {len(columns[name]) + 1} of column {name}" for name in game.moves()}
+    moves = {
+        name: f"your disc lands in row {len(columns[name]) + 1} of column {name}"
+        for name in game.moves()
+    }
     return "\n".join(lines), moves
 
 
 KUHN = """\
-You are playing one hand of Kuhn poker against one opponent, and you want to win as many chips as you can. The deck \
-has three cards: Jack (lowest), Queen and King (highest). Each player puts 1 chip in the pot and is dealt one card, \
-which the other cannot see. The first player may check, or bet 1 more chip. After a check, the second player may \
-also check or bet. A player who faces a bet must fold, and lose the pot, or call by paying 1 chip. After two checks \
-or a call, the cards are shown and the higher one wins the pot."""
+You are playing one hand of Kuhn poker against one opponent, and you want to win as many chips as \
+you can. The deck has three cards: Jack (lowest), Queen and King (highest). Each player puts 1 \
+chip in the pot and is dealt one card, which the other cannot see. The first player may check, or \
+bet 1 more chip. After a check, the second player may also check or bet. A player who faces a bet \
+must fold, and lose the pot, or call by paying 1 chip. After two checks or a call, the cards are \
+shown and the higher one wins the pot."""
 
 
 def betting(moves: tuple[str, ...] | list[str], seat: int) -> str:
     """The moves of one round, as the player in `seat` would tell them."""
-    told = [f"you {move}" if index % 2 == seat else f"the opponent {move}s" for index, move in enumerate(moves)]
+    told = [
+        f"you {move}" if index % 2 == seat else f"the opponent {move}s"
+        for index, move in enumerate(moves)
+    ]
     return ", then ".join(told) or "nobody has moved yet"
 
 
 def kuhn(game: Kuhn) -> tuple[str, Moves]:
     lines = [
-        f"You are the {('first', 'second')[game.seat]} player. Your card is the {game.deal[game.seat]}.",
+        f"You are the {('first', 'second')[game.seat]} player. Your card is the "
+        f"{game.deal[game.seat]}.",
         f"So far: {betting(game.history, game.seat)}.",
         f"The pot holds {2 + game.history.count('bet')} chips.",
     ]
@@ -99,13 +116,15 @@ def kuhn(game: Kuhn) -> tuple[str, Moves]:
 
 
 LEDUC = """\
-You are playing one hand of Leduc poker against one opponent, and you want to win as many chips as you can. The deck \
-has six cards: two Jacks (lowest), two Queens and two Kings (highest). Each player puts 1 chip in the pot and is \
-dealt one card, which the other cannot see. There are two rounds of betting, and the first player opens both. \
-Between them, one shared card is turned face up. A player may check or raise. A player who faces a raise must fold, \
-and lose the pot, or call, or raise again. A raise is 2 chips in round one and 4 in round two, and a round allows two \
-raises. A round ends after two checks or a call. After round two, a player whose card has the rank of the shared \
-card wins the pot. If neither has, the higher card wins, and equal cards split the pot."""
+You are playing one hand of Leduc poker against one opponent, and you want to win as many chips \
+as you can. The deck has six cards: two Jacks (lowest), two Queens and two Kings (highest). Each \
+player puts 1 chip in the pot and is dealt one card, which the other cannot see. There are two \
+rounds of betting, and the first player opens both. Between them, one shared card is turned face \
+up. A player may check or raise. A player who faces a raise must fold, and lose the pot, or call, \
+or raise again. A raise is 2 chips in round one and 4 in round two, and a round allows two \
+raises. A round ends after two checks or a call. After round two, a player whose card has the \
+rank of the shared card wins the pot. If neither has, the higher card wins, and equal cards split \
+the pot."""
 
 
 def leduc(game: Leduc) -> tuple[str, Moves]:
@@ -114,14 +133,21 @@ def leduc(game: Leduc) -> tuple[str, Moves]:
         for index, move in enumerate(moves):
             paid[index % 2] = max(paid) + (size if move == "raise" else 0)
     lines = [
-        f"You are the {('first', 'second')[game.seat]} player. Your card is a {game.deal[game.seat]}.",
+        f"You are the {('first', 'second')[game.seat]} player. Your card is a "
+        f"{game.deal[game.seat]}.",
         f"Round one: {betting(game.rounds[0], game.seat)}.",
     ]
     if len(game.rounds) > 1:
-        lines += [f"The shared card is a {game.deal[2]}.", f"Round two: {betting(game.rounds[1], game.seat)}."]
+        lines += [
+            f"The shared card is a {game.deal[2]}.",
+            f"Round two: {betting(game.rounds[1], game.seat)}.",
+        ]
     else:
         lines.append("The shared card is not yet turned up.")
-    lines.append(f"You have put {counted(paid[game.seat], 'chip')} in the pot, and the opponent {paid[1 - game.seat]}.")
+    lines.append(
+        f"You have put {counted(paid[game.seat], 'chip')} in the pot, and the opponent "
+        f"{paid[1 - game.seat]}."
+    )
     owed, size = max(paid) - paid[game.seat], 2 * len(game.rounds)
     meanings = {
         "check": "pay nothing",
@@ -138,18 +164,21 @@ COLOURS = {"R": "red", "Y": "yellow", "G": "green"}
 def hanabi_rules(kind: type[Hanabi]) -> str:
     *others, last = (COLOURS[colour] for colour in kind.colours)
     return f"""\
-You are playing Hanabi with a partner. You are a team, and share one score. The cards are {", ".join(others)} and \
-{last}, and each colour has three 1s and one 2. You each hold {kind.hand} cards. You see your partner's cards but \
-not your own, and your partner sees only yours. The aim is to build a pile of each colour: first a 1, then its 2. \
-Each card on a pile scores a point. You take turns, and on your turn you do one of three things.
-- Play one of your cards. If it is the next card that its colour's pile needs, it goes on the pile. If not, it is \
-discarded and the team loses one of its 3 lives. Losing the last life ends the game with a score of 0.
-- Discard one of your cards, which wins back a hint token. You cannot do this while the team has all {kind.hints}.
-- Spend a hint token to name a colour or a number that your partner holds. Your partner learns which of their cards \
-have it, and so also which do not.
-After you play or discard, your later cards move up a letter and you draw a new last card, if the deck has one. \
-Finishing a pile wins back a hint token. The game ends when all piles are finished, or once the deck is empty and \
-you have each had one more turn."""
+You are playing Hanabi with a partner. You are a team, and share one score. The cards are \
+{", ".join(others)} and {last}, and each colour has three 1s and one 2. You each hold {kind.hand} \
+cards. You see your partner's cards but not your own, and your partner sees only yours. The aim \
+is to build a pile of each colour: first a 1, then its 2. Each card on a pile scores a point. You \
+take turns, and on your turn you do one of three things.
+- Play one of your cards. If it is the next card that its colour's pile needs, it goes on the \
+pile. If not, it is discarded and the team loses one of its 3 lives. Losing the last life ends \
+the game with a score of 0.
+- Discard one of your cards, which wins back a hint token. You cannot do this while the team has \
+all {kind.hints}.
+- Spend a hint token to name a colour or a number that your partner holds. Your partner learns \
+which of their cards have it, and so also which do not.
+After you play or discard, your later cards move up a letter and you draw a new last card, if the \
+deck has one. Finishing a pile wins back a hint token. The game ends when all piles are finished, \
+or once the deck is empty and you have each had one more turn."""
 
 
 def card_name(face: str) -> str:
@@ -158,7 +187,8 @@ def card_name(face: str) -> str:
 
 def knowledge(card: Card) -> str:
     """What hints have told the card's holder."""
-    return f"{' or '.join(COLOURS[colour] for colour in card.colours)}, number {' or '.join(card.ranks)}"
+    colours = " or ".join(COLOURS[colour] for colour in card.colours)
+    return f"{colours}, number {' or '.join(card.ranks)}"
 
 
 def partner_s_move(game: Hanabi) -> str:
@@ -169,7 +199,8 @@ def partner_s_move(game: Hanabi) -> str:
         return f'Your partner has just given you the hint "{move}".'
     if move in game.PLAY:
         return f"Your partner has just played what was their card {move}."
-    return f"Your partner has just discarded what was their card {game.PLAY[game.DISCARD.index(move)]}."
+    card = game.PLAY[game.DISCARD.index(move)]
+    return f"Your partner has just discarded what was their card {card}."
 
 
 def hanabi(game: Hanabi) -> tuple[str, Moves]:
@@ -178,20 +209,30 @@ def hanabi(game: Hanabi) -> tuple[str, Moves]:
     theirs = dict(zip(game.PLAY, table.hands[1 - game.seat], strict=False))
     needs = ("is empty and needs a 1", "has its 1 and needs the 2", "is finished")
     lines = [
-        f"Lives: {table.lives}. Hint tokens: {table.hints} of {game.hints}. Cards in the deck: {len(table.deck)}.",
+        f"Lives: {table.lives}. Hint tokens: {table.hints} of {game.hints}. Cards in the deck: "
+        f"{len(table.deck)}.",
         *(f"The {COLOURS[colour]} pile {needs[top]}." for colour, top in table.piles.items()),
         f"Discarded: {', '.join(map(card_name, sorted(table.discards))) or 'nothing'}.",
         "Your partner's cards:",
-        *(f"- {name} is a {card_name(c.face)}. Your partner knows it is {knowledge(c)}." for name, c in theirs.items()),
+        *(
+            f"- {name} is a {card_name(c.face)}. Your partner knows it is {knowledge(c)}."
+            for name, c in theirs.items()
+        ),
         "Your cards, as far as hints have told you:",
         *(f"- {name} is {knowledge(card)}." for name, card in mine.items()),
         partner_s_move(game),
     ]
     if not table.deck:
-        lines.append("This is the last turn of the game." if table.last_turns == 1 else "This is your last turn.")
+        lines.append(
+            "This is the last turn of the game."
+            if table.last_turns == 1
+            else "This is your last turn."
+        )
 
     meanings = {name: f"play your card {name}" for name in mine}
-    meanings |= {move: f"discard your card {name}" for move, name in zip(game.DISCARD, mine, strict=False)}
+    meanings |= {
+        move: f"discard your card {name}" for move, name in zip(game.DISCARD, mine, strict=False)
+    }
     for hint, mark in game.HINTS.items():
         touched = ", ".join(name for name, card in theirs.items() if mark in card.face)
         kind = f"{mark}s" if mark.isdigit() else hint
@@ -215,8 +256,13 @@ def full_rules(game: Game) -> str:
 
 
 def full_view(game: Game) -> str:
-    """The position and the legal moves. A game with no description here gets its own view, and the list of moves."""
+    """The position and the legal moves.
+
+    A game with no description here gets its own view, and the list of moves.
+    """
     if type(game) not in DESCRIPTIONS:
         return f"{game.view()}\n\nLegal moves: {', '.join(game.moves())}"
     position, moves = DESCRIPTIONS[type(game)].position(game)
-    return "\n".join([position, "", "Legal moves:", *(f"{move}: {meaning}" for move, meaning in moves.items())])
+    return "\n".join(
+        [position, "", "Legal moves:", *(f"{move}: {meaning}" for move, meaning in moves.items())]
+    )

@@ -1,7 +1,7 @@
 """Messages to token ids and back, through the model's own chat template.
 
-Text stays text: a question or a rival's draft that spells `<|im_end|>` or `</think>` gets the ids of
-those characters. Only the template, and the code that guides a reply, can write a control token.
+Text stays text: a question or a rival's draft that spells `<|im_end|>` or `</think>` gets the ids
+of those characters. Only the template, and the code that guides a reply, can write a control token.
 """
 
 import json
@@ -16,15 +16,18 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from machinery.errors import UserError, first_line
-from machinery.folder import read_json
+from machinery.files import read_json
 
 Message = tuple[str, str]  # role, text
 Messages = tuple[Message, ...]
 REPLY = "\ufdd1"  # stands in for a reply while the template runs
-BREAK = "\ufdd0"  # a Unicode non-character, put inside a spelled control token while the template runs
-# Some templates print today's date. A resumed run must see the same prompts, so they get Llama 3's default day.
+# A Unicode non-character, put inside a spelled control token while the template runs.
+BREAK = "\ufdd0"
+# Some templates print today's date. A resumed run must see the same prompts, so they get Llama 3's
+# default day.
 FIXED_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}"
-THOUGHTS = (("<think>\n", "</think>", "\n\n"), ("<|channel>thought\n", "<channel|>", ""))  # Qwen's, and Gemma 4's
+# Qwen's, and Gemma 4's.
+THOUGHTS = (("<think>\n", "</think>", "\n\n"), ("<|channel>thought\n", "<channel|>", ""))
 
 
 class Chat:
@@ -36,13 +39,24 @@ class Chat:
                 f"cannot load the tokenizer in {folder} ({first_line(error)}). Download it again."
             ) from error
         if not self.tokenizer.chat_template:
-            raise UserError(f"the model in {folder} has no chat template. Pass an instruction-tuned one to --model.")
+            raise UserError(
+                f"the model in {folder} has no chat template. Pass an instruction-tuned one to "
+                "--model."
+            )
         self.template = FIXED_DATE + self.tokenizer.get_chat_template()
         self.vocab = len(self.tokenizer)
-        self.controls = {text: id_ for text, id_ in self.tokenizer.get_added_vocab().items() if len(text.strip()) > 1}
-        self.control_pattern = re.compile("(" + "|".join(map(re.escape, sorted(self.controls, reverse=True))) + ")")
+        self.controls = {
+            text: id_
+            for text, id_ in self.tokenizer.get_added_vocab().items()
+            if len(text.strip()) > 1
+        }
+        self.control_pattern = re.compile(
+            "(" + "|".join(map(re.escape, sorted(self.controls, reverse=True))) + ")"
+        )
         spec = json.loads(self.tokenizer.backend_tokenizer.to_str())
-        self.plain = Tokenizer.from_str(json.dumps(spec | {"added_tokens": [], "truncation": None, "padding": None}))
+        self.plain = Tokenizer.from_str(
+            json.dumps(spec | {"added_tokens": [], "truncation": None, "padding": None})
+        )
         known = [t for t in THOUGHTS if t[1] in self.controls and t[1] in self.template]
         self.knows_thoughts = bool(known)
         self.open_thought, self.close_thought, self.after_thought = (known or THOUGHTS)[0]
@@ -60,7 +74,11 @@ class Chat:
         self.tokens_with = cache(self._tokens_with)
 
         self.has_system_role = self._takes_system_role()
-        self.can_think = self.knows_thoughts and self._offers_thought() and self._is_chat_model(model_ends - {None})
+        self.can_think = (
+            self.knows_thoughts
+            and self._offers_thought()
+            and self._is_chat_model(model_ends - {None})
+        )
 
     def _takes_system_role(self) -> bool:
         """Some templates refuse a system message, and some drop it."""
@@ -70,16 +88,18 @@ class Chat:
             return False
 
     def _offers_thought(self) -> bool:
-        """A template may mention thoughts only to strip them from old replies, as Qwen3-Instruct-2507's did."""
-        thinking, direct = (self._apply_template((("user", "?"),), think) for think in (True, False))
+        """A template may mention thoughts only to strip them, as Qwen3-Instruct-2507's did."""
+        thinking, direct = (
+            self._apply_template((("user", "?"),), think) for think in (True, False)
+        )
         return thinking != direct or thinking.rstrip().endswith(self.open_thought.rstrip())
 
     def _is_chat_model(self, model_ends: set[int | None]) -> bool:
-        """Qwen3-Base ships the chat model's template, but has not learned the token that ends a turn in it."""
+        """Qwen3-Base has the chat template, but never learned the token that ends a turn."""
         return not model_ends or not model_ends.isdisjoint(self.follow_up("?", think=False)[:2])
 
     def _encode(self, text: str) -> tuple[int, ...]:
-        """The ids of text that may hold control tokens; so only for text that we wrote, or have defused."""
+        """Control tokens are read as such, so this is only for our own or defused text."""
         if BREAK not in text:
             return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
         ids = []
@@ -91,28 +111,38 @@ class Chat:
         return tuple(ids)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.backend_tokenizer.decode([i for i in ids if i not in self.end_ids], False)
+        return self.tokenizer.backend_tokenizer.decode(
+            [i for i in ids if i not in self.end_ids], False
+        )
 
     def _prompt(self, messages: Messages, think: bool) -> tuple[int, ...]:
-        """The ids up to where the model starts to write: inside an open thought if it is to think."""
+        """The ids up to where the model starts to write: inside a thought, if it is to think."""
         return self._encode(self.render(messages, think))
 
     def follow_up(self, text: str, think: bool) -> tuple[int, ...]:
         """The ids that end a reply, and add one more user message to its chat.
 
-        Rendering the whole chat again would rebuild replies from text, and Qwen3's template drops old thoughts.
+        Rendering the whole chat again would rebuild replies from text, and Qwen3's template drops
+        old thoughts.
         """
         rendered = self.render((("user", "?"), ("assistant", REPLY), ("user", text)), think)
         return self.encode(rendered.partition(REPLY)[2])
 
     def _apply_template(self, messages: Messages, think: bool) -> str:
         defused = [
-            {"role": role, "content": self.control_pattern.sub(lambda m: m[0][0] + BREAK + m[0][1:], text)}
+            {
+                "role": role,
+                "content": self.control_pattern.sub(lambda m: m[0][0] + BREAK + m[0][1:], text),
+            }
             for role, text in messages
         ]
         try:
             return self.tokenizer.apply_chat_template(
-                defused, tokenize=False, add_generation_prompt=True, enable_thinking=think, chat_template=self.template
+                defused,
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=think,
+                chat_template=self.template,
             )
         except TemplateError as error:
             raise UserError(
@@ -124,7 +154,8 @@ class Chat:
             (_, system), (role, first), *rest = messages
             messages = ((role, f"{system}\n\n{first}"), *rest)
         text = self._apply_template(messages, think)
-        opened = text.rstrip().endswith(self.open_thought.rstrip())  # some templates do so whatever they are told
+        # Some templates do so whatever they are told.
+        opened = text.rstrip().endswith(self.open_thought.rstrip())
         if think and not opened:
             text += self.open_thought
         elif opened and not think:
@@ -135,8 +166,13 @@ class Chat:
         """The one token that spells a move or an option after "Move:" or "Answer:"."""
         ids = self.encode(" " + label)
         if len(ids) != 1:
-            raise UserError(f"the move {label!r} is not one token for this model. Rename it, or use --decoding free.")
+            raise UserError(
+                f"the move {label!r} is not one token for this model. Rename it, or use "
+                "--decoding free."
+            )
         return ids[0]
 
     def _tokens_with(self, character: str) -> frozenset[int]:
-        return frozenset(id_ for token, id_ in self.tokenizer.get_vocab().items() if character in token)
+        return frozenset(
+            id_ for token, id_ in self.tokenizer.get_vocab().items() if character in token
+        )

@@ -23,23 +23,37 @@ def reinstall(build: str) -> str:
 
 
 def why_no_gpu() -> str:
-    """PyTorch finds no GPU. If the driver does, the fault is in the installation, and can be mended."""
+    """PyTorch finds no GPU.
+
+    If the driver does, the fault is in the installation, and can be mended.
+    """
     if not (smi := shutil.which("nvidia-smi")):
-        return "this run is set up for a CUDA GPU, and there is no NVIDIA driver here. Install it, or use --preset cpu."
+        return (
+            "this run is set up for a CUDA GPU, and there is no NVIDIA driver here. Install it, "
+            "or use --preset cpu."
+        )
     query = [smi, "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
     answer = subprocess.run(query, capture_output=True, text=True, check=False)
     said = (answer.stdout + answer.stderr).strip().partition("\n")[0]
     if not (card := re.fullmatch(r"(.+), (\d+)[\d.]*, (\d+)\.\d+", said)):
-        return f"the NVIDIA driver does not answer ({said}). Reboot or reinstall it, or use --preset cpu."
+        return (
+            f"the NVIDIA driver does not answer ({said}). Reboot or reinstall it, or use --preset "
+            "cpu."
+        )
 
     name, driver, generation = card[1], int(card[2]), int(card[3])
     build = "cu128" if generation >= 10 else "cu126"  # Blackwell cards need CUDA 12.8
     if driver < DRIVERS[12]:
-        cause, fix = f"its driver, {driver}, is too old", f"Update the driver to {DRIVERS[13]} or later"
+        cause, fix = (
+            f"its driver, {driver}, is too old",
+            f"Update the driver to {DRIVERS[13]} or later",
+        )
     elif torch.version.cuda is None:
         cause, fix = "this is PyTorch's CPU build", f"Run {reinstall(build)}"
     elif driver < (needed := DRIVERS.get(int(torch.version.cuda.partition(".")[0]), 0)):
-        cause = f"its build for CUDA {torch.version.cuda} needs driver {needed}, and yours is {driver}"
+        cause = (
+            f"its build for CUDA {torch.version.cuda} needs driver {needed}, and yours is {driver}"
+        )
         fix = f"Update the driver, or run {reinstall(build)}"
     elif "CUDA_VISIBLE_DEVICES" in os.environ:
         cause, fix = (
@@ -54,11 +68,14 @@ def why_no_gpu() -> str:
 def refuse_old_card(index: int) -> None:
     """PyTorch finds a card that it has no kernels for, and fails only at the first product."""
     major, minor = torch.cuda.get_device_capability(index)
-    built_for = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    built_for = [
+        int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    ]
     if built_for and 10 * major + minor < min(built_for):
         name = torch.cuda.get_device_name(index)
         raise UserError(
-            f"this build of PyTorch has no kernels for a card as old as your {name}. Run {reinstall('cu126')}."
+            f"this build of PyTorch has no kernels for a card as old as your {name}. Run "
+            f"{reinstall('cu126')}."
         )
 
 
@@ -71,20 +88,24 @@ def pick_device(name: str) -> torch.device:
         raise UserError(why_no_gpu())
     index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
-        raise UserError(f"there is no GPU {index}, only {torch.cuda.device_count()}. Check --device or torchrun.")
-    # Micro-batches come in every size; segments that can grow keep them from fragmenting the memory.
-    # WSL2's driver refuses the calls behind them.
+        raise UserError(
+            f"there is no GPU {index}, only {torch.cuda.device_count()}. Check --device or "
+            "torchrun."
+        )
+    # Micro-batches come in every size; segments that can grow keep them from fragmenting the
+    # memory. WSL2's driver refuses the calls behind them.
     on_wsl = "microsoft" in platform.release().lower()
     if not on_wsl and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ):
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     torch.cuda.set_device(index)
     refuse_old_card(index)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and ours never repeat
+    # It plans anew for each shape, and ours never repeat.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", index)
 
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
-    """Emulated bfloat16 is several times slower than float32, and float16 overflows in these models."""
+    """Emulated bfloat16 is several times slower than float32, and float16 overflows here."""
     if name != "auto":
         return torch.bfloat16 if name == "bfloat16" else torch.float32
     if device.type == "cuda":
@@ -100,8 +121,13 @@ def free_memory(device: torch.device, cap_gb: float) -> float:
         free, total = torch.cuda.mem_get_info(device)
         torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total), device)
         return min(free, cap)
-    # Installed memory, not free memory: the plan, and so the run, should not change with what else is open.
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 16 * GIB
+    # Installed memory, not free memory: the plan, and so the run, should not change with what else
+    # is open.
+    total = (
+        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if hasattr(os, "sysconf")
+        else 16 * GIB
+    )
     return min(0.8 * total / int(os.environ.get("LOCAL_WORLD_SIZE", 1)), cap)
 
 
@@ -109,4 +135,6 @@ def peak_memory(device: torch.device) -> int:
     """The most bytes that this process has held so far."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )

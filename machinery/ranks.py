@@ -1,8 +1,8 @@
 """Several processes under torchrun. Without torchrun there is one rank, and all this does nothing.
 
-Each rank plays its share of a step's games or problems; then all ranks get all Turns, which are only
-lists of numbers. So every baseline and loss weight is global without a line of code to make it so.
-Each rank then runs its share of the micro-batches, and the gradients are summed. Rank 0 writes.
+Each rank plays its share of a step's games or problems; then all ranks get all Turns, which are
+only lists of numbers. So every baseline and loss weight is global without a line of code to make it
+so. Each rank then runs its share of the micro-batches, and the gradients are summed. Rank 0 writes.
 """
 
 import atexit
@@ -32,13 +32,18 @@ def join(device_name: str) -> torch.device:
     device = pick_device(device_name)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         # The default timeout is shorter than one rank may wait for another's long rollouts.
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=6))
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=6)
+        )
         atexit.register(leave)
     return device
 
 
 def leave() -> None:
-    """Parting waits for the other ranks. After a failure they are waiting for us, so we go at once."""
+    """Parting waits for the other ranks.
+
+    After a failure they are waiting for us, so we go at once.
+    """
     crashed = hasattr(sys, "last_value")  # Python sets it when it prints a traceback
     if status := errors.exit_status or int(crashed):
         with suppress(OSError):
@@ -55,11 +60,11 @@ def count() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-def share(items: Sequence[Item]) -> Sequence[Item]:
+def shard(items: Sequence[Item]) -> Sequence[Item]:
     return items[rank() :: count()] if count() > 1 else items
 
 
-def gather(value: Item) -> list[Item]:
+def all_gather(value: Item) -> list[Item]:
     """Every rank's value, on every rank."""
     values = [value] * count()
     if count() > 1:
@@ -67,19 +72,24 @@ def gather(value: Item) -> list[Item]:
     return values
 
 
-def split_work(work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]) -> list[Result]:
+def split_work(
+    work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]
+) -> list[Result]:
     """`work(items)`, one result for each item, with each rank doing its share."""
-    shares = gather(work(share(items)))
+    shares = all_gather(work(shard(items)))
     return [shares[index % count()][index // count()] for index in range(len(items))]
 
 
-def add_up(tensor: Tensor) -> None:
+def all_reduce(tensor: Tensor) -> None:
     if count() > 1:
         dist.all_reduce(tensor)
 
 
 def say(text: str) -> None:
-    """Print on rank 0. If nobody is reading any more, that must not break off an update: see output_lost."""
+    """Print on rank 0.
+
+    If nobody is reading any more, that must not break off an update: see output_lost.
+    """
     if rank() == 0:
         try:
             tqdm.write(text)
@@ -89,6 +99,14 @@ def say(text: str) -> None:
             sys.stdout = open(os.devnull, "w")  # noqa: SIM115 (it stays open until the end)
 
 
-def progress(what: str, total: int | None = None, unit: str = " tokens", **options: Any) -> "tqdm[Any]":
+def progress(
+    what: str, total: int | None = None, unit: str = " tokens", **options: Any
+) -> "tqdm[Any]":
     """A bar on rank 0's terminal, which leaves no trace there or in a log file."""
-    return tqdm(desc=what, total=total, unit=unit, leave=False, disable=True if rank() else None, **options)
+    return tqdm(
+        desc=what, total=total, unit=unit, leave=False, disable=True if rank() else None, **options
+    )
+
+
+# Names from the first release.
+share, gather, add_up = shard, all_gather, all_reduce

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-from problems import Problem
-from verifier import Judge, as_number, squeeze, tidy
+from tasks.notation import as_number, squeeze, tidy
+from tasks.problem import Problem
 
 
 def answer_key(answer: str) -> Hashable:
@@ -27,7 +27,10 @@ def commonest(answers: Sequence[str]) -> tuple[str, float]:
 
 
 def constant_answer(training: Sequence[Problem]) -> tuple[str | None, float]:
-    """The training set's commonest answer, and the share of the set that has it. Programs have none."""
+    """The training set's commonest answer, and the share of the set that has it.
+
+    Programs have none.
+    """
     answers = [problem.answer for problem in training if not problem.tests]
     if not answers:
         return None, 0.0
@@ -35,14 +38,8 @@ def constant_answer(training: Sequence[Problem]) -> tuple[str | None, float]:
     return answer, share * len(answers) / len(training)
 
 
-def constant_score(answer: str | None, problems: Sequence[Problem], judge: Judge) -> float:
-    """The share of the problems on which this one answer is judged right."""
-    answers = [None if problem.tests else answer for problem in problems]
-    return sum(judge(problems, answers)) / len(problems)
-
-
 def thinned(problems: Sequence[Problem], size: int, largest_share: float) -> list[Problem]:
-    """Up to `size` of the problems, in their order, passing over those whose answer has had its share."""
+    """Up to `size` problems, in order, passing over those whose answer has had its share."""
     keys = [answer_key(problem.answer) for problem in problems]
     while True:
         limit = max(1, int(largest_share * size))
@@ -54,4 +51,5 @@ def thinned(problems: Sequence[Problem], size: int, largest_share: float) -> lis
                 kept.append(problem)
         if len(kept) >= size:
             return kept[:size]
-        size = len(kept)  # the set is smaller than was asked for, so each answer's share of it is too
+        # The set is smaller than was asked for, so each answer's share of it is too.
+        size = len(kept)

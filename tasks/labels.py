@@ -1,6 +1,7 @@
 """Which move or option does a free reply name? Only one that it names clearly counts.
 
->>> [named_label(text, tuple("AEI")) for text in ("E, to block A", "I take E", "I", "A or E", "not E")]
+>>> replies = ("E, to block A", "I take E", "I", "A or E", "not E")
+>>> [named_label(text, tuple("AEI")) for text in replies]
 ['E', 'E', 'I', None, None]
 """
 
@@ -10,15 +11,22 @@ from collections.abc import Mapping, Sequence
 MARKUP = re.compile(r"\\(?:boxed|text|textbf|mathbf|mathrm)\b|[*_`$\"“”<>{}\[\]\\]")
 WORD = r"(?<![\w'’-])-?\w+(?:-\w+|\.\d+)*"  # "-1" is not 1, nor is "check-raise" a check
 # "I" and "A" are also English. Before an ordinary word they are not labels.
-ENGLISH = re.compile(r"(?:I|[Aa])(?:['’]\w| +(?!(?:because|since|as|is|to|for|and|or|which|wins|blocks)\b)[a-z])")
+ENGLISH = re.compile(
+    r"(?:I|[Aa])(?:['’]\w| +(?!(?:because|since|as|is|to|for|and|or|which|wins|blocks)\b)[a-z])"
+)
 END_OF_CLAUSE = re.compile(r"[.;!](?:\s|$)|\s[-–—]\s|\b(?:because|since|so that|which)\b")
-DOUBT = re.compile(r"\b(?:not|no|never|cannot|instead|rather|either|maybe|perhaps|avoid|if)\b|n['’]t\b|\?", re.I)
+DOUBT = re.compile(
+    r"\b(?:not|no|never|cannot|instead|rather|either|maybe|perhaps|avoid|if)\b|n['’]t\b|\?", re.I
+)
 HEDGE = re.compile(r"\W{0,4}(?:or|and|/|,)\W{0,4}(?:(?:maybe|perhaps|else) )?", re.IGNORECASE)
 ASIDES = re.compile(r"\b(?:my|your|the|card|a (?=hint))\b ?", re.IGNORECASE)
 
 
 def named_label(text: str, labels: Sequence[str], aliases: Mapping[str, str] = {}) -> str | None:
-    """The label that the first line of `text` names. `aliases` maps other phrases for a move to its label."""
+    """The label that the first line of `text` names.
+
+    `aliases` maps other phrases for a move to its label.
+    """
     lines = MARKUP.sub("", text[:400]).strip().splitlines()
     line = lines[0] if lines else ""
     if aliases:
@@ -33,15 +41,22 @@ def named_label(text: str, labels: Sequence[str], aliases: Mapping[str, str] = {
         first = words[0]
         hedge = HEDGE.match(line, first.end())
         rivals = [word[0] for word in words[1:] if hedge and word.start() == hedge.end()]
-        return None if any(could_be_label(word, legal) for word in rivals) else legal[first[0].lower()]
+        return (
+            None if any(could_be_label(word, legal) for word in rivals) else legal[first[0].lower()]
+        )
 
     # Otherwise its first clause must name one label, and cast no doubt on it.
     clause = END_OF_CLAUSE.split(line)[0]
-    named = {word[0].lower() for word in words if word.end() <= len(clause) and could_be_label(word[0], legal)}
+    named = {
+        word[0].lower()
+        for word in words
+        if word.end() <= len(clause) and could_be_label(word[0], legal)
+    }
     return legal.get(named.pop()) if len(named) == 1 and not DOUBT.search(clause) else None
 
 
 def could_be_label(word: str, legal: Mapping[str, str]) -> bool:
     """A capital letter counts even if it is not legal now: "play A to block B" does not name B."""
-    is_letter = len(word) == 1 and word.isupper() and word not in "XO"  # X and O are the marks on a board
+    # X and O are the marks on a board.
+    is_letter = len(word) == 1 and word.isupper() and word not in "XO"
     return is_letter or word.lower() in legal

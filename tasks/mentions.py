@@ -1,11 +1,12 @@
 r"""Where does a draft give its answer away? rival.withhold hides the places that this file finds.
 
-An answer is found by its value, so 1200 is also `1,200`, and 3/8 is also `\dfrac{3}{8}` and `0.375`.
-How much is hidden depends on whether the value has other business in the draft:
+An answer is found by its value, so 1200 is also `1,200`, and 3/8 is also `\dfrac{3}{8}` and
+`0.375`. How much is hidden depends on whether the value has other business in the draft:
 
-    a telling value, such as 48       can only be there because the draft reached it: every mention goes
-    a commonplace value: 0, 1, 2,     goes where it stands as a result, and from the last sentence. It stays as an
-    or one that the question gives    operand (x + 1), an index (k = 1 under a sum) or a condition (solve f(x) = 0)
+    a telling value, such as 48, can only be there because the draft reached it: every mention goes
+    a commonplace value (0, 1, 2, or one that the question gives) goes from the last sentence, and
+        wherever it stands as a result. It stays as an operand (x + 1), an index (k = 1 under a
+        sum) or a condition (solve f(x) = 0)
 
 Hiding a commonplace value everywhere would ruin the draft, and the gaps would tell what it was.
 """
@@ -15,28 +16,46 @@ from collections.abc import Iterable, Iterator
 from fractions import Fraction
 
 from forms import closing_brace
-from verifier import LONGEST, TEXT, as_number, tidy
+from tasks.notation import LONGEST, TEXT, as_number, tidy
 
 Span = tuple[int, int]
 
 DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|,\\!|\\,)\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\w)\.\d+"
-FRACTION = rf"(?:\d+ ?)?\\[dt]?frac\s*(?:\{{ *-?\d+ *\}}|\d)\s*(?:\{{ *\d+ *\}}|\d)|(?:{DIGITS}) ?/ ?\d+"
-UNITS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
-WORD_VALUES = {word: n for n, word in enumerate(f"{UNITS} seventeen eighteen nineteen twenty".split())}
+FRACTION = (
+    rf"(?:\d+ ?)?\\[dt]?frac\s*(?:\{{ *-?\d+ *\}}|\d)\s*(?:\{{ *\d+ *\}}|\d)|(?:{DIGITS}) ?/ ?\d+"
+)
+UNITS = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
+    "fifteen sixteen"
+)
+WORD_VALUES = {
+    word: n for n, word in enumerate(f"{UNITS} seventeen eighteen nineteen twenty".split())
+}
 NUMBER_WORD = rf"(?i:\b(?:{'|'.join(WORD_VALUES)})\b(?!-))"
 # A fraction is read twice, whole and by its parts, since either may be the answer.
 SPELLINGS = (re.compile(rf"(?<!\d)(?:{FRACTION})"), re.compile(f"{DIGITS}|{NUMBER_WORD}"))
 
-SPACE = r"(?:[\s{}]|\\[,;! ]|\\left|\\right|\\displaystyle|\\text(?:bf)?)"  # changes only a formula's look
-DRESSING = r"(?:[\s$*&]|\\[$(\[]|\\(?:text|textbf|mathbf)\{){0,12}"  # between "is" or "=" and the value
+# Changes only a formula's look.
+SPACE = r"(?:[\s{}]|\\[,;! ]|\\left|\\right|\\displaystyle|\\text(?:bf)?)"
+# Between "is" or "=" and the value.
+DRESSING = r"(?:[\s$*&]|\\[$(\[]|\\(?:text|textbf|mathbf)\{){0,12}"
 OPERATOR = r"(?:[-+/^×÷<>≤≥]|(?<!\*)\*(?!\*)|\\(?:times|cdot|div|pm|[lg]eq?|neq?|to)\b)"
 AFTER_OPERATOR = re.compile(rf"[\w)}}!|] *{OPERATOR} *\(?\\?\$?\Z")
-BEFORE_OPERATOR = re.compile(rf" *{OPERATOR} *[\w(\\$.]|[a-zA-Z]\b|[(!]| ?\\(?:sqrt|pi|sin|cos|tan|ln|log|left|d?frac)")
+BEFORE_OPERATOR = re.compile(
+    rf" *{OPERATOR} *[\w(\\$.]|[a-zA-Z]\b|[(!]| ?\\(?:sqrt|pi|sin|cos|tan|ln|log|left|d?frac)"
+)
 RESULT_WORDS = "is|be|are|was|get|gets|gives|equals?|yields|to|of|option|choice"
-INTRODUCED = re.compile(rf"(?:^|\n|[=:≈]|\\approx|>>|####|\b(?:{RESULT_WORDS})\b){DRESSING}\(?\Z", re.IGNORECASE)
-CONDITION_WORDS = "solve|solving|set|setting|let|suppose|assume|if|for|at|equation|consider|given|from"
-CONDITION = re.compile(rf"\b(?:{CONDITION_WORDS}) (?:that )?(?:\$|\\\()?[^=$,:\n]{{1,40}}= *\Z", re.IGNORECASE)
-EQUATION_TO_SOLVE = re.compile(r"(?:[a-z]|\^\{?\d\}?) *[-+] *\w+ *= *\Z")  # the left side of x^2 - 3x + 2 = 0
+INTRODUCED = re.compile(
+    rf"(?:^|\n|[=:≈]|\\approx|>>|####|\b(?:{RESULT_WORDS})\b){DRESSING}\(?\Z", re.IGNORECASE
+)
+CONDITION_WORDS = (
+    "solve|solving|set|setting|let|suppose|assume|if|for|at|equation|consider|given|from"
+)
+CONDITION = re.compile(
+    rf"\b(?:{CONDITION_WORDS}) (?:that )?(?:\$|\\\()?[^=$,:\n]{{1,40}}= *\Z", re.IGNORECASE
+)
+# The left side of x^2 - 3x + 2 = 0.
+EQUATION_TO_SOLVE = re.compile(r"(?:[a-z]|\^\{?\d\}?) *[-+] *\w+ *= *\Z")
 LIST_NUMBER = re.compile(r"(?:^|\n)[ #*]*(?:(?:Step|Case) )?\Z")
 NEARBY = 80  # characters that are read to each side of a mention
 
@@ -54,7 +73,10 @@ def value_of(spelling: str) -> Fraction | None:
 
 
 def number_spans(text: str, value: Fraction) -> Iterator[Span]:
-    """Each place where `text` spells this value or its negative. The sign is left outside the span."""
+    """Each place where `text` spells this value or its negative.
+
+    The sign is left outside the span.
+    """
     for spelling in SPELLINGS:
         for match in spelling.finditer(text):
             found = value_of(match[0])
@@ -63,14 +85,15 @@ def number_spans(text: str, value: Fraction) -> Iterator[Span]:
 
 
 def formula_spans(text: str, formula: str) -> Iterator[Span]:
-    """Each place where `text` has these symbols in this order, however they are spaced or braced."""
+    """Each place where `text` has these symbols in order, however they are spaced or braced."""
     symbols = re.findall(r"\\[a-zA-Z]+|[^\s{}]", TEXT.sub(r"\1", formula))
     if not symbols:
         return
     parts = [r"\\[dt]?frac" if symbol == r"\frac" else re.escape(symbol) for symbol in symbols]
     start = r"(?<![\w\\])" if symbols[0].isalnum() else ""
     end = r"(?!\w)" if symbols[-1][-1].isalnum() else ""
-    case = re.IGNORECASE if re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2}", formula) else re.NOFLAG  # words, not symbols
+    # words, not symbols.
+    case = re.IGNORECASE if re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2}", formula) else re.NOFLAG
     for match in re.finditer(start + f"{SPACE}*+".join(parts) + end, text, case):
         unclosed = match[0].count("{") - match[0].count("}")
         closers = re.match(rf"(?:\s*\}}){{0,{max(unclosed, 0)}}}", text[match.end() :])
@@ -78,7 +101,7 @@ def formula_spans(text: str, formula: str) -> Iterator[Span]:
 
 
 def script_spans(text: str) -> list[Span]:
-    """Subscripts, exponents and the insides of roots: a number there is part of a symbol, not a statement."""
+    """Subscripts, exponents and roots: a number there is part of a symbol, not a statement."""
     spans = [match.span(1) for match in re.finditer(r"[_^](\w)", text)]
     for match in re.finditer(r"(?:[_^]|\\sqrt)\{", text):
         length = closing_brace(text[match.end() : match.end() + NEARBY])
@@ -98,7 +121,8 @@ def conclusion_start(text: str) -> int:
 
 def stands_as_result(before: str, after: str, in_conclusion: bool, is_small: bool) -> bool:
     """Is the value between these two texts something that the draft claims to have found?"""
-    if re.search(r"(?:[\w'}]\(|\\[dt]?frac\{|\}\{|[a-zA-Z])\Z", before):  # as in f(1), a fraction's part, or x1
+    # As in f(1), a fraction's part, or x1.
+    if re.search(r"(?:[\w'}]\(|\\[dt]?frac\{|\}\{|[a-zA-Z])\Z", before):
         return False
     is_operand = AFTER_OPERATOR.search(before) or BEFORE_OPERATOR.match(after)
     if in_conclusion:
@@ -107,7 +131,10 @@ def stands_as_result(before: str, after: str, in_conclusion: bool, is_small: boo
 
 
 def places_of(answer: str, text: str, question: str, is_part: bool = False) -> Iterator[Span]:
-    """The places to hide for one value. A part of an answer, such as one coordinate, counts as commonplace."""
+    """The places to hide for one value.
+
+    A part of an answer, such as one coordinate, counts as commonplace.
+    """
     number = as_number(answer)
     if number is None:
         spans = list(formula_spans(text, answer))
@@ -120,7 +147,9 @@ def places_of(answer: str, text: str, question: str, is_part: bool = False) -> I
     for start, end in spans:
         before, after = text[max(start - NEARBY, 0) : start], text[end : end + NEARBY]
         in_script = any(first <= start and end <= last for first, last in scripts)
-        numbers_a_step = number is not None and LIST_NUMBER.search(before) and re.match(r"[.):]\** +\S", after)
+        numbers_a_step = (
+            number is not None and LIST_NUMBER.search(before) and re.match(r"[.):]\** +\S", after)
+        )
         sets_up_equation = number == 0 and start < conclusion and EQUATION_TO_SOLVE.search(before)
         if in_script or numbers_a_step or sets_up_equation:
             continue
@@ -131,13 +160,14 @@ def places_of(answer: str, text: str, question: str, is_part: bool = False) -> I
 
 
 def mentions(answers: Iterable[str], text: str, question: str) -> list[Span]:
-    """Where `text` gives away any of these answers to `question`: spans in order, none overlapping."""
+    """Where `text` gives away any of these answers: spans in order, none overlapping."""
     spans: list[Span] = []
     for answer in answers:
         answer = tidy(answer[:LONGEST])
         value = answer.rpartition("=")[2].strip()  # "y = 2x + 3" is given away by "2x + 3"
         spans += places_of(value, text, question)
-        if as_number(value) is None and "," in answer:  # and the point (3, 4) by "x = 3" and "y = 4"
+        # And the point (3, 4) by "x = 3" and "y = 4".
+        if as_number(value) is None and "," in answer:
             for item in answer.strip("()[]").removeprefix("\\{").removesuffix("\\}").split(","):
                 spans += places_of(item.rpartition("=")[2].strip(), text, question, is_part=True)
     merged: list[Span] = []

@@ -6,7 +6,7 @@ import torch
 
 from bench.random_models import SHAPES, write_model, write_weights
 from machinery.errors import UserError
-from machinery.weights import locate
+from training.weights import locate
 
 SHARED = Path(__file__).parents[2] / "shared/data"
 

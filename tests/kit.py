@@ -12,12 +12,12 @@ from torch.utils._pytree import tree_leaves
 from decode import Sampling
 from flags import Flags
 from forms import BOX, MOVE
-from grpo import Learner, weigh
+from grpo import Learner, set_loss_weights
 from machinery.chat import Chat
-from machinery.weights import load_model
 from prefixes import pack
-from reply import Ask, Policy, Sample, Turn
+from reply import ChatRequest, Policy, Sample, Turn
 from sampler import Completion, Sampler
+from training.weights import load_model
 
 CPU = torch.device("cpu")
 chat_of = cache(Chat)
@@ -43,7 +43,7 @@ def learner_for(policy, **flags):
 
 
 def question(text, seed=0, moves=()):
-    return Ask((("system", "Be brief."), ("user", text)), seed, MOVE if moves else BOX, moves)
+    return ChatRequest((("system", "Be brief."), ("user", text)), seed, MOVE if moves else BOX, moves)
 
 
 def varied_turns(policy, count=9):
@@ -53,7 +53,7 @@ def varied_turns(policy, count=9):
     turns, rng = policy.reply(asks + asks[:3]), random.Random(0)
     for index, turn in enumerate(turns):
         turn.advantage = rng.uniform(-2, 2) if index % 4 else 0.0
-    weigh(turns)
+    set_loss_weights(turns)
     return turns
 
 
@@ -61,7 +61,7 @@ def long_turns(count):
     """Made-up turns of 256 samples each."""
     sequences = [random_ids(257, seed) for seed in range(count)]
     turns = [Turn((s[0],), s[1:], [Sample(i, s[i], -9.0) for i in range(1, 257)], advantage=1) for s in sequences]
-    weigh(turns)
+    set_loss_weights(turns)
     return turns
 
 

@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from evaluation.cascade import evaluate
 from problems import Problem
 from reply import Turn
 from rival import METHODS, Duel, duel, measure, measure_groups, prompt, reward, shorten, withhold
 from tests.kit import chat_of, policy_for, scripted
+from training.evals.cascade import evaluate
 from verifier import Judge
 
 END = "<|im_end|>"
@@ -65,9 +65,9 @@ def test_grpo_has_one_group_of_2n():
 
 def test_a_choice_and_a_program_are_withheld_too():
     choice = Problem("Which?", "B", ("red", "deep blue"))
-    draft = Turn((), working="A is wrong. It is (B), so option B) deep blue.\n**Answer: B**", answer="B")
+    draft = Turn((), rationale="A is wrong. It is (B), so option B) deep blue.\n**Answer: B**", answer="B")
     assert withhold(draft, choice) == "A is wrong. It is (?), so option ?) ?.\n**Answer: ?**"
-    draft = Turn((), working="Sort it.\n```python\nprint(1)\n```\nOr:\n```python\nprint(")
+    draft = Turn((), rationale="Sort it.\n```python\nprint(1)\n```\nOr:\n```python\nprint(")
     assert withhold(draft, Problem("Sort.", "", tests=(("", "1"),))) == "Sort it.\n?\nOr:\n?"
 
 
@@ -85,7 +85,7 @@ def test_a_choice_and_a_program_are_withheld_too():
     ],
 )
 def test_the_answer_is_withheld_and_the_working_kept(working, answer, shown):
-    assert withhold(Turn((), working=working, answer=answer), PROBLEM) == shown
+    assert withhold(Turn((), rationale=working, answer=answer), PROBLEM) == shown
 
 
 def test_with_qwen3_a_draft_cut_off_in_thought_still_has_working_to_read(tiny_qwen3):

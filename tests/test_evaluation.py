@@ -12,13 +12,13 @@ import evaluation.games
 import evaluation.play
 import train_marshal
 from evaluation.games import evaluate
-from evaluation.intervals import difference, mean, share
-from evaluation.poker import Uniform, read_strategy
 from games import GAMES, Kuhn
 from reply import Turn
 from rollout import Episode, play
 from tests.kit import policy_for
 from tests.test_trainers import refusal, train
+from training.evals.intervals import difference, mean, share
+from training.evals.poker import Uniform, read_strategy
 
 
 def run(capsys, arguments):

@@ -11,15 +11,15 @@ import train_agon
 import train_marshal
 from bench.random_models import write_tokenizer
 from decode import Sampling
-from extras import families
+from engine import families
 from flags import Flags
-from grpo import score
+from grpo import token_logprobs
 from machinery.chat import Chat
-from machinery.weights import save_adapter
 from reply import Policy
 from sampler import Request
 from tests.kit import CPU, all_logits, edit_config, question, random_ids, scripted, varied_turns
 from tests.test_trainers import arguments, lenient_judge, refusal, train  # noqa: F401
+from training.weights import save_adapter
 
 TEXT = {"vocab_size": 512, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "head_dim": 16}
 TEXT |= {"num_key_value_heads": 1, "initializer_range": 0.1, "eos_token_id": 509}
@@ -76,7 +76,7 @@ def test_sampler_and_loss_agree_and_recomputing_changes_no_gradient(folder, devi
     policy = policy_of(folder, torch.device(device))
     model, turns, gradients = policy.sampler.model, varied_turns(policy, 4), []
     for recompute in (False, True):
-        logprobs = score(model, turns, 0.6, recompute)[:, 0]
+        logprobs = token_logprobs(model, turns, 0.6, recompute)[:, 0]
         assert logprobs.tolist() == pytest.approx([s.logprob for turn in turns for s in turn.samples], abs=1e-3)
         gradients.append(torch.autograd.grad(logprobs.sum(), [weight for weight, _ in model.trained.values()]))
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)

@@ -8,10 +8,10 @@ import pytest
 
 from equilibrium import decisions
 from games import GAMES, ConnectFour, Hanabi, Kuhn, Leduc, MiniHanabi, SimpleHanabi, TicTacToe
-from machinery.start import prompt_room
 from opponents import careful_moves
-from rollout import ask_for_move
+from rollout import move_request
 from tests.kit import chat_of
+from training.start import prompt_room
 
 ACTIONS = {
     Kuhn: {"check": 0, "fold": 0, "bet": 1, "call": 1},
@@ -95,7 +95,7 @@ def test_poker_prompts_tell_apart_exactly_what_a_seat_can(kind, views):
     for deal in permutations(kind.deck, kind.cards_used):
         for game in (replace(game, deal=deal) for game in {replace(g, deal=()) for g in decisions(kind).values()}):
             shared = deal[2] if kind is Leduc and len(game.rounds) > 1 else None
-            pairs.add((ask_for_move(game), (game.history, deal[game.seat], shared)))
+            pairs.add((move_request(game), (game.history, deal[game.seat], shared)))
     assert len(pairs) == len({ask for ask, _ in pairs}) == len({known for _, known in pairs}) == views
 
 
@@ -129,7 +129,7 @@ def test_a_hanabi_prompt_does_not_change_with_what_its_seat_cannot_see(kind):
         other = replace(game, deal=tuple(deal))
         if other != game and hanabi_unseen(other)[1] == pointed:  # the same hints would have looked the same
             changed += 1
-            assert ask_for_move(other) == ask_for_move(game)
+            assert move_request(other) == move_request(game)
     assert changed > 500
 
 
@@ -152,4 +152,4 @@ def test_moves_are_single_tokens_and_prompts_fit_their_room(model, name, request
     chat = chat_of(request.getfixturevalue(model))
     room, _ = prompt_room([name], chat, guided=True, think=False)
     positions = random_positions(GAMES[name], random.Random(1), 50)
-    assert max(len(chat.prompt(ask_for_move(game).messages, False)) for game in positions) <= room
+    assert max(len(chat.prompt(move_request(game).messages, False)) for game in positions) <= room

@@ -8,15 +8,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from decode import Sampling, Slots
-from extras.flash import use_flash
-from extras.fuse import fuse
-from extras.graphs import GraphedStep, bucket
-from machinery.weights import read_config
+from decode import KVCache, Sampling
+from engine.flash import use_flash
+from engine.fuse import fuse
+from engine.graphs import GraphedStep, bucket
 from model import Layer, Model
 from sampler import Request, Sampler
 from tests.kit import learner_for, loaded, policy_for, varied_turns
 from tests.test_sampler import assert_true_to_the_model, conversations
+from training.weights import read_config
 
 SAMPLINGS = [Sampling(0.6), Sampling(0), Sampling(0.6, top_k=20, top_p=0.9), Sampling(top_p=0.9)]
 
@@ -47,7 +47,7 @@ class Recording(TorchDispatchMode):
 def test_no_host_read_no_data_dependent_shape_no_stray_device(tiny, sampling):
     # Meta tensors have shapes and no values: reading one, or taking a shape from one, raises.
     meta = torch.device("meta")
-    slots = Slots(Model(read_config(tiny), meta, torch.bfloat16, rank=4, alpha=8), 4, 32)
+    slots = KVCache(Model(read_config(tiny), meta, torch.bfloat16, rank=4, alpha=8), 4, 32)
     calls = Recording(lambda: slots.step(3, 16, sampling)).calls
     assert {x.device for call in calls for x in tree_leaves(call[1:]) if isinstance(x, torch.Tensor)} == {meta}
     banned = {torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded}
@@ -61,7 +61,7 @@ def test_no_host_read_no_data_dependent_shape_no_stray_device(tiny, sampling):
 def graphed(model, slots=5, capture=Recording):
     sampler = Sampler(model, slots, 200)
     if model.device.type == "cpu":
-        sampler.step, sampler.burst = GraphedStep(sampler.slots, capture), 8
+        sampler.step, sampler.burst = GraphedStep(sampler.kv_cache, capture), 8
     return sampler
 
 
@@ -94,8 +94,10 @@ def test_cuda_records_every_way_of_sampling_in_bf16(tiny, sampling):
 @pytest.mark.parametrize("rows, context, kv_heads", [(1, 16, 2), (3, 8192, 2), (40, 512, 1), (5, 512, 4)])
 def test_flash_attention_equals_masked_attention_on_ragged_rows(tiny, rows, context, kv_heads):
     config = replace(read_config(tiny), kv_heads=kv_heads, head_dim=128)
-    slots = Slots(Model(config, torch.device("cuda"), torch.bfloat16), rows, context)
-    assert use_flash(slots) and not use_flash(Slots(Model(config, torch.device("cuda"), torch.float32), rows, context))
+    slots = KVCache(Model(config, torch.device("cuda"), torch.bfloat16), rows, context)
+    assert use_flash(slots) and not use_flash(
+        KVCache(Model(config, torch.device("cuda"), torch.float32), rows, context)
+    )
     torch.manual_seed(0)
     inputs = (3 * torch.randn(rows, 4, 128).to(slots.cache), *slots.cache[0].normal_())
     for span in (context, context // 2):

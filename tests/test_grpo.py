@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from bench.random_models import SHAPES, write_model
-from extras.cpu import Packed, attend_from_trunk, speed_up
+from engine.cpu import Packed, attend_from_trunk, speed_up
 from flags import Flags
-from grpo import clipped_gain, k3, learning_rate, score, weigh
+from grpo import clipped_objective, k3, learning_rate, set_loss_weights, token_logprobs
 from model import attend_in_rows
 from prefixes import PrefixTree, pack
 from reply import Sample, Turn
@@ -103,7 +103,7 @@ def test_several_updates_each_take_their_share_of_the_turns(tiny):
 
 def test_clip_dual_clip_and_kl_on_paper():
     ratio, advantage = torch.tensor([[1.1, 1.5, 0.5, 0.5, 1.3, 3.0], [2.0, 2, 2, -1, -1, -1]])
-    assert clipped_gain(ratio, advantage, 0.2, 1.4).tolist() == pytest.approx([2.2, 2.4, 1.0, -0.8, -1.3, -1.4])
+    assert clipped_objective(ratio, advantage, 0.2, 1.4).tolist() == pytest.approx([2.2, 2.4, 1.0, -0.8, -1.3, -1.4])
     kl = k3(torch.tensor([0.5, 0.25, 1e-9]).log(), torch.tensor([0.5, 0.5, 0.5]).log())
     assert kl.tolist() == pytest.approx([0, 2 - math.log(2) - 1, 10])
 
@@ -127,8 +127,8 @@ def test_sampler_and_loss_agree_at_temperature_0_6(tiny, guided):
     policy = policy_for(tiny, think=9, work=9, guided=guided)
     turns = varied_turns(policy)
     sampled = [sample.logprob for turn in turns for sample in turn.samples]
-    assert score(policy.sampler.model, turns, 0.6)[:, 0].tolist() == pytest.approx(sampled, abs=1e-4)
-    assert score(policy.sampler.model, turns, 1.0)[:, 0].tolist() != pytest.approx(sampled, abs=1e-2)
+    assert token_logprobs(policy.sampler.model, turns, 0.6)[:, 0].tolist() == pytest.approx(sampled, abs=1e-4)
+    assert token_logprobs(policy.sampler.model, turns, 1.0)[:, 0].tolist() != pytest.approx(sampled, abs=1e-2)
 
 
 @pytest.mark.parametrize("before", [[], [5, 6]])
@@ -143,7 +143,7 @@ def test_the_end_token_is_trained_even_when_it_is_also_padding(tiny, tmp_path, b
     turn = Turn(prompt, before, [Sample(8 + len(before), end, was)], advantage=1.0, weight=1.0)
     learner_for(policy, lr=1e-3).update([turn], 1)
     model.use("a")
-    assert score(model, [turn], 0.6)[0, 0] > was + 0.05
+    assert token_logprobs(model, [turn], 0.6)[0, 0] > was + 0.05
 
 
 def test_a_step_with_nothing_to_learn_changes_nothing(tiny):
@@ -226,7 +226,7 @@ def test_an_advantage_makes_its_move_likelier(tiny):
     turns = policy.reply([replace(ask, seed=seed) for seed in range(32)])
     for turn in turns:
         turn.advantage = 1.0 if turn.answer == "fold" else -1.0
-    weigh(turns)
+    set_loss_weights(turns)
     learner.update(turns, 1)
     assert policy.move_logprobs([ask])[0][1] > before[1]
 

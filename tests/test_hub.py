@@ -14,9 +14,9 @@ import pyarrow.parquet
 import pytest
 from huggingface_hub import HfFileSystem, constants
 
-from extras.hub import BENCHMARKS
 from machinery.errors import UserError
 from problems import hold_out, load_problems
+from tasks.hub import BENCHMARKS
 from tests.kit import lines
 from verifier import same_answer
 
@@ -113,7 +113,7 @@ def hub(monkeypatch, tmp_path):
         server.sent = 0
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         options = {"endpoint": f"http://127.0.0.1:{server.server_port}", "token": False, "skip_instance_cache": True}
-        monkeypatch.setattr("extras.hub.HfFileSystem", partial(HfFileSystem, **options))
+        monkeypatch.setattr("tasks.hub.HfFileSystem", partial(HfFileSystem, **options))
         monkeypatch.setattr(constants, "HF_HOME", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         yield server

@@ -13,17 +13,17 @@ import train_marshal
 from bench import leakage
 from games import Kuhn
 from grpo import Learner
-from machinery.command_line import parse
-from machinery.start import Start
-from problems import Problem
+from problems import Problem, Split
 from reply import Turn
 from rival import METHODS, Duel, reward, solve, withhold
 from rollout import Episode, play
-from tasks.guessing import constant_answer, constant_score
+from tasks.guessing import constant_answer
 from tests.kit import chat_of, edit_config, lines, question, scripted
 from tests.test_runs import FIXTURES
 from tests.test_trainers import train
 from training import version1
+from training.command_line import parse
+from training.start import ModelSpec
 from verifier import Judge
 
 END, ENDLESS = "<|im_end|>", "and so on " * 3000
@@ -102,8 +102,8 @@ def test_the_default_band_follows_the_model_s_size(
     shutil.copytree(tiny_qwen3, tmp_path / "model")
     shutil.copyfile(qwen3_files / f"Qwen3-{size}/config.json", tmp_path / "model/config.json")
     flags = preset_of(train_agon, "--model", str(tmp_path / "model"), "--device", "cpu")
-    assert Start(flags).parameters() == pytest.approx(parameters, rel=0.01)
-    monkeypatch.setattr("train_agon.load_problems", lambda name, **_: pytest.skip(name))
+    assert ModelSpec(flags).parameters() == pytest.approx(parameters, rel=0.01)
+    monkeypatch.setattr("train_agon.find_task", lambda name, *_: pytest.skip(name))
     with pytest.raises(pytest.skip.Exception, match=f"deepmath-{band}"):
         train_agon.train(flags)
 
@@ -111,7 +111,8 @@ def test_the_default_band_follows_the_model_s_size(
 def test_the_constant_answer_is_the_training_set_s_and_is_scored_on_the_test():
     training = [Problem("?", answer) for answer in ("7", "7", "0.5", r"\dfrac{1}{2}", "1/2")]
     assert constant_answer(training) == ("0.5", 0.6)
-    assert constant_score("0.5", [Problem("?", answer) for answer in ("7", "7", "7", "1/2")], Judge([])) == 0.25
+    test = [Problem("?", answer) for answer in ("7", "7", "7", "1/2")]
+    assert Split(training, [], test).constant_score(Judge([])) == 0.25
     assert constant_answer([Problem("?", "", tests=(("", "1"),))]) == (None, 0)
 
 
@@ -151,11 +152,11 @@ def test_every_evaluation_gives_the_constant_answer(tiny, tmp_path):
     ],
 )
 def test_the_answer_goes_in_any_spelling_and_the_working_stays(working, answer, shown):
-    assert withhold(Turn((), working=working, answer=answer), PROBLEM) == shown
+    assert withhold(Turn((), rationale=working, answer=answer), PROBLEM) == shown
 
 
 def test_a_value_that_the_question_gives_stays_where_it_is_used():
-    draft = Turn((), working="Her 12 hens lay 12 * 3 = 36 eggs. A third of 36 is 12.", answer="12")
+    draft = Turn((), rationale="Her 12 hens lay 12 * 3 = 36 eggs. A third of 36 is 12.", answer="12")
     assert withhold(draft, Problem("She has 12 hens.", "12")) == "Her 12 hens lay 12 * 3 = 36 eggs. A third of 36 is ?."
 
 
@@ -167,7 +168,7 @@ def test_seeded_values_are_hidden_and_their_neighbours_are_not():
         forms.append((str(part), rf"\dfrac{{{part.numerator}}}{{97}}", f"{part.numerator}/971"))
         answer, spelling, other = rng.choice(forms)
         frame = rng.choice(["From {1} we reach {0} in all.", "**{0}** beats {1}", "{1} and so ${0}$.\n\nThat is all."])
-        assert withhold(Turn((), working=frame.format(spelling, other), answer=answer), PROBLEM) == frame.format(
+        assert withhold(Turn((), rationale=frame.format(spelling, other), answer=answer), PROBLEM) == frame.format(
             "?", other
         )
 
@@ -189,7 +190,7 @@ def test_a_stored_agon_run_keeps_its_rewards_and_its_withholding(tmp_path, monke
     resumed = [line for line in lines(tmp_path / "copy/agon/transcripts.jsonl") if line["step"] > 2]
     assert {(line["shown"], line["draft"]["reward"]) for line in resumed} == {("as before", 0)}
     assert all(line["draft"]["cut_off"] for line in resumed)
-    draft = Turn((), working=r"\sum_{k=1} gives 1 apple", answer="1")
+    draft = Turn((), rationale=r"\sum_{k=1} gives 1 apple", answer="1")
     monkeypatch.undo()
     assert version1.withhold(draft, PROBLEM) == r"\sum_{k=?} gives ? apple"
 

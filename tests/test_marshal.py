@@ -8,7 +8,7 @@ import pytest
 import train_marshal
 from advantage import group_relative, turn_level
 from games import GAMES, Kuhn, MiniHanabi, TicTacToe
-from grpo import score
+from grpo import token_logprobs
 from rollout import Episode, play
 from tests.kit import lines, policy_for, scripted
 from tests.test_trainers import train
@@ -122,7 +122,7 @@ def test_a_growing_chat_trains_on_what_it_read_and_starts_again_when_full(tiny_q
     first, second, third, *_ = (len(turn.prompt) for turn in episode.trajectory(0))
     assert second > first + 30 and third < second
     sampled = [sample.logprob for turn in episode.turns for sample in turn.samples]
-    assert score(policy.sampler.model, episode.turns, 0.6)[:, 0].tolist() == pytest.approx(sampled, abs=1e-4)
+    assert token_logprobs(policy.sampler.model, episode.turns, 0.6)[:, 0].tolist() == pytest.approx(sampled, abs=1e-4)
 
 
 def test_training_on_all_six_games_against_their_experts(tiny, tmp_path, monkeypatch):

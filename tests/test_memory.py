@@ -11,17 +11,17 @@ import train_agon
 import train_marshal
 from bench.gpu_check import CAP_GIB
 from bench.random_models import SHAPES, write_model
-from decode import Sampling, Slots
-from extras.graphs import GraphedStep
+from decode import KVCache, Sampling
+from engine.graphs import GraphedStep
 from flags import Flags
-from machinery import memory
-from machinery.command_line import parse
 from machinery.errors import UserError
 from machinery.hardware import pick_dtype
-from machinery.weights import read_config
 from model import Model
 from prefixes import PrefixTree
 from tests.kit import CPU, PeakMemory, edit_config, learner_for, long_turns, policy_for
+from training import memory
+from training.command_line import parse
+from training.weights import read_config
 
 GIB, BF16, META = memory.GIB, torch.bfloat16, torch.device("meta")
 QWEN3 = ["qwen3-0.6b", "qwen3-4b", "qwen3-8b"]
@@ -56,7 +56,7 @@ def test_weights_optimiser_and_cache_have_their_real_sizes(name, config_of):
     assert 2 * 16 * lora <= sizes.training <= 2 * 18 * lora
     assert memory.measure(config, BF16, Flags(lora_rank=0), 1, 2048).training >= 18 * base
 
-    slots = Slots(Model(config, META, BF16), 10, 2048)
+    slots = KVCache(Model(config, META, BF16), 10, 2048)
     held = sum(x.nbytes for x in vars(slots).values() if isinstance(x, torch.Tensor))
     assert held <= 10 * sizes.slot <= 1.03 * held
     if name == "qwen3-4b":
@@ -139,7 +139,7 @@ def test_hardware_without_bf16_gets_float32(monkeypatch, native, dtype):
 
 def test_the_plan_has_room_for_every_cuda_graph_that_a_run_can_record(config_of, tiny, monkeypatch):
     monkeypatch.setattr(GraphedStep, "check", lambda self: None)
-    step = GraphedStep(Slots(Model(read_config(tiny), META, BF16), 83, 2500), capture=lambda _: lambda: None)
+    step = GraphedStep(KVCache(Model(read_config(tiny), META, BF16), 83, 2500), capture=lambda _: lambda: None)
     for sampling in (Sampling(0.6), Sampling(0.6, 100, 0.95)):
         for rows in range(1, 84):
             for span in [*range(1, 2500, 50), 2500]:

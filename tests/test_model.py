@@ -10,10 +10,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from decode import Sampling
 from machinery.errors import UserError
-from machinery.weights import load_adapter, load_model, read_config, save_adapter
 from prefixes import pack
 from sampler import Request, Sampler
 from tests.kit import CPU, all_logits, chat_of, edit_config, loaded, random_ids
+from training.weights import load_adapter, load_model, read_config, save_adapter
 
 LLAMA3 = {
     "rope_type": "llama3",

@@ -60,14 +60,20 @@ def unhealthy(trainer, argv, capsys):
     with pytest.raises(SystemExit) as stop:
         trainer.main(argv)
     assert stop.value.code == 3
-    return dict(re.findall(r"(?m)^  (\S.{22}).*\n +\^ unhealthy: (.*)", capsys.readouterr().out))
+    return dict(re.findall(r"(?m)^  (\S.*?)  .*\n +\^ unhealthy: (.*)", capsys.readouterr().out))
 
 
 def test_a_healthy_pilot_prints_every_figure_and_stores_nothing(tiny, tmp_path, capsys, model_writes):
     model_writes(solver(0.5))
     train_agon.main(agon_arguments(tiny, tmp_path, "--pilot --steps 100"))
     printed = capsys.readouterr().out
-    figures = ("accuracy", "constant answer", "cut off in the working", "cut off in the answer", "groups with a signal")
+    figures = (
+        "accuracy",
+        "constant answer",
+        "cut off in the rationale",
+        "cut off in the answer",
+        "groups with a signal",
+    )
     assert all(figure in printed for figure in (*figures, "tokens a second", "peak memory", "hours for 100 steps"))
     assert "looks healthy" in printed and "evaluation at" not in printed and not (tmp_path / "run").exists()
 
@@ -76,7 +82,7 @@ def test_a_healthy_pilot_prints_every_figure_and_stores_nothing(tiny, tmp_path, 
     "skill, extra, numbers, figure, flag",
     [
         (0.5, "", [0] * 50 + [*range(9)], "constant answer", "--data"),
-        (0.5, "--work-tokens 9", range(1, 60), "cut off in the working", "--work-tokens"),
+        (0.5, "--work-tokens 9", range(1, 60), "cut off in the rationale", "--work-tokens"),
         (0.0, "", range(1, 60), "accuracy", "easier --data"),
         (1.0, "", range(1, 60), "groups with a signal", "harder --data"),
     ],
@@ -85,7 +91,7 @@ def test_a_healthy_pilot_prints_every_figure_and_stores_nothing(tiny, tmp_path, 
 def test_the_pilot_stops_a_wasted_night(tiny, tmp_path, capsys, model_writes, skill, extra, numbers, figure, flag):
     model_writes(solver(skill))
     found = unhealthy(train_agon, agon_arguments(tiny, tmp_path, f"--pilot {extra}", numbers), capsys)
-    assert flag in found[f"{figure:23}"] and len(found) == 1 + (skill == 0)
+    assert flag in found[figure] and len(found) == 1 + (skill == 0)
     assert not (tmp_path / "run").exists()
 
 
@@ -94,10 +100,9 @@ def test_marshal_s_pilot(tiny, tmp_path, capsys):
     train_marshal.main(argv)
     assert "looks healthy" in capsys.readouterr().out
     assert (
-        "--think-tokens"
-        in unhealthy(train_marshal, [*argv, "--think-tokens", "3"], capsys)[f"{'cut off in the thought':23}"]
+        "--think-tokens" in unhealthy(train_marshal, [*argv, "--think-tokens", "3"], capsys)["cut off in the thought"]
     )
-    assert "--decoding guided" in unhealthy(train_marshal, [*argv, "--decoding", "free"], capsys)[f"{'forfeits':23}"]
+    assert "--decoding guided" in unhealthy(train_marshal, [*argv, "--decoding", "free"], capsys)["forfeits"]
     assert "Leave out --resume" in refusal(train_marshal, [*argv, "--resume"]) and not (tmp_path / "run").exists()
 
 

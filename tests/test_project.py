@@ -13,10 +13,10 @@ import pytest
 from advantage import ESTIMATORS
 from evaluation.__main__ import COMMANDS
 from games import GAMES
-from machinery.command_line import Parser
 from rival import METHODS
 from tests.kit import lines
 from tests.test_trainers import lenient_judge  # noqa: F401
+from training.command_line import Parser
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}

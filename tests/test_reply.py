@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from grpo import score
+from grpo import token_logprobs
 from machinery.chat import Chat
 from machinery.errors import UserError
 from sampler import Request
@@ -63,7 +63,7 @@ def test_a_model_without_a_template_and_a_long_label_are_refused(tiny, tmp_path)
 def test_guided_replies(folder, script, working, answer, well_formed):
     policy = scripted(folder, *script, think=20, work=20, answer=16)
     [turn] = policy.reply([question("q")])
-    assert (turn.working, turn.answer, turn.well_formed) == (working, answer, well_formed)
+    assert (turn.rationale, turn.answer, turn.well_formed) == (working, answer, well_formed)
     assert not policy.sampler.texts
     assert turn.reply.count(policy.chat.controls["</think>"]) == 1
     assert not policy.chat.end_ids & set(turn.reply)
@@ -104,7 +104,7 @@ def test_with_the_real_template_each_turn_trains_on_what_it_read(tiny_qwen3):
     turns = policy.reply([question("q", 0, ("check", "bet")), question("another", 1)])
     assert all(turn.thought in policy.chat.decode(turn.context) for turn in turns)
     sampled = [sample.logprob for turn in turns for sample in turn.samples]
-    assert score(policy.sampler.model, turns, 0.6)[:, 0].tolist() == pytest.approx(sampled, abs=1e-4)
+    assert token_logprobs(policy.sampler.model, turns, 0.6)[:, 0].tolist() == pytest.approx(sampled, abs=1e-4)
 
 
 def test_moves_made_at_once_follow_the_sampler_s_distribution(tiny):

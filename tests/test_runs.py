@@ -20,12 +20,13 @@ import train_marshal
 from bench import endurance
 from evaluation import export, report
 from grpo import Learner
-from machinery import checkpoint
-from machinery.command_line import parse
-from machinery.folder import locked, read_lines
-from machinery.run import Run
+from machinery.files import read_lines
 from tests.kit import edit_config, lines
 from tests.test_trainers import arguments, both, contents, lenient_judge, refusal, train, untimed  # noqa: F401
+from training import checkpoint
+from training.command_line import parse
+from training.folder import locked
+from training.run import Run
 
 FIXTURES = Path(__file__).parent / "format1"
 QUICK = "--games kuhn --checkpoint-minutes 0"
@@ -103,7 +104,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(finished, tmp_path, monkey
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(f"machinery.{where}", full)
+        patch.setattr(f"training.{where}", full)
         message = refusal(train_marshal, ["--resume", "--out", str(finished), "--steps", "3"])
     assert "No space left" in message and "--resume" in message and not list(finished.rglob("*.partial"))
     assert (finished / checkpoint.LATEST).read_bytes() == before

@@ -113,7 +113,7 @@ def test_tokens_are_drawn_in_proportion(sampling, expected):
 
 def work_done(sampler, requests):
     """(tokens through the model, cache positions attended to by decode steps)"""
-    tokens, attended, step = [], [], sampler.slots.step
+    tokens, attended, step = [], [], sampler.kv_cache.step
     hook = sampler.model.register_forward_pre_hook(lambda _, args: tokens.append(len(args[0])))
     sampler.step = lambda rows, span, sampling: (attended.append(rows * span), step(rows, span, sampling))
     sampler.complete(requests, "a", Sampling())
@@ -136,7 +136,7 @@ def test_a_long_tail_costs_only_its_own_row_and_length(tiny):
 
 def test_ten_times_the_prompts_is_ten_times_the_work_on_the_same_cache(tiny):
     sampler = Sampler(loaded(tiny), 4, 64)
-    cache = sampler.slots.cache.data_ptr(), sampler.slots.cache.nbytes
+    cache = sampler.kv_cache.cache.data_ptr(), sampler.kv_cache.cache.nbytes
     requests = [Request([i, *random_ids(30, i)], 2 + i % 6) for i in range(120)]
     assert work_done(sampler, requests)[0] == 10 * work_done(sampler, requests[:12])[0]
-    assert (sampler.slots.cache.data_ptr(), sampler.slots.cache.nbytes) == cache
+    assert (sampler.kv_cache.cache.data_ptr(), sampler.kv_cache.cache.nbytes) == cache

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from extras import sandbox
-from extras.sandbox import Sandbox
 from machinery.errors import UserError
 from problems import Problem
+from tasks import sandbox
+from tasks.sandbox import Sandbox
 from verifier import Judge
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="code problems need Linux")

@@ -9,18 +9,18 @@ import pytest
 
 import train_marshal
 from equilibrium import decisions, exploitability, kuhn_equilibrium
-from evaluation.poker import Uniform, read_strategy
 from forms import CHOICE
 from gameplay.views import full_view
 from games import GAMES, ConnectFour, Kuhn, Leduc, MiniHanabi, SimpleHanabi, TicTacToe
-from machinery.start import prompt_room
-from reply import Ask, Turn
-from rollout import ask_for_move
+from reply import ChatRequest, Turn
+from rollout import move_request
 from tests.kit import chat_of, lines, policy_for, question
 from tests.test_evaluation import run
 from tests.test_games import hanabi_unseen, random_positions
 from tests.test_incentives import preset_of
 from tests.test_trainers import train
+from training.evals.poker import Uniform, read_strategy
+from training.start import prompt_room
 
 
 def test_the_gpu_and_paper_presets_have_the_full_view():
@@ -34,7 +34,7 @@ def test_the_full_view_lists_exactly_the_legal_moves_and_fits_its_room(name, tin
     for game in random_positions(GAMES[name], random.Random(1), 20):
         listed = re.findall(r"(?m)^(\w+): \w", full_view(game).partition("Legal moves:")[2])
         assert tuple(listed) == game.moves() and "?" not in full_view(game)
-        assert len(chat_of(tiny).prompt(ask_for_move(game, view="full").messages, False)) <= room
+        assert len(chat_of(tiny).prompt(move_request(game, view="full").messages, False)) <= room
 
 
 def test_positions_worked_on_paper():
@@ -72,7 +72,7 @@ def test_a_game_of_the_user_s_own_keeps_its_rules_and_gets_a_list_of_moves():
     class Variant(Kuhn):
         rules = "My own rules."
 
-    (_, rules), (_, position) = ask_for_move(Variant(("Jack", "King")), view="full").messages
+    (_, rules), (_, position) = move_request(Variant(("Jack", "King")), view="full").messages
     assert rules.startswith("My own rules.") and position.endswith("Legal moves: check, bet")
 
 
@@ -120,14 +120,14 @@ def test_the_move_that_a_free_reply_clearly_names(text, moves, named):
 
 def test_discarding_a_card_is_never_read_as_playing_it():
     deal = ("R1", "Y2", "R1", "Y1", "R2", "Y1", "R1", "Y1")
-    cannot_discard, can_discard = ask_for_move(MiniHanabi(deal)), ask_for_move(MiniHanabi(deal, ("one",)))
+    cannot_discard, can_discard = move_request(MiniHanabi(deal)), move_request(MiniHanabi(deal, ("one",)))
     said = ("discard my card B", "Discard Q", "play card B", "give a hint: red", "hint 1")
     assert [can_discard.answer_in(f"Move: {text}") for text in said] == ["Q", "Q", "B", "red", "one"]
     assert cannot_discard.answer_in("Move: discard B") is None
 
 
 def test_an_option_is_read_in_the_same_way():
-    ask = Ask((), 0, CHOICE, tuple("ABCDEFGHIJ"))
+    ask = ChatRequest((), 0, CHOICE, tuple("ABCDEFGHIJ"))
     said = (
         "Answer: option B",
         r"**Answer:** \boxed{(D)}",

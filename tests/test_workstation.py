@@ -17,8 +17,8 @@ from flags import Flags
 from machinery.chat import Chat
 from machinery.errors import UserError
 from machinery.hardware import pick_device
-from machinery.start import Start
 from tests.kit import edit_config
+from training.start import ModelSpec
 
 ROOT = Path(__file__).parents[1]
 
@@ -134,7 +134,7 @@ def with_template(tiny, tmp_path, template):
 def test_a_template_that_only_strips_thoughts_has_no_thinking_mode(tiny, tmp_path, ending, thinks):
     folder = with_template(tiny, tmp_path, STRIPS_OLD_THOUGHTS + ending)
     flags = {"model": str(folder), "device": "cpu", "think_tokens": 9}
-    assert Start(Flags(**flags)).thinks == thinks and Start(Flags(**flags, rules_version=1)).thinks
+    assert ModelSpec(Flags(**flags)).thinks == thinks and ModelSpec(Flags(**flags, rules_version=1)).thinks
 
 
 @pytest.mark.parametrize("model", ["tiny", "tiny_qwen3"])

@@ -1,1 +1,1 @@
-"""What surrounds a training loop: start-up, the clock, checkpoints, health checks and the stored run."""
+"""What surrounds a training loop: start-up, the clock, checkpoints, checks and the stored run."""

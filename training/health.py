@@ -1,6 +1,7 @@
 """Is this run worth its night? Checks on one step's replies, each with the flag that mends it.
 
-`figures` are printed after a run's first step, and by --pilot. `alarms` are watched for as the run goes on.
+`figures` are printed after a run's first step, and by --pilot. `alarms` are watched for as the run
+goes on.
 """
 
 import re
@@ -23,6 +24,8 @@ COLLAPSED = 0.9  # of the replies, giving one answer or no work
 
 @dataclass(frozen=True)
 class Figure:
+    """One line of a checkup."""
+
     name: str
     value: str
     fix: str = ""  # empty if the figure is healthy
@@ -30,9 +33,12 @@ class Figure:
 
 @dataclass
 class Checkup:
+    """What the checks found in one step's turns."""
+
     turns: Sequence[Turn]
     figures: list[Figure] = field(default_factory=list)
-    alarms: dict[str, bool] = field(default_factory=dict)  # each warning, and whether this step gives cause for it
+    # Each warning, and whether this step gives cause for it.
+    alarms: dict[str, bool] = field(default_factory=dict)
 
     def add(self, name: str, value: str, sick: bool = False, fix: str = "") -> None:
         self.figures.append(Figure(name, value, fix if sick else ""))
@@ -40,36 +46,48 @@ class Checkup:
 
 def shows_work(turn: Turn) -> bool:
     """A few words or signs beside the answer, which "The answer is \\boxed{0}" does not have."""
-    text = re.sub(r"\\boxed\{.*|Move:.*|Answer:.*", "", f"{turn.thought}\n{turn.working}")
+    text = re.sub(r"\\boxed\{.*|Move:.*|Answer:.*", "", f"{turn.thought}\n{turn.rationale}")
     return len(re.findall(r"\w+|[-+*/=]", text)) >= 5
 
 
 def check_replies(checkup: Checkup, flags: Flags, answer_flag: str | None) -> None:
-    """What both trainers check. `answer_flag` sets the budget of a written answer; a move has none."""
+    """What both trainers check.
+
+    `answer_flag` sets the budget of a written answer; a move has none.
+    """
     turns = checkup.turns
     thinks = any(turn.thought for turn in turns)
-    budgets: dict[str, str | None]  # each part that the replies have, and the flag that gives it more room
+    # Each part that the replies have, and the flag that gives it more room.
+    budgets: dict[str, str | None]
     if flags.decoding == "free":
         budgets = {"reply": "--think-tokens" if thinks else "--work-tokens"}
     else:
         budgets = {
             "thought": "--think-tokens" if thinks else None,
-            "working": "--work-tokens" if flags.work_tokens else None,
+            "rationale": "--work-tokens" if flags.work_tokens else None,
             "answer": answer_flag,
         }
     for part, flag in budgets.items():
         if flag:
             share = fmean(part in turn.cut_off for turn in turns)
-            fix = f"raise {flag}" + (", or turn thinking off with --think-tokens 0" if part == "thought" else "")
-            checkup.add(f"cut off in the {part}", f"{share:.0%} of replies", share > MOST_CUT_OFF, fix)
+            fix = f"raise {flag}" + (
+                ", or turn thinking off with --think-tokens 0" if part == "thought" else ""
+            )
+            checkup.add(
+                f"cut off in the {part}", f"{share:.0%} of replies", share > MOST_CUT_OFF, fix
+            )
 
     has_room = thinks or flags.work_tokens > 0
     empty = fmean(not shows_work(turn) for turn in turns)
-    warning = "nearly every reply answers with no work. Start again with a lower --lr or a higher --kl."
+    warning = (
+        "nearly every reply answers with no work. Start again with a lower --lr or a higher --kl."
+    )
     checkup.alarms[warning] = has_room and empty >= COLLAPSED
 
 
-def check_duels(groups: Sequence[Sequence[Duel]], constant: tuple[str | None, float], flags: Flags) -> Checkup:
+def check_duels(
+    groups: Sequence[Sequence[Duel]], constant: tuple[str | None, float], flags: Flags
+) -> Checkup:
     """`constant` is the training set's commonest answer, and its share."""
     duels = [duel for group in groups for duel in group]
     checkup = Checkup([turn for duel in duels for turn in (duel.draft, duel.challenge)])
@@ -77,14 +95,26 @@ def check_duels(groups: Sequence[Sequence[Duel]], constant: tuple[str | None, fl
     easier = "pick easier --data or a larger --model"
 
     accuracy = fmean(turn.correct for turn in checkup.turns)
-    drafts, challenges = fmean(d.draft.correct for d in duels), fmean(d.challenge.correct for d in duels)
+    drafts, challenges = (
+        fmean(d.draft.correct for d in duels),
+        fmean(d.challenge.correct for d in duels),
+    )
     chance = fmean(1 / len(duel.problem.choices) if duel.problem.choices else 0 for duel in duels)
     guessable = constant_share > chance + MOST_CONSTANT
     too_hard = accuracy == 0 or (accuracy <= constant_share and not guessable)
-    checkup.add("accuracy", f"{drafts:.0%} of drafts, {challenges:.0%} of challenges", too_hard, easier)
+    checkup.add(
+        "accuracy", f"{drafts:.0%} of drafts, {challenges:.0%} of challenges", too_hard, easier
+    )
     if answer is not None:
-        fix = "guessing pays here: pick --data whose answers vary, or drop rows that have this answer"
-        checkup.add("constant answer", f"{constant_share:.0%} for always answering {answer[:20]!r}", guessable, fix)
+        fix = (
+            "guessing pays here: pick --data whose answers vary, or drop rows that have this answer"
+        )
+        checkup.add(
+            "constant answer",
+            f"{constant_share:.0%} for always answering {answer[:20]!r}",
+            guessable,
+            fix,
+        )
 
     is_code = any(duel.problem.tests for duel in duels)
     check_replies(checkup, flags, "--code-tokens" if is_code else "--answer-tokens")
@@ -95,26 +125,31 @@ def check_duels(groups: Sequence[Sequence[Duel]], constant: tuple[str | None, fl
     checkup.add("groups with a signal", f"{fmean(signals):.0%}", fmean(signals) < LEAST_SIGNAL, fix)
 
     flat = (
-        "every group is flat, so nothing is learned. Raise --group-size or --temperature, or pick --data "
-        "that the model gets right some of the time."
+        "every group is flat, so nothing is learned. Raise --group-size or --temperature, or "
+        "pick --data that the model gets right some of the time."
     )
     checkup.alarms[flat] = not any(signals)
     one_answer = (
-        "nearly every reply gives the same answer, whatever the problem. Start again with a lower --lr, "
-        "a higher --kl, or --data whose answers vary."
+        "nearly every reply gives the same answer, whatever the problem. Start again with a "
+        "lower --lr, a higher --kl, or --data whose answers vary."
     )
     checkup.alarms[one_answer] = False
-    for replies in ([duel.draft for duel in duels], [duel.challenge for duel in duels]):  # either rival may do it
+    # Either rival may do it.
+    for replies in ([duel.draft for duel in duels], [duel.challenge for duel in duels]):
         if len(groups) > 1 and (given := [turn.answer for turn in replies if turn.answer]):
             share = commonest(given)[1] * len(given) / len(replies)
-            checkup.alarms[one_answer] |= share >= COLLAPSED and fmean(t.correct for t in replies) < COLLAPSED
+            checkup.alarms[one_answer] |= (
+                share >= COLLAPSED and fmean(t.correct for t in replies) < COLLAPSED
+            )
     return checkup
 
 
 def check_games(episodes: Sequence[Episode], flags: Flags) -> Checkup:
     checkup = Checkup([turn for episode in episodes for turn in episode.turns])
     forfeits = fmean(episode.forfeited_by is not None for episode in episodes)
-    checkup.add("forfeits", f"{forfeits:.0%} of games", forfeits > MOST_FORFEITS, "use --decoding guided")
+    checkup.add(
+        "forfeits", f"{forfeits:.0%} of games", forfeits > MOST_FORFEITS, "use --decoding guided"
+    )
     check_replies(checkup, flags, answer_flag=None)
 
     groups: dict[tuple[str, int], list[Turn]] = {}  # the turns that share a baseline
@@ -125,7 +160,9 @@ def check_games(episodes: Sequence[Episode], flags: Flags) -> Checkup:
             moves.setdefault(episode.name, []).extend([turn.answer] if turn.answer else [])
     signal = fmean(any(turn.advantage for turn in group) for group in groups.values())
     fix = "raise --episodes, --temperature or --uniform-kl"
-    checkup.add("groups with a signal", f"{signal:.0%}, by game and seat", signal < LEAST_SIGNAL, fix)
+    checkup.add(
+        "groups with a signal", f"{signal:.0%}, by game and seat", signal < LEAST_SIGNAL, fix
+    )
 
     flat = (
         "every turn of a seat has had the same return, so nothing is learned. Raise --episodes, "
@@ -133,7 +170,9 @@ def check_games(episodes: Sequence[Episode], flags: Flags) -> Checkup:
     )
     checkup.alarms[flat] = signal == 0
     for name, made in moves.items():
-        one_move = f"nearly every move in {name} is the same one. Start again with a higher --uniform-kl."
+        one_move = (
+            f"nearly every move in {name} is the same one. Start again with a higher --uniform-kl."
+        )
         checkup.alarms[one_move] = len(made) >= 20 and commonest(made)[1] >= COLLAPSED
     return checkup
 
@@ -141,7 +180,7 @@ def check_games(episodes: Sequence[Episode], flags: Flags) -> Checkup:
 def table(figures: Sequence[Figure]) -> str:
     lines = []
     for figure in figures:
-        lines.append(f"  {figure.name:24}{figure.value}")
+        lines.append(f"  {figure.name:26}{figure.value}")
         if figure.fix:
-            lines.append(f"  {'':24}^ unhealthy: {figure.fix}")
+            lines.append(f"  {'':26}^ unhealthy: {figure.fix}")
     return "\n".join(lines)

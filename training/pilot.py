@@ -5,14 +5,18 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from flags import Flags
 from machinery import ranks
-from machinery.run import Metrics, Run
+from reply import Policy
 from training.health import Checkup, table
+from training.run import Metrics, Run
 
 UNHEALTHY = 3  # the exit status
 
 
 class Pilot(Run):
+    """A run that ends after one step with its checkup, and writes nothing."""
+
     @contextmanager
     def open(self, trainer: str) -> Iterator[None]:
         ranks.say("Pilot: one step on training data. Nothing is stored.")
@@ -25,9 +29,13 @@ class Pilot(Run):
     def evaluation_due(self) -> bool:
         return False
 
-    def log_step(self, metrics: Metrics, transcripts: Sequence[Mapping[str, object]], shown: Sequence[str]) -> None:
+    def log_step(
+        self, metrics: Metrics, transcripts: Sequence[Mapping[str, object]], shown: Sequence[str]
+    ) -> None:
         self.step_seconds.append(time.monotonic() - self.lap)
-        self.overflowed = any(value for name, value in metrics.items() if name.endswith("nonfinite_updates"))
+        self.overflowed = any(
+            value for name, value in metrics.items() if name.endswith("nonfinite_updates")
+        )
 
     def check(self, checkup: Checkup) -> None:
         if self.overflowed:
@@ -40,3 +48,13 @@ class Pilot(Run):
 
     def summarise(self, shown: str) -> None:
         """There are no evaluations to compare."""
+
+    def stored(self) -> None:
+        return None
+
+
+def new_run(
+    flags: Flags, policies: Sequence[Policy], evaluation_batches: float, final_metric: str = ""
+) -> Run:
+    kind = Pilot if flags.pilot else Run
+    return kind(flags, policies, evaluation_batches, final_metric)

@@ -1,19 +1,23 @@
-"""The rules of the first release, for `--rules-version 1`. A run that began under them goes on under them.
+"""The rules of the first release, for `--rules-version 1`.
+
+A run that began under them goes on under them.
 
 They differ from today's in four ways, each of which was a fault:
 
     a reply that ran out of budget lost its reward for form, so a guess could beat an honest try
     a draft's answer was hidden only in one spelling, and only after words such as "is"
     a free reply's move was the first word after "Move:"
-    any model whose template mentions a thought was taken to have a thinking mode     (Chat.knows_thoughts)
+    any model whose template mentions a thought was taken to have a thinking mode
 """
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 
 from forms import CODE, OPEN_BOX, closing_brace
 from problems import Problem
-from reply import Ask, Policy, Turn
+from reply import ChatRequest, Policy, Turn
+from rival import Method
 
 
 class Version1Turn(Turn):
@@ -22,7 +26,7 @@ class Version1Turn(Turn):
         return float(self.well_formed)
 
 
-class Version1Ask(Ask):
+class Version1Request(ChatRequest):
     def answer_in(self, text: str) -> str | None:
         found = self.form.find(text)
         if not self.labels:
@@ -31,23 +35,29 @@ class Version1Ask(Ask):
 
 
 class Version1Policy(Policy):
-    def reply(self, asks: Sequence[Ask]) -> list[Turn]:
-        turns = super().reply([Version1Ask(**vars(ask)) for ask in asks])
+    def reply(self, requests: Sequence[ChatRequest]) -> list[Turn]:
+        turns = super().reply([Version1Request(**vars(request)) for request in requests])
         return [Version1Turn(**vars(turn)) for turn in turns]
 
 
 def withhold(draft: Turn, problem: Problem) -> str:
-    text = draft.working
+    text = draft.rationale
     if problem.form is CODE:
         return re.sub(r"```.*?(?:```|\Z)", "?", text, flags=re.DOTALL).strip()
     while box := OPEN_BOX.search(text):
         end = closing_brace(text[box.end() :])
         text = text[: box.start()] + "?" + ("" if end is None else text[box.end() + end + 1 :])
-    lead = r"(?:^|[=:≈]|\b(?:is|be|are|get|gives|equals|to|[Oo]ption|[Cc]hoice)\b|\?\))(?:[\s$*]|\\[(\[]){0,8}"
+    lead = r"(?:^|[=:≈]|\b(?:is|be|are|get|gives|equals|to|[Oo]ption|[Cc]hoice)\b|\?\))"
+    lead += r"(?:[\s$*]|\\[(\[]){0,8}"
     if problem.choices:
         lead += r"\(?"
-    goes_on = r"\w|[.,]\d|[ ]*(?:[-+*/^×÷]|\\times|\\cdot)[ ]*[\w(\\]"  # then it is a part of something else
+    # Then it is a part of something else.
+    goes_on = r"\w|[.,]\d|[ ]*(?:[-+*/^×÷]|\\times|\\cdot)[ ]*[\w(\\]"
     option = dict(zip(problem.letters, problem.choices, strict=True)).get(draft.answer or "")
     for answer in filter(None, (draft.answer, option)):
         text = re.sub(f"({lead}){re.escape(answer)}(?!{goes_on})", r"\1?", text, flags=re.MULTILINE)
     return text.strip()
+
+
+def method_under(rules_version: int, method: Method) -> Method:
+    return replace(method, withhold=withhold) if rules_version == 1 else method

@@ -1,15 +1,17 @@
 """torch.compile over the two halves of a layer, for sampling on CUDA.
 
-A third of a decode step is norms, RoPE, adapter sums and the MLP's gate: many kernels that each do very
-little. Compiling fuses them. All layers share the two compiled functions, so it takes seconds, once.
+A third of a decode step is norms, RoPE, adapter sums and the MLP's gate: many kernels that each do
+very little. Compiling fuses them. All layers share the two compiled functions, so it takes seconds,
+once.
 """
 
 from collections.abc import Callable
-from copy import deepcopy
+from copy import copy, deepcopy
 from functools import partial
 from typing import Any, cast
 
 import torch
+from torch import nn
 
 from machinery import ranks
 from machinery.errors import first_line
@@ -33,7 +35,11 @@ def fuse(model: Model) -> bool:
         if "lora" in name:
             weight.normal_(std=0.1, generator=generator)
     group = model.config.heads // model.config.kv_heads
-    inputs = (model.embedding[tokens], *model.angles(tokens), lambda q, k, v: q + (k + v).repeat(1, group, 1))
+    inputs = (
+        model.embedding[tokens],
+        *model.angles(tokens),
+        lambda q, k, v: q + (k + v).repeat(1, group, 1),
+    )
 
     expected = trial(*inputs).float()
     for name in HALVES:
@@ -48,8 +54,19 @@ def fuse(model: Model) -> bool:
         reason = "it changes the result"
     except Exception as error:  # a missing C compiler or Triton shows as many unrelated types
         reason = first_line(error)
-    ranks.say(f"warning: torch.compile: {reason}. Going on without it, a little more slowly; --no-compile skips it.")
+    ranks.say(
+        f"warning: torch.compile: {reason}. Going on without it, a little more slowly; "
+        "--no-compile skips it."
+    )
     for layer in layers:
         for name in HALVES:
             delattr(layer, name)
     return False
+
+
+def fused_view(model: Model) -> Model:
+    """A fused model on the same weights, so that the one that trains is untouched."""
+    view = copy(model)
+    layers = nn.ModuleList(copy(layer) for layer in model.layers)
+    view._modules = {**model._modules, "layers": layers}
+    return view if fuse(view) else model

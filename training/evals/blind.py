@@ -1,4 +1,7 @@
-"""What a fixed habit scores, exactly. A model that does no better need not have read the state."""
+"""What a fixed policy that ignores the state scores, exactly.
+
+A model that does no better need not have read the state.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -10,7 +13,7 @@ from games import Game, MiniHanabi, TicTacToe
 
 @cache
 def blind_tictactoe(order: str = "ACBEIGHFD") -> float:
-    """The exact return, against random play and over both seats, of taking the first free cell of a fixed order.
+    """The exact return against random play of taking the first free cell of a fixed order.
 
     The default is the best order that a local search found.
     """
@@ -19,7 +22,9 @@ def blind_tictactoe(order: str = "ACBEIGHFD") -> float:
         moves = game.moves()
         if moves and game.seat == seat:
             moves = (min(moves, key=order.index),)
-        return fmean(value(game.after(move), seat) for move in moves) if moves else game.scores()[seat]
+        return (
+            fmean(value(game.after(move), seat) for move in moves) if moves else game.scores()[seat]
+        )
 
     return fmean(value(TicTacToe(), seat) for seat in (0, 1))
 

@@ -1,8 +1,9 @@
 """Monte Carlo tree search for in-a-row games, on many positions at once.
 
-One simulation walks down from the root by UCT, mean value + c·√(ln parent's visits / visits), adds a node,
-values it by random playouts, and credits every node on the way. Each array has a row for each position,
-so a thousand games take the same few NumPy calls as one, and an evaluation does not wait for its opponent.
+One simulation walks down from the root by UCT, mean value + c·√(ln parent's visits / visits), adds
+a node, values it by random playouts, and credits every node on the way. Each array has a row for
+each position, so a thousand games take the same few NumPy calls as one, and an evaluation does not
+wait for its opponent.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,7 @@ Ints = NDArray[np.int64]
 
 
 def roll(dice: Ints) -> NDArray[np.float64]:
-    """Numbers in [0, 1) from one linear congruential generator a row, so no game depends on its neighbours."""
+    """Numbers in [0, 1). Each row has its own generator, so no game depends on its neighbours."""
     dice *= 6364136223846793005
     dice += 1442695040888963407
     return ((dice >> 33) & 0x7FFFFFFF) / 2**31
@@ -29,9 +30,16 @@ def pick(allowed: NDArray[np.bool_], dice: Ints) -> Ints:
     return (counts > (roll(dice) * counts[:, -1]).astype(np.int8)[:, None]).argmax(axis=1)
 
 
-def play_out(kind: type[InARow], lanes: Ints, mine: Ints, theirs: Ints, dice: Ints) -> NDArray[np.float64]:
+def play_out(
+    kind: type[InARow], lanes: Ints, mine: Ints, theirs: Ints, dice: Ints
+) -> NDArray[np.float64]:
     """The result of random play, for the seat that has just moved."""
-    results, rows, sign, board = np.zeros(len(mine)), np.arange(len(mine)), 1, np.bitwise_or.reduce(lanes)
+    results, rows, sign, board = (
+        np.zeros(len(mine)),
+        np.arange(len(mine)),
+        1,
+        np.bitwise_or.reduce(lanes),
+    )
     while True:
         won = kind.has_line(theirs)
         results[rows[won]] = sign
@@ -48,7 +56,9 @@ def search(games: Sequence[InARow], seeds: Sequence[int], simulations: int) -> l
     """The most visited move in each of these positions of one game."""
     kind, count = type(games[0]), len(games)
     lanes, dice = np.array(list(kind.lanes.values())), np.array(seeds)
-    playout_dice = np.array([np.random.default_rng(seed).integers(2**63, size=PLAYOUTS) for seed in seeds]).ravel()
+    playout_dice = np.array(
+        [np.random.default_rng(seed).integers(2**63, size=PLAYOUTS) for seed in seeds]
+    ).ravel()
     # Node 0 is the root, and simulation n adds node n. Values are for the seat that makes the move.
     children, visits = np.zeros((2, count, simulations + 1, len(lanes)), dtype=np.int32)
     values = np.zeros(visits.shape, dtype=np.float32)
@@ -61,24 +71,37 @@ def search(games: Sequence[InARow], seeds: Sequence[int], simulations: int) -> l
             empty, tried, local_dice = ~(mine | theirs)[rows], visits[rows, nodes], dice[rows]
             legal, n = lanes & empty[:, None] != 0, np.maximum(tried, 1)
             bonus = EXPLORATION * np.sqrt(np.log(tried.sum(axis=1, keepdims=True) + 1) / n)
-            score = np.where(legal, np.where(tried == 0, np.inf, values[rows, nodes] / n + bonus), -np.inf)
+            score = np.where(
+                legal, np.where(tried == 0, np.inf, values[rows, nodes] / n + bonus), -np.inf
+            )
             moves = pick(score == score.max(axis=1, keepdims=True), local_dice)
             free = lanes[moves] & empty
-            mine[rows], theirs[rows], dice[rows] = theirs[rows], mine[rows] | (free & -free), local_dice
+            mine[rows], theirs[rows], dice[rows] = (
+                theirs[rows],
+                mine[rows] | (free & -free),
+                local_dice,
+            )
             depth[rows] += 1
             path.append((rows, nodes, moves))
             below = children[rows, nodes, moves]
             children[rows, nodes, moves] = np.where(below == 0, simulation, below)
-            going = (below != 0) & ~kind.has_line(theirs[rows]) & (legal.sum(axis=1) + (free & (free - 1) != 0) > 1)
+            going = (
+                (below != 0)
+                & ~kind.has_line(theirs[rows])
+                & (legal.sum(axis=1) + (free & (free - 1) != 0) > 1)
+            )
             rows, nodes = rows[going], below[going]
 
         roll(playout_dice)
-        streams = playout_dice ^ (playout_dice >> 29)  # scrambled, or each playout would repeat the last one's rolls
+        # scrambled, or each playout would repeat the last one's rolls.
+        streams = playout_dice ^ (playout_dice >> 29)
         result = play_out(kind, lanes, mine.repeat(PLAYOUTS), theirs.repeat(PLAYOUTS), streams)
         result = result.reshape(count, PLAYOUTS).mean(axis=1)
         for level, (rows, nodes, moves) in enumerate(path, start=1):
             visits[rows, nodes, moves] += 1
-            values[rows, nodes, moves] += np.where((depth[rows] - level) % 2, -result[rows], result[rows])
+            values[rows, nodes, moves] += np.where(
+                (depth[rows] - level) % 2, -result[rows], result[rows]
+            )
 
     tie_break = values[:, 0] / np.maximum(visits[:, 0], 1) / 3  # less than half a visit
     return [list(kind.lanes)[move] for move in (visits[:, 0] + tie_break).argmax(axis=1)]

@@ -9,14 +9,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from evaluation.intervals import share
 from machinery import ranks
 from problems import Problem
 from reply import Policy
 from rival import Duel, Method, duel, measure, outcomes, solve
+from training.evals.intervals import share
 from verifier import Judge
 
-HEADLINES = r"(validation/)?(draft_)?pass@1|constant_answer"  # the metrics that a run prints as it goes, and at its end
+# The metrics that a run prints as it goes, and at its end.
+HEADLINES = r"(validation/)?(draft_)?pass@1|constant_answer"
 SUMMARY = (
     r"(draft_|[ab]/|._then_./)?pass@1|pass@1_shuffled_drafts|constant_answer"
     r"|b_drafts|rescued|spoiled|\w+_overlap|\w+_tokens"
@@ -28,28 +29,40 @@ def for_evaluation(policy: Policy) -> Policy:
 
 
 def summary(duels: Sequence[Duel]) -> dict[str, float]:
-    return measure(duels) | {key: x for name, cases in outcomes(duels).items() for key, x in share(name, cases).items()}
+    return measure(duels) | {
+        key: x for name, cases in outcomes(duels).items() for key, x in share(name, cases).items()
+    }
 
 
 def report(played: Mapping[str, Sequence[Duel]], chosen: str) -> dict[str, float]:
-    """The chosen direction under plain names. With two: each direction, each rival alone, and their shared errors."""
+    """The chosen direction under plain names.
+
+    With two: each direction, each rival alone, and their shared errors.
+    """
     metrics = summary(played[chosen])
     if len(played) == 2:
         for direction, duels in played.items():
             metrics |= {
-                f"{direction}/{name}": value for name, value in summary(duels).items() if "draft_pass" not in name
+                f"{direction}/{name}": value
+                for name, value in summary(duels).items()
+                if "draft_pass" not in name
             }
             metrics |= share(f"{direction[0]}/pass@1", [d.draft.correct for d in duels])
-        wrong = [(not x.draft.correct, not y.draft.correct) for x, y in zip(*played.values(), strict=True)]
+        wrong = [
+            (not x.draft.correct, not y.draft.correct)
+            for x, y in zip(*played.values(), strict=True)
+        ]
         metrics |= share("error_overlap", [all(pair) for pair in wrong if any(pair)])
         p, q = 1 - metrics["a/pass@1"], 1 - metrics["b/pass@1"]
-        metrics |= {"chance_overlap": p * q / (p + q - p * q)} if p or q else {}  # if their errors were independent
+        # If their errors were independent.
+        metrics |= {"chance_overlap": p * q / (p + q - p * q)} if p or q else {}
     return metrics
 
 
 def evaluation_replies(method: Method, validation: int, test: int, evaluations: int) -> int:
     """The replies in all of a run's evaluations, of which `evaluations` come after the first."""
-    cascade = 2 * (2 if method.swaps and len(method.adapters) == 2 else 1)  # replies to a problem, in all directions
+    # Replies to a problem, in all directions.
+    cascade = 2 * (2 if method.swaps and len(method.adapters) == 2 else 1)
     first, control = 2 * test, test * method.reads
     return first + evaluations * cascade * validation + cascade * test + control
 
@@ -63,29 +76,46 @@ def evaluate(
     test: Sequence[Problem],
     seed: int,
 ) -> dict[str, float]:
-    """One sample a problem. With no validation problems there is nothing to choose by, so `a` drafts."""
+    """One sample a problem.
+
+    With no validation problems there is nothing to choose by, so `a` drafts.
+    """
     directions = {"a_then_b": (for_evaluation(a), for_evaluation(b))}
     if validation and method.swaps and a is not b:
         directions["b_then_a"] = directions["a_then_b"][::-1]
 
     def play(problems: Sequence[Problem], direction: str) -> list[Duel]:
-        (drafter, challenger), rng = directions[direction], random.Random(f"{seed}/evaluation/{direction}")
+        (drafter, challenger), rng = (
+            directions[direction],
+            random.Random(f"{seed}/evaluation/{direction}"),
+        )
         work = partial(duel, drafter, challenger, judge, 1, method.reads, withhold=method.withhold)
-        return [d for [d] in ranks.split_work(work, [(problem, rng.getrandbits(32)) for problem in problems])]
+        return [
+            d
+            for [d] in ranks.split_work(
+                work, [(problem, rng.getrandbits(32)) for problem in problems]
+            )
+        ]
 
     metrics, chosen = {}, "a_then_b"
     if validation:
         played = {direction: play(validation, direction) for direction in directions}
-        chosen = max(played, key=lambda direction: sum(d.challenge.correct for d in played[direction]))
+        chosen = max(
+            played, key=lambda direction: sum(d.challenge.correct for d in played[direction])
+        )
         metrics = {f"validation/{name}": value for name, value in report(played, chosen).items()}
         metrics["b_drafts"] = float(chosen == "b_then_a")
     if test:
         played = {direction: play(test, direction) for direction in directions}
         metrics |= report(played, chosen)
     if test and validation and method.reads:
-        # A control: if another problem's draft does as well, the challenger is not using what it reads.
+        # A control: if another problem's draft does as well, the challenger is not using what it
+        # reads.
         duels, rng = played[chosen], random.Random(f"{seed}/control")
-        jobs = [(d.problem, rng.getrandbits(32), duels[index - 1].shown) for index, d in enumerate(duels)]
+        jobs = [
+            (d.problem, rng.getrandbits(32), duels[index - 1].shown)
+            for index, d in enumerate(duels)
+        ]
         turns = ranks.split_work(partial(solve, directions[chosen][1], judge), jobs)
         metrics |= share("pass@1_shuffled_drafts", [turn.correct for turn in turns])
     return metrics

@@ -1,7 +1,8 @@
-"""Save and restore all that training changes: adapters, references, Adam's moments, and how far the run is.
+"""Save and restore all that training changes: adapters, Adam's moments and the run's progress.
 
-A checkpoint is one safetensors file, so it cannot run code. It is written under another name and then
-renamed, so it is whole or absent; a checksum finds later damage. The one before it is kept as a spare.
+A checkpoint is one safetensors file, so it cannot run code. It is written under another name and
+then renamed, so it is whole or absent; a checksum finds later damage. The one before it is kept as
+a spare.
 """
 
 import json
@@ -20,8 +21,9 @@ from torch import Tensor
 from grpo import Learner
 from machinery import ranks
 from machinery.errors import UserError, first_line
-from machinery.folder import FORMAT, LOGS, read_lines, refuse_newer
-from machinery.weights import copy_small_files, save_adapter
+from machinery.files import read_lines
+from training.folder import FORMAT, LOGS, refuse_newer
+from training.weights import copy_small_files, save_adapter
 
 LATEST, SPARE = "checkpoint.safetensors", "checkpoint.previous.safetensors"
 
@@ -41,8 +43,14 @@ def checksum(tensors: Mapping[str, Tensor], state: str) -> str:
 
 
 def weights_of(learners: Collection[Learner]) -> dict[str, Tensor]:
-    adapters = {name: adapter for learner in learners for name, adapter in learner.model.adapters.items()}
-    return {f"weights/{name}/{key}": weight for name, adapter in adapters.items() for key, weight in adapter.items()}
+    adapters = {
+        name: adapter for learner in learners for name, adapter in learner.model.adapters.items()
+    }
+    return {
+        f"weights/{name}/{key}": weight
+        for name, adapter in adapters.items()
+        for key, weight in adapter.items()
+    }
 
 
 def save(folder: Path, learners: Collection[Learner], progress: Progress) -> None:
@@ -67,12 +75,15 @@ def save(folder: Path, learners: Collection[Learner], progress: Progress) -> Non
     except (OSError, SafetensorError) as error:
         for leftover in folder.rglob("*.partial"):
             leftover.unlink()
-        raise UserError(f"cannot save in {folder} ({first_line(error)}). Make room, then --resume.") from error
+        raise UserError(
+            f"cannot save in {folder} ({first_line(error)}). Make room, then --resume."
+        ) from error
 
 
 def load(path: Path, learners: Collection[Learner]) -> Progress:
     with safe_open(path, "pt") as stored:
-        metadata, tensors = stored.metadata(), {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
+        metadata, names = stored.metadata(), stored.keys()
+        tensors = {name: stored.get_tensor(name) for name in names}
     state = json.loads(metadata["state"])
     refuse_newer(state.pop("format"), path)
     if checksum(tensors, metadata["state"]) != metadata["checksum"]:
@@ -83,7 +94,9 @@ def load(path: Path, learners: Collection[Learner]) -> Progress:
         for key, weight in learner.model.adapters[learner.adapter].items():
             for moment in ("step", "exp_avg", "exp_avg_sq"):
                 if (name := f"{moment}/{learner.adapter}/{key}") in tensors:
-                    learner.optimizer.state[weight][moment] = tensors[name].to(weight.device, copy=True)
+                    learner.optimizer.state[weight][moment] = tensors[name].to(
+                        weight.device, copy=True
+                    )
     return Progress(**state)
 
 
@@ -101,13 +114,17 @@ def refuse_lost_checkpoint(folder: Path) -> None:
         (folder / name).exists() for name in ("checkpoint.partial", "checkpoint.damaged")
     ):
         return  # stopped between the two renames of a save or a repair
-    logged = [line.get("step") for line in read_lines(folder / LOGS[0])] if (folder / LOGS[0]).exists() else []
+    logged = (
+        [line.get("step") for line in read_lines(folder / LOGS[0])]
+        if (folder / LOGS[0]).exists()
+        else []
+    )
     has_weights = any(folder.glob("adapters/*")) or any(folder.glob("model/*"))
     never_trained = logged == [0] or (not logged and not has_weights)
     if not never_trained:
         raise UserError(
-            f"{folder} has lost its {LATEST}, so resuming would overwrite its weights and logs with older ones. "
-            f"Restore that file, or go on in a new run with {start_from(folder)}."
+            f"{folder} has lost its {LATEST}, so resuming would overwrite its weights and logs "
+            f"with older ones. Restore that file, or go on in a new run with {start_from(folder)}."
         )
 
 
@@ -124,7 +141,10 @@ def keep_copy(folder: Path) -> Path:
 
 
 def restore(folder: Path, learners: Collection[Learner]) -> Progress:
-    """From the newest checkpoint that is whole. With none at all, the run was stopped before its first."""
+    """From the newest checkpoint that is whole.
+
+    With none at all, the run was stopped before its first.
+    """
     damage = ""
     for path in filter(Path.exists, (folder / LATEST, folder / SPARE)):
         try:
@@ -132,7 +152,7 @@ def restore(folder: Path, learners: Collection[Learner]) -> Progress:
         except (OSError, SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
             damage = damage or f"{path} is damaged ({first_line(error)})"
             continue
-        ranks.gather(None)  # every rank has read what it needs
+        ranks.all_gather(None)  # every rank has read what it needs
         if damage and ranks.rank() == 0:  # out of the way, or the next save would make it the spare
             kept = keep_copy(folder)
             (folder / LATEST).replace(folder / "checkpoint.damaged")

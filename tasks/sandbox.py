@@ -1,8 +1,8 @@
 """Run a model's program against stdin/stdout tests, where it can do no harm.
 
-bubblewrap          no network, none of the user's files, no other process in sight, a small scratch folder
-extras/confine.py   limits on CPU time, memory and output; a program that starts a process is killed
-here                an empty environment, a limit on waiting, and the expected output, which stays here
+bubblewrap         no network, none of the user's files, no other process, a small scratch folder
+tasks/confine.py   limits on CPU time, memory and output; starting a process is fatal
+here               an empty environment, a limit on waiting, and the expected output
 """
 
 import math
@@ -17,25 +17,30 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from machinery.errors import UserError
-from problems import Tests
+from tasks.problem import Tests
 
 CPU_SECONDS = 4
 PATIENCE = 3  # a program that only sleeps gets this many times its CPU time
 MEMORY_BYTES, OUTPUT_BYTES, SCRATCH_BYTES = 2**30, 2**23, 2**25
 CONFINE = Path(__file__).with_name("confine.py").read_text(encoding="utf-8")
 APPARMOR = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
-PYTHON = Path(sys.executable).resolve()  # not the virtual environment's, whose packages stay out of sight
+# Not the virtual environment's, whose packages stay out of sight.
+PYTHON = Path(sys.executable).resolve()
 
 
 def same_output(expected: str, printed: str) -> bool:
-    """Word by word. Decimals may differ by 10⁻⁶, and yes and no may be in any case, as in most contests.
+    """Word by word.
+
+    Decimals may differ by 10⁻⁶, and yes and no may be in any case, as in most contests.
 
     >>> same_output("YES\\n0.333333\\n", "Yes 0.33333333"), same_output("1000000000", "1000000001")
     (True, False)
     """
 
     def same(a: str, b: str) -> bool:
-        if re.fullmatch(r"-?\d{1,30}\.\d+", a, re.ASCII) and re.fullmatch(r"-?\d+(\.\d*)?(e[+-]\d+)?", b, re.ASCII):
+        if re.fullmatch(r"-?\d{1,30}\.\d+", a, re.ASCII) and re.fullmatch(
+            r"-?\d+(\.\d*)?(e[+-]\d+)?", b, re.ASCII
+        ):
             return math.isclose(float(a), float(b), rel_tol=1e-6, abs_tol=1e-6)
         return a == b or (a.lower() in ("yes", "no") and a.lower() == b.lower())
 
@@ -46,13 +51,17 @@ def same_output(expected: str, printed: str) -> bool:
 def bubblewrap(program: str) -> list[str]:
     """The start of a command that runs in a world of read-only system folders and nothing else."""
     command = [program, "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
-    prefix = Path(sys.base_prefix).resolve()  # as PYTHON is resolved, it looks for its library under the real path
+    # As PYTHON is resolved, it looks for its library under the real path.
+    prefix = Path(sys.base_prefix).resolve()
     folders = [Path(root, name) for root in ("/", "/usr", prefix) for name in ("lib", "lib64")]
     for path in (*folders, PYTHON, Path("/etc/ld.so.cache")):
         command += ["--ro-bind-try", str(path), str(path)]
     for device in ("/dev/null", "/dev/urandom"):
         command += ["--dev-bind", device, device]
-    if "--size" in subprocess.run([program, "--help"], capture_output=True, text=True, check=False).stdout:
+    if (
+        "--size"
+        in subprocess.run([program, "--help"], capture_output=True, text=True, check=False).stdout
+    ):
         command += ["--size", str(SCRATCH_BYTES), "--tmpfs", "/scratch"]
     else:  # before 0.7 a folder's size cannot be limited, so it cannot be written to
         command += ["--dir", "/scratch"]
@@ -63,12 +72,15 @@ def why_not(wrapper: list[str]) -> tuple[str, str]:
     """What keeps bubblewrap from running a program, in its own words, and how to mend that."""
     if not wrapper:
         return "is not installed", "Install it (`apt install bubblewrap`)"
-    trial = subprocess.run([*wrapper, str(PYTHON), "-I", "-c", ""], capture_output=True, text=True, check=False, env={})
+    trial = subprocess.run(
+        [*wrapper, str(PYTHON), "-I", "-c", ""], capture_output=True, text=True, check=False, env={}
+    )
     said = " ".join(trial.stderr.split())[:200] or f"exit status {trial.returncode}"
     if APPARMOR.is_file() and APPARMOR.read_text().strip() == "1":
         fix = (
-            "AppArmor restricts user namespaces here, as on Ubuntu 24.04. Give bwrap a profile that allows `userns`, "
-            "or lift the restriction with `sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0`"
+            "AppArmor restricts user namespaces here, as on Ubuntu 24.04. Give bwrap a profile "
+            "that allows `userns`, or lift the restriction with `sudo sysctl "
+            "kernel.apparmor_restrict_unprivileged_userns=0`"
         )
     else:
         fix = "It needs user namespaces, which many containers lack: enable them"
@@ -88,10 +100,14 @@ class Sandbox:
                 f"these problems run a model's code, and bubblewrap {cause}. {fix}; "
                 "or pass --unsafe-code to let that code reach your files and the network."
             )
-        print(f"warning: bubblewrap {cause}, so a model's code can reach your files and the network.")
+        print(
+            f"warning: bubblewrap {cause}, so a model's code can reach your files and the network."
+        )
         self.wrapper = []
         if self.run("print(input())", "ready") != "ready\n":
-            raise UserError("a program cannot be run under limits on this system. Use Linux for code problems.")
+            raise UserError(
+                "a program cannot be run under limits on this system. Use Linux for code problems."
+            )
 
     def run(self, program: str, stdin: str) -> str | None:
         """What the program prints; None if it fails, or passes a limit."""
@@ -100,7 +116,8 @@ class Sandbox:
             tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
             tempfile.TemporaryFile() as source,
             tempfile.TemporaryFile() as given,
-            tempfile.TemporaryFile() as printed,  # a file and not a pipe, so that the limit on file sizes holds
+            # A file and not a pipe, so that the limit on file sizes holds.
+            tempfile.TemporaryFile() as printed,
         ):
             for file, text in ((source, program), (given, stdin)):
                 file.write(text.encode(errors="replace"))
@@ -127,11 +144,15 @@ class Sandbox:
 
     def passes(self, program: str, tests: Tests) -> bool:
         return all(
-            (out := self.run(program, given)) is not None and same_output(wanted, out) for given, wanted in tests
+            (out := self.run(program, given)) is not None and same_output(wanted, out)
+            for given, wanted in tests
         )
 
     def passing(self, jobs: Collection[tuple[str, Tests]]) -> set[tuple[str, Tests]]:
-        """Those programs that pass all of their tests. They run side by side, and each stops at its first failure."""
+        """Those programs that pass all of their tests.
+
+        They run side by side, and each stops at its first failure.
+        """
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
             verdicts = pool.map(lambda job: self.passes(*job), jobs)
             return {job for job, passed in zip(jobs, verdicts, strict=True) if passed}

@@ -17,25 +17,31 @@ from torch import Tensor
 
 from adapters import Adapted
 from machinery.errors import UserError, first_line
-from machinery.folder import read_json, write_json
+from machinery.files import read_json, write_json
 from model import Config, Model
 
-FAMILIES = ("qwen3", "qwen2", "llama")  # those of model.py; extras/families.py has the rest
+FAMILIES = ("qwen3", "qwen2", "llama")  # those of model.py; engine/families.py has the rest
 PEFT_PREFIX = "base_model.model."
 
 
 def locate(model: str, weights: bool = True) -> Path:
-    """The folder of a model given by path or hub id. Without `weights`, only its small files are fetched."""
+    """The folder of a model given by path or hub id.
+
+    Without `weights`, only its small files are fetched.
+    """
     folder = Path(model).expanduser()
     if not folder.is_dir():
-        patterns = ["*.json", "*.txt", "*.jinja", "tokenizer.model"] + ["model*.safetensors"] * weights
+        patterns = ["*.json", "*.txt", "*.jinja", "tokenizer.model"] + [
+            "model*.safetensors"
+        ] * weights
         try:
             with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
                 folder = Path(snapshot_download(model, allow_patterns=patterns))
         except Exception as error:  # the hub's client raises many unrelated types
             raise UserError(
-                f"model {model!r} is not a folder, and the Hugging Face hub did not give it ({first_line(error)}). "
-                "Check the name, your connection and `hf auth login`, or pass a folder to --model."
+                f"model {model!r} is not a folder, and the Hugging Face hub did not give it "
+                f"({first_line(error)}). Check the name, your connection and `hf auth login`, or "
+                "pass a folder to --model."
             ) from error
     if not (folder / "config.json").is_file():
         raise UserError(f"{model} has no config.json. Pass a model's folder or hub id to --model.")
@@ -51,14 +57,19 @@ def copy_small_files(model: str, target: Path) -> None:
 
 def weight_files(folder: Path) -> list[str]:
     index = folder / "model.safetensors.index.json"
-    return sorted(set(read_json(index)["weight_map"].values())) if index.is_file() else ["model.safetensors"]
+    return (
+        sorted(set(read_json(index)["weight_map"].values()))
+        if index.is_file()
+        else ["model.safetensors"]
+    )
 
 
 def read_config(folder: Path) -> Config:
     """Anything that would change the logits and that model.py lacks is refused, never ignored."""
     raw = read_json(folder / "config.json")
     family = raw.get("model_type")
-    rope = raw.get("rope_parameters") or raw.get("rope_scaling") or {}  # transformers 5, transformers 4
+    # Transformers 5, transformers 4.
+    rope = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
     scaling = rope.get("rope_type", rope.get("type", "default"))
     unsupported = {
         f"the architecture {family!r}": family not in FAMILIES,
@@ -70,10 +81,19 @@ def read_config(folder: Path) -> Config:
     }
     for feature, present in unsupported.items():
         if present:
-            raise UserError(f"the model has {feature}, which is not supported. Use a plain Qwen3, Qwen2 or Llama.")
+            raise UserError(
+                f"the model has {feature}, which is not supported. Use a plain Qwen3, Qwen2 or "
+                "Llama."
+            )
     try:
-        llama3 = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-        head_dim = raw["head_dim"] if family == "qwen3" else raw.get("head_dim")  # Qwen3's is not hidden / heads
+        llama3 = (
+            "factor",
+            "low_freq_factor",
+            "high_freq_factor",
+            "original_max_position_embeddings",
+        )
+        # Qwen3's is not hidden / heads.
+        head_dim = raw["head_dim"] if family == "qwen3" else raw.get("head_dim")
         return Config(
             vocab=raw["vocab_size"],
             hidden=raw["hidden_size"],
@@ -91,32 +111,39 @@ def read_config(folder: Path) -> Config:
             llama3_rope=tuple(rope[key] for key in llama3) if scaling == "llama3" else None,
         )
     except KeyError as error:
-        raise UserError(f"{folder / 'config.json'} has no {error}. Add it: a guess would change the model.") from error
+        raise UserError(
+            f"{folder / 'config.json'} has no {error}. Add it: a guess would change the model."
+        ) from error
 
 
 @torch.no_grad()
-def load_model(folder: Path, device: torch.device, dtype: torch.dtype, rank: int = 0, alpha: float = 0) -> Model:
+def load_model(
+    folder: Path, device: torch.device, dtype: torch.dtype, rank: int = 0, alpha: float = 0
+) -> Model:
     model = Model(read_config(folder), device, dtype, rank, alpha)
     model.source = str(folder)
     missing = {name for name in model.blocks if "lora_" not in name}
     for file in weight_files(folder):
         try:
             with safe_open(folder / file, "pt") as stored:
-                for name in missing & set(stored.keys()):  # a tied model may store its head too; it is not read
+                # A tied model may store its head too; it is not read.
+                for name in missing & set(stored.keys()):
                     weight, part = model.blocks[name]
                     weight[part] = stored.get_tensor(name)
                     missing.remove(name)
         except (OSError, SafetensorError, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            raise UserError(f"cannot load {folder / file} ({first_line(error)}). Download it again.") from error
+            raise UserError(
+                f"cannot load {folder / file} ({first_line(error)}). Download it again."
+            ) from error
     if missing:
         raise UserError(f"the weights in {folder} lack {min(missing)}. Download the model again.")
     return model
 
 
 def save_adapter(model: Adapted, name: str, folder: Path) -> None:
-    """PEFT's format; or, when all weights train, a whole model (less its tokenizer) in transformers' format."""
+    """PEFT's format; or, when all weights train, a model in transformers' format."""
     folder.mkdir(parents=True, exist_ok=True)
     tensors = {key: tensor.detach().cpu() for key, tensor in model.adapters[name].items()}
     if model.rank:
@@ -138,15 +165,24 @@ def save_adapter(model: Adapted, name: str, folder: Path) -> None:
 def load_adapter(model: Adapted, name: str, folder: Path) -> None:
     """Read a PEFT adapter of the model's rank and alpha."""
     if not (folder / "adapter_config.json").is_file():
-        raise UserError(f"{folder} holds no LoRA adapter. Pass a run's folder, or a folder under its adapters/.")
+        raise UserError(
+            f"{folder} holds no LoRA adapter. Pass a run's folder, or a folder under its adapters/."
+        )
     config = read_json(folder / "adapter_config.json")
     if (config["r"], config["lora_alpha"]) != (model.rank, model.alpha):
-        raise UserError(f"the adapter in {folder} needs --lora-rank {config['r']} --lora-alpha {config['lora_alpha']}.")
+        raise UserError(
+            f"the adapter in {folder} needs --lora-rank {config['r']} --lora-alpha "
+            f"{config['lora_alpha']}."
+        )
     try:
         stored = load_file(folder / "adapter_model.safetensors")
     except (OSError, SafetensorError) as error:
-        raise UserError(f"cannot load the adapter in {folder} ({first_line(error)}). Copy it again.") from error
-    adapter: dict[str, Tensor] = {key.removeprefix(PEFT_PREFIX): tensor for key, tensor in stored.items()}
+        raise UserError(
+            f"cannot load the adapter in {folder} ({first_line(error)}). Copy it again."
+        ) from error
+    adapter: dict[str, Tensor] = {
+        key.removeprefix(PEFT_PREFIX): tensor for key, tensor in stored.items()
+    }
     shapes = {key: weight[part].shape for key, (weight, part) in model.trained.items()}
     if config.get("use_rslora") or {key: tensor.shape for key, tensor in adapter.items()} != shapes:
         raise UserError(

@@ -1,6 +1,6 @@
 """The memory plan: how many cache slots, and how many tokens in a micro-batch, fit in what is free.
 
-    weights + adapters and their optimisers + CUDA graphs + slots × one slot + tokens × one token + logits  ≤  free
+    weights + optimisers + CUDA graphs + slots × one slot + tokens × one token + logits  ≤  free
 
 The cache stays allocated through the update, so room for the update is set aside first.
 """
@@ -10,17 +10,19 @@ from dataclasses import astuple, dataclass
 
 import torch
 
-from extras.cpu import worth_speeding_up
-from extras.graphs import row_buckets, span_buckets
+from engine.cpu import worth_speeding_up
+from engine.graphs import row_buckets, span_buckets
+from engine.logprobs import HEAD_CHUNK
 from flags import Flags
 from machinery.errors import UserError
 from machinery.hardware import GIB
 from model import Config, Model
 
-HEAD_CHUNK = 128  # positions whose logits exist at one time
-ENOUGH = {"cpu": (64, 2048), "cuda": (256, 8192)}  # slots and tokens past which a larger batch buys little
+# Slots and tokens past which a larger batch buys little.
+ENOUGH = {"cpu": (64, 2048), "cuda": (256, 8192)}
 HEADROOM = 0.92  # the allocator's fragments and library workspaces get the rest
-GRAPH_BYTES_A_LAYER = 35 * 10_000  # about 35 kernels, at the 10 kB a kernel that NVIDIA's CCCL allows; not measured
+# About 35 kernels, at the 10 kB a kernel that NVIDIA's CCCL allows; not measured.
+GRAPH_BYTES_A_LAYER = 35 * 10_000
 
 
 @dataclass(frozen=True)
@@ -44,25 +46,34 @@ class Sizes:
 
 def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context: int) -> Sizes:
     size = dtype.itemsize
-    model = Model(c, torch.device("meta"), dtype, flags.lora_rank)  # shapes with no memory behind them
+    # Shapes with no memory behind them.
+    model = Model(c, torch.device("meta"), dtype, flags.lora_rank)
     packed = 4 if worth_speeding_up(model, torch.device(flags.device)) else 0  # two 16-bit copies
     trained = sum(weight[part].numel() for weight, part in model.trained.values())
     working_gradients = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    head_gradient = 0 if flags.lora_rank else 2 * c.vocab * c.hidden  # one a chunk, and their running sum
+    # One a chunk, and their running sum.
+    head_gradient = 0 if flags.lora_rank else 2 * c.vocab * c.hidden
 
-    # What one layer saves for its backward pass: norms and residuals, attention, the MLP's gate, up and product.
-    layer = size * (4 * c.hidden + 6 * c.heads * c.head_dim + 4 * c.mlp) + 8 * (c.hidden + c.heads * c.head_dim)
+    # What one layer saves for its backward pass: norms and residuals, attention, the MLP's gate, up
+    # and product.
+    layer = size * (4 * c.hidden + 6 * c.heads * c.head_dim + 4 * c.mlp) + 8 * (
+        c.hidden + c.heads * c.head_dim
+    )
     kept = c.layers * (size * c.hidden if flags.checkpointing else layer)
     cache = c.layers * 2 * c.kv_heads * c.head_dim * size
     graphed = flags.graphs and flags.device != "cpu"
-    graphs = 2 * len(span_buckets(context)) if graphed else 0  # training and evaluation sample in different ways
+    # Training and evaluation sample in different ways.
+    graphs = 2 * len(span_buckets(context)) if graphed else 0
     return Sizes(
         graphs=graphs * c.layers * GRAPH_BYTES_A_LAYER,
         weights=(size + packed) * sum(p.numel() for p in model.parameters()),
-        training=learners * trained * (16 + size * bool(flags.kl)) + size * (working_gradients + head_gradient),
-        slot=(context + 16) * (cache + 16) + 2 * c.vocab + 16 * c.vocab,  # cache; stops and bans; a step's logits
+        training=learners * trained * (16 + size * bool(flags.kl))
+        + size * (working_gradients + head_gradient),
+        # cache; stops and bans; a step's logits.
+        slot=(context + 16) * (cache + 16) + 2 * c.vocab + 16 * c.vocab,
         token=kept + 2 * layer,
-        logits=HEAD_CHUNK * c.vocab * 4 * 5,  # the logits, and the copies that log_softmax and its backward pass make
+        # The logits, and the copies that log_softmax and its backward pass make.
+        logits=HEAD_CHUNK * c.vocab * 4 * 5,
     )
 
 
@@ -72,16 +83,21 @@ def together(models: Sequence[Sizes]) -> Sizes:
     return Sizes(sum(weights), sum(training), sum(slot), max(token), max(logits), sum(graphs))
 
 
-def plan(sizes: Sizes, flags: Flags, free: float, context: int, replies: int, device: str) -> tuple[int, int]:
-    """Slots and micro-batch tokens, for a step that writes up to `replies` replies at once."""
+def plan(
+    sizes: Sizes, flags: Flags, free: float, context: int, replies: int, device: str
+) -> tuple[int, int]:
+    """KVCache and micro-batch tokens, for a step that writes up to `replies` replies at once."""
     room = HEADROOM * free
-    least_slots, least_tokens = flags.slots or 1, max(flags.micro_batch_tokens, context)  # a turn is never split
+    # A turn is never split.
+    least_slots, least_tokens = flags.slots or 1, max(flags.micro_batch_tokens, context)
     if sizes.total(least_slots, least_tokens) > room:
         raise UserError(refusal(sizes, flags, free, least_slots, least_tokens))
-    # Slots buy more speed than tokens do, so tokens take a quarter of the spare room at most.
+    # KVCache buy more speed than tokens do, so tokens take a quarter of the spare room at most.
     enough_slots, enough_tokens = ENOUGH[device]
     spare = room - sizes.total(least_slots, least_tokens)
-    tokens = flags.micro_batch_tokens or max(context, min(enough_tokens, int(spare / 4 / sizes.token)))
+    tokens = flags.micro_batch_tokens or max(
+        context, min(enough_tokens, int(spare / 4 / sizes.token))
+    )
     slots = min(enough_slots, replies)
     while slots > 1 and sizes.total(slots, max(tokens, context)) > room:
         slots -= 1
@@ -97,10 +113,17 @@ def refusal(sizes: Sizes, flags: Flags, free: float, slots: int, tokens: int) ->
         fixes += ["a lower --micro-batch-tokens"] * bool(flags.micro_batch_tokens)
         fixes += ["--checkpointing"] * (not flags.checkpointing)
         fitting = int((room - sizes.total(0, 0)) / (sizes.slot / tokens + sizes.token))
-        fixes.append(f"lower --think-tokens, --work-tokens or --context-tokens, for a context of {fitting} at most")
+        fixes.append(
+            f"lower --think-tokens, --work-tokens or --context-tokens, for a context of {fitting} "
+            "at most"
+        )
     fixes += ["--dtype bfloat16"] * (flags.dtype == "float32") + ["a smaller --model"]
     needed = sizes.total(slots, tokens) / HEADROOM
-    return f"this run needs {needed / GIB:.1f} GiB and {free / GIB:.1f} GiB is free. Use " + "; or ".join(fixes) + "."
+    return (
+        f"this run needs {needed / GIB:.1f} GiB and {free / GIB:.1f} GiB is free. Use "
+        + "; or ".join(fixes)
+        + "."
+    )
 
 
 def describe(sizes: Sizes, free: float, slots: int, context: int, tokens: int) -> str:

@@ -6,24 +6,21 @@ a batch waits for its longest reply, and each part of a guided reply reads its p
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, Cache
 
 from adapters import ALL, Adapted, recomputed
 from decode import Sampling, draw
-from flags import Flags
-from machinery import memory, ranks
+from engine.requests import BaseSampler, Completion, Request, Writer, as_mask
+from machinery import ranks
 from machinery.errors import UserError, first_line
-from model import Config
 from prefixes import PrefixTree, pack
-from sampler import Completion, Request, Scribe, Writer, as_mask
 
 
 class LoRA(nn.Module):
@@ -38,7 +35,10 @@ class LoRA(nn.Module):
 
 
 class OtherModel(Adapted):
-    """LoRA on every projection in the text decoder's layers. Towers for images and sound are left alone."""
+    """LoRA on every projection in the text decoder's layers.
+
+    Towers for images and sound are left alone.
+    """
 
     def __init__(self, whole: Any, rank: int, alpha: float):
         text = whole.config.get_text_config()
@@ -49,7 +49,10 @@ class OtherModel(Adapted):
         for name, module in list(whole.named_modules()):
             if module in inside and type(module) is nn.Linear:
                 whole.set_submodule(name, lora := LoRA(module, rank, alpha / rank))
-                self.trained |= {f"{name}.lora_A.weight": (lora.a, (ALL,)), f"{name}.lora_B.weight": (lora.b, (ALL,))}
+                self.trained |= {
+                    f"{name}.lora_A.weight": (lora.a, (ALL,)),
+                    f"{name}.lora_B.weight": (lora.b, (ALL,)),
+                }
         self.recompute = False
         for layer in self.decoder.layers:
             layer.forward = partial(self.run_layer, layer.forward)
@@ -61,68 +64,46 @@ class OtherModel(Adapted):
 
     def hidden(self, tree: PrefixTree, recompute: bool = False) -> Tensor:
         self.recompute = recompute
-        return tree.to_nodes(self.decoder(input_ids=tree.tokens[tree.rows], use_cache=False).last_hidden_state)
+        return tree.to_nodes(
+            self.decoder(input_ids=tree.tokens[tree.rows], use_cache=False).last_hidden_state
+        )
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.whole.get_output_embeddings()(hidden)[:, : self.vocab].float()
         return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
 
 
-def skeleton(folder: Path) -> Any:
-    """The model's shapes, with no memory behind them."""
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-
-
-def read_config(folder: Path, flags: Flags) -> Config:
-    """The sizes that the memory plan needs."""
-    try:
-        whole = skeleton(folder)
-        layers, text = whole.get_decoder().layers, whole.config.get_text_config().to_dict()
-        hidden, heads = text["hidden_size"], text["num_attention_heads"]
-    except Exception as error:  # transformers raises many unrelated types
-        raise UserError(
-            f"{flags.model} is not a decoder that this transformers can build ({first_line(error)}), and a model's "
-            "own code is never run. Update transformers, or pick another --model."
-        ) from error
-    if not flags.lora_rank or getattr(whole.config, "quantization_config", None):
-        raise UserError(
-            f"{flags.model} can only train a LoRA on plain weights. Use --lora-rank 16, and no quantisation."
-        )
-    widest = max(m.out_features for m in layers.modules() if isinstance(m, nn.Linear))
-    kv_heads, head_dim = text.get("num_key_value_heads") or heads, text.get("head_dim") or hidden // heads
-    positions = text.get("max_position_embeddings") or 2**15
-    return Config(text["vocab_size"], hidden, widest, len(layers), heads, kv_heads, head_dim, positions, rope_theta=0)
-
-
-def measure(folder: Path, c: Config, dtype: torch.dtype, flags: Flags, learners: int, context: int) -> memory.Sizes:
-    """The real weights. For the rest, a plain decoder of the same width, doubled for what we cannot see."""
-    plain = memory.measure(c, dtype, flags, learners, context)
-    prefill = context * dtype.itemsize * (3 * c.mlp + 4 * c.hidden)  # a whole batch reads its prompts at once
-    sizes = replace(plain, weights=dtype.itemsize * skeleton(folder).num_parameters(), slot=2 * (plain.slot + prefill))
-    return replace(sizes, token=2 * plain.token, logits=2 * plain.logits, graphs=0)
-
-
-def load_model(folder: Path, device: torch.device, dtype: torch.dtype, rank: int, alpha: float) -> OtherModel:
+def load_model(
+    folder: Path, device: torch.device, dtype: torch.dtype, rank: int, alpha: float
+) -> OtherModel:
     try:
         options = {"trust_remote_code": False, "use_safetensors": True, "output_loading_info": True}
-        whole, report = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, **options)
+        whole, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, **options
+        )
     except Exception as error:
-        raise UserError(f"cannot load the model in {folder} ({first_line(error)}). Download it again.") from error
+        raise UserError(
+            f"cannot load the model in {folder} ({first_line(error)}). Download it again."
+        ) from error
     if report["missing_keys"]:
-        raise UserError(f"the weights in {folder} lack {min(report['missing_keys'])}. Download the model again.")
+        raise UserError(
+            f"the weights in {folder} lack {min(report['missing_keys'])}. Download the model again."
+        )
     model, tree = OtherModel(whole.to(device), rank, alpha), pack([range(10, 18)], device)
     with torch.no_grad():  # a family may do more to its logits than we know of
-        ours, theirs = model.logits(model.hidden(tree)), whole(input_ids=tree.tokens[None]).logits[0].float()
+        ours, theirs = (
+            model.logits(model.hidden(tree)),
+            whole(input_ids=tree.tokens[None]).logits[0].float(),
+        )
     if (ours - theirs).norm() > 0.05 * theirs.norm():
         raise UserError(
-            f"the model in {folder} scales its logits in a way that is not supported. Pick another --model."
+            f"the model in {folder} scales its logits in a way that is not supported. Pick "
+            "another --model."
         )
     return model
 
 
-class PlainSampler(Scribe):
+class PlainSampler(BaseSampler):
     def __init__(self, model: OtherModel, rows: int, context: int, batch_tokens: int):
         super().__init__(model, context, batch_tokens)
         self.decoder, self.rows = model.decoder, rows
@@ -144,20 +125,34 @@ class PlainSampler(Scribe):
         """Left-padded prompts, then one token a row until every row has ended."""
         vocab, device = self.model.vocab, self.model.device
         width, steps = max(len(r.ids) for r in requests), max(r.budget for r in requests)
-        ids = torch.tensor([[0] * (width - len(r.ids)) + list(r.ids) for r in requests], device=device)  # [rows, width]
-        seen = torch.tensor([[0] * (width - len(r.ids)) + [1] * len(r.ids) for r in requests], device=device)
-        uniforms = torch.stack([F.pad(r.uniforms(), (0, steps - r.budget)) for r in requests]).to(device)
-        banned = torch.stack([~as_mask(frozenset(r.choices), vocab, device) & bool(r.choices) for r in requests])
+        # [rows, width]
+        ids = torch.tensor(
+            [[0] * (width - len(r.ids)) + list(r.ids) for r in requests], device=device
+        )
+        seen = torch.tensor(
+            [[0] * (width - len(r.ids)) + [1] * len(r.ids) for r in requests], device=device
+        )
+        uniforms = torch.stack([F.pad(r.uniforms(), (0, steps - r.budget)) for r in requests]).to(
+            device
+        )
+        banned = torch.stack(
+            [~as_mask(frozenset(r.choices), vocab, device) & bool(r.choices) for r in requests]
+        )
         completions, live = [Completion([], []) for _ in requests], set(range(len(requests)))
-        cache: dict[str, Cache] = {}
+        cache: dict[str, Any] = {}
         for step in range(steps):
             positions = (seen.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]
-            out = self.decoder(input_ids=ids, attention_mask=seen, position_ids=positions, use_cache=True, **cache)
+            out = self.decoder(
+                input_ids=ids, attention_mask=seen, position_ids=positions, use_cache=True, **cache
+            )
             logits = self.model.logits(out.last_hidden_state[:, -1]).masked_fill(banned, -torch.inf)
             ids, logprobs = draw(logits, uniforms[:, step, None], sampling)
-            cache = {name: x for name, x in out.items() if isinstance(x, Cache)}  # its name varies by release
+            # Its name varies by release.
+            cache = {name: x for name, x in out.items() if isinstance(x, transformers.Cache)}
             seen = F.pad(seen, (0, 1), value=1)
-            for row, (token, logprob) in enumerate(zip(ids[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True)):
+            for row, (token, logprob) in enumerate(
+                zip(ids[:, 0].tolist(), logprobs[:, 0].tolist(), strict=True)
+            ):
                 if row in live:
                     completions[row].ids.append(token)
                     completions[row].logprobs.append(logprob)

@@ -1,4 +1,4 @@
-"""95% intervals: for a mean, for a share, and for the difference between two models on the same items."""
+"""95% intervals: for a mean, a share, and the difference of two models on the same items."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,9 @@ Z = 1.96
 def mean(key: str, values: Sequence[float]) -> dict[str, float]:
     """The mean, and half the width of its normal interval; as much of that as the values allow."""
     centre = {key: fmean(values)} if values else {}
-    return centre | ({f"{key}_ci95": Z * stdev(values) / math.sqrt(len(values))} if len(values) > 1 else {})
+    return centre | (
+        {f"{key}_ci95": Z * stdev(values) / math.sqrt(len(values))} if len(values) > 1 else {}
+    )
 
 
 def share(key: str, cases: Sequence[bool]) -> dict[str, float]:
@@ -22,24 +24,38 @@ def share(key: str, cases: Sequence[bool]) -> dict[str, float]:
     if not (n := len(cases)):
         return {}
     hits = sum(cases)
-    centre, half = (hits + Z**2 / 2) / (n + Z**2), Z * math.sqrt(hits * (n - hits) / n + Z**2 / 4) / (n + Z**2)
-    return {key: hits / n, f"{key}_low": max(0.0, centre - half), f"{key}_high": min(1.0, centre + half)}
+    centre, half = (
+        (hits + Z**2 / 2) / (n + Z**2),
+        Z * math.sqrt(hits * (n - hits) / n + Z**2 / 4) / (n + Z**2),
+    )
+    return {
+        key: hits / n,
+        f"{key}_low": max(0.0, centre - half),
+        f"{key}_high": min(1.0, centre + half),
+    }
 
 
 def average(key: str, metrics: Mapping[str, float], parts: Sequence[str]) -> dict[str, float]:
     """The plain mean of independent estimates. On each side, their margins add in quadrature."""
     centre = fmean(metrics[part] for part in parts)
     below, above = (
-        math.hypot(*(metrics[p + end] - metrics[p] for p in parts)) / len(parts) for end in ("_low", "_high")
+        math.hypot(*(metrics[p + end] - metrics[p] for p in parts)) / len(parts)
+        for end in ("_low", "_high")
     )
     return {key: centre, f"{key}_low": centre - below, f"{key}_high": centre + above}
 
 
 def difference(key: str, first: Sequence[bool], second: Sequence[bool]) -> dict[str, float]:
-    """Second less first, item by item. The normal interval, with half a case added to each of the four cells."""
+    """Second less first, item by item.
+
+    The normal interval, with half a case added to each of the four cells.
+    """
     gained = sum(b and not a for a, b in zip(first, second, strict=True))
     lost, n = sum(a and not b for a, b in zip(first, second, strict=True)), len(first) + 2
-    centre, half = (gained - lost) / n, Z * math.sqrt(gained + lost + 1 - (gained - lost) ** 2 / n) / n
+    centre, half = (
+        (gained - lost) / n,
+        Z * math.sqrt(gained + lost + 1 - (gained - lost) ** 2 / n) / n,
+    )
     return {
         key: (gained - lost) / len(first),
         f"{key}_low": max(-1.0, centre - half),

@@ -1,12 +1,14 @@
 """Two ways to make a model faster on x86. Neither changes what it computes, beyond rounding.
 
-Frozen weights are packed once, in 16 bits, in the order that the matrix kernel reads them: oneDNN's for
-bf16, and FBGEMM's for fp32. A decode step is bound by reading the weights, and in fp32 this halves them.
-Checkpoints are stored in bf16, whose values fp16 also holds; weights that it would round are left alone.
-The price is two 16-bit copies, one for each direction of the product, and in fp32 a little more rounding:
-SmolLM2's logits are 2e-4 from those in fp64, where the plain product's are 1e-4.
+Frozen weights are packed once, in 16 bits, in the order that the matrix kernel reads them: oneDNN's
+for bf16, and FBGEMM's for fp32. A decode step is bound by reading the weights, and in fp32 this
+halves them. Checkpoints are stored in bf16, whose values fp16 also holds; weights that it would
+round are left alone. The price is two 16-bit copies, one for each direction of the product, and in
+fp32 a little more rounding: SmolLM2's logits are 2e-4 from those in fp64, where the plain product's
+are 1e-4.
 
-In the update, the start that all rows share, such as a game's rules, attends once and not once a row.
+In the update, the start that all rows share, such as a game's rules, attends once and not once a
+row.
 """
 
 from contextlib import suppress
@@ -21,13 +23,19 @@ from decode import attend_to_cache
 from model import Linear, Model, attend_in_rows
 from prefixes import PrefixTree
 
-LONG_ROW = 1024  # past this, the causal kernel gains more by skipping the future than a mask gains by sharing
+# Past this, the causal kernel gains more by skipping the future than a mask gains by sharing.
+LONG_ROW = 1024
 
 
 def worth_speeding_up(model: Model, device: torch.device) -> bool:
     """Tiny models gain nothing, and large ones need the memory."""
     x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return device.type == "cpu" and x86 and model.rank > 0 and 2e7 < sum(p.numel() for p in model.parameters()) < 1e9
+    return (
+        device.type == "cpu"
+        and x86
+        and model.rank > 0
+        and 2e7 < sum(p.numel() for p in model.parameters()) < 1e9
+    )
 
 
 def packed(weight: Tensor) -> Any:
@@ -66,33 +74,42 @@ class Product(torch.autograd.Function):
 
 
 def attend_from_trunk(tree: PrefixTree, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """As model.attend_in_rows, but the trunk, the nodes that every row starts with, is not asked about in each row."""
+    """As model.attend_in_rows, but the trunk, which all rows start with, attends only once."""
     width, dtype, group = tree.rows.shape[1], q.dtype, q.shape[1] // k.shape[1]
     if width > LONG_ROW:
         return attend_in_rows(tree, q, k, v)
     trunk = min(int((tree.rows == torch.arange(width)).all(dim=0).sum()), width - 1)
-    q, k, v = q.float(), k.float(), v.float()  # on short rows the bf16 kernel's backward pass is the slower one
+    # On short rows the bf16 kernel's backward pass is the slower one.
+    q, k, v = q.float(), k.float(), v.float()
 
     def attend(rows: Tensor, first: int) -> Tensor:
-        """[rows, places] nodes -> [rows × (places − first), heads, dim], for the places from `first` on."""
+        """[rows, places] nodes -> [rows × (places − first), heads, dim]."""
         places = torch.arange(rows.shape[1])
         visible = places <= places[first:, None].repeat_interleave(group, dim=0)
         queries, keys, values = (
             F.embedding(nodes, x.flatten(1)).unflatten(2, x.shape[1:])
             for nodes, x in ((rows[:, first:], q), (rows, k), (rows, v))
         )
-        return attend_to_cache(queries, keys.transpose(1, 2), values.transpose(1, 2), visible).flatten(0, 1)
+        return attend_to_cache(
+            queries, keys.transpose(1, 2), values.transpose(1, 2), visible
+        ).flatten(0, 1)
 
     places = tree.places[trunk:]
     branches = attend(tree.rows, trunk).index_select(0, places - trunk * (places // width + 1))
-    return (torch.cat([attend(tree.rows[:1, :trunk], 0), branches]) if trunk else branches).to(dtype)
+    return (torch.cat([attend(tree.rows[:1, :trunk], 0), branches]) if trunk else branches).to(
+        dtype
+    )
 
 
 def speed_up(model: Model) -> None:
     """Call it after loading: later changes to the frozen weights are not seen."""
     model.attend_in_tree = attend_from_trunk
-    owners: list[tuple[Model | Linear, Tensor]] = [(m, m.weight) for m in model.modules() if isinstance(m, Linear)]
-    with suppress(AttributeError, RuntimeError):  # a CPU or a build of PyTorch without the kernel keeps the plain one
+    owners: list[tuple[Model | Linear, Tensor]] = [
+        (m, m.weight) for m in model.modules() if isinstance(m, Linear)
+    ]
+    # A CPU or a build of PyTorch without the kernel keeps the plain one.
+    with suppress(AttributeError, RuntimeError):
         for owner, weight in [*owners, (model, model.head)]:
-            if model.dtype == torch.bfloat16 or (weight.half().float() - weight).abs().max() < 1e-7:  # fp16's step
+            # fp16's step.
+            if model.dtype == torch.bfloat16 or (weight.half().float() - weight).abs().max() < 1e-7:
                 owner.product = Packed(weight)

@@ -10,7 +10,8 @@ import signal
 import struct
 import sys
 
-# The kernel's name for the architecture; the number of clone; fork, vfork, shmget and msgget, which outlive us.
+# The kernel's name for the architecture; the number of clone; fork, vfork, shmget and msgget, which
+# outlive us.
 CALLS = {"x86_64": (0xC000003E, 56, (57, 58, 29, 68)), "aarch64": (0xC00000B7, 220, (194, 186))}
 CLONE3, CLONE_THREAD, X32 = 435, 0x10000, 0x40000000
 LOAD, IF_EQUAL, IF_AT_LEAST, IF_SET, RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
@@ -18,20 +19,44 @@ ALLOW, KILL, NO_SUCH_CALL = 0x7FFF0000, 0x80000000, 0x00050026
 
 
 def forbid_processes() -> None:
-    """A seccomp filter, since the usual limit on processes does not bind root. Threads stay allowed."""
+    """A seccomp filter, since the usual limit on processes does not bind root.
+
+    Threads stay allowed.
+    """
     if sys.platform != "linux" or os.uname().machine not in CALLS:
         return resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))
     architecture, clone, forbidden = CALLS[os.uname().machine]
-    kill = (RETURN, 0, 0, KILL)  # an instruction: what, how many to skip if true and if false, a value
-    rules = [(LOAD, 0, 0, 4), (IF_EQUAL, 1, 0, architecture), kill, (LOAD, 0, 0, 0), (IF_AT_LEAST, 0, 1, X32), kill]
+    # An instruction: what, how many to skip if true and if false, a value.
+    kill = (RETURN, 0, 0, KILL)
+    rules = [
+        (LOAD, 0, 0, 4),
+        (IF_EQUAL, 1, 0, architecture),
+        kill,
+        (LOAD, 0, 0, 0),
+        (IF_AT_LEAST, 0, 1, X32),
+        kill,
+    ]
     for call in forbidden:
         rules += [(IF_EQUAL, 0, 1, call), kill]
-    rules += [(IF_EQUAL, 0, 1, CLONE3), (RETURN, 0, 0, NO_SUCH_CALL)]  # a filter cannot read its flags; libc falls back
-    rules += [(IF_EQUAL, 0, 3, clone), (LOAD, 0, 0, 16), (IF_SET, 1, 0, CLONE_THREAD), kill, (RETURN, 0, 0, ALLOW)]
+    # A filter cannot read its flags; libc falls back.
+    rules += [(IF_EQUAL, 0, 1, CLONE3), (RETURN, 0, 0, NO_SUCH_CALL)]
+    rules += [
+        (IF_EQUAL, 0, 3, clone),
+        (LOAD, 0, 0, 16),
+        (IF_SET, 1, 0, CLONE_THREAD),
+        kill,
+        (RETURN, 0, 0, ALLOW),
+    ]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
     prctl, zeros = ctypes.CDLL(None).prctl, [ctypes.c_ulong(0)] * 3
-    no_new_privileges, set_seccomp, program = 38, 22, struct.pack("HP", len(rules), ctypes.addressof(code))
-    if prctl(no_new_privileges, ctypes.c_ulong(1), *zeros) or prctl(set_seccomp, ctypes.c_ulong(2), program):
+    no_new_privileges, set_seccomp, program = (
+        38,
+        22,
+        struct.pack("HP", len(rules), ctypes.addressof(code)),
+    )
+    if prctl(no_new_privileges, ctypes.c_ulong(1), *zeros) or prctl(
+        set_seccomp, ctypes.c_ulong(2), program
+    ):
         sys.exit("seccomp is not available")
 
 
@@ -44,7 +69,8 @@ def main() -> None:
         limits["AS"] = memory
     for name, limit in limits.items():
         resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (limit, limit))
-    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # Python would turn it into an error that can be caught
+    # Python would turn it into an error that can be caught.
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     forbid_processes()
     del sys.argv[1:]
     os.environ.clear()

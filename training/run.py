@@ -22,23 +22,23 @@ from statistics import fmean
 
 from flags import Flags
 from grpo import Learner
-from machinery import checkpoint, ranks
+from machinery import ranks
 from machinery.errors import UserError
-from machinery.folder import (
+from machinery.files import append_lines, cut_log, read_lines, write_json
+from machinery.hardware import GIB, peak_memory
+from reply import Policy, Turn
+from training import checkpoint
+from training.folder import (
     FORMAT,
     LOGS,
-    append_lines,
-    cut_log,
     data_checksum,
     locked,
     provenance,
-    read_lines,
     refuse_used,
-    write_json,
+    stored_names,
 )
-from machinery.hardware import GIB, peak_memory
-from reply import Policy, Turn
 from training.health import Checkup, Figure, table
+from training.stored import StoredRun
 
 Metrics = Mapping[str, float]
 PATIENCE = 5  # steps in a row that must go wrong before the run says so
@@ -55,8 +55,19 @@ def evaluations_left(flags: Flags, step: int = 1) -> int:
 
 
 class Run:
-    def __init__(self, flags: Flags, policies: Sequence[Policy], evaluation_batches: float = 0, final_metric: str = ""):
-        """All evaluations together sample as much as `evaluation_batches` steps. Only the last has `final_metric`."""
+    """A run in progress: its learners, its folder, and how far it has got."""
+
+    def __init__(
+        self,
+        flags: Flags,
+        policies: Sequence[Policy],
+        evaluation_batches: float = 0,
+        final_metric: str = "",
+    ):
+        """All evaluations together sample as much as `evaluation_batches` steps.
+
+        Only the last has `final_metric`.
+        """
         self.flags, self.folder = flags, Path(flags.out)
         self.evaluation_batches, self.final_metric = evaluation_batches, final_metric
         self.device = policies[0].sampler.model.device
@@ -73,7 +84,7 @@ class Run:
     def open(self, trainer: str) -> Iterator[None]:
         """Take the folder. If the block ends early, save what is whole and say how to go on."""
         with ExitStack() as stack:
-            ranks.gather(None)  # no rank is still looking at the folder when rank 0 takes it
+            ranks.all_gather(None)  # no rank is still looking at the folder when rank 0 takes it
             with self.writing():
                 if ranks.rank() == 0:
                     self.folder.mkdir(parents=True, exist_ok=True)
@@ -81,7 +92,9 @@ class Run:
                 self.prepare(trainer)
             if threading.current_thread() is threading.main_thread():  # only it may handle signals
                 under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-                for number in [signal.SIGINT, signal.SIGTERM] + ([] if under_nohup else [signal.SIGHUP]):
+                for number in [signal.SIGINT, signal.SIGTERM] + (
+                    [] if under_nohup else [signal.SIGHUP]
+                ):
                     before = signal.signal(number, self.on_signal)
                     stack.callback(signal.signal, number, before)
             try:
@@ -90,9 +103,14 @@ class Run:
                 if self.at_rest():
                     self.save()
                 resume = f"--resume --out {shlex.quote(str(self.folder))}"
-                ranks.say(f"Stopped. The checkpoint is at step {self.saved.trained}. To go on: {resume}")
+                ranks.say(
+                    f"Stopped. The checkpoint is at step {self.saved.trained}. To go on: {resume}"
+                )
                 if 0 < self.saved.trained < self.flags.steps:
-                    ranks.say(f"To end it there, with the final evaluation: {resume} --steps {self.saved.trained}")
+                    ranks.say(
+                        f"To end it there, with the final evaluation: {resume} --steps "
+                        f"{self.saved.trained}"
+                    )
                 raise
 
     def prepare(self, trainer: str) -> None:
@@ -103,23 +121,37 @@ class Run:
             raise UserError(f"the run has already done {self.done.trained} steps. Raise --steps.")
         if ranks.rank() == 0:
             if not self.flags.resume:
-                refuse_used(self.folder)  # another run may have come and gone while the model was loading
-            flags = asdict(self.flags)
-            config = {"format": FORMAT, "trainer": trainer, "flags": flags, "data_sha256": data_checksum(flags)}
+                # Another run may have come and gone while the model was loading.
+                refuse_used(self.folder)
+            flags = stored_names(asdict(self.flags))
+            config = {
+                "format": FORMAT,
+                "trainer": trainer,
+                "flags": flags,
+                "data_sha256": data_checksum(flags),
+            }
             write_json(self.folder / "config.json", config | provenance())
-            sizes = {name: cut_log(self.folder / name, size) for name, size in self.done.log_bytes.items()}
+            sizes = {
+                name: cut_log(self.folder / name, size)
+                for name, size in self.done.log_bytes.items()
+            }
             self.done = replace(self.done, log_bytes=sizes)
             self.save()  # if the logs were shorter than the checkpoint says
-        if any(ranks.gather(ranks.rank() == 0 and self.lacks_final_evaluation())):
+        if any(ranks.all_gather(ranks.rank() == 0 and self.lacks_final_evaluation())):
             self.done = replace(self.done, evaluated=self.done.evaluated - 1)
-        ranks.say(f"{f'Resuming after step {self.done.trained}' if self.flags.resume else 'Writing'} in {self.folder}")
+        ranks.say(
+            f"{f'Resuming after step {self.done.trained}' if self.flags.resume else 'Writing'} in "
+            f"{self.folder}"
+        )
 
     def lacks_final_evaluation(self) -> bool:
-        """A run may be told to end on a step that had only one of the smaller evaluations along the way."""
+        """A run may be told to end on a step that had only one of the smaller evaluations."""
         if not self.final_metric or self.done.evaluated != self.flags.steps:
             return False
         lines = read_lines(self.folder / LOGS[0])
-        return not any(line["step"] == self.flags.steps and self.final_metric in line for line in lines)
+        return not any(
+            line["step"] == self.flags.steps and self.final_metric in line for line in lines
+        )
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -130,8 +162,13 @@ class Run:
             raise UserError(f"cannot write in {self.folder} ({error.strerror}). {fix}.") from error
 
     def at_rest(self) -> bool:
-        """Are the weights those of a whole step? Not from a step's first optimiser step until it is logged."""
-        return not self.saving and all(learner.changed_at <= self.done.trained for learner in self.learners.values())
+        """Are the weights those of a whole step?
+
+        Not from a step's first optimiser step until it is logged.
+        """
+        return not self.saving and all(
+            learner.changed_at <= self.done.trained for learner in self.learners.values()
+        )
 
     def on_signal(self, number: int, _: object) -> None:
         if self.at_rest() or (self.stop_signal == number == signal.SIGINT and ranks.count() == 1):
@@ -146,7 +183,10 @@ class Run:
             self.saved, self.saved_at, self.saving = self.done, time.monotonic(), False
 
     def steps(self) -> Iterator[int]:
-        """The steps still to do. The first has been trained, or is step 0, but may still want its evaluation."""
+        """The steps still to do.
+
+        The first has been trained, or is step 0, but may still want its evaluation.
+        """
         with ranks.progress("run", self.flags.steps, " steps", initial=self.done.trained) as bar:
             for step in range(self.done.trained, self.flags.steps + 1):
                 self.step, self.lap, self.update_seconds = step, time.monotonic(), 0.0
@@ -183,13 +223,19 @@ class Run:
         """What the step took, and what the whole run will take at that rate."""
         sampling_seconds = step_seconds - self.update_seconds
         tokens = sum(len(turn.samples) for turn in turns)
-        training, evaluating = self.flags.steps * step_seconds, self.evaluation_batches * sampling_seconds
+        training, evaluating = (
+            self.flags.steps * step_seconds,
+            self.evaluation_batches * sampling_seconds,
+        )
         whole = f"about {(training + evaluating) / 3600:.2f} hours for {self.flags.steps} steps"
         update = f"{self.update_seconds:.1f} s"
         if skipped := fmean(not next(iter(self.learners.values())).teaches(turn) for turn in turns):
             update += f", skipping the {skipped:.0%} of replies that had nothing to teach"
         return [
-            Figure("sampling", f"{sampling_seconds:.1f} s, at {tokens / sampling_seconds:,.0f} tokens a second"),
+            Figure(
+                "sampling",
+                f"{sampling_seconds:.1f} s, at {tokens / sampling_seconds:,.0f} tokens a second",
+            ),
             Figure("the update", update),
             Figure("peak memory", f"{peak_memory(self.device) / GIB:.1f} GiB"),
             Figure("the whole run", f"{whole}, of which evaluations take {evaluating / 3600:.2f}"),
@@ -202,35 +248,61 @@ class Run:
         for message, sick in checkup.alarms.items():
             self.warn_if(sick, message)
 
-    def log_step(self, metrics: Metrics, transcripts: Sequence[Mapping[str, object]], shown: Sequence[str]) -> None:
-        self.step_seconds.append(self.log(metrics, transcripts, replace(self.done, trained=self.step)))
+    def log_step(
+        self, metrics: Metrics, transcripts: Sequence[Mapping[str, object]], shown: Sequence[str]
+    ) -> None:
+        self.step_seconds.append(
+            self.log(metrics, transcripts, replace(self.done, trained=self.step))
+        )
         steps, evaluations = self.flags.steps, evaluations_left(self.flags, self.step)
         left = (steps - self.step) * fmean(self.step_seconds) + evaluations * self.eval_seconds
         whole = time.monotonic() - self.started + left
         figures = "  ".join(f"{name} {metrics[name]:.3f}" for name in shown if name in metrics)
-        ranks.say(f"step {self.step}/{steps}  {figures}  | about {clock(left)} left of {clock(whole)}")
-        skipped = any(value for name, value in metrics.items() if name.endswith("nonfinite_updates"))
-        self.warn_if(skipped, "the gradient is not finite, so updates are skipped. Lower --lr, or try --dtype float32.")
+        ranks.say(
+            f"step {self.step}/{steps}  {figures}  | about {clock(left)} left of {clock(whole)}"
+        )
+        skipped = any(
+            value for name, value in metrics.items() if name.endswith("nonfinite_updates")
+        )
+        self.warn_if(
+            skipped,
+            "the gradient is not finite, so updates are skipped. Lower --lr, or try --dtype "
+            "float32.",
+        )
         self.warn_if(
             metrics["well_formed"] == 0,
-            "every reply is cut off or has no answer. Raise --think-tokens, --work-tokens or --answer-tokens.",
+            "every reply is cut off or has no answer. Raise --think-tokens, --work-tokens or "
+            "--answer-tokens.",
         )
 
     def log_evaluation(self, metrics: Metrics, shown: str) -> None:
         line = {f"eval/{name}": value for name, value in metrics.items()}
         self.eval_seconds = self.log(line, [], replace(self.done, evaluated=self.step))
-        figures = [f"{name} {value:.3f}" for name, value in metrics.items() if re.fullmatch(shown, name)]
+        figures = [
+            f"{name} {value:.3f}" for name, value in metrics.items() if re.fullmatch(shown, name)
+        ]
         ranks.say(f"evaluation at step {self.step}  " + "  ".join(figures))
 
-    def log(self, metrics: Metrics, transcripts: Sequence[Mapping[str, object]], done: checkpoint.Progress) -> float:
-        """Append to the logs, and only then count the work as done. Returns the seconds that it took."""
+    def log(
+        self,
+        metrics: Metrics,
+        transcripts: Sequence[Mapping[str, object]],
+        done: checkpoint.Progress,
+    ) -> float:
+        """Append to the logs, and only then count the work as done.
+
+        Returns the seconds that it took.
+        """
         before, self.lap = self.lap, time.monotonic()
-        line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}  # JSON has no NaN
+        # JSON has no NaN.
+        line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         line["seconds"] = round(self.lap - before, 3)
         if ranks.rank() == 0:
             with self.writing():
                 sizes = {
-                    name: append_lines(self.folder / name, [{"step": self.step, **x} for x in lines])
+                    name: append_lines(
+                        self.folder / name, [{"step": self.step, **x} for x in lines]
+                    )
                     for name, lines in zip(LOGS, ([line], transcripts), strict=True)
                 }
             done = replace(done, log_bytes=sizes)
@@ -238,7 +310,7 @@ class Run:
         return self.lap - before
 
     def warn_if(self, sick: bool, message: str) -> None:
-        """One bad step means little, so a warning waits for several in a row; then it comes every 50."""
+        """One bad step means little. A warning waits for several in a row, then comes every 50."""
         self.streaks[message] = self.streaks[message] + 1 if sick else 0
         if sick and self.streaks[message] % 50 == min(PATIENCE, self.flags.steps):
             ranks.say(f"warning: since step {self.step - self.streaks[message] + 1}, {message}")
@@ -246,9 +318,22 @@ class Run:
     def summarise(self, shown: str) -> None:
         """The first evaluation beside the last, for the metrics that match the pattern `shown`."""
         if ranks.rank() == 0:
-            lines = [line for line in read_lines(self.folder / LOGS[0]) if any("eval/" in name for name in line)]
+            lines = [
+                line
+                for line in read_lines(self.folder / LOGS[0])
+                if any("eval/" in name for name in line)
+            ]
             ranks.say(f"\n{'':40}{'before':>9}{'after':>9}")
             for name in (name for name in lines[-1] if re.fullmatch(f"eval/({shown})", name)):
                 values = (lines[0].get(name), lines[-1][name])
-                ranks.say(f"{name[5:]:40}" + "".join(f"{'-' if v is None else f'{v:.3f}':>9}" for v in values))
-            ranks.say(f"\nTook {clock(time.monotonic() - self.started)}. The run is in {self.folder}")
+                ranks.say(
+                    f"{name[5:]:40}"
+                    + "".join(f"{'-' if v is None else f'{v:.3f}':>9}" for v in values)
+                )
+            ranks.say(
+                f"\nTook {clock(time.monotonic() - self.started)}. The run is in {self.folder}"
+            )
+
+    def stored(self) -> StoredRun | None:
+        """The run as its folder now holds it. None on a rank that cannot see the folder."""
+        return StoredRun.find(self.folder)

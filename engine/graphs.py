@@ -1,0 +1,158 @@
+"""CUDA graphs: record the decode step's kernels once, then replay them with one launch.
+
+A step is about a thousand small kernels, and launching them from Python takes longer than running
+them. A graph freezes shapes and addresses but sees new values, so it stays right as long as
+everything changes in place: weights (Model.use), requests and random numbers (KVCache). Rows and
+span are rounded up to buckets, with one graph for each, recorded when it is first needed.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from decode import KVCache, Sampling
+from machinery import ranks
+from machinery.compat import keep_attributes, keep_keywords
+from machinery.errors import first_line
+
+Step = Callable[[int, int, Sampling], None]
+Replay = Callable[[], None]
+Capture = Callable[[Callable[[], None]], Replay]
+
+
+def row_buckets(slots: int) -> list[int]:
+    """The batch sizes that get a graph. Each graph holds memory, so they are few.
+
+    >>> row_buckets(50)
+    [4, 8, 16, 24, 32, 48, 50]
+    """
+    sizes = [
+        4,
+        8,
+        16,
+        *(factor << power for power in range(3, slots.bit_length()) for factor in (3, 4)),
+    ]
+    return [size for size in sizes if size < slots] + [slots] * (slots > 0)
+
+
+def span_buckets(context: int) -> list[int]:
+    """The lengths that get a graph.
+
+    They can be far apart, as FlashAttention reads no row past its end.
+
+    >>> span_buckets(2500)
+    [128, 256, 512, 1024, 2048, 2500]
+    """
+    return [128 << power for power in range(context.bit_length()) if 128 << power < context] + [
+        context
+    ]
+
+
+def cuda_capture() -> Capture:
+    # A step leaves nothing behind in it, so all graphs can share one.
+    pool = torch.cuda.graph_pool_handle()
+    stream = torch.cuda.Stream()
+
+    def capture(step: Callable[[], None]) -> Replay:
+        stream.wait_stream(torch.cuda.current_stream())
+        graph = torch.cuda.CUDAGraph()
+        # A failed recording does not switch back to the default stream; this does.
+        with torch.cuda.stream(stream):
+            step()  # libraries set themselves up on their first call, which must not be recorded
+            # thread_local: NCCL's watchdog thread may call CUDA while we record.
+            with torch.cuda.graph(
+                graph, pool=pool, stream=stream, capture_error_mode="thread_local"
+            ):
+                step()
+        torch.cuda.current_stream().wait_stream(stream)
+        return graph.replay
+
+    return capture
+
+
+class GraphedStep:
+    """KVCache.step, replayed.
+
+    If a graph cannot be recorded or is wrong, it warns and calls the plain step.
+    """
+
+    def __init__(self, kv_cache: KVCache, capture: Capture):
+        self.kv_cache, self.capture = kv_cache, capture
+        self.graphs: dict[tuple[int, int, Sampling], Replay] = {}
+        self.rows, self.spans = row_buckets(kv_cache.count), span_buckets(kv_cache.context)
+        self.enabled = True
+        with torch.inference_mode():
+            self.check()
+
+    def __call__(self, rows: int, span: int, sampling: Sampling) -> None:
+        key = (*self.rounded_up(rows, span), sampling)
+        if self.enabled and key not in self.graphs:
+            self.record(key)
+        if self.enabled:
+            self.graphs[key]()
+        else:
+            self.kv_cache.step(rows, span, sampling)
+
+    def rounded_up(self, rows: int, span: int) -> tuple[int, int]:
+        return self.rows[bisect_left(self.rows, rows)], self.spans[bisect_left(self.spans, span)]
+
+    def record(self, key: tuple[int, int, Sampling]) -> None:
+        limit = self.kv_cache.limit.clone()
+        # With no row live, the warm-up changes nothing that will be read.
+        self.kv_cache.limit.zero_()
+        try:
+            self.graphs[key] = self.capture(lambda: self.kv_cache.step(*key))
+        except RuntimeError as error:
+            self.give_up(f"recording failed ({first_line(error)})")
+        self.kv_cache.limit.copy_(limit)
+
+    def check(self) -> None:
+        """One replay against the plain step, on other ids than the graph was recorded with."""
+        kv_cache = self.kv_cache
+        key = (*self.rounded_up(1, 2), Sampling())
+        self.record(key)
+
+        def outcome(step: Step) -> tuple[Tensor, Tensor]:
+            kv_cache.ids[:] = (kv_cache.range[: kv_cache.count, None] + 1) % kv_cache.model.vocab
+            (
+                kv_cache.logprobs[:],
+                kv_cache.uniforms[:],
+                kv_cache.length[:],
+                kv_cache.given[:],
+                kv_cache.limit[:],
+            ) = 0, 0.5, 1, 1, 2
+            step(*key)
+            return torch.cat([kv_cache.ids[:, 1:2], kv_cache.length], dim=1), kv_cache.logprobs[
+                :, 1
+            ].clone()
+
+        (ids, logprobs), (plain_ids, plain_logprobs) = outcome(self), outcome(kv_cache.step)
+        if not (
+            torch.equal(ids, plain_ids) and torch.allclose(logprobs, plain_logprobs, atol=1e-3)
+        ):
+            self.give_up("a replay differs from the plain step")
+
+    def give_up(self, reason: str) -> None:
+        ranks.say(
+            f"warning: CUDA graphs: {reason}. Going on without them, more slowly; --no-graphs "
+            "skips the attempt."
+        )
+        self.enabled = False
+        self.graphs.clear()
+
+
+# Names from the first release.
+keep_keywords(GraphedStep, slots="kv_cache")
+keep_attributes(GraphedStep, slots="kv_cache")
+
+
+def bucket(size: int, least: int, most: int) -> int:
+    """Round up to 4, 5, 6 or 7 times a power of two, so that at most a quarter is wasted.
+
+    >>> [bucket(size, least=64, most=1000) for size in (1, 65, 257, 513, 897)]
+    [64, 128, 320, 640, 1000]
+    """
+    unit = max(least, 1 << max(size.bit_length() - 3, 0))
+    return min(-(-size // unit) * unit, most)

@@ -1,0 +1,33 @@
+"""One problem: the record that the file readers make and the verifier grades."""
+
+from dataclasses import dataclass
+from string import ascii_uppercase
+
+from forms import BOX, CHOICE, CODE, AnswerFormat
+
+Tests = tuple[tuple[str, str], ...]  # a program's stdin, and the stdout that is expected
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A question with its gold answer: maths or a word, a choice among options, or a program."""
+
+    question: str  # with its options, if it has any
+    answer: str  # a letter for multiple choice; empty for code
+    choices: tuple[str, ...] = ()
+    tests: Tests = ()
+
+    @property
+    def letters(self) -> tuple[str, ...]:
+        return tuple(ascii_uppercase[: len(self.choices)])
+
+    @property
+    def form(self) -> AnswerFormat:
+        if self.tests:
+            return CODE
+        return CHOICE if self.choices else BOX
+
+    @property
+    def instruction(self) -> str:
+        """The system prompt that asks for an answer in the right format."""
+        return f"Solve the problem. {self.form.request}"

@@ -1,0 +1,1 @@
+"""How a policy is measured, during a run and by the evaluation commands."""

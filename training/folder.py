@@ -1,0 +1,138 @@
+"""A run's folder: what it holds, and who may write in it.
+
+config.json              the format's version, the trainer, its flags, and where the run came from
+metrics.jsonl            one flat object for each step and each evaluation
+transcripts.jsonl        a few of each step's games or duels, as text
+checkpoint.safetensors   see checkpoint.py
+adapters/NAME/           each adapter in PEFT's format (model/NAME/ when all weights train)
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from importlib.metadata import distribution, version
+from pathlib import Path
+from typing import Any
+
+from machinery.errors import UserError
+from machinery.files import read_json
+
+FORMAT = 1
+# Stored as absolute paths, if they are paths.
+PATH_FLAGS = ("model", "rival_model", "init_from", "data")
+RELEASED_NAMES = {"adam_beta1": "momentum"}  # a renamed flag is still stored under its first name
+LOGS = ("metrics.jsonl", "transcripts.jsonl")
+
+
+def refuse_newer(found: int, path: Path) -> None:
+    if found > FORMAT:
+        raise UserError(
+            f"{path} has format {found}, and this release knows only up to {FORMAT}. Update "
+            "sparring."
+        )
+
+
+def read_run(folder: Path) -> dict[str, Any]:
+    """A run's config.json; empty if the folder is not a run's."""
+    config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
+    if "trainer" not in config:
+        return {}
+    refuse_newer(config["format"], folder)
+    flags = config["flags"]
+    flags.setdefault("rules_version", 1)  # the first release did not store it
+    for name in flags.keys() & PATH_FLAGS:
+        flags[name] = followed(flags[name], folder, is_file=name == "data")
+    return config
+
+
+def stored_names(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {RELEASED_NAMES.get(name, name): value for name, value in flags.items()}
+
+
+def field_names(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The reverse of stored_names."""
+    current = {old: new for new, old in RELEASED_NAMES.items()}
+    return {current.get(name, name): value for name, value in flags.items()}
+
+
+def followed(stored: str, run: Path, is_file: bool) -> str:
+    """Where a stored path is now.
+
+    If it has gone, it may have moved with the project that holds the run.
+
+    /old/project/data/sums.csv is found as /new/place/data/sums.csv by the run
+    /new/place/runs/first.
+    """
+    path = Path(stored)
+    if not path.is_absolute() or path.exists():
+        return stored
+    # The more of the old path that matches, the surer the find.
+    for start in range(1, len(path.parts)):
+        for ancestor in run.resolve().parents:
+            moved = ancestor.joinpath(*path.parts[start:])
+            if moved.is_file() if is_file else any(moved.glob("*config.json")):
+                return str(moved)
+    return stored
+
+
+def refuse_used(folder: Path, resumable: bool = True) -> None:
+    if resumable and read_run(folder):
+        raise UserError(
+            f"{folder} already holds a run. Add --resume to go on with it, or choose another --out."
+        )
+    if folder.exists() and (
+        not folder.is_dir() or any(path.name != "config.partial" for path in folder.iterdir())
+    ):
+        raise UserError(f"{folder} exists and is not an empty folder. Choose another --out.")
+
+
+@contextmanager
+def locked(folder: Path, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
+    """The system lets go of the lock when the process ends, however it ends."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        except OSError as error:  # any other failure is a file system with no locks
+            if isinstance(error, BlockingIOError):
+                raise UserError(
+                    f"another run is writing in {folder}. Stop it, or choose another --out."
+                ) from error
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def refuse_busy(folder: Path) -> None:
+    if folder.is_dir() and os.access(folder, os.R_OK):
+        with locked(folder, fcntl.LOCK_SH):  # shared, as every rank asks at once
+            pass
+
+
+def data_checksum(flags: Mapping[str, Any]) -> str | None:
+    """Of the user's own file of problems, if the run has one."""
+    with suppress(KeyError, OSError), open(flags["data"], "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
+
+
+def provenance() -> dict[str, object]:
+    here, commit = Path(__file__).parents[1], None
+    with suppress(Exception):  # no git, or installed from a wheel
+        if (here / ".git").exists():
+            git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+            commit = subprocess.check_output(
+                git, cwd=here, text=True, stderr=subprocess.DEVNULL
+            ).strip()
+        else:
+            commit = json.loads(distribution("sparring").read_text("direct_url.json") or "")[
+                "vcs_info"
+            ]["commit_id"]
+    return {
+        "versions": {name: version(name) for name in ("torch", "transformers")},
+        "commit": commit,
+    }

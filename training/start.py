@@ -1,0 +1,200 @@
+"""From flags to policies. Whatever can be refused is refused before weights are fetched."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from decode import Sampling
+from engine.cpu import speed_up, worth_speeding_up
+from engine.families import PlainSampler
+from engine.families import load_model as load_other_model
+from flags import Flags
+from games import GAMES
+from machinery import ranks
+from machinery.chat import Chat
+from machinery.compat import keep_keywords
+from machinery.errors import UserError
+from machinery.files import read_json
+from machinery.hardware import free_memory, pick_dtype
+from problems import Problem
+from reply import Policy, reply_room
+from rival import draft_room, prompt
+from rollout import move_request
+from sampler import BaseSampler, Sampler
+from tasks.hub import deepmath_for
+from training import families, memory
+from training.version1 import Version1Policy
+from training.weights import FAMILIES, load_adapter, load_model, locate, read_config
+
+
+class ModelSpec:
+    """A base model as its small files describe it, so that prompts are measured before it loads."""
+
+    def __init__(self, flags: Flags):
+        self.flags = flags
+        self.device = ranks.join(flags.device)
+        self.dtype = pick_dtype(flags.dtype, self.device)
+        self.folder = locate(flags.model, weights=False)
+        self.native = read_json(self.folder / "config.json").get("model_type") in FAMILIES
+        if self.native:
+            self.config = read_config(self.folder)
+        else:
+            self.config = families.read_config(self.folder, flags)
+        self.chat = Chat(self.folder)
+        can_think = self.chat.knows_thoughts if flags.rules_version == 1 else self.chat.can_think
+        self.thinks = flags.think_tokens > 0 and can_think
+        think_tokens = flags.think_tokens if self.thinks else 0
+        self.budgets = (think_tokens, flags.work_tokens, flags.answer_tokens)
+        self.reply_tokens = reply_room(self.chat, *self.budgets)
+
+    def parameters(self) -> int:
+        """About how many the model has: those of its projections and its embedding."""
+        c = self.config
+        attention = 2 * (c.heads + c.kv_heads) * c.head_dim
+        return c.hidden * (c.vocab + c.layers * (attention + 3 * c.mlp))
+
+    def context(self, prompt_tokens: int, source: str, turns: int = 1) -> int:
+        """Room for a prompt and its reply; or, as far as the limit allows, for several `turns`."""
+        needed, most = prompt_tokens + self.reply_tokens, self.config.max_positions
+        limit = min(self.flags.context_tokens or most, most)
+        if needed > limit:
+            fix = "Raise --context-tokens" if needed <= most else "Shorten it"
+            raise UserError(
+                f"{source} takes up to {prompt_tokens} tokens and its reply {self.reply_tokens}, "
+                f"past the context limit of {limit}. {fix}, or lower --think-tokens and "
+                "--work-tokens."
+            )
+        return limit if self.flags.context_tokens else min(turns * needed, limit)
+
+    def sizes(self, learners: int, context: int) -> memory.Sizes:
+        if self.native:
+            return memory.measure(self.config, self.dtype, self.flags, learners, context)
+        return families.measure(self.folder, self.config, self.dtype, self.flags, learners, context)
+
+    def load(self, slots: int, context: int, tokens: int) -> BaseSampler:
+        """Fetch and load the weights, and put a sampler around them."""
+        flags, folder = self.flags, locate(self.flags.model)
+        how = (self.device, self.dtype, flags.lora_rank, flags.lora_alpha)
+        if flags.think_tokens and not self.thinks:
+            ranks.say(f"{flags.model} has no thinking mode, so --think-tokens is not used.")
+        if not self.native:
+            slower = "which is slower than Qwen3 or Llama"
+            ranks.say(f"{flags.model} runs through transformers' own classes, {slower}.")
+            other = load_other_model(folder, *how)
+            other.source, other.vocab = flags.model, min(other.vocab, self.chat.vocab)
+            return PlainSampler(other, slots, context, tokens)
+        model = load_model(folder, *how)
+        model.source, model.vocab = flags.model, min(model.vocab, self.chat.vocab)
+        if worth_speeding_up(model, model.device):
+            speed_up(model)
+        return Sampler(model, slots, context, tokens, flags.graphs, flags.compile)
+
+
+def load_policies(
+    adapters: Mapping[str, ModelSpec], context: int, replies: int, noise: Mapping[str, float] = {}
+) -> list[Policy]:
+    """A policy for each named adapter, on its base. A step has up to `replies` in flight."""
+    learners_on = Counter(adapters.values())
+    first = next(iter(learners_on))
+    flags, device = first.flags, first.device
+
+    free = min(ranks.all_gather(free_memory(device, flags.memory_gb)))
+    sizes = memory.together([spec.sizes(count, context) for spec, count in learners_on.items()])
+    own_replies = math.ceil(replies / ranks.count())
+    slots, tokens = memory.plan(sizes, flags, free, context, own_replies, device.type)
+    models = " and ".join(spec.flags.model for spec in learners_on)
+    ranks.say(f"{models} on {device.type} in {str(first.dtype).removeprefix('torch.')}")
+    ranks.say(memory.describe(sizes, free, slots, context, tokens))
+
+    samplers = {spec: spec.load(slots, context, tokens) for spec in learners_on}
+    # A checkpoint has the adapters, and the run that they first came from may be long gone.
+    resumed = flags.resume and any(Path(flags.out).glob("checkpoint*.safetensors"))
+    kind = Version1Policy if flags.rules_version == 1 else Policy
+    sampling, guided = Sampling(flags.temperature), flags.decoding == "guided"
+    policies = []
+    for index, (name, spec) in enumerate(adapters.items()):
+        sampler = samplers[spec]
+        sampler.model.add_adapter(name, flags.seed * len(adapters) + index, noise.get(name, 0.0))
+        if flags.init_from and not resumed:
+            load_adapter(sampler.model, name, adapter_folder(Path(flags.init_from), name))
+        policies.append(kind(sampler, spec.chat, name, sampling, *spec.budgets, guided=guided))
+    return policies
+
+
+def adapter_folder(source: Path, name: str) -> Path:
+    """A run's adapter of this name, or else its first. `source` may also be an adapter itself."""
+    candidates = [source / "adapters" / name, *sorted(source.glob("adapters/*"))]
+    return next((folder for folder in candidates if folder.is_dir()), source)
+
+
+def prompt_room(
+    names: Sequence[str], chat: Chat, guided: bool, think: bool, view: str = "compact"
+) -> tuple[int, int]:
+    """From random play: the tokens that a prompt may take, and the turns that a seat may get."""
+    rng, positions = random.Random(0), set()
+    for game in (GAMES[name].new(rng) for name in names for _ in range(100)):
+        while game.moves():
+            positions.add(game)
+            game = game.after(rng.choice(game.moves()))
+    if guided:
+        for move in {move for game in positions for move in game.moves()}:
+            chat.label(move)  # refuses a move that is not one token
+    prompts = [chat.prompt(move_request(game, view=view).messages, think) for game in positions]
+    longest = max(map(len, prompts))
+    margin = longest // 8  # random play may miss the very longest
+    return longest + margin, max(len(game.history) for game in positions) // 2 + 1
+
+
+def load_player(
+    spec: ModelSpec,
+    games: Sequence[str],
+    growing_chat: bool,
+    replies: int,
+    name: str = "policy",
+    view: str = "compact",
+) -> Policy:
+    """A policy with room for these games."""
+    guided = spec.flags.decoding == "guided"
+    tokens, turns = prompt_room(games, spec.chat, guided, spec.thinks, view)
+    context = spec.context(tokens, "a game's prompt", turns if growing_chat else 1)
+    [policy] = load_policies({name: spec}, context, replies)
+    return replace(policy, growing_chat=growing_chat, view=view)
+
+
+def load_solvers(
+    flags: Flags,
+    models: Mapping[str, str],
+    problems: Sequence[Problem],
+    replies: int,
+    noise: Mapping[str, float],
+) -> list[Policy]:
+    """A policy for each adapter, on its model, with room for any of these problems and a draft."""
+    specs = {
+        model: ModelSpec(replace(flags, model=model)) for model in dict.fromkeys(models.values())
+    }
+    contexts = []
+    for spec in specs.values():
+        tokens, question = max(
+            (len(spec.chat.prompt(prompt(problem, ""), spec.thinks)), problem.question)
+            for problem in problems
+        )
+        source = f"with a draft, the problem {question[:40]!r}"
+        contexts.append(spec.context(tokens + draft_room(flags.work_tokens), source))
+    adapters = {adapter: specs[model] for adapter, model in models.items()}
+    return load_policies(adapters, max(contexts), replies, noise)
+
+
+def data_for_model(data: str, flags: Flags) -> str:
+    """`deepmath` stands for the band that suits the model's size.
+
+    Any other name stands for itself.
+    """
+    return deepmath_for(ModelSpec(flags).parameters()) if data == "deepmath" else data
+
+
+# Names from the first release.
+Start = ModelSpec
+keep_keywords(load_player, start="spec")

@@ -1,0 +1,144 @@
+"""A stored run: the one way that a trainer's folder is opened, by programs and by the commands."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from flags import Flags
+from machinery.errors import UserError
+from machinery.files import read_lines
+from problems import Problem
+from reply import Policy
+from rival import METHODS, Method, draft_room, duel, prompt, solve
+from training.evals.cascade import for_evaluation
+from training.folder import read_run
+from training.start import ModelSpec, load_policies
+from verifier import Judge
+
+# How a model answers a question, unless it is a run that was trained to do so in its own way.
+ANSWERING: dict[str, Any] = {
+    "decoding": "guided",
+    "think_tokens": 2048,
+    "work_tokens": 512,
+    "answer_tokens": 32,
+    "temperature": 0.6,
+}
+
+
+def specs_for(bases: Mapping[str, str], settings: Mapping[str, Any]) -> dict[str, ModelSpec]:
+    """For each adapter, its base model.
+
+    With no adapter to load, the smallest one changes nothing.
+    """
+    flags = {"lora_rank": 1, "device": "cuda" if torch.cuda.is_available() else "cpu", **settings}
+    specs = {base: ModelSpec(Flags(model=base, **flags)) for base in dict.fromkeys(bases.values())}
+    return {adapter: specs[base] for adapter, base in bases.items()}
+
+
+@dataclass
+class StoredRun:
+    """A run's folder.
+
+    Opening it reads only config.json; weights are loaded when they are needed.
+    """
+
+    folder: Path
+    config: dict[str, Any] = field(repr=False)
+    _policies: list[Policy] = field(default_factory=list, repr=False, compare=False)
+    _settings: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    @classmethod
+    def find(cls, folder: str | Path) -> "StoredRun | None":
+        """None if this is not a run's folder: it may be a model's, or a hub id."""
+        folder = Path(folder).expanduser()
+        config = read_run(folder)
+        return cls(folder, config) if config else None
+
+    @classmethod
+    def open(cls, folder: str | Path) -> "StoredRun":
+        if run := cls.find(folder):
+            return run
+        raise UserError(f"{folder} holds no run. Pass the folder that a trainer wrote.")
+
+    @property
+    def flags(self) -> dict[str, Any]:
+        return self.config["flags"]
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        """One dict for each step and each evaluation, as the folder holds them now."""
+        return list(read_lines(self.folder / "metrics.jsonl"))
+
+    @property
+    def transcripts(self) -> list[dict[str, Any]]:
+        return list(read_lines(self.folder / "transcripts.jsonl"))
+
+    @property
+    def method(self) -> Method | None:
+        """None for a run of MARSHAL."""
+        return METHODS[self.flags["method"]] if "method" in self.flags else None
+
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        return self.method.adapters if self.method else ("policy",)
+
+    def base_of(self, adapter: str) -> str:
+        """The model under an adapter; or, if all weights were trained, the trained model itself."""
+        if not self.flags["lora_rank"]:
+            return str(self.folder / "model" / adapter)
+        if adapter == "b" and self.flags["rival_model"]:
+            return self.flags["rival_model"]
+        return self.flags["model"]
+
+    def specs(self, settings: Mapping[str, Any]) -> dict[str, ModelSpec]:
+        """Each adapter on its base, ready for load_policies. `settings` are flags for sampling."""
+        if self.flags["lora_rank"]:
+            lora = {name: self.flags[name] for name in ("lora_rank", "lora_alpha")}
+            settings = {**settings, **lora, "init_from": str(self.folder)}
+        return specs_for({adapter: self.base_of(adapter) for adapter in self.adapters}, settings)
+
+    def drafter_first(self, policies: list[Policy]) -> list[Policy]:
+        """A pair in the order that validation last chose for the cascade."""
+        if len(policies) == 1:
+            return policies
+        choices = [line["eval/b_drafts"] for line in self.metrics if "eval/b_drafts" in line]
+        return policies[::-1] if choices and choices[-1] else policies
+
+    def ask(self, question: str, seed: int = 0, **settings: Any) -> str:
+        """The reply of the run's policy, or of its cascade's challenger, without the thought.
+
+        `settings` are flags, such as work_tokens=64 or device="cpu". The model stays loaded.
+        """
+        problem, judge = Problem(question, ""), Judge([])
+        policies = self._loaded_for(problem, settings)
+        if self.method and self.method.reads:
+            [[only]] = duel(policies[0], policies[-1], judge, 1, True, [(problem, seed)])
+            turn = only.challenge
+        else:
+            [turn] = solve(policies[-1], judge, [(problem, seed, None)])
+        chat = policies[-1].chat
+        text = chat.decode(turn.reply)
+        if policies[-1].think_tokens:
+            _, _, text = text.partition(chat.close_thought)
+        return text.strip()
+
+    def _loaded_for(self, problem: Problem, settings: dict[str, Any]) -> list[Policy]:
+        """The policies, loaded again only for other settings or a question that does not fit."""
+        usual = {name: self.flags[name] for name in ANSWERING} if self.method else ANSWERING
+
+        def prompt_tokens(reader: Policy | ModelSpec) -> int:
+            draft = draft_room((usual | settings)["work_tokens"])
+            return len(reader.chat.prompt(prompt(problem, ""), False)) + draft + 16
+
+        fits = all(prompt_tokens(p) + p.reply_tokens <= p.sampler.context for p in self._policies)
+        if not (self._policies and fits and settings == self._settings):
+            self._policies = []  # their memory is needed
+            specs = self.specs(usual | settings)
+            # Room for two such prompts, so that the next question is likely to fit too.
+            context = max(s.context(prompt_tokens(s), "the question", 2) for s in specs.values())
+            policies = [for_evaluation(policy) for policy in load_policies(specs, context, 1)]
+            self._policies, self._settings = self.drafter_first(policies), settings
+        return self._policies
