@@ -58,8 +58,7 @@ def invert_cdf(p: Tensor, uniform: Tensor) -> Tensor:
 def attend_to_cache(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
     """q [rows, new, heads, dim] over keys and values [rows, kv_heads, span, dim] -> the shape of q.
 
-    The heads that share a KV head are folded into the query axis, so the cache is read once,
-    uncopied.
+    The heads that share a KV head are folded into the query axis, so the cache is not copied.
     """
     rows, new, _, dim = q.shape
     kv_heads = keys.shape[1]

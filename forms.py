@@ -89,17 +89,18 @@ CHOICE = AnswerFormat(
     partial(word_after, r"Answer\**:|\\boxed\{(?:\\text\{)?"),
     lead=r"(?<![a-z])Answer\**\s?:|\\boxed\{",
 )
-# After "Answer:" a small model may say "Yes", and the reward for being well-formed then keeps it
-# there.
 BOX = AnswerFormat(
-    "Put the final answer in \\boxed{}.", "The result is \\boxed{", boxed_answer, "}"
+    "Put the final answer in \\boxed{}.",
+    "The result is \\boxed{",  # not "Answer:", after which a small model may settle on "Yes"
+    boxed_answer,
+    closer="}",
 )
 CODE = AnswerFormat(
     "Explain your plan, then give one Python program in a code block. "
     "It reads stdin and prints to stdout.",
     "\n```python\n",
     last_program,
-    "`",
+    closer="`",
 )
 FORMS = (MOVE, CHOICE, BOX, CODE)
 

@@ -5,9 +5,8 @@
     logits = head(norm(x))
     a projection with LoRA:  y = W x + (alpha / rank) · B A x
 
-Tokens are a flat list with their positions; there is no batch axis. Who may look at whom is the
-business of the `attend` function passed in, so training, prefill and decoding share every line
-here.
+Tokens are a flat list with their positions; there is no batch axis. The `attend` function that is
+passed in decides who may look at whom, so training, prefill and decoding share every line here.
 """
 
 import math
@@ -44,8 +43,7 @@ class Config:
     tied: bool = True  # the head is the embedding
     qk_norm: bool = False  # Qwen3
     qkv_bias: bool = False  # Qwen2
-    # factor, low, high, original context.
-    llama3_rope: tuple[float, float, float, int] | None = None
+    llama3_rope: tuple[float, float, float, int] | None = None  # factor, low, high, context
 
 
 class Linear(nn.Module):

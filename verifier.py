@@ -58,9 +58,8 @@ def same_answer(gold: str, answer: str | None) -> bool:
 
 def repeats_the_question(problem: Problem, answer: str) -> bool:
     """Asked to simplify a formula, a model could box it unchanged, and it would equal the gold."""
-    formula, gold, question = (
-        squeeze(tidy(text)) for text in (answer, problem.answer, problem.question)
-    )
+    formula, gold = squeeze(tidy(answer)), squeeze(tidy(problem.answer))
+    question = squeeze(tidy(problem.question))
     is_formula = as_number(formula) is None and len(formula) > 4
     return is_formula and formula in question and gold not in question
 

@@ -44,7 +44,9 @@ def with_old_keywords(function: Callable[..., Any], **renamed: str) -> Callable[
 
     @functools.wraps(function)
     def forward(*args: Any, **keywords: Any) -> Any:
-        return function(*args, **{renamed.get(name, name): x for name, x in keywords.items()})
+        for old in renamed.keys() & keywords.keys():  # dataclasses.replace passes both; old wins
+            keywords[renamed[old]] = keywords.pop(old)
+        return function(*args, **keywords)
 
     old_names = {new: old for old, new in renamed.items()}
     parameters = signature.parameters.values()

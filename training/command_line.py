@@ -143,5 +143,8 @@ def resolve(
     if given.get("resume") and not given.keys() & {"preset", "model"}:
         raise UserError(f"{out} holds no run. Check --out, or leave out --resume to start one.")
     refuse_used(out)
-    preset = {**presets.get(given.get("preset", "gpu"), {})}  # an unknown one is refused as a flag
-    return kind(**{**preset, **kind.adjustments(preset | given), **given, "resume": False})
+    # Flags refuses an unknown one.
+    preset = field_names(presets.get(given.get("preset", "gpu"), {}))
+    adjusted = preset | field_names(kind.adjustments(preset | given))
+    chosen: dict[str, Any] = adjusted | given | {"resume": False}
+    return kind(**chosen)

@@ -5,11 +5,12 @@ goes on.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from flags import Flags
+from machinery.hardware import GIB
 from reply import Turn
 from rival import Duel
 from rollout import Episode
@@ -20,6 +21,12 @@ MOST_FORFEITS = 0.5  # of the games
 LEAST_SIGNAL = 0.25  # of the groups
 MOST_CONSTANT = 0.15  # the constant answer's score, past what a random option would get
 COLLAPSED = 0.9  # of the replies, giving one answer or no work
+
+OVERFLOW = "the gradient is not finite, so updates are skipped. Lower --lr, or try --dtype float32."
+NO_ANSWERS = (
+    "every reply is cut off or has no answer. "
+    "Raise --think-tokens, --work-tokens or --answer-tokens."
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,36 @@ class Checkup:
 
     def add(self, name: str, value: str, sick: bool = False, fix: str = "") -> None:
         self.figures.append(Figure(name, value, fix if sick else ""))
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What one step took."""
+
+    tokens: int
+    sampling_seconds: float
+    update_seconds: float
+    skipped: float  # the share of replies that had nothing to teach, and so took no time
+    peak_bytes: int
+
+    def figures(self, steps: int, evaluation_batches: float) -> list[Figure]:
+        training_hours = steps * (self.sampling_seconds + self.update_seconds) / 3600
+        evaluation_hours = evaluation_batches * self.sampling_seconds / 3600
+        whole = f"about {training_hours + evaluation_hours:.2f} hours for {steps} steps"
+        speed = f"{self.tokens / self.sampling_seconds:,.0f} tokens a second"
+        update = f"{self.update_seconds:.1f} s"
+        if self.skipped:
+            update += f", skipping the {self.skipped:.0%} of replies that had nothing to teach"
+        return [
+            Figure("sampling", f"{self.sampling_seconds:.1f} s, at {speed}"),
+            Figure("the update", update),
+            Figure("peak memory", f"{self.peak_bytes / GIB:.1f} GiB"),
+            Figure("the whole run", f"{whole}, of which evaluations take {evaluation_hours:.2f}"),
+        ]
+
+
+def overflowed(metrics: Mapping[str, float]) -> bool:
+    return any(value for name, value in metrics.items() if name.endswith("nonfinite_updates"))
 
 
 def shows_work(turn: Turn) -> bool:

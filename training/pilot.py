@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from flags import Flags
 from machinery import ranks
 from reply import Policy
-from training.health import Checkup, table
+from training.health import Checkup, overflowed
 from training.run import Metrics, Run
 
 UNHEALTHY = 3  # the exit status
@@ -33,14 +33,12 @@ class Pilot(Run):
         self, metrics: Metrics, transcripts: Sequence[Mapping[str, object]], shown: Sequence[str]
     ) -> None:
         self.step_seconds.append(time.monotonic() - self.lap)
-        self.overflowed = any(
-            value for name, value in metrics.items() if name.endswith("nonfinite_updates")
-        )
+        self.overflowed = overflowed(metrics)
 
     def check(self, checkup: Checkup) -> None:
         if self.overflowed:
             checkup.add("the gradient", "not finite", sick=True, fix="try --dtype float32")
-        ranks.say(table(checkup.figures + self.costs(checkup.turns, self.step_seconds[0])))
+        ranks.say(self.checkup_table(checkup))
         if any(figure.fix for figure in checkup.figures):
             ranks.say("Mend what is unhealthy, and try the pilot again.")
             sys.exit(UNHEALTHY)

@@ -19,13 +19,14 @@ from dataclasses import asdict, replace
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 from flags import Flags
 from grpo import Learner
 from machinery import ranks
 from machinery.errors import UserError
 from machinery.files import append_lines, cut_log, read_lines, write_json
-from machinery.hardware import GIB, peak_memory
+from machinery.hardware import peak_memory
 from reply import Policy, Turn
 from training import checkpoint
 from training.folder import (
@@ -37,7 +38,7 @@ from training.folder import (
     refuse_used,
     stored_names,
 )
-from training.health import Checkup, Figure, table
+from training.health import NO_ANSWERS, OVERFLOW, Checkup, Costs, overflowed, table
 from training.stored import StoredRun
 
 Metrics = Mapping[str, float]
@@ -64,9 +65,8 @@ class Run:
         evaluation_batches: float = 0,
         final_metric: str = "",
     ):
-        """All evaluations together sample as much as `evaluation_batches` steps.
-
-        Only the last has `final_metric`.
+        """`evaluation_batches` is for the estimate: all evaluations sample as much as that many
+        steps. `final_metric` is one that the last evaluation has and those along the way lack.
         """
         self.flags, self.folder = flags, Path(flags.out)
         self.evaluation_batches, self.final_metric = evaluation_batches, final_metric
@@ -90,30 +90,33 @@ class Run:
                     self.folder.mkdir(parents=True, exist_ok=True)
                     stack.enter_context(locked(self.folder))
                 self.prepare(trainer)
-            if threading.current_thread() is threading.main_thread():  # only it may handle signals
-                under_nohup = signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
-                for number in [signal.SIGINT, signal.SIGTERM] + (
-                    [] if under_nohup else [signal.SIGHUP]
-                ):
-                    before = signal.signal(number, self.on_signal)
-                    stack.callback(signal.signal, number, before)
+            self.catch_signals(stack)
             try:
                 yield
             except BaseException:
                 if self.at_rest():
                     self.save()
-                resume = f"--resume --out {shlex.quote(str(self.folder))}"
-                ranks.say(
-                    f"Stopped. The checkpoint is at step {self.saved.trained}. To go on: {resume}"
-                )
-                if 0 < self.saved.trained < self.flags.steps:
-                    ranks.say(
-                        f"To end it there, with the final evaluation: {resume} --steps "
-                        f"{self.saved.trained}"
-                    )
+                self.say_how_to_go_on()
                 raise
 
+    def catch_signals(self, stack: ExitStack) -> None:
+        if threading.current_thread() is not threading.main_thread():  # only it may handle them
+            return
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # as it is under nohup
+            numbers.append(signal.SIGHUP)
+        for number in numbers:
+            before = signal.signal(number, self.on_signal)
+            stack.callback(signal.signal, number, before)
+
+    def say_how_to_go_on(self) -> None:
+        step, resume = self.saved.trained, f"--resume --out {shlex.quote(str(self.folder))}"
+        ranks.say(f"Stopped. The checkpoint is at step {step}. To go on: {resume}")
+        if 0 < step < self.flags.steps:
+            ranks.say(f"To end it there, with the final evaluation: {resume} --steps {step}")
+
     def prepare(self, trainer: str) -> None:
+        """Restore the checkpoint, write config.json, and cut the logs back to the checkpoint."""
         if self.flags.resume:
             checkpoint.refuse_lost_checkpoint(self.folder)
             self.done = self.saved = checkpoint.restore(self.folder, self.learners.values())
@@ -131,27 +134,24 @@ class Run:
                 "data_sha256": data_checksum(flags),
             }
             write_json(self.folder / "config.json", config | provenance())
-            sizes = {
-                name: cut_log(self.folder / name, size)
-                for name, size in self.done.log_bytes.items()
-            }
+            sizes = {name: cut_log(self.folder / name, self.done.log_bytes[name]) for name in LOGS}
             self.done = replace(self.done, log_bytes=sizes)
             self.save()  # if the logs were shorter than the checkpoint says
         if any(ranks.all_gather(ranks.rank() == 0 and self.lacks_final_evaluation())):
             self.done = replace(self.done, evaluated=self.done.evaluated - 1)
-        ranks.say(
-            f"{f'Resuming after step {self.done.trained}' if self.flags.resume else 'Writing'} in "
-            f"{self.folder}"
-        )
+        doing = f"Resuming after step {self.done.trained}" if self.flags.resume else "Writing"
+        ranks.say(f"{doing} in {self.folder}")
 
     def lacks_final_evaluation(self) -> bool:
         """A run may be told to end on a step that had only one of the smaller evaluations."""
         if not self.final_metric or self.done.evaluated != self.flags.steps:
             return False
+        tested = [line["step"] for line in self.evaluations() if self.final_metric in line]
+        return self.flags.steps not in tested
+
+    def evaluations(self) -> list[dict[str, Any]]:
         lines = read_lines(self.folder / LOGS[0])
-        return not any(
-            line["step"] == self.flags.steps and self.final_metric in line for line in lines
-        )
+        return [line for line in lines if any(name.startswith("eval/") for name in line)]
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -162,13 +162,9 @@ class Run:
             raise UserError(f"cannot write in {self.folder} ({error.strerror}). {fix}.") from error
 
     def at_rest(self) -> bool:
-        """Are the weights those of a whole step?
-
-        Not from a step's first optimiser step until it is logged.
-        """
-        return not self.saving and all(
-            learner.changed_at <= self.done.trained for learner in self.learners.values()
-        )
+        """Are the weights those of a whole step? Not from its first change until it is logged."""
+        changed_at = max(learner.changed_at for learner in self.learners.values())
+        return not self.saving and changed_at <= self.done.trained
 
     def on_signal(self, number: int, _: object) -> None:
         if self.at_rest() or (self.stop_signal == number == signal.SIGINT and ranks.count() == 1):
@@ -219,61 +215,38 @@ class Run:
         self.update_seconds += time.monotonic() - start
         return metrics
 
-    def costs(self, turns: Sequence[Turn], step_seconds: float) -> list[Figure]:
-        """What the step took, and what the whole run will take at that rate."""
-        sampling_seconds = step_seconds - self.update_seconds
-        tokens = sum(len(turn.samples) for turn in turns)
-        training, evaluating = (
-            self.flags.steps * step_seconds,
-            self.evaluation_batches * sampling_seconds,
+    def checkup_table(self, checkup: Checkup) -> str:
+        """The first step's figures, with what it cost and what the whole run will cost."""
+        learner = next(iter(self.learners.values()))
+        costs = Costs(
+            tokens=sum(len(turn.samples) for turn in checkup.turns),
+            sampling_seconds=self.step_seconds[0] - self.update_seconds,
+            update_seconds=self.update_seconds,
+            skipped=fmean(not learner.teaches(turn) for turn in checkup.turns),
+            peak_bytes=peak_memory(self.device),
         )
-        whole = f"about {(training + evaluating) / 3600:.2f} hours for {self.flags.steps} steps"
-        update = f"{self.update_seconds:.1f} s"
-        if skipped := fmean(not next(iter(self.learners.values())).teaches(turn) for turn in turns):
-            update += f", skipping the {skipped:.0%} of replies that had nothing to teach"
-        return [
-            Figure(
-                "sampling",
-                f"{sampling_seconds:.1f} s, at {tokens / sampling_seconds:,.0f} tokens a second",
-            ),
-            Figure("the update", update),
-            Figure("peak memory", f"{peak_memory(self.device) / GIB:.1f} GiB"),
-            Figure("the whole run", f"{whole}, of which evaluations take {evaluating / 3600:.2f}"),
-        ]
+        return table(checkup.figures + costs.figures(self.flags.steps, self.evaluation_batches))
 
     def check(self, checkup: Checkup) -> None:
         """Print all figures after the first step, and from then on warn of what goes wrong."""
         if len(self.step_seconds) == 1:
-            ranks.say(table(checkup.figures + self.costs(checkup.turns, self.step_seconds[0])))
+            ranks.say(self.checkup_table(checkup))
         for message, sick in checkup.alarms.items():
             self.warn_if(sick, message)
 
     def log_step(
         self, metrics: Metrics, transcripts: Sequence[Mapping[str, object]], shown: Sequence[str]
     ) -> None:
-        self.step_seconds.append(
-            self.log(metrics, transcripts, replace(self.done, trained=self.step))
-        )
+        seconds = self.log(metrics, transcripts, replace(self.done, trained=self.step))
+        self.step_seconds.append(seconds)
         steps, evaluations = self.flags.steps, evaluations_left(self.flags, self.step)
         left = (steps - self.step) * fmean(self.step_seconds) + evaluations * self.eval_seconds
         whole = time.monotonic() - self.started + left
         figures = "  ".join(f"{name} {metrics[name]:.3f}" for name in shown if name in metrics)
-        ranks.say(
-            f"step {self.step}/{steps}  {figures}  | about {clock(left)} left of {clock(whole)}"
-        )
-        skipped = any(
-            value for name, value in metrics.items() if name.endswith("nonfinite_updates")
-        )
-        self.warn_if(
-            skipped,
-            "the gradient is not finite, so updates are skipped. Lower --lr, or try --dtype "
-            "float32.",
-        )
-        self.warn_if(
-            metrics["well_formed"] == 0,
-            "every reply is cut off or has no answer. Raise --think-tokens, --work-tokens or "
-            "--answer-tokens.",
-        )
+        timing = f"about {clock(left)} left of {clock(whole)}"
+        ranks.say(f"step {self.step}/{steps}  {figures}  | {timing}")
+        self.warn_if(overflowed(metrics), OVERFLOW)
+        self.warn_if(metrics["well_formed"] == 0, NO_ANSWERS)
 
     def log_evaluation(self, metrics: Metrics, shown: str) -> None:
         line = {f"eval/{name}": value for name, value in metrics.items()}
@@ -289,22 +262,17 @@ class Run:
         transcripts: Sequence[Mapping[str, object]],
         done: checkpoint.Progress,
     ) -> float:
-        """Append to the logs, and only then count the work as done.
-
-        Returns the seconds that it took.
-        """
+        """Append to the logs, and only then count the work as done. Returns its seconds."""
         before, self.lap = self.lap, time.monotonic()
         # JSON has no NaN.
         line = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         line["seconds"] = round(self.lap - before, 3)
         if ranks.rank() == 0:
+            sizes = {}
             with self.writing():
-                sizes = {
-                    name: append_lines(
-                        self.folder / name, [{"step": self.step, **x} for x in lines]
-                    )
-                    for name, lines in zip(LOGS, ([line], transcripts), strict=True)
-                }
+                for name, lines in zip(LOGS, ([line], transcripts), strict=True):
+                    numbered = [{"step": self.step, **each} for each in lines]
+                    sizes[name] = append_lines(self.folder / name, numbered)
             done = replace(done, log_bytes=sizes)
         self.done = done
         return self.lap - before
@@ -317,22 +285,18 @@ class Run:
 
     def summarise(self, shown: str) -> None:
         """The first evaluation beside the last, for the metrics that match the pattern `shown`."""
-        if ranks.rank() == 0:
-            lines = [
-                line
-                for line in read_lines(self.folder / LOGS[0])
-                if any("eval/" in name for name in line)
-            ]
-            ranks.say(f"\n{'':40}{'before':>9}{'after':>9}")
-            for name in (name for name in lines[-1] if re.fullmatch(f"eval/({shown})", name)):
-                values = (lines[0].get(name), lines[-1][name])
-                ranks.say(
-                    f"{name[5:]:40}"
-                    + "".join(f"{'-' if v is None else f'{v:.3f}':>9}" for v in values)
+        if ranks.rank() > 0:
+            return
+        evaluations = self.evaluations()
+        first, last = evaluations[0], evaluations[-1]
+        ranks.say(f"\n{'':40}{'before':>9}{'after':>9}")
+        for name in last:
+            if re.fullmatch(f"eval/({shown})", name):
+                before, after = (
+                    "-" if x is None else f"{x:.3f}" for x in (first.get(name), last[name])
                 )
-            ranks.say(
-                f"\nTook {clock(time.monotonic() - self.started)}. The run is in {self.folder}"
-            )
+                ranks.say(f"{name.removeprefix('eval/'):40}{before:>9}{after:>9}")
+        ranks.say(f"\nTook {clock(time.monotonic() - self.started)}. The run is in {self.folder}")
 
     def stored(self) -> StoredRun | None:
         """The run as its folder now holds it. None on a rank that cannot see the folder."""
