@@ -19,7 +19,7 @@ from tests.test_trainers import lenient_judge  # noqa: F401
 from training.command_line import Parser
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path: path.read_text(encoding="utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {path: path.read_text(encoding="utf-8") for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]}
 RECIPES = re.findall(r"\n## (.*?)\n.*?```python\n(.*?)```\s+Flags: `(.*?)`", PAGES[ROOT / "docs/recipes.md"], re.DOTALL)
 
 
@@ -60,16 +60,37 @@ def test_every_command_in_the_docs_parses(monkeypatch):
 
 def test_links_in_the_docs_lead_somewhere():
     for path, text in PAGES.items():
-        assert all((path.parent / link).exists() for link in re.findall(r"\]\((?!https:)([^)#]+)", text)), path
+        for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+            target = (path.parent / file if file else path).resolve()
+            assert target.exists(), (path, file)
+            if anchor and target.suffix == ".md":
+                headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
+                assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (path, anchor)
+
+
+def test_the_primer_points_at_the_lines_that_it_names():
+    links = re.findall(r"\]\(\.\./(\w+\.py)#L(\d+) \"(\w+)\"\)", PAGES[ROOT / "docs/primer.md"])
+    assert len(links) > 15
+    for file, number, name in links:
+        source = (ROOT / file).read_text(encoding="utf-8").splitlines()
+        [line] = [n for n, text in enumerate(source, 1) if re.match(rf" *(def|class) {name}\b", text)]
+        assert line == int(number), f"in docs/primer.md, {name} is now at {file}#L{line}"
+
+
+def test_the_interface_page_s_example_runs(tiny, tmp_path, monkeypatch, capsys):
+    [code] = re.findall(r"```python\n(.*?)```", PAGES[ROOT / "docs/interface.md"], re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    exec(code.replace("steps=2", f"steps=1, problems=1, work_tokens=2, model={str(tiny)!r}"), {})
+    assert "\\boxed{" in capsys.readouterr().out.split(str(tiny))[-1]
 
 
 def test_the_package_and_the_reading_order_hold_every_file():
     project, modules = tomllib.loads((ROOT / "pyproject.toml").read_text()), {path.stem for path in ROOT.glob("*.py")}
     setuptools = project["tool"]["setuptools"]
     assert set(setuptools["py-modules"]) == modules
-    assert set(setuptools["packages"]) == {p.parent.name for p in ROOT.glob("*/__init__.py")} - {"bench", "tests"}
-    listed = set(re.findall(r"\| `(\w+)\.py` \|", PAGES[ROOT / "README.md"]))
-    assert listed == modules | {path.stem for path in ROOT.glob("machinery/[!_]*.py")}
+    folders = [path.parent.relative_to(ROOT) for depth in ("*", "[a-z]*/*") for path in ROOT.glob(f"{depth}/__init__.py")]
+    assert set(setuptools["packages"]) == {".".join(folder.parts) for folder in folders} - {"bench", "tests"}
+    assert set(re.findall(r"(?m)^\| `(\w+)\.py` \|", PAGES[ROOT / "docs/architecture.md"])) == modules - {"sparring"}
     assert setuptools["dynamic"]["dependencies"] == {"file": ["requirements.txt"]}  # so the two cannot drift apart
     targets = [*project["project"]["scripts"].values(), *(f"evaluation.{command}:main" for command in COMMANDS)]
     assert all(callable(getattr(import_module(t.split(":")[0]), t.split(":")[1])) for t in targets)
