@@ -12,7 +12,7 @@ from machinery.compat import keep_fields
 from machinery.errors import UserError
 
 Presets = Mapping[str, Mapping[str, object]]
-PRESET_NAMES = ("cpu", "gpu", "paper")
+PRESET_NAMES = ("lab", "cpu", "gpu", "paper")
 DECODINGS = ("guided", "free")
 SCHEDULES = ("cosine", "linear", "constant")
 DTYPES = ("auto", "bfloat16", "float32")
@@ -68,6 +68,9 @@ class Flags:
     dual_clip: float = flag(1.4, "the largest ratio for a negative advantage", "update", above=1)
     kl: float = flag(0.0, "weight of the KL to the starting model", "update")
     uniform_kl: float = flag(0.0, "weight of the KL from uniform over the legal moves", "update")
+    uniform_kl_decay: float = flag(
+        1.0, "that weight is multiplied by this over the run", "update", above=0, kw_only=True
+    )
 
     device: str = machine_flag("cuda", "cuda, cuda:N or cpu")
     dtype: str = machine_flag("auto", "auto is bfloat16 where it is native", choices=DTYPES)

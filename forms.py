@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 
 OPEN_BOX = re.compile(r"\\boxed\s*\{")
+MOVE_OPENED = re.compile(r"(?:^|[.!\n])[ *#]*(?:Final )?Move\**:")  # where a sentence starts
 CODE_BLOCK = re.compile(r"```[ \t]*(\w*)[ \t]*\n(.*?)```", re.DOTALL)
 
 

@@ -193,15 +193,19 @@ class InARow(Game):
             mine, theirs = theirs, mine | lowest  # and it is the other seat's move
         return mine, theirs
 
+    @cached_property
+    def is_won(self) -> bool:
+        _, theirs = self.cells  # only the seat that has just moved can have won
+        return self.has_line(theirs)
+
     def moves(self) -> tuple[str, ...]:
-        mine, theirs = self.cells
-        if self.has_line(theirs):
+        if self.is_won:
             return ()
+        mine, theirs = self.cells
         return tuple(move for move, lane in self.lanes.items() if lane & ~(mine | theirs))
 
     def scores(self) -> tuple[float, float]:
-        _, theirs = self.cells  # only the seat that has just moved can have won
-        return zero_sum(1 - self.seat, 1) if self.has_line(theirs) else (0, 0)
+        return zero_sum(1 - self.seat, 1) if self.is_won else (0, 0)
 
 
 class TicTacToe(InARow):

@@ -36,6 +36,7 @@ class Hyperparameters(Protocol):
     dual_clip: float  # c
     kl: float  # β
     uniform_kl: float  # u
+    uniform_kl_decay: float
     lr: float
     schedule: str
     warmup: float
@@ -118,6 +119,7 @@ class Learner:
     def __init__(self, model: Adapted, adapter: str, flags: Hyperparameters):
         self.model, self.adapter, self.flags = model, adapter, flags
         self.changed_at = 0  # the last step in which the weights moved
+        self.uniform_kl = flags.uniform_kl
         weights = model.adapters[adapter]
 
         self.reference = f"{adapter}_start"  # π_ref: a frozen copy of the adapter as it is now
@@ -151,7 +153,7 @@ class Learner:
         ratio = (logprob - old_logprob).clamp(max=20).exp()
         objective = clipped_objective(ratio, advantage, flags.clip, flags.dual_clip)
         kl = torch.zeros_like(objective) if reference is None else k3(logprob, reference)
-        token_loss = -objective + flags.kl * kl + flags.uniform_kl * kl_from_uniform
+        token_loss = -objective + flags.kl * kl + self.uniform_kl * kl_from_uniform
         loss = (weight * token_loss).sum()
 
         sums = {
@@ -198,6 +200,9 @@ class Learner:
         """Learn from one batch, in `--updates` optimiser steps on a minibatch each."""
         lr = learning_rate(self.flags, step)
         self.optimizer.param_groups[0]["lr"] = lr
+        # The pull towards uniform also keeps play off the equilibrium, so it may be let go slowly.
+        progress = step / max(self.flags.steps, 1)
+        self.uniform_kl = self.flags.uniform_kl * self.flags.uniform_kl_decay**progress
         useful = [turn for turn in turns if self.teaches(turn)]
         updates = max(1, min(self.flags.updates, len(useful)))
         scored = useful or turns[:1]  # one turn at least, so that logprob_gap is always measured

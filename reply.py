@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from decode import Sampling
 from engine.logprobs import logprobs_of_choices
 from engine.requests import BaseSampler, Completion, Request, Sample, Writer
-from forms import BOX, FORMS, MOVE, AnswerFormat
+from forms import BOX, FORMS, MOVE, MOVE_OPENED, AnswerFormat
 from machinery.chat import Chat, Messages
 from machinery.compat import keep_fields, keep_keywords
 from tasks.labels import named_label
@@ -138,16 +138,18 @@ class Policy:
         rng = random.Random(request.seed)
         if self.think_tokens:
             yield from self.write_thought(turn, rng)
+        is_opened = False  # whether the model has itself begun its answer
         if self.work_tokens:
-            yield from self.write_rationale(turn, rng)
+            is_opened = yield from self.write_rationale(turn, request, rng)
             turn.answer = request.answer_in(turn.rationale)
-            # A label is sampled even if the rationale named one: --uniform-kl acts on that token.
-            has_answered = turn.answer and not request.labels
+            # A move is always the restricted token below, since --uniform-kl acts on that token.
+            has_answered = turn.answer and request.form is not MOVE
             if has_answered or not request.insist:
                 return
 
-        line_break = "\n" if turn.rationale else ""
-        turn.reply += self.chat.encode(line_break + request.form.opener)
+        if not is_opened:
+            line_break = "\n" if turn.rationale else ""
+            turn.reply += self.chat.encode(line_break + request.form.opener)
         if request.labels:
             choices = self.tokens_of(request.labels)
             [token] = yield from self.sample(turn, rng, budget=1, choices=choices)
@@ -168,12 +170,20 @@ class Policy:
         if ids[-1] not in chat.end_ids:
             turn.cut_off += ("thought",)
 
-    def write_rationale(self, turn: Turn, rng: random.Random) -> Writer:
-        ids = yield from self.sample(turn, rng, self.work_tokens, stops=self.chat.end_ids)
-        turn.rationale = self.chat.decode(ids)
-        if ids[-1] not in self.chat.end_ids:
+    def write_rationale(
+        self, turn: Turn, request: ChatRequest, rng: random.Random
+    ) -> Generator[Request, Completion, bool]:
+        """Returns True if the model wrote "Move:" itself. The rationale then ends right there."""
+        chat, reply_start, samples_start = self.chat, len(turn.reply), len(turn.samples)
+        ids = yield from self.sample(turn, rng, self.work_tokens, stops=chat.end_ids)
+        kept = chat.tokens_until(MOVE_OPENED, ids) if request.form is MOVE else None
+        turn.rationale = chat.decode(ids[:kept])
+        if kept is not None:
+            del turn.reply[reply_start + kept :], turn.samples[samples_start + kept :]
+        elif ids[-1] not in chat.end_ids:
             turn.well_formed = False
             turn.cut_off += ("rationale",)
+        return kept is not None
 
     def write_answer(self, turn: Turn, request: ChatRequest, rng: random.Random) -> Writer:
         """Finish an answer that has been opened for the model, as with `\\boxed{`."""

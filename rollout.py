@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from forms import MOVE
+from gameplay.facts import facts_view
 from gameplay.views import REQUEST, full_rules, full_view
 from games import GAMES, Game
 from machinery.compat import keep_attributes, keep_keywords
@@ -26,9 +27,14 @@ class Player(Protocol):
 def move_request(
     game: Game, seed: int = 0, earlier: Turn | None = None, view: str = "compact"
 ) -> ChatRequest:
-    """The prompt for the seat to move. The compact view saves a small model's time."""
+    """The prompt for the seat to move.
+
+    The smaller the model, the shorter the view that suits it.
+    """
     if view == "full":
         rules, position = f"{full_rules(game)}\n\n{REQUEST}", full_view(game)
+    elif view == "facts":
+        rules, position = game.rules, facts_view(game)
     else:
         rules, position = f"{game.rules}\n{MOVE.request}", game.view()
     messages = (("system", rules), ("user", position))

@@ -11,7 +11,7 @@ docs/methods.md lists where this departs from the paper.
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -32,6 +32,7 @@ from training import logs
 from training.command_line import parse
 from training.evals.games import HEADLINES, evaluate, evaluation_games, game_names
 from training.evals.poker import kuhn_table
+from training.lab_model import with_lab_model
 from training.pilot import new_run
 from training.run import Run, evaluations_left
 from training.start import ModelSpec, load_player
@@ -70,6 +71,23 @@ class MarshalFlags(Flags):
 
 
 PRESETS: Presets = {
+    "lab": {
+        "model": "lab",
+        "device": "cpu",
+        "dtype": "float32",
+        "view": "facts",
+        "games": "tictactoe",
+        "steps": 600,
+        "episodes": 128,
+        "temperature": 1.0,
+        "lora_rank": 0,
+        "lr": 2e-3,
+        "updates": 2,
+        "uniform_kl": 0.05,
+        "micro_batch_tokens": 16384,
+        "checkpointing": False,
+        "eval_games": 64,
+    },
     "cpu": {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
         "device": "cpu",
@@ -192,6 +210,7 @@ def train(flags: MarshalFlags) -> StoredRun | None:
     """Returns the stored run; or None for a pilot, which stores nothing."""
     names = game_names(flags.games)
     opponents = fixed_opponents(names, flags.opponent)
+    flags = replace(flags, model=with_lab_model(flags.model))
     at_once = max(flags.episodes * len(names), flags.eval_games)
     policy = load_player(ModelSpec(flags), names, flags.context == "chat", at_once, view=flags.view)
 

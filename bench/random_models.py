@@ -3,41 +3,19 @@
 Speed depends only on shape.
 """
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 from machinery.errors import one_line_errors
 from machinery.files import read_json
-from model import Model
 from training.command_line import Parser
 from training.folder import refuse_used
-from training.weights import copy_small_files, read_config
-
-
-def shape(hidden: int, mlp: int, layers: int, heads: int, **others: Any) -> dict[str, Any]:
-    """A config.json: Qwen3's, but for `others`."""
-    return {
-        "model_type": "qwen3",
-        "vocab_size": 151936,
-        "hidden_size": hidden,
-        "intermediate_size": mlp,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads,
-        "num_key_value_heads": 8,
-        "head_dim": 128,
-        "max_position_embeddings": 40960,
-        "rope_theta": 1e6,
-        "rms_norm_eps": 1e-6,
-        "tie_word_embeddings": True,
-    } | others
-
+from training.random_model import CONTROLS, WORDS, shape, write_weights, write_word_tokenizer
+from training.random_model import MOVES as MOVES
+from training.weights import copy_small_files
 
 SHAPES = {
     "tiny": shape(64, 128, 2, 4, vocab_size=512, num_key_value_heads=2, head_dim=32),
@@ -53,49 +31,13 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n"
     "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
 )
-MOVES = "check bet fold call raise red yellow green one two Jack Queen King"
-WORDS = [*MOVES.split(), *"ABCDEFGHIJKLMNOPQRSTUVWXYZ", "yes", "no"]
 
 
 def write_tokenizer(folder: Path, size: int) -> None:
     """Bytes, a token for each move, Qwen3's control tokens, and numbered words up to `size`."""
-    # Ġ is a space.
-    tokens = sorted(pre_tokenizers.ByteLevel.alphabet()) + ["Ġ" + word for word in WORDS]
-    controls = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>"]
-    tokens += [f"Ġw{index}" for index in range(size - len(tokens) - len(controls))]
-    backend = Tokenizer(
-        models.BPE({token: id_ for id_, token in enumerate(tokens)}, [], ignore_merges=True)
-    )
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(" ", "merged_with_next"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    backend.decoder = decoders.ByteLevel()
-    backend.add_special_tokens(controls[:3])
-    backend.add_tokens(controls[3:])
-    PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        eos_token="<|im_end|>",
-        pad_token="<|endoftext|>",
-        chat_template=TEMPLATE,
-    ).save_pretrained(folder)
-
-
-def write_weights(
-    folder: Path, config: Mapping[str, Any], dtype: torch.dtype, deviation: float = 0.02
-) -> None:
-    (folder / "config.json").write_text(json.dumps(config))
-    generator, tensors = torch.Generator().manual_seed(0), {}
-    for name, (weight, part) in Model(
-        read_config(folder), torch.device("meta"), dtype
-    ).blocks.items():
-        values = torch.empty(weight[part].shape).normal_(
-            float("norm" in name), deviation, generator=generator
-        )
-        tensors[name] = values.to(dtype)
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    words = [f" {word}" for word in WORDS]
+    words += [f" w{index}" for index in range(size - 256 - len(words) - len(CONTROLS))]
+    write_word_tokenizer(folder, words, TEMPLATE)
 
 
 def write_model(

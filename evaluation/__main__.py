@@ -9,6 +9,7 @@ COMMANDS = {
     "reasoning": "score it alone and in teams, or ask it a question",
     "failures": "have a judge model mark saved transcripts",
     "report": "draw runs as one HTML page",
+    "compare": "make one table of many runs, with intervals over seeds",
     "export": "write a run as a merged model folder",
 }
 

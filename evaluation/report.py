@@ -6,7 +6,7 @@ Runs that differ only in their seed share a band.
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
@@ -14,7 +14,8 @@ from typing import Any
 
 from evaluation.charts import Curve, bar_chart, line_chart
 from evaluation.replays import Html, Line, replays, table, tag
-from flags import Flags, option
+from evaluation.settings import deciding_flags, pooled
+from flags import option
 from machinery.errors import UserError, first_line, one_line_errors
 from training.command_line import Parser
 from training.stored import StoredRun
@@ -58,6 +59,7 @@ class Loaded:
     folder: Path
     flags: dict[str, Any]
     metrics: Sequence[Line]
+    config: Mapping[str, Any] = field(default_factory=dict)
 
 
 Groups = Mapping[str, Sequence[Loaded]]
@@ -65,22 +67,19 @@ Groups = Mapping[str, Sequence[Loaded]]
 
 def load(folder: Path) -> Loaded:
     run = StoredRun.open(folder)
-    return Loaded(run.folder, run.flags, run.metrics)
+    return Loaded(run.folder, run.flags, run.metrics, run.config)
 
 
 def grouped(runs: Sequence[Loaded]) -> Groups:
     """A group is named after its first folder, and the flags that set it apart if they are few."""
-    ignored = {"seed"} | {spec.name for spec in fields(Flags) if spec.metadata.get("free")} - {
-        "steps"
-    }
-    alike: dict[tuple[Any, ...], list[Loaded]] = defaultdict(list)
-    for run in runs:
-        alike[tuple(sorted(item for item in run.flags.items() if item[0] not in ignored))].append(
-            run
-        )
-    groups, usual = {}, dict(next(iter(alike)))
-    for flags, members in alike.items():
-        differing = [f"{option(name)} {value}" for name, value in flags if usual.get(name) != value]
+    stored = [StoredRun(run.folder, {**run.config, "flags": run.flags}) for run in runs]
+    by_folder = {run.folder: run for run in runs}
+    groups, usual = {}, deciding_flags(stored[0])
+    for group in pooled(stored):
+        members, flags = [by_folder[run.folder] for run in group], deciding_flags(group[0])
+        differing = [
+            f"{option(name)} {x}" for name, x in sorted(flags.items()) if usual.get(name) != x
+        ]
         name = members[0].folder.resolve().name
         name = (
             f"{name.rstrip('0123456789-_') or name}, {len(members)} seeds"

@@ -11,7 +11,7 @@ from typing import Any
 
 from games import Card, ConnectFour, Game, Hanabi, Kuhn, Leduc, MiniHanabi, SimpleHanabi, TicTacToe
 
-VIEWS = ("full", "compact")
+VIEWS = ("full", "compact", "facts")
 REQUEST = (
     'Reason briefly. Then end your reply with "Move:" and one of the legal moves, '
     "exactly as it is listed."

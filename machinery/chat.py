@@ -6,6 +6,7 @@ of those characters. Only the template, and the code that guides a reply, can wr
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from pathlib import Path
@@ -114,6 +115,14 @@ class Chat:
         return self.tokenizer.backend_tokenizer.decode(
             [i for i in ids if i not in self.end_ids], False
         )
+
+    def tokens_until(self, pattern: re.Pattern[str], ids: Sequence[int]) -> int | None:
+        """The fewest of the ids whose text has a match for `pattern`; None if there is none."""
+        lengths = range(len(ids) + 1)
+        length = bisect_left(
+            lengths, True, key=lambda n: bool(pattern.search(self.decode(ids[:n])))
+        )
+        return length if length <= len(ids) else None
 
     def _prompt(self, messages: Messages, think: bool) -> tuple[int, ...]:
         """The ids up to where the model starts to write: inside a thought, if it is to think."""

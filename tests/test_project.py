@@ -19,7 +19,9 @@ from tests.test_trainers import lenient_judge  # noqa: F401
 from training.command_line import Parser
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path: path.read_text(encoding="utf-8") for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    path: path.read_text(encoding="utf-8") for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+}
 RECIPES = re.findall(r"\n## (.*?)\n.*?```python\n(.*?)```\s+Flags: `(.*?)`", PAGES[ROOT / "docs/recipes.md"], re.DOTALL)
 
 
@@ -88,7 +90,9 @@ def test_the_package_and_the_reading_order_hold_every_file():
     project, modules = tomllib.loads((ROOT / "pyproject.toml").read_text()), {path.stem for path in ROOT.glob("*.py")}
     setuptools = project["tool"]["setuptools"]
     assert set(setuptools["py-modules"]) == modules
-    folders = [path.parent.relative_to(ROOT) for depth in ("*", "[a-z]*/*") for path in ROOT.glob(f"{depth}/__init__.py")]
+    folders = [
+        path.parent.relative_to(ROOT) for depth in ("*", "[a-z]*/*") for path in ROOT.glob(f"{depth}/__init__.py")
+    ]
     assert set(setuptools["packages"]) == {".".join(folder.parts) for folder in folders} - {"bench", "tests"}
     assert set(re.findall(r"(?m)^\| `(\w+)\.py` \|", PAGES[ROOT / "docs/architecture.md"])) == modules - {"sparring"}
     assert setuptools["dynamic"]["dependencies"] == {"file": ["requirements.txt"]}  # so the two cannot drift apart

@@ -12,15 +12,17 @@ from equilibrium import decisions, exploitability, kuhn_equilibrium
 from forms import CHOICE
 from gameplay.views import full_view
 from games import GAMES, ConnectFour, Kuhn, Leduc, MiniHanabi, SimpleHanabi, TicTacToe
+from grpo import token_logprobs
 from reply import ChatRequest, Turn
 from rollout import move_request
-from tests.kit import chat_of, lines, policy_for, question
+from tests.kit import chat_of, lines, policy_for, question, scripted
 from tests.test_evaluation import run
 from tests.test_games import hanabi_unseen, random_positions
 from tests.test_incentives import preset_of
 from tests.test_trainers import train
 from training.evals.poker import Uniform, read_strategy
 from training.start import prompt_room
+from training.version1 import Version1Policy
 
 
 def test_the_gpu_and_paper_presets_have_the_full_view():
@@ -167,3 +169,29 @@ def test_a_guided_estimate_averages_the_exact_chances_after_each_thought(tiny, m
     strategy = read_strategy(policy, Kuhn, 2, random.Random(0))
     for view, game in decisions(Kuhn).items():
         assert strategy[view][game.moves()[0]] == pytest.approx(fmean(chances[view]), abs=1e-4)
+
+
+@pytest.mark.parametrize("model", ["tiny", "tiny_qwen3"])
+@pytest.mark.parametrize("opening", ["Move:", "A King. Move:", "Best so.\n\n**Move:"])
+def test_the_token_after_the_model_s_own_move_lead_is_its_move(model, opening, request):
+    policy = scripted(request.getfixturevalue(model), f"{opening} bet, and so on<|im_end|>", " bet", work=40)
+    [turn] = policy.reply([question("q", moves=("check", "bet"))])
+    assert policy.chat.decode(turn.reply) == f"{opening} bet" and turn.well_formed
+    assert [sample.token for sample in turn.samples] == turn.reply and turn.samples[-1].choices
+    assert list(turn.context) == policy.sampler.requests[-1].ids
+
+
+def test_an_option_that_the_rationale_names_is_the_answer_but_for_a_run_of_the_first_release(tiny):
+    today = scripted(tiny, "Answer: B<|im_end|>", "Answer: B<|im_end|>", " A", "Move: B<|im_end|>", " A", work=20)
+    before, choice = Version1Policy(**vars(today)), ChatRequest((("user", "q"),), 0, CHOICE, ("A", "B"))
+    assert [policy.reply([choice])[0].answer for policy in (today, before)] == ["B", "A"]
+    assert today.chat.decode(before.reply([question("q", moves=("A", "B"))])[0].reply) == "Move: B\nMove: A"
+
+
+def test_sampler_and_loss_agree_when_a_rationale_is_cut_back_to_its_move(tiny, monkeypatch):
+    monkeypatch.setattr("reply.MOVE_OPENED", re.compile("w"))  # which a random model does write
+    policy = policy_for(tiny, work=12)
+    turns = policy.reply([question("q", seed, ("check", "bet")) for seed in range(6)])
+    assert any(len(turn.samples) < 8 for turn in turns)
+    sampled = [sample.logprob for turn in turns for sample in turn.samples]
+    assert token_logprobs(policy.sampler.model, turns, 0.6)[:, 0].tolist() == pytest.approx(sampled, abs=1e-4)

@@ -100,6 +100,16 @@ def load(path: Path, learners: Collection[Learner]) -> Progress:
     return Progress(**state)
 
 
+def read_progress(folder: Path) -> Progress | None:
+    """How far the latest checkpoint is, without loading it. None if it is missing or unreadable."""
+    try:
+        with safe_open(folder / LATEST, "pt") as stored:
+            state = json.loads(stored.metadata()["state"])
+        return Progress(state["trained"], state["evaluated"])
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError):
+        return None
+
+
 def start_from(folder: Path) -> str:
     """The flag that starts a new run from this one's weights."""
     whole_models = sorted(folder.glob("model/*"))

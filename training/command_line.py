@@ -143,8 +143,9 @@ def resolve(
     if given.get("resume") and not given.keys() & {"preset", "model"}:
         raise UserError(f"{out} holds no run. Check --out, or leave out --resume to start one.")
     refuse_used(out)
-    # Flags refuses an unknown one.
-    preset = field_names(presets.get(given.get("preset", "gpu"), {}))
+    if (name := given.get("preset", "gpu")) not in presets:
+        raise UserError(f"--preset must be one of {', '.join(presets)}, not {name}.")
+    preset = field_names(presets[name])
     adjusted = preset | field_names(kind.adjustments(preset | given))
     chosen: dict[str, Any] = adjusted | given | {"resume": False}
     return kind(**chosen)

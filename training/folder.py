@@ -25,6 +25,7 @@ FORMAT = 1
 # Stored as absolute paths, if they are paths.
 PATH_FLAGS = ("model", "rival_model", "init_from", "data")
 RELEASED_NAMES = {"adam_beta1": "momentum"}  # a renamed flag is still stored under its first name
+SOURCE = ("*.py", *(f"{name}/**/*.py" for name in ("engine", "gameplay", "tasks", "training")))
 LOGS = ("metrics.jsonl", "transcripts.jsonl")
 
 
@@ -132,7 +133,14 @@ def provenance() -> dict[str, object]:
             commit = json.loads(distribution("sparring").read_text("direct_url.json") or "")[
                 "vcs_info"
             ]["commit_id"]
-    return {
-        "versions": {name: version(name) for name in ("torch", "transformers")},
-        "commit": commit,
-    }
+    versions = {name: version(name) for name in ("torch", "transformers")}
+    return {"versions": versions, "commit": commit, "code_sha256": code_checksum(here)}
+
+
+def code_checksum(root: Path) -> str:
+    """Of the source that training runs. A commit tells nothing of edits that are not committed."""
+    digest = hashlib.sha256()
+    for pattern in SOURCE:
+        for path in sorted(root.glob(pattern)):
+            digest.update(path.read_bytes())
+    return digest.hexdigest()

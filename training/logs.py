@@ -15,6 +15,7 @@ def measure_games(episodes: Sequence[Episode], turns: Sequence[Turn]) -> dict[st
     metrics = {
         "reply_tokens": fmean(len(turn.samples) for turn in turns),
         "well_formed": fmean(turn.well_formed for turn in turns),
+        "sampled_tokens": sum(len(turn.samples) for turn in turns),
     }
     for name in dict.fromkeys(episode.name for episode in episodes):
         played = [episode for episode in episodes if episode.name == name]
@@ -49,7 +50,9 @@ def log_duels(
     constant_answer: tuple[str | None, float],
 ) -> None:
     """`updates` has each adapter's metrics."""
-    metrics = measure([duel for group in groups for duel in group]) | measure_groups(groups)
+    duels = [duel for group in groups for duel in group]
+    metrics = measure(duels) | measure_groups(groups)
+    metrics["sampled_tokens"] = sum(len(d.draft.samples) + len(d.challenge.samples) for d in duels)
     for adapter, update in updates.items():
         metrics |= {f"{adapter}/{name}": value for name, value in update.items()}
     metrics["logprob_gap"] = fmean(update["logprob_gap"] for update in updates.values())

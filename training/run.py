@@ -4,6 +4,7 @@ Resuming cuts the logs back to the checkpoint, and every step draws its random n
 (seed, step) alone, so a resumed run is the same run.
 """
 
+import gc
 import math
 import random
 import re
@@ -91,6 +92,10 @@ class Run:
                     stack.enter_context(locked(self.folder))
                 self.prepare(trainer)
             self.catch_signals(stack)
+            # Each step makes many small objects. Without this, the collector that they set off goes
+            # through everything that torch and transformers have imported, again and again.
+            gc.freeze()
+            stack.callback(gc.unfreeze)
             try:
                 yield
             except BaseException:

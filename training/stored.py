@@ -13,6 +13,7 @@ from machinery.files import read_lines
 from problems import Problem
 from reply import Policy
 from rival import METHODS, Method, draft_room, duel, prompt, solve
+from training.checkpoint import read_progress
 from training.evals.cascade import for_evaluation
 from training.folder import read_run
 from training.start import ModelSpec, load_policies
@@ -71,6 +72,17 @@ class StoredRun:
     def metrics(self) -> list[dict[str, Any]]:
         """One dict for each step and each evaluation, as the folder holds them now."""
         return list(read_lines(self.folder / "metrics.jsonl"))
+
+    @property
+    def has_final_evaluation(self) -> bool:
+        last = [line for line in self.metrics if line["step"] == self.flags["steps"]]
+        return any(key.startswith("eval/") for line in last for key in line)
+
+    @property
+    def saved_steps(self) -> tuple[int, int] | None:
+        """The last step that its checkpoint has trained, and has evaluated."""
+        progress = read_progress(self.folder)
+        return (progress.trained, progress.evaluated) if progress else None
 
     @property
     def transcripts(self) -> list[dict[str, Any]]:

@@ -2,19 +2,22 @@
 
 A run that began under them goes on under them.
 
-They differ from today's in four ways, each of which was a fault:
+They differ from today's in five ways, each of which was a fault:
 
     a reply that ran out of budget lost its reward for form, so a guess could beat an honest try
     a draft's answer was hidden only in one spelling, and only after words such as "is"
     a free reply's move was the first word after "Move:"
+    a guided reply's move or option was sampled anew, even if the rationale had named one
     any model whose template mentions a thought was taken to have a thinking mode
 """
 
+import random
 import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from forms import CODE, OPEN_BOX, closing_brace
+from engine.requests import Writer
+from forms import BOX, CODE, OPEN_BOX, closing_brace
 from problems import Problem
 from reply import ChatRequest, Policy, Turn
 from rival import Method
@@ -38,6 +41,20 @@ class Version1Policy(Policy):
     def reply(self, requests: Sequence[ChatRequest]) -> list[Turn]:
         turns = super().reply([Version1Request(**vars(request)) for request in requests])
         return [Version1Turn(**vars(turn)) for turn in turns]
+
+    def write_guided(self, turn: Turn, request: ChatRequest) -> Writer:
+        if not (request.labels and self.work_tokens):
+            return (yield from super().write_guided(turn, request))
+        rng = random.Random(request.seed)
+        if self.think_tokens:
+            yield from self.write_thought(turn, rng)
+        yield from self.write_rationale(turn, replace(request, form=BOX), rng)  # as plain text
+        turn.answer = request.answer_in(turn.rationale)
+        if request.insist:
+            turn.reply += self.chat.encode("\n" * bool(turn.rationale) + request.form.opener)
+            choices = self.tokens_of(request.labels)
+            [token] = yield from self.sample(turn, rng, budget=1, choices=choices)
+            turn.answer = request.labels[choices.index(token)]
 
 
 def withhold(draft: Turn, problem: Problem) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 
 Z = 1.96
+T_975 = (12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262)  # for 1 to 9 degrees
 
 
 def mean(key: str, values: Sequence[float]) -> dict[str, float]:
@@ -13,6 +14,18 @@ def mean(key: str, values: Sequence[float]) -> dict[str, float]:
     return centre | (
         {f"{key}_ci95": Z * stdev(values) / math.sqrt(len(values))} if len(values) > 1 else {}
     )
+
+
+def student_margin(values: Sequence[float]) -> float:
+    """Half the width of the mean's interval by Student's t, which a handful of seeds needs.
+
+    >>> round(student_margin([1, 3]), 2)
+    12.71
+    """
+    degrees = len(values) - 1
+    # Past the table, the first terms of the quantile's series in 1 / degrees are within 0.01.
+    t = T_975[degrees - 1] if degrees <= len(T_975) else Z + 2.373 / degrees + 2.823 / degrees**2
+    return t * stdev(values) / math.sqrt(len(values))
 
 
 def share(key: str, cases: Sequence[bool]) -> dict[str, float]:

@@ -1,0 +1,66 @@
+"""Which runs are seeds of one setting?
+
+Those with the same flags, data and code, and no seed twice.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, fields
+
+from flags import Flags, option
+from training.folder import field_names
+from training.stored import StoredRun
+
+# These do not change what a run learns.
+IGNORED = {"seed"} | {spec.name for spec in fields(Flags) if spec.metadata.get("free")} - {"steps"}
+
+
+@dataclass
+class Setting:
+    name: str = ""
+    runs: dict[int, StoredRun] = field(default_factory=dict)  # by seed
+
+
+def code_of(run: StoredRun) -> str | None:
+    return run.config.get("code_sha256") or run.config.get("commit")
+
+
+def deciding_flags(run: StoredRun) -> dict[str, object]:
+    return {name: x for name, x in field_names(run.flags).items() if name not in IGNORED}
+
+
+def pooled(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
+    """The runs in groups that may be averaged. A seed that comes again starts another group."""
+    groups: dict[Hashable, list[StoredRun]] = {}
+    for run in runs:
+        flags = tuple(sorted(deciding_flags(run).items()))
+        repeat = 0
+        while True:
+            group = groups.setdefault(
+                (flags, run.config.get("data_sha256"), code_of(run), repeat), []
+            )
+            if all(other.flags["seed"] != run.flags["seed"] for other in group):
+                group.append(run)
+                break
+            repeat += 1
+    return list(groups.values())
+
+
+def settings_of(runs: Sequence[StoredRun]) -> list[Setting]:
+    """Each is named by how it differs from the first."""
+    settings: list[Setting] = []
+    usual = deciding_flags(runs[0])
+    for group in pooled(runs):
+        run = group[0]
+        changes = [
+            option(name) if value is True else f"{option(name)} {value}"
+            for name, value in deciding_flags(run).items()
+            if usual.get(name) != value
+        ]
+        if code_of(run) != code_of(runs[0]):
+            changes.append("(other code)")
+        name = " ".join(changes)
+        if not name or name in [setting.name for setting in settings]:
+            name = f"{name} {run.folder.resolve().name}".strip()
+            name = name.removesuffix(f"-seed{run.flags['seed']}") if not settings else name
+        settings.append(Setting(name, {each.flags["seed"]: each for each in group}))
+    return settings

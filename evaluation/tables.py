@@ -1,0 +1,63 @@
+"""A table as text, Markdown, CSV or LaTeX. Its first row is the header, and its cells stay text."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+
+Rows = Sequence[Sequence[str]]
+LATEX = {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "±": r"$\pm$",
+    "--": "-{}-",  # or it would be one long dash
+}
+
+
+def as_text(rows: Rows) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for name, *cells in rows:
+        padded = [cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True)]
+        lines.append("   ".join([name.ljust(widths[0]), *padded]))
+    return "\n".join(lines)
+
+
+def as_markdown(rows: Rows) -> str:
+    escaped = [[re.sub(r"[\\|*<`\[]", r"\\\g<0>", cell) for cell in row] for row in rows]
+    header, *body = (f"| {' | '.join(row)} |" for row in escaped)
+    return "\n".join([header, "|" + "---|" * len(rows[0]), *body])
+
+
+def as_csv(rows: Rows) -> str:
+    """Each column of estimates becomes two columns of numbers: the mean, and the margin."""
+    header, *body = rows
+    has_margin = [any("±" in row[index] for row in body) for index in range(len(header))]
+    has_margin[0] = False
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    for row in rows:
+        cells = []
+        for cell, is_estimate in zip(row, has_margin, strict=True):
+            if not is_estimate:
+                cells.append(cell.removeprefix("--"))  # a spreadsheet would take it for a formula
+            elif row is header:
+                cells += [cell, f"{cell} ±"]
+            else:
+                mean, _, margin = cell.partition(" ± ")
+                cells += ["" if mean in ("-", "baseline") else mean, margin]
+        writer.writerow(cells)
+    return text.getvalue().rstrip()
+
+
+def as_latex(rows: Rows) -> str:
+    def escape(cell: str) -> str:
+        return re.sub(r"--|[\\~^±&%$#_{}]", lambda m: LATEX.get(m[0], "\\" + m[0]), cell)
+
+    header, *body = (" & ".join(map(escape, row)) + r" \\" for row in rows)
+    begin = r"\begin{tabular}{l" + "r" * (len(rows[0]) - 1) + "}"
+    return "\n".join([begin, header, r"\hline", *body, r"\end{tabular}"])
+
+
+FORMATS = {"text": as_text, "markdown": as_markdown, "csv": as_csv, "latex": as_latex}

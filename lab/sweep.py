@@ -1,0 +1,199 @@
+"""Run a trainer over several settings and seeds, on the cores or the GPUs at hand.
+
+Flags that are not listed here go to the trainer. Run the same command again to go on after a stop.
+evaluation.compare makes a table of the folder.
+"""
+
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from hashlib import sha256
+from itertools import product
+from pathlib import Path
+
+import torch
+
+import train_agon
+import train_marshal
+from flags import Flags, option
+from machinery import ranks
+from machinery.errors import UserError, one_line_errors
+from training.command_line import Parser, parse
+from training.stored import StoredRun
+
+TRAINERS = {
+    "marshal": (train_marshal, train_marshal.MarshalFlags),
+    "agon": (train_agon, train_agon.AgonFlags),
+}
+Setting = tuple[str, ...]  # changes to the shared flags, each as name=value
+
+
+@dataclass
+class Job:
+    """One run of the sweep."""
+
+    folder: Path
+    argv: list[str]
+    flags: Flags
+
+    @property
+    def log(self) -> Path:
+        return self.folder.with_name(f"{self.folder.name}.log")
+
+    def is_finished(self) -> bool:
+        """Its last evaluation is logged, and the adapters that it was of are saved."""
+        run = StoredRun.find(self.folder)
+        return bool(run and run.saved_steps == (self.flags.steps, self.flags.steps))
+
+
+def settings_of(grid: Sequence[str], ablate: Sequence[str]) -> list[Setting]:
+    """Every combination of the grid's values; each as it is, and with each ablation in turn.
+
+    >>> settings_of(["lr=1", "lr=2", "kl=0"], ["seed=9"])
+    [('lr=1', 'kl=0'), ('lr=1', 'kl=0', 'seed=9'), ('lr=2', 'kl=0'), ('lr=2', 'kl=0', 'seed=9')]
+    """
+    axes: dict[str, list[str]] = {}
+    for change in dict.fromkeys(grid):
+        axes.setdefault(change.partition("=")[0], []).append(change)
+    extras: list[Setting] = [(), *((change,) for change in dict.fromkeys(ablate))]
+    return [point + extra for point in product(*axes.values()) for extra in extras]
+
+
+def as_flags(change: str, kind: type[Flags], shared: Sequence[str]) -> list[str]:
+    name, _, value = change.partition("=")
+    spec = next((f for f in fields(kind) if f.name == name.replace("-", "_")), None)
+    if spec is None or not value or spec.name in ("seed", "out", "resume", "pilot"):
+        raise UserError(f"cannot vary {change!r}. Write a flag of the trainer as in lr=1e-3.")
+    if spec.type is not bool:
+        return [f"{option(spec.name)}={value}"]
+    if value.lower() not in ("true", "false"):
+        raise UserError(f"{name} is on or off. Write {name}=true or {name}=false.")
+    if value.lower() == "true":
+        return [option(spec.name)]
+    has_no_form = spec.default or spec.metadata["group"] == "machine"
+    if not has_no_form and option(spec.name) in shared:
+        raise UserError(f"{option(spec.name)} is on in every run. Leave it out, to vary it.")
+    return [option(f"no_{spec.name}")] if has_no_form else []
+
+
+def name_of(setting: Setting) -> str:
+    """A folder name that no other setting has."""
+    text = "_".join(setting) or "base"
+    safe = re.sub(r"[^\w=.,+-]", "-", text)[:100]
+    return safe if safe == text else f"{safe}-{sha256(text.encode()).hexdigest()[:6]}"
+
+
+def plan(
+    trainer: str, shared: list[str], settings: Sequence[Setting], seeds: Sequence[int], out: Path
+) -> list[Job]:
+    """Every run's flags are checked before the first run starts. Seed 0 of all comes first."""
+    module, kind = TRAINERS[trainer]
+    jobs = []
+    for seed, setting in product(dict.fromkeys(seeds), settings):
+        folder = out / f"{name_of(setting)}-seed{seed}"
+        argv = shared + [word for change in setting for word in as_flags(change, kind, shared)]
+        argv += ["--seed", str(seed), "--out", str(folder)]
+        argv += ["--resume"] if StoredRun.find(folder) else []
+        jobs.append(Job(folder, argv, parse(kind, trainer, module.PRESETS, argv)))
+    if any(job.flags.pilot for job in jobs):
+        raise UserError("a pilot stores nothing to compare. Leave out --pilot.")
+    return jobs
+
+
+def workers_for(device: str, count: int, jobs: int) -> list[tuple[str, int]]:
+    """A device and a number of threads for each run that goes on at once."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    devices = gpus if device == "cuda" and gpus else [device]
+    count = min(count or (cores if device == "cpu" else len(devices)), jobs)
+    return [(devices[index % len(devices)], max(1, cores // count)) for index in range(count)]
+
+
+def launch(trainer: str, job: Job, device: str, threads: int) -> "subprocess.Popen[bytes]":
+    script = str(TRAINERS[trainer][0].__file__)
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+    with open(job.log, "ab") as log:
+        # In its own session, a run gets one signal from us, and none from the terminal.
+        return subprocess.Popen(
+            [sys.executable, script, *job.argv, "--device", device],
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            env=environment,
+            start_new_session=True,
+        )
+
+
+def run_all(trainer: str, jobs: list[Job], workers: list[tuple[str, int]]) -> list[Job]:
+    """Returns the jobs that failed. One that fails does not stop the others."""
+    waiting, failed = list(jobs), []
+    running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}  # by worker
+    try:
+        with ranks.progress("sweep", len(jobs), " runs") as bar:
+            while waiting or running:
+                for worker, (device, threads) in enumerate(workers):
+                    if waiting and worker not in running:
+                        job = waiting.pop(0)
+                        running[worker] = job, launch(trainer, job, device, threads)
+                time.sleep(0.2)
+                for worker, (job, process) in list(running.items()):
+                    if process.poll() is not None:
+                        del running[worker]
+                        failed += [job] if process.returncode else []
+                        ending = f"failed: see {job.log}" if process.returncode else "done"
+                        done = len(jobs) - len(waiting) - len(running)
+                        ranks.say(f"{done}/{len(jobs)}  {job.folder.name} {ending}")
+                        bar.update()
+    finally:
+        for _, process in running.values():
+            process.terminate()  # it saves, and then stops
+        for _, process in running.values():
+            process.wait()
+    return failed
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser(__doc__)
+    parser.add_argument("trainer", choices=list(TRAINERS))
+    parser.add_argument("--out", type=Path, required=True, help="a folder for the runs and logs")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="[0 1 2]")
+    for name, meaning in (
+        ("--grid", "every combination of these, as in lr=1e-3 lr=3e-3 kl=0 kl=0.1"),
+        ("--ablate", "and each of these changes on its own, as in shared-baseline=true"),
+    ):
+        parser.add_argument(
+            name, nargs="+", action="extend", default=[], metavar="FLAG=VALUE", help=meaning
+        )
+    parser.add_argument("--jobs", type=int, default=0, help="runs at once [one a core, or a GPU]")
+    with one_line_errors():
+        args, shared = parser.parse_known_args(argv)
+        if args.jobs < 0:
+            raise UserError(f"--jobs must be at least 1, not {args.jobs}.")
+        if any(re.fullmatch(r"--seed(=.*)?", word) for word in shared):
+            raise UserError("a sweep sets each run's --seed. Use --seeds.")
+        jobs = plan(args.trainer, shared, settings_of(args.grid, args.ablate), args.seeds, args.out)
+        left = [job for job in jobs if not job.is_finished()]
+        ranks.say(f"{len(jobs)} runs in {args.out}, of which {len(jobs) - len(left)} are done.")
+        if left:
+            try:
+                args.out.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                fix = "Choose another --out"
+                raise UserError(f"cannot write in {args.out} ({error.strerror}). {fix}.") from error
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) is signal.SIG_DFL:
+                    signal.signal(number, signal.default_int_handler)
+            workers = workers_for(left[0].flags.device, args.jobs, len(left))
+            if failed := run_all(args.trainer, left, workers):
+                last_words = failed[0].log.read_text(errors="replace").strip().rpartition("\n")[2]
+                raise UserError(f"{len(failed)} runs failed. The first said: {last_words}")
+        ranks.say(f"For the table: python -m evaluation.compare {shlex.quote(str(args.out))}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,176 @@
+"""The lab's model and view, sweeps, and the table of many runs."""
+
+import csv
+import json
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from huggingface_hub import constants
+from transformers import AutoModelForCausalLM
+
+import sparring
+from evaluation import compare, report
+from evaluation.tables import as_latex, as_markdown
+from gameplay.facts import facts_view
+from games import GAMES
+from lab import sweep
+from machinery.chat import Chat
+from rollout import move_request
+from tests.kit import edit_config, learner_for, lines, policy_for, question
+from tests.test_games import random_positions
+from tests.test_trainers import contents, refusal
+from training.evals.intervals import student_margin
+from training.lab_model import with_lab_model
+
+
+@pytest.fixture(scope="module", autouse=True)
+def lab(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        home = tmp_path_factory.mktemp("home")
+        patch.setattr(constants, "HF_HOME", str(home))
+        patch.setenv("HF_HOME", str(home))
+        yield home / with_lab_model("lab")
+
+
+def test_the_lab_model_is_an_ordinary_folder_that_is_kept(lab):
+    before = (lab / "model.safetensors").stat().st_mtime_ns
+    assert with_lab_model("lab") == str(lab) and (lab / "model.safetensors").stat().st_mtime_ns == before
+    model = AutoModelForCausalLM.from_pretrained(lab)
+    assert model.config.model_type == "qwen3" and 100_000 < model.num_parameters() < 200_000
+
+
+@pytest.mark.parametrize("name", GAMES)
+def test_the_facts_are_those_of_the_compact_view_at_one_token_each(name, lab):
+    chat, games = Chat(lab), list(random_positions(GAMES[name], random.Random(5), 100))
+    pairs = {(game.view(), facts_view(game)) for game in games}
+    assert len(pairs) == len(dict(pairs)) == len({facts for _, facts in pairs})
+    exact = [
+        len(chat.prompt(move_request(g, view="facts").messages, False)) == 1 + len(facts_view(g).split()) for g in games
+    ]
+    assert sum(exact) > 0.98 * len(games)
+
+
+def test_the_lab_learns_tictactoe_in_seconds(tmp_path, monkeypatch):
+    monkeypatch.setattr("opponents.EXPERTS", {})
+    run = sparring.train("marshal", preset="lab", steps=40, episodes=64, eval_games=400, out=tmp_path)
+    before, after = (run.metrics[index]["eval/tictactoe/random/return"] for index in (0, -1))
+    assert abs(before) < 0.2 and after > 0.35
+
+
+def test_the_uniform_kl_decays_over_the_run(tiny):
+    policy = policy_for(tiny)
+    learner = learner_for(policy, uniform_kl=0.2, uniform_kl_decay=0.01, steps=4, lr=1e-12)
+    [turn] = policy.reply([question("q", moves=("A", "B"))])
+    turn.weight = 1
+    halfway, last = (learner.update([turn], step)["loss"] for step in (2, 4))
+    assert halfway == pytest.approx(10 * last, rel=1e-3) and learner.uniform_kl == pytest.approx(0.002)
+
+
+QUICK = "marshal --preset lab --games kuhn --episodes 8 --eval-games 2 --jobs 2"
+
+
+@pytest.fixture(scope="module")
+def swept(tmp_path_factory):
+    out = tmp_path_factory.mktemp("sweep")
+    sweep.main(f"{QUICK} --steps 2 --seeds 0 1 --ablate shared-baseline=true --out {out}".split())
+    return out
+
+
+def test_a_sweep_runs_every_setting_and_seed_once(swept, monkeypatch, capsys):
+    flags = [sparring.load_run(path).config["flags"] for path in swept.iterdir() if path.is_dir()]
+    assert sorted((f["shared_baseline"], f["seed"]) for f in flags) == [(0, 0), (0, 1), (1, 0), (1, 1)]
+    before = contents(swept)
+    monkeypatch.setattr(sweep, "launch", None)
+    sweep.main(f"{QUICK} --steps 2 --seeds 0 1 --ablate shared-baseline=true --out {swept}".split())
+    assert contents(swept) == before and "4 are done" in capsys.readouterr().out
+
+
+def test_a_stopped_sweep_saves_its_runs_and_goes_on(tmp_path):
+    argv, log = f"{QUICK} --seeds 0 --out {tmp_path}".split(), tmp_path / "base-seed0/metrics.jsonl"
+    root = os.path.dirname(sparring.__file__)
+    with subprocess.Popen([sys.executable, "-m", "lab.sweep", *argv, "--steps", "99999"], cwd=root) as process:
+        while process.poll() is None and not (log.exists() and log.read_text().count("\n") > 2):
+            time.sleep(0.1)
+        process.send_signal(signal.SIGTERM)
+    reached, _ = sparring.load_run(log.parent).saved_steps
+    sweep.main([*argv, "--steps", str(reached + 1)])
+    assert reached >= 2 and [line["step"] for line in lines(log)] == [*range(reached + 2), reached + 1]
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--grid lr=1e-3 lr=-1", "--lr must be above 0"),
+        ("--grid speed=9", "cannot vary 'speed=9'"),
+        ("--ablate shared-baseline=maybe", "true or"),
+        ("--shared-baseline --ablate shared-baseline=false", "on in every run"),
+        ("--seed 3", "Use --seeds"),
+    ],
+)
+def test_a_bad_sweep_is_refused_before_any_run(flags, message, tmp_path):
+    assert message in refusal(sweep, f"{QUICK} --out {tmp_path / 'out'} {flags}".split())
+    assert not (tmp_path / "out").exists()
+
+
+def test_gpus_and_cores_are_shared_out(monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
+    monkeypatch.setattr(sys, "platform", "linux")
+    assert sweep.workers_for("cuda", 0, jobs=9) == [("cuda:0", 4), ("cuda:1", 4)]
+    assert sweep.workers_for("cpu", 0, jobs=2) == [("cpu", 4)] * 2 and len(sweep.workers_for("cpu", 0, jobs=9)) == 8
+
+
+@pytest.fixture
+def scored(swept, tmp_path):
+    """The sweep, with final scores of 1 and 3 for its base, and 2 and 6 for its ablation."""
+    out = shutil.copytree(swept, tmp_path / "copy")
+    for folder, score in zip(sorted(path for path in out.iterdir() if path.is_dir()), (1, 3, 2, 6), strict=True):
+        log = [{"step": 1, "sampled_tokens": 30}, {"step": 2, "sampled_tokens": 20}, {"step": 2, "eval/pass@1": score}]
+        (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in log))
+    return out
+
+
+def table_of(capsys, *argv):
+    capsys.readouterr()
+    compare.main([*map(str, argv), "--format", "csv"])
+    return list(csv.reader(capsys.readouterr().out.splitlines()))[1:]
+
+
+def test_means_intervals_and_paired_differences_worked_on_paper(scored, capsys):
+    # With two seeds, the margin is 12.706 times half of the gap between them.
+    assert table_of(capsys, scored) == [
+        ["base", "2", "2.000", "12.706", "", "", "50"],
+        ["shared-baseline", "2", "4.000", "25.412", "+2.000", "12.706", "50"],
+    ]
+    assert table_of(capsys, scored, "--baseline", scored / "shared-baseline=true-seed1")[1][4] == "-2.000"
+    assert student_margin([0, 2] * 15) == pytest.approx(2.045 / 29**0.5, abs=1e-3)  # t's table, for 29 degrees
+
+
+def test_a_repeated_seed_other_code_and_an_unfinished_run_are_not_pooled(scored, capsys):
+    first, second = scored / "base-seed0", scored / "base-seed1"
+    again = shutil.copytree(first, scored / "again")
+    assert [row[1] for row in table_of(capsys, first, second, again, first)] == ["2", "1"]
+    edit_config(second, code_sha256="another")
+    assert [row[:2] for row in table_of(capsys, first, second)] == [["base", "1"], ["(other code)", "1"]]
+    assert len(report.grouped([report.load(folder) for folder in (first, second, again)])) == 3
+    (second / "metrics.jsonl").write_text('{"step": 1}\n')
+    assert len(table_of(capsys, first, second)) == 1
+
+
+def test_names_stay_text_in_each_format():
+    rows = [["setting", "x"], ["--data a_b|50%.csv", "1 ± 2"]]
+    assert r"-{}-data a\_b|50\%.csv & 1 $\pm$ 2 \\" in as_latex(rows) and r"a_b\|50%" in as_markdown(rows)
+
+
+@pytest.mark.parametrize("suffix, start", [(".svg", b"<?xml"), (".pdf", b"%PDF")])
+def test_a_plot_is_drawn_and_never_overwrites(swept, tmp_path, suffix, start):
+    pytest.importorskip("matplotlib")
+    argv = [str(swept), "--plot", str(tmp_path / f"plot{suffix}")]
+    compare.main(argv)
+    assert (tmp_path / f"plot{suffix}").read_bytes().startswith(start) and "a new .svg" in refusal(compare, argv)
