@@ -6,10 +6,16 @@ CPU_TORCH := torch==2.13.0
 CPU_INDEX := https://download.pytorch.org/whl/cpu
 PIP := $(BIN)/python -m pip
 
-.PHONY: demo test test-lowest gpu-check
+.PHONY: demo lab test test-lowest gpu-check
 
 demo: .venv/.installed
 	$(BIN)/python train_marshal.py --preset cpu
+
+# Run it again to see the curve again, or to go on after a stop.
+lab: .venv/.installed
+	$(BIN)/python train_marshal.py --preset lab --resume --out runs/lab
+	$(BIN)/python -m evaluation.curve runs/lab eval/tictactoe/random/return eval/tictactoe/perfect/return
+	@echo "To play against it: $(BIN)/python -m evaluation.play --model runs/lab"
 
 test: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -28,7 +28,7 @@ from machinery.errors import UserError, one_line_errors
 from opponents import Opponent, find_opponent, opponents_for
 from reply import Policy, Turn
 from rollout import Episode, play
-from training import logs
+from training import by_game, logs
 from training.command_line import parse
 from training.evals.games import HEADLINES, evaluate, evaluation_games, game_names
 from training.evals.poker import kuhn_table
@@ -46,7 +46,8 @@ LOSS_MEANS = ("turn", "token", "trajectory")
 class MarshalFlags(Flags):
     """Train one model by self-play: on one game for a specialist, on several for a generalist.
 
-    The cpu preset's values below are for Kuhn. Other games get their own: see docs/games.md.
+    The lab's values below are for Tic-Tac-Toe, and the cpu preset's for Kuhn. Other games have
+    their own, in training/by_game.py.
     """
 
     games: str = flag("tictactoe,kuhn,mini_hanabi", f"a comma list of {', '.join(GAMES)}")
@@ -64,10 +65,7 @@ class MarshalFlags(Flags):
 
     @staticmethod
     def adjustments(chosen: Mapping[str, Any]) -> Mapping[str, object]:
-        # Kuhn has 12 prompts, however many hands are dealt. In other games most turns are new.
-        if chosen.get("preset") != "cpu" or chosen["games"] == "kuhn":
-            return {}
-        return CPU_LONGER_GAMES | (CPU_HANABI if "hanabi" in chosen["games"] else CPU_BOARDS)
+        return by_game.settings_for(chosen.get("preset", "gpu"), chosen.get("games", ""))
 
 
 PRESETS: Presets = {
@@ -77,16 +75,18 @@ PRESETS: Presets = {
         "dtype": "float32",
         "view": "facts",
         "games": "tictactoe",
-        "steps": 600,
+        "steps": 400,
         "episodes": 128,
         "temperature": 1.0,
         "lora_rank": 0,
         "lr": 2e-3,
         "updates": 2,
-        "uniform_kl": 0.05,
+        "uniform_kl": 0.2,
+        "uniform_kl_decay": 0.1,
         "micro_batch_tokens": 16384,
         "checkpointing": False,
-        "eval_games": 64,
+        "eval_every": 100,
+        "eval_games": 200,
     },
     "cpu": {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -129,9 +129,6 @@ PRESETS: Presets = {
         "eval_every": 50,
     },
 }
-CPU_LONGER_GAMES = {"episodes": 16, "adam_beta1": 0.9, "eval_every": 0, "eval_games": 32}
-CPU_BOARDS = {"steps": 120, "lr": 4e-4, "uniform_kl": 0.03}
-CPU_HANABI = {"steps": 24, "lr": 3e-4, "uniform_kl": 0.1}
 
 Trajectory = list[Turn]  # one seat's turns in one game
 
@@ -257,6 +254,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 # Names from the first release.
 measure = logs.measure_games
+CPU_LONGER_GAMES = by_game.CPU_LONGER_GAMES
+CPU_BOARDS, CPU_HANABI = by_game.CPU_BOARDS, by_game.CPU_HANABI
 keep_fields(MarshalFlags, momentum="adam_beta1")
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ COMMANDS = {
     "failures": "have a judge model mark saved transcripts",
     "report": "draw runs as one HTML page",
     "compare": "make one table of many runs, with intervals over seeds",
+    "curve": "show a run's curves in the terminal",
     "export": "write a run as a merged model folder",
 }
 

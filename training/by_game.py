@@ -1,0 +1,38 @@
+"""How MARSHAL's two small presets change with the games that are played."""
+
+from collections.abc import Mapping
+
+# Kuhn has 12 prompts, however many hands are dealt. In the other games most turns are new.
+CPU_LONGER_GAMES = {"episodes": 16, "adam_beta1": 0.9, "eval_every": 0, "eval_games": 32}
+CPU_BOARDS = {"steps": 120, "lr": 4e-4, "uniform_kl": 0.03}
+CPU_HANABI = {"steps": 24, "lr": 3e-4, "uniform_kl": 0.1}
+
+# A poker's equilibrium is mixed, so it wants large batches and little momentum.
+LAB: dict[str, dict[str, object]] = {
+    "kuhn": {
+        "steps": 700,
+        "episodes": 1024,
+        "updates": 1,
+        "lr": 6e-4,
+        "adam_beta1": 0.0,
+        "uniform_kl": 0.06,
+        "uniform_kl_decay": 0.35,
+    },
+    "leduc": {
+        "steps": 500,
+        "episodes": 512,
+        "updates": 1,
+        "lr": 1e-3,
+        "adam_beta1": 0.5,
+        "uniform_kl": 0.4,
+        "uniform_kl_decay": 0.4,
+    },
+}
+
+
+def settings_for(preset: str, games: str) -> Mapping[str, object]:
+    if preset == "lab":
+        return LAB.get(games, {})
+    if preset == "cpu" and games != "kuhn":
+        return CPU_LONGER_GAMES | (CPU_HANABI if "hanabi" in games else CPU_BOARDS)
+    return {}
