@@ -2,8 +2,7 @@
 
 A model holds one live set of weights, in the dtype that it computes in. An *adapter* is a named
 fp32 copy of the weights that train: LoRA's A and B, or everything when the rank is 0. `use` copies
-one in. So small updates are not rounded away, the base is never merged into, and CUDA graphs stay
-valid.
+one in. So small updates are not rounded away, the base never changes, and CUDA graphs stay valid.
 """
 
 import math

@@ -104,7 +104,7 @@ def cfr(kind: type[Game], iterations: int = 200) -> Strategy:
             return game.scores()
         return game.seat, game.view(), [unfold(game.after(move)) for move in game.moves()]
 
-    def value(node: Any, seat: int, own_reach: float, other_reach: float, weight: int) -> float:
+    def value(node: Any, seat: int, reach: float, other_reach: float, weight: int) -> float:
         """What `seat` expects from here, adding to its regrets on the way.
 
         A reach is the chance that a side's own choices lead here. The deal counts as the other's.
@@ -113,15 +113,16 @@ def cfr(kind: type[Game], iterations: int = 200) -> Strategy:
             return node[seat]
         mover, view, children = node
         branches = list(zip(current[view], children, strict=True))
-        if mover != seat:
-            return sum(
-                p * value(child, seat, own_reach, other_reach * p, weight) for p, child in branches
-            )
-        values = [value(child, seat, own_reach * p, other_reach, weight) for p, child in branches]
+        if mover == seat:
+            values = [value(child, seat, reach * p, other_reach, weight) for p, child in branches]
+        else:
+            values = [value(child, seat, reach, other_reach * p, weight) for p, child in branches]
         mean = sum(p * v for p, v in zip(current[view], values, strict=True))
+        if mover != seat:
+            return mean
         for index, p in enumerate(current[view]):
             regrets[view][index] += other_reach * (values[index] - mean)
-            totals[view][index] += weight * own_reach * p
+            totals[view][index] += weight * reach * p
         return mean
 
     roots = [(unfold(game), chance) for game, chance in deals(kind).items()]

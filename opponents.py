@@ -4,6 +4,7 @@ An opponent is given all the games in which it is to move, each with its own ran
 """
 
 import random
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import fmean
@@ -109,12 +110,7 @@ def find_opponent(name: str, opponent: str) -> Opponent | None:
     known = opponents_for(name)
     if opponent == "expert":
         return list(known.values())[-1]
-    simulations = opponent.removeprefix("mcts")
-    if (
-        "mcts100" in known
-        and opponent.startswith("mcts")
-        and simulations.isdecimal()
-        and int(simulations) > 0
-    ):
-        return partial(mcts, simulations=int(simulations))
+    any_mcts = re.fullmatch(r"mcts(0*[1-9]\d*)", opponent)
+    if any_mcts and "mcts100" in known:
+        return partial(mcts, simulations=int(any_mcts[1]))
     return known.get(opponent)

@@ -178,7 +178,7 @@ class Policy:
         ids = yield from self.sample(turn, rng, self.work_tokens, stops=chat.end_ids)
         kept = chat.tokens_until(MOVE_OPENED, ids) if request.form is MOVE else None
         turn.rationale = chat.decode(ids[:kept])
-        if kept is not None:
+        if kept is not None:  # what it wrote next is dropped, to be drawn again from legal moves
             del turn.reply[reply_start + kept :], turn.samples[samples_start + kept :]
         elif ids[-1] not in chat.end_ids:
             turn.well_formed = False

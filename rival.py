@@ -168,9 +168,8 @@ def duel(
     challenges = solve(challenger, judge, challenge_jobs)
 
     duels = []
-    for (problem, _, shown), draft, challenge in zip(
-        challenge_jobs, drafts, challenges, strict=True
-    ):
+    for job, draft, challenge in zip(challenge_jobs, drafts, challenges, strict=True):
+        problem, _, shown = job
         duels.append(Duel(problem, draft, shown, challenge))
     return [duels[start : start + size] for start in range(0, len(duels), size)]
 

@@ -45,12 +45,12 @@ def test_every_command_in_the_docs_parses(monkeypatch):
         pass
 
     def stop_after_parsing(parser, argv=None, parse=Parser.parse_args):
-        parse(parser, argv)
+        parse(parser, argv)  # a sweep gets here with its trainer's flags
         raise Parsed
 
     monkeypatch.setattr(Parser, "parse_args", stop_after_parsing)
-    text = "\n".join(PAGES.values()).replace("\\\n", " ").replace("$seed", "0")
-    commands = re.findall(r"python (?:-m )?((?:train_|evaluation\.|bench\.)\w+)(?:\.py)?([^`#\n|]*)", text)
+    text = "\n".join(PAGES.values()).replace("\\\n", " ").replace("$seed", "0").replace("$small", "")
+    commands = re.findall(r"python (?:-m )?((?:train_|evaluation\.|bench\.|lab\.)\w+)(?:\.py)?([^`#\n|]*)", text)
     for trainer, rows in re.findall(r"`python (train_\w+)\.py --preset paper` and \|\n(.*?)\n\n", text, re.DOTALL):
         commands += [(trainer, flags) for flags in re.findall(r"`(--.*?)`", rows)]
     assert len(commands) > 40

@@ -129,11 +129,11 @@ def resolve(
     if given.get("resume") and (stored := read_run(out)):
         if stored["trainer"] != trainer:
             raise UserError(f"{out} does not hold a run of train_{trainer}.py. Check --out.")
-        if given.get("data") == "deepmath" and stored["flags"]["data"] in (
-            "deepmath-easy",
-            "deepmath-medium",
-        ):
+        bands = ("deepmath-easy", "deepmath-medium")
+        if given.get("data") == "deepmath" and stored["flags"]["data"] in bands:
             del given["data"]  # the run has stored the band that this stood for
+        if given.get("model") == "lab" and Path(stored["flags"]["model"]).name.startswith("lab-"):
+            del given["model"]  # and the folder that this stood for
         refuse_changes(kind, stored, given)
         refuse_lost_checkpoint(out)
         return kind(**field_names(stored["flags"]) | given)

@@ -23,6 +23,20 @@ MOST_CONSTANT = 0.15  # the constant answer's score, past what a random option w
 COLLAPSED = 0.9  # of the replies, giving one answer or no work
 
 OVERFLOW = "the gradient is not finite, so updates are skipped. Lower --lr, or try --dtype float32."
+NO_WORK = "nearly every reply answers with no work. Start again with a lower --lr or a higher --kl."
+ONE_MOVE = "nearly every move in {game} is the same one. Start again with a higher --uniform-kl."
+ONE_ANSWER = (
+    "nearly every reply gives the same answer, whatever the problem. "
+    "Start again with a lower --lr, a higher --kl, or --data whose answers vary."
+)
+FLAT_GROUPS = (
+    "every group is flat, so nothing is learned. Raise --group-size or --temperature, "
+    "or pick --data that the model gets right some of the time."
+)
+FLAT_SEATS = (
+    "every turn of a seat has had the same return, so nothing is learned. Raise --episodes, "
+    "--temperature or --uniform-kl; or, if all games are forfeited, use --decoding guided."
+)
 NO_ANSWERS = (
     "every reply is cut off or has no answer. "
     "Raise --think-tokens, --work-tokens or --answer-tokens."
@@ -88,38 +102,34 @@ def shows_work(turn: Turn) -> bool:
 
 
 def check_replies(checkup: Checkup, flags: Flags, answer_flag: str | None) -> None:
-    """What both trainers check.
-
-    `answer_flag` sets the budget of a written answer; a move has none.
-    """
+    """What both trainers check. `answer_flag` sets a written answer's budget; a move has none."""
     turns = checkup.turns
     thinks = any(turn.thought for turn in turns)
-    # Each part that the replies have, and the flag that gives it more room.
-    budgets: dict[str, str | None]
+    fixes = {}  # for each part that the replies have
     if flags.decoding == "free":
-        budgets = {"reply": "--think-tokens" if thinks else "--work-tokens"}
+        fixes["reply"] = "raise --think-tokens" if thinks else "raise --work-tokens"
     else:
-        budgets = {
-            "thought": "--think-tokens" if thinks else None,
-            "rationale": "--work-tokens" if flags.work_tokens else None,
-            "answer": answer_flag,
-        }
-    for part, flag in budgets.items():
-        if flag:
-            share = fmean(part in turn.cut_off for turn in turns)
-            fix = f"raise {flag}" + (
-                ", or turn thinking off with --think-tokens 0" if part == "thought" else ""
-            )
-            checkup.add(
-                f"cut off in the {part}", f"{share:.0%} of replies", share > MOST_CUT_OFF, fix
-            )
+        if thinks:
+            fixes["thought"] = "raise --think-tokens, or turn thinking off with --think-tokens 0"
+        if flags.work_tokens:
+            fixes["rationale"] = "raise --work-tokens"
+        if answer_flag:
+            fixes["answer"] = f"raise {answer_flag}"
+    for part, fix in fixes.items():
+        share = fmean(part in turn.cut_off for turn in turns)
+        checkup.add(f"cut off in the {part}", f"{share:.0%} of replies", share > MOST_CUT_OFF, fix)
 
-    has_room = thinks or flags.work_tokens > 0
-    empty = fmean(not shows_work(turn) for turn in turns)
-    warning = (
-        "nearly every reply answers with no work. Start again with a lower --lr or a higher --kl."
-    )
-    checkup.alarms[warning] = has_room and empty >= COLLAPSED
+    if thinks or flags.work_tokens:
+        checkup.alarms[NO_WORK] = fmean(not shows_work(turn) for turn in turns) >= COLLAPSED
+
+
+def has_collapsed(replies: Sequence[Turn]) -> bool:
+    """Do nearly all give one answer, without that being the right one for nearly all?"""
+    answers = [turn.answer for turn in replies if turn.answer]
+    if not answers or fmean(turn.correct for turn in replies) >= COLLAPSED:
+        return False
+    _, share = commonest(answers)
+    return share * len(answers) >= COLLAPSED * len(replies)
 
 
 def check_duels(
@@ -127,31 +137,22 @@ def check_duels(
 ) -> Checkup:
     """`constant` is the training set's commonest answer, and its share."""
     duels = [duel for group in groups for duel in group]
-    checkup = Checkup([turn for duel in duels for turn in (duel.draft, duel.challenge)])
-    answer, constant_share = constant
+    drafts, challenges = [d.draft for d in duels], [d.challenge for d in duels]
+    checkup = Checkup(drafts + challenges)
     easier = "pick easier --data or a larger --model"
 
-    accuracy = fmean(turn.correct for turn in checkup.turns)
-    drafts, challenges = (
-        fmean(d.draft.correct for d in duels),
-        fmean(d.challenge.correct for d in duels),
-    )
-    chance = fmean(1 / len(duel.problem.choices) if duel.problem.choices else 0 for duel in duels)
+    answer, constant_share = constant
+    chance = fmean(1 / len(d.problem.choices) if d.problem.choices else 0 for d in duels)
     guessable = constant_share > chance + MOST_CONSTANT
+    accuracy = fmean(turn.correct for turn in checkup.turns)
     too_hard = accuracy == 0 or (accuracy <= constant_share and not guessable)
-    checkup.add(
-        "accuracy", f"{drafts:.0%} of drafts, {challenges:.0%} of challenges", too_hard, easier
-    )
+    by_role = [fmean(turn.correct for turn in replies) for replies in (drafts, challenges)]
+    shown = f"{by_role[0]:.0%} of drafts, {by_role[1]:.0%} of challenges"
+    checkup.add("accuracy", shown, too_hard, easier)
     if answer is not None:
-        fix = (
-            "guessing pays here: pick --data whose answers vary, or drop rows that have this answer"
-        )
-        checkup.add(
-            "constant answer",
-            f"{constant_share:.0%} for always answering {answer[:20]!r}",
-            guessable,
-            fix,
-        )
+        shown = f"{constant_share:.0%} for always answering {answer[:20]!r}"
+        fix = "guessing pays: pick --data whose answers vary, or drop rows that have this answer"
+        checkup.add("constant answer", shown, guessable, fix)
 
     is_code = any(duel.problem.tests for duel in duels)
     check_replies(checkup, flags, "--code-tokens" if is_code else "--answer-tokens")
@@ -161,56 +162,30 @@ def check_duels(
     fix = f"{'pick harder --data' if accuracy > 0.5 else easier}, or raise --group-size"
     checkup.add("groups with a signal", f"{fmean(signals):.0%}", fmean(signals) < LEAST_SIGNAL, fix)
 
-    flat = (
-        "every group is flat, so nothing is learned. Raise --group-size or --temperature, or "
-        "pick --data that the model gets right some of the time."
-    )
-    checkup.alarms[flat] = not any(signals)
-    one_answer = (
-        "nearly every reply gives the same answer, whatever the problem. Start again with a "
-        "lower --lr, a higher --kl, or --data whose answers vary."
-    )
-    checkup.alarms[one_answer] = False
-    # Either rival may do it.
-    for replies in ([duel.draft for duel in duels], [duel.challenge for duel in duels]):
-        if len(groups) > 1 and (given := [turn.answer for turn in replies if turn.answer]):
-            share = commonest(given)[1] * len(given) / len(replies)
-            checkup.alarms[one_answer] |= (
-                share >= COLLAPSED and fmean(t.correct for t in replies) < COLLAPSED
-            )
+    checkup.alarms[FLAT_GROUPS] = not any(signals)
+    either_rival = has_collapsed(drafts) or has_collapsed(challenges)
+    checkup.alarms[ONE_ANSWER] = len(groups) > 1 and either_rival
     return checkup
 
 
 def check_games(episodes: Sequence[Episode], flags: Flags) -> Checkup:
     checkup = Checkup([turn for episode in episodes for turn in episode.turns])
     forfeits = fmean(episode.forfeited_by is not None for episode in episodes)
-    checkup.add(
-        "forfeits", f"{forfeits:.0%} of games", forfeits > MOST_FORFEITS, "use --decoding guided"
-    )
+    fix = "use --decoding guided"
+    checkup.add("forfeits", f"{forfeits:.0%} of games", forfeits > MOST_FORFEITS, fix)
     check_replies(checkup, flags, answer_flag=None)
 
-    groups: dict[tuple[str, int], list[Turn]] = {}  # the turns that share a baseline
-    moves: dict[str, list[str]] = {}
+    by_game: dict[str, list[Turn]] = {}
     for episode in episodes:
-        for turn in episode.turns:
-            groups.setdefault((episode.name, turn.seat), []).append(turn)
-            moves.setdefault(episode.name, []).extend([turn.answer] if turn.answer else [])
-    signal = fmean(any(turn.advantage for turn in group) for group in groups.values())
-    fix = "raise --episodes, --temperature or --uniform-kl"
-    checkup.add(
-        "groups with a signal", f"{signal:.0%}, by game and seat", signal < LEAST_SIGNAL, fix
-    )
-
-    flat = (
-        "every turn of a seat has had the same return, so nothing is learned. Raise --episodes, "
-        "--temperature or --uniform-kl; or, if all games are forfeited, use --decoding guided."
-    )
-    checkup.alarms[flat] = signal == 0
-    for name, made in moves.items():
-        one_move = (
-            f"nearly every move in {name} is the same one. Start again with a higher --uniform-kl."
-        )
-        checkup.alarms[one_move] = len(made) >= 20 and commonest(made)[1] >= COLLAPSED
+        by_game.setdefault(episode.name, []).extend(episode.turns)
+    signals = []  # a seat's turns in one game share a baseline, so they are a group
+    for name, turns in by_game.items():
+        for seat in {turn.seat for turn in turns}:
+            signals.append(any(turn.advantage for turn in turns if turn.seat == seat))
+        checkup.alarms[ONE_MOVE.format(game=name)] = len(turns) >= 20 and has_collapsed(turns)
+    shown, fix = f"{fmean(signals):.0%}", "raise --episodes, --temperature or --uniform-kl"
+    checkup.add("groups with a signal", shown, fmean(signals) < LEAST_SIGNAL, fix)
+    checkup.alarms[FLAT_SEATS] = not any(signals)
     return checkup
 
 
