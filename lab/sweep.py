@@ -133,6 +133,9 @@ def run_all(trainer: str, jobs: list[Job], workers: list[tuple[str, int]]) -> li
     """Returns the jobs that failed. One that fails does not stop the others."""
     waiting, failed = list(jobs), []
     running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}  # by worker
+    fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is signal.SIG_DFL]
+    for number in fatal:  # they are to act like Ctrl-C, so that the runs are stopped too
+        signal.signal(number, signal.default_int_handler)
     try:
         with ranks.progress("sweep", len(jobs), " runs") as bar:
             while waiting or running:
@@ -150,6 +153,8 @@ def run_all(trainer: str, jobs: list[Job], workers: list[tuple[str, int]]) -> li
                         ranks.say(f"{done}/{len(jobs)}  {job.folder.name} {ending}")
                         bar.update()
     finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
         for _, process in running.values():
             process.terminate()  # it saves, and then stops
         for _, process in running.values():
@@ -185,9 +190,6 @@ def main(argv: Sequence[str] | None = None) -> None:
             except OSError as error:
                 fix = "Choose another --out"
                 raise UserError(f"cannot write in {args.out} ({error.strerror}). {fix}.") from error
-            for number in (signal.SIGTERM, signal.SIGHUP):
-                if signal.getsignal(number) is signal.SIG_DFL:
-                    signal.signal(number, signal.default_int_handler)
             workers = workers_for(left[0].flags.device, args.jobs, len(left))
             if failed := run_all(args.trainer, left, workers):
                 last_words = failed[0].log.read_text(errors="replace").strip().rpartition("\n")[2]

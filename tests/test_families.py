@@ -19,6 +19,7 @@ from reply import Policy
 from sampler import Request
 from tests.kit import CPU, all_logits, edit_config, question, random_ids, scripted, varied_turns
 from tests.test_trainers import arguments, lenient_judge, refusal, train  # noqa: F401
+from training import families as planning
 from training.weights import save_adapter
 
 TEXT = {"vocab_size": 512, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "head_dim": 16}
@@ -121,7 +122,7 @@ def test_gemma_s_way_of_thinking(tiny, tmp_path):
 @pytest.mark.parametrize("name, billions", [("Qwen3.5-0.8B", 0.75), ("gemma-4-E2B-it", 5.1)])
 def test_the_real_configs_can_be_planned(public_data, name, billions):
     folder = public_data / "models" / name
-    config = families.read_config(folder, Flags())
+    config = planning.read_config(folder, Flags())
     assert config.layers == json.loads((folder / "config.json").read_text())["text_config"]["num_hidden_layers"]
-    sizes = families.measure(folder, config, torch.bfloat16, Flags(), 2, 2048)
+    sizes = planning.measure(folder, config, torch.bfloat16, Flags(), 2, 2048)
     assert sizes.weights == pytest.approx(2e9 * billions, rel=0.02) and sizes.total(4, 2048) < 22 * 2**30

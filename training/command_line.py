@@ -53,18 +53,25 @@ def add_flag(group: argparse._ActionsContainer, spec: Field[Any], shown: object 
     group.add_argument(*map(option, names), help=text, **how)
 
 
+def defaults_of(spec: Field[Any], presets: Presets) -> str:
+    """For --help.
+
+    The lab's model is so unlike the others that its value has a bracket of its own.
+    """
+    values = {name: preset.get(spec.name, spec.default) for name, preset in presets.items()}
+    lab = f"] [lab: {values['lab']}" if spec.name in presets.get("lab", {}) else ""
+    values.pop("lab", None)
+    if len(distinct := set(values.values())) == 1:
+        return f"{distinct.pop()}{lab}"
+    return ", ".join(f"{name}: {value}" for name, value in values.items()) + lab
+
+
 def given_flags(kind: type[Flags], presets: Presets, argv: Sequence[str] | None) -> dict[str, Any]:
     """Only those that the command line names."""
     parser = Parser(kind.__doc__, argument_default=argparse.SUPPRESS)
     groups = {name: parser.add_argument_group(name) for name in GROUPS}
     for spec in fields(kind):
-        values = {name: preset.get(spec.name, spec.default) for name, preset in presets.items()}
-        shown = (
-            spec.default
-            if len(set(values.values())) == 1
-            else ", ".join(f"{k}: {v}" for k, v in values.items())
-        )
-        add_flag(groups[spec.metadata["group"]], spec, shown)
+        add_flag(groups[spec.metadata["group"]], spec, defaults_of(spec, presets))
     return with_absolute_paths(vars(parser.parse_args(argv)))
 
 

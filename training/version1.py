@@ -18,6 +18,7 @@ from dataclasses import replace
 
 from engine.requests import Writer
 from forms import BOX, CODE, OPEN_BOX, closing_brace
+from machinery.compat import keep_keywords
 from problems import Problem
 from reply import ChatRequest, Policy, Turn
 from rival import Method
@@ -78,3 +79,6 @@ def withhold(draft: Turn, problem: Problem) -> str:
 
 def method_under(rules_version: int, method: Method) -> Method:
     return replace(method, withhold=withhold) if rules_version == 1 else method
+
+
+keep_keywords(Version1Policy, ask="request", asks="requests")
