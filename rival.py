@@ -36,15 +36,15 @@ def withhold(draft: Turn, problem: Problem) -> str:
     if problem.form is CODE:  # the program is the answer, so only the plan is shown
         return re.sub(r"```.*?(?:```|\Z)", HIDDEN, text, flags=re.DOTALL).strip()
 
-    answers = {draft.answer or ""}
+    answers = [draft.answer or ""]
     if draft.answer in problem.letters:
-        answers.add(problem.choices[problem.letters.index(draft.answer)])
+        answers.append(problem.choices[problem.letters.index(draft.answer)])
     while box := OPEN_BOX.search(text):
         rest = text[box.end() :]
         end = closing_brace(rest)
         if end is None:  # the draft was cut off inside the box
             end = len(rest)
-        answers.add(rest[:end])
+        answers.append(rest[:end])
         text = text[: box.start()] + HIDDEN + rest[end + 1 :]
     for start, end in reversed(mentions(answers, text, problem.question)):
         text = text[:start] + HIDDEN + text[end:]

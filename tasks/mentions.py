@@ -14,6 +14,7 @@ Hiding a commonplace value everywhere would ruin the draft, and the gaps would t
 import re
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
+from itertools import islice, pairwise
 
 from forms import closing_brace
 from tasks.notation import LONGEST, TEXT, as_number, tidy
@@ -51,12 +52,11 @@ INTRODUCED = re.compile(
 CONDITION_WORDS = (
     "solve|solving|set|setting|let|suppose|assume|if|for|at|equation|consider|given|from"
 )
-CONDITION = re.compile(
-    rf"\b(?:{CONDITION_WORDS}) (?:that )?(?:\$|\\\()?[^=$,:\n]{{1,40}}= *\Z", re.IGNORECASE
-)
-# The left side of x^2 - 3x + 2 = 0.
+SYMBOLS = r"(?:\\[a-z]+|(?![a-z]{3})[^=$,:\n]){1,40}+"  # no words, so not "solving gives x"
+CONDITION = re.compile(rf"\b(?:{CONDITION_WORDS}) (?:that )?\$?{SYMBOLS}= *\Z", re.IGNORECASE)
 EQUATION_TO_SOLVE = re.compile(r"(?:[a-z]|\^\{?\d\}?) *[-+] *\w+ *= *\Z")
 LIST_NUMBER = re.compile(r"(?:^|\n)[ #*]*(?:(?:Step|Case) )?\Z")
+MOST_VALUES = 16  # of a draft's boxes, and of the items in one; a reply with more is babble
 NEARBY = 80  # characters that are read to each side of a mention
 
 
@@ -113,8 +113,8 @@ def script_spans(text: str) -> list[Span]:
 def conclusion_start(text: str) -> int:
     """Where the last sentence begins, not counting a bare answer that may follow it."""
     starts = [0, *(match.end() for match in re.finditer(r"[.!?]\**\s+|\n(?=[A-Z])", text))]
-    for start in reversed(starts):
-        if re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2,} ", text[start:]):
+    for start, end in reversed(list(pairwise([*starts, len(text)]))):
+        if re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2,} ", text[start:end]):
             return start
     return 0
 
@@ -125,9 +125,11 @@ def stands_as_result(before: str, after: str, in_conclusion: bool, is_small: boo
     if re.search(r"(?:[\w'}]\(|\\[dt]?frac\{|\}\{|[a-zA-Z])\Z", before):
         return False
     is_operand = AFTER_OPERATOR.search(before) or BEFORE_OPERATOR.match(after)
+    condition = CONDITION.search(before)
     if in_conclusion:
-        return not (is_operand and is_small)
-    return not is_operand and bool(INTRODUCED.search(before)) and not CONDITION.search(before)
+        is_to_be_solved = condition and condition[0].lower().startswith(("solv", "set"))
+        return not (is_small and (is_operand or is_to_be_solved))
+    return not is_operand and bool(INTRODUCED.search(before)) and not condition
 
 
 def places_of(answer: str, text: str, question: str, is_part: bool = False) -> Iterator[Span]:
@@ -138,7 +140,10 @@ def places_of(answer: str, text: str, question: str, is_part: bool = False) -> I
     number = as_number(answer)
     if number is None:
         spans = list(formula_spans(text, answer))
-        is_small, is_given = len(answer) == 1, any(formula_spans(question, answer))
+        is_small, is_given = (
+            len(answer) == 1 or answer == r"\infty",
+            any(formula_spans(question, answer)),
+        )
     else:
         spans = list(number_spans(text, number))
         is_small, is_given = abs(number) in (0, 1, 2), any(number_spans(question, number))
@@ -153,8 +158,8 @@ def places_of(answer: str, text: str, question: str, is_part: bool = False) -> I
         sets_up_equation = number == 0 and start < conclusion and EQUATION_TO_SOLVE.search(before)
         if in_script or numbers_a_step or sets_up_equation:
             continue
-        if number is not None and number < 0:
-            before = before.removesuffix("-")
+        if number is not None and number < 0 and re.search(r"(?<![\w)])-\Z", before):
+            before, start = before[:-1], start - 1  # its sign goes with it
         if is_telling or stands_as_result(before, after, start >= conclusion, is_small):
             yield start, end
 
@@ -162,13 +167,14 @@ def places_of(answer: str, text: str, question: str, is_part: bool = False) -> I
 def mentions(answers: Iterable[str], text: str, question: str) -> list[Span]:
     """Where `text` gives away any of these answers: spans in order, none overlapping."""
     spans: list[Span] = []
-    for answer in answers:
+    for answer in islice(dict.fromkeys(answers), MOST_VALUES):
         answer = tidy(answer[:LONGEST])
         value = answer.rpartition("=")[2].strip()  # "y = 2x + 3" is given away by "2x + 3"
         spans += places_of(value, text, question)
         # And the point (3, 4) by "x = 3" and "y = 4".
         if as_number(value) is None and "," in answer:
-            for item in answer.strip("()[]").removeprefix("\\{").removesuffix("\\}").split(","):
+            items = answer.strip("()[]").removeprefix("\\{").removesuffix("\\}").split(",")
+            for item in islice(dict.fromkeys(items), MOST_VALUES):
                 spans += places_of(item.rpartition("=")[2].strip(), text, question, is_part=True)
     merged: list[Span] = []
     for start, end in sorted(spans):
