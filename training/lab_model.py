@@ -1,4 +1,4 @@
-"""The lab's model: Qwen3's architecture at about 140,000 parameters, made with no download.
+"""The lab's model: Qwen3's architecture at about 160,000 parameters, made with no download.
 
 It is an ordinary model folder with random weights, so everything after this file is the code that
 trains Qwen3. Its tokenizer has a token for every byte, every move and every fact of a game.
