@@ -49,7 +49,7 @@ def test_every_command_in_the_docs_parses(monkeypatch):
         raise Parsed
 
     monkeypatch.setattr(Parser, "parse_args", stop_after_parsing)
-    text = "\n".join(PAGES.values()).replace("\\\n", " ").replace("$seed", "0").replace("$small", "")
+    text = "\n".join(PAGES.values()).replace("\\\n", " ").replace("$seed", "0")
     commands = re.findall(r"python (?:-m )?((?:train_|evaluation\.|bench\.|lab\.)\w+)(?:\.py)?([^`#\n|]*)", text)
     for trainer, rows in re.findall(r"`python (train_\w+)\.py --preset paper` and \|\n(.*?)\n\n", text, re.DOTALL):
         commands += [(trainer, flags) for flags in re.findall(r"`(--.*?)`", rows)]

@@ -316,3 +316,17 @@ def test_two_runs_started_in_one_second_get_their_own_folders(monkeypatch):
     monkeypatch.setattr("time.strftime", lambda *_: "20260101-000000")
     folders = [parse(train_agon.AgonFlags, "agon", train_agon.PRESETS, []).out for _ in range(3)]
     assert len(set(folders)) == 3
+
+
+def test_a_run_killed_twice_before_its_first_checkpoint_still_resumes(tiny, tmp_path, monkeypatch):
+    class Killed(BaseException):
+        pass
+
+    def die(*_, **__):
+        raise Killed
+
+    for where in ("training.checkpoint.save_file", "train_marshal.evaluate"):  # the first leaves adapters behind
+        with monkeypatch.context() as patch, pytest.raises(Killed):
+            patch.setattr(where, die)
+            train(train_marshal, tiny, tmp_path, f"{QUICK} --resume")
+    assert [line["step"] for line in train(train_marshal, tiny, tmp_path, f"{QUICK} --resume")] == [0, 1, 2, 2]

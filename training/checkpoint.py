@@ -150,11 +150,25 @@ def keep_copy(folder: Path) -> Path:
     return kept
 
 
+def promote_spare(folder: Path, damage: str, step: int) -> None:
+    """Make the spare the latest checkpoint, so that a missing one always means a deleted one."""
+    if damage or not (folder / "checkpoint.partial").exists():  # not just a save that was cut short
+        kept = keep_copy(folder)
+        ranks.say(
+            f"warning: {damage or f'{LATEST} is missing'}. Going on from the one before it, at "
+            f"step {step}. The newer weights and logs are kept in {kept}."
+        )
+    if damage:
+        (folder / LATEST).replace(folder / "checkpoint.damaged")
+    (folder / SPARE).replace(folder / LATEST)
+
+
 def restore(folder: Path, learners: Collection[Learner]) -> Progress:
     """From the newest checkpoint that is whole.
 
     With none at all, the run was stopped before its first.
     """
+    refuse_lost_checkpoint(folder)
     damage = ""
     for path in filter(Path.exists, (folder / LATEST, folder / SPARE)):
         try:
@@ -163,15 +177,13 @@ def restore(folder: Path, learners: Collection[Learner]) -> Progress:
             damage = damage or f"{path} is damaged ({first_line(error)})"
             continue
         ranks.all_gather(None)  # every rank has read what it needs
-        if damage and ranks.rank() == 0:  # out of the way, or the next save would make it the spare
-            kept = keep_copy(folder)
-            (folder / LATEST).replace(folder / "checkpoint.damaged")
-            (folder / SPARE).replace(folder / LATEST)
-            ranks.say(
-                f"warning: {damage}. Going on from the one before it, at step {progress.trained}. "
-                f"The newer weights and logs are kept in {kept}."
-            )
+        if path.name == SPARE and ranks.rank() == 0:
+            promote_spare(folder, damage, progress.trained)
         return progress
     if damage:
         raise UserError(f"{damage}. Restore it, or start a new run with {start_from(folder)}.")
+    ranks.all_gather(None)
+    if ranks.rank() == 0:  # untrained weights from that save would later look like a lost run's
+        for name in ("adapters", "model"):
+            shutil.rmtree(folder / name, ignore_errors=True)
     return Progress()

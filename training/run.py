@@ -123,7 +123,6 @@ class Run:
     def prepare(self, trainer: str) -> None:
         """Restore the checkpoint, write config.json, and cut the logs back to the checkpoint."""
         if self.flags.resume:
-            checkpoint.refuse_lost_checkpoint(self.folder)
             self.done = self.saved = checkpoint.restore(self.folder, self.learners.values())
         if self.done.trained > self.flags.steps:
             raise UserError(f"the run has already done {self.done.trained} steps. Raise --steps.")
