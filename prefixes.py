@@ -15,6 +15,7 @@ flat list of nodes. Only attention lays the nodes out as padded rows again.
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -63,7 +64,9 @@ def pack(
             parent = node
         padding = row[-1:] * (width - len(row))
         rows.append(row + padding)
-    return PrefixTree(*(torch.tensor(x, device=device) for x in (tokens, positions, rows, places)))
+    # NumPy reads a list several times as fast as torch does.
+    arrays = (np.array(x, dtype=np.int64) for x in (tokens, positions, rows, places))
+    return PrefixTree(*(torch.as_tensor(array, device=device) for array in arrays))
 
 
 def batches(lengths: Iterable[int], limit: int) -> list[slice]:

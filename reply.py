@@ -244,7 +244,7 @@ class Policy:
         return self.guided and self.think_tokens == self.work_tokens == 0
 
     def tokens_of(self, labels: Sequence[str]) -> Ids:
-        return tuple(self.chat.label(label) for label in labels)
+        return self.chat.labels(tuple(labels))
 
     def next_token_logprobs(self, queries: Sequence[tuple[Ids, Ids]]) -> list[list[float]]:
         """For each context and its choices of token, the log-probability of each choice."""

@@ -88,7 +88,7 @@ class Episode:
         before = self.game.scores()
         self.game = self.game.after(move)
         for seat, score in enumerate(self.game.scores()):
-            if own_turns := self.trajectory(seat):
+            if score != before[seat] and (own_turns := self.trajectory(seat)):
                 own_turns[-1].reward += self.game.reward_scale * (score - before[seat])
 
     def transcript(self) -> dict[str, object]:

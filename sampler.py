@@ -121,10 +121,15 @@ class Sampler(BaseSampler):
 
     def reuse_cache(self, slot: int, prompt: Sequence[int]) -> None:
         """Prefix caching: begin with the longest prefix of `prompt` that any slot holds."""
-        shared = [common_prefix_length(prompt, ids) for ids in self.cached]
-        longest = max(shared)
-        if shared[slot] < longest:
-            self.kv_cache.copy_cache(shared.index(longest), slot, longest)
+        source, longest = slot, common_prefix_length(prompt, self.cached[slot])
+        for other, ids in enumerate(self.cached):
+            may_be_longer = longest < len(ids) and longest < len(prompt)
+            if may_be_longer and ids[longest] == prompt[longest]:
+                shared = common_prefix_length(prompt, ids)
+                if shared > longest:
+                    source, longest = other, shared
+        if source != slot:
+            self.kv_cache.copy_cache(source, slot, longest)
         self.cached[slot] = prompt[:longest]
 
     def write_request(self, slot: int, row: Row) -> None:

@@ -30,7 +30,7 @@ from reply import Policy, Turn
 from rollout import Episode, play
 from training import by_game, logs
 from training.command_line import parse
-from training.evals.games import HEADLINES, evaluate, evaluation_games, game_names
+from training.evals.games import HEADLINES, evaluate, evaluation_games, game_names, opponent_names
 from training.evals.poker import kuhn_table
 from training.lab_model import with_lab_model
 from training.pilot import new_run
@@ -62,6 +62,7 @@ class MarshalFlags(Flags):
     forfeit_penalty: float = flag(10.0, "for a free reply that names no legal move")
     eval_games: int = flag(64, "against each opponent in an evaluation", "run", least=2, free=True)
     view: str = flag("compact", "full spells out the rules, position and moves", choices=VIEWS)
+    eval_opponents: str = flag("", "a comma list to evaluate against; if empty, all", "run", free=True)
 
     @staticmethod
     def adjustments(chosen: Mapping[str, Any]) -> Mapping[str, object]:
@@ -86,7 +87,8 @@ PRESETS: Presets = {
         "micro_batch_tokens": 16384,
         "checkpointing": False,
         "eval_every": 100,
-        "eval_games": 200,
+        "eval_games": 500,
+        "eval_opponents": "random,perfect,self",  # a tree search would take longer than the training
     },
     "cpu": {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -207,6 +209,7 @@ def train(flags: MarshalFlags) -> StoredRun | None:
     """Returns the stored run; or None for a pilot, which stores nothing."""
     names = game_names(flags.games)
     opponents = fixed_opponents(names, flags.opponent)
+    only = opponent_names(flags.eval_opponents)
     flags = replace(flags, model=with_lab_model(flags.model))
     at_once = max(flags.episodes * len(names), flags.eval_games)
     policy = load_player(ModelSpec(flags), names, flags.context == "chat", at_once, view=flags.view)
@@ -218,7 +221,7 @@ def train(flags: MarshalFlags) -> StoredRun | None:
             if run.training_due():
                 train_step(run, flags, policy, opponents)
             if run.evaluation_due():
-                results, strategies = evaluate(policy, names, flags.eval_games, flags.seed)
+                results, strategies = evaluate(policy, names, flags.eval_games, flags.seed, only)
                 run.log_evaluation(results, HEADLINES)
         run.summarise(f"{HEADLINES}|.*forfeits")
     if "kuhn" in strategies:

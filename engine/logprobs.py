@@ -6,6 +6,7 @@ Both compute each shared prefix once (prefixes.py), and make logits only where t
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +15,7 @@ from engine.requests import Sample
 from prefixes import batches, pack
 
 HEAD_CHUNK = 128  # positions whose logits exist at one time
+SMALL_VOCAB = 1024  # up to here, as in the lab, logits take no more room than a layer does
 Ids = tuple[int, ...]
 
 
@@ -44,7 +46,7 @@ def logprobs_of_samples(
     table = []  # for each: its node, how many choices it had, its token, and the choices, padded
     for node, token, choices in distinct:
         table.append([node, len(choices), token, *choices] + [token] * (width - len(choices)))
-    columns = torch.tensor(table, device=model.device)
+    columns = torch.as_tensor(np.array(table, dtype=np.int64), device=model.device)
 
     def head(hidden: Tensor, counts: Tensor, tokens: Tensor) -> Tensor:
         logprobs = (model.logits(hidden) / temperature).log_softmax(dim=1)  # [chunk, vocab]
@@ -58,12 +60,12 @@ def logprobs_of_samples(
         logprob = picked[:, 0] - log_total * restricted
         return torch.stack([logprob, kl_from_uniform * restricted], dim=1)
 
-    # Logits are by far the largest tensor, so they are made in chunks, and again in the backward
-    # pass.
     states = hidden.index_select(0, columns[:, 0])  # [distinct, hidden]
-    scores = []
-    for chunk, part in zip(states.split(chunk_size), columns.split(chunk_size), strict=True):
-        scores.append(recomputed(head, chunk, part[:, 1], part[:, 2:]))
+    if model.vocab <= SMALL_VOCAB:
+        scores = [head(states, columns[:, 1], columns[:, 2:])]
+    else:  # logits are by far the largest tensor: make them in chunks, and again going backward
+        chunks = zip(states.split(chunk_size), columns.split(chunk_size), strict=True)
+        scores = [recomputed(head, chunk, part[:, 1], part[:, 2:]) for chunk, part in chunks]
     return torch.cat(scores).index_select(0, torch.tensor(index_of_sample, device=model.device))
 
 
@@ -74,6 +76,7 @@ def logprobs_of_choices(
     """For each context and its choices of token, the log-prob that each choice comes next."""
     distinct = sorted(set(queries))
     tokens = sorted({token for _, choices in distinct for token in choices})
+    column_of = {token: column for column, token in enumerate(tokens)}
     contexts = [context for context, _ in distinct]
     found = {}
     # With no backward pass there is room for more prompts, which then share one copy of the rules.
@@ -81,8 +84,14 @@ def logprobs_of_choices(
         tree = pack(contexts[batch], model.device)
         logits = model.logits(model.hidden(tree)[tree.rows[:, -1]])  # [contexts, vocab]
         # One read for the batch: on a GPU, a read for each prompt would take longer than the model.
-        rows = logits[:, tokens].cpu() / max(temperature, 1e-6)
+        rows = (logits[:, tokens] / max(temperature, 1e-6)).tolist()
         for (context, choices), row in zip(distinct[batch], rows, strict=True):
-            columns = [tokens.index(token) for token in choices]
-            found[context, choices] = row[columns].log_softmax(0).tolist()
+            found[context, choices] = log_softmax([row[column_of[token]] for token in choices])
     return [found[query] for query in queries]
+
+
+def log_softmax(logits: Sequence[float]) -> list[float]:
+    """For a handful of numbers, plain Python is faster than a tensor."""
+    largest = max(logits)
+    log_total = largest + math.log(sum(math.exp(logit - largest) for logit in logits))
+    return [logit - log_total for logit in logits]

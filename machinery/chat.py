@@ -55,9 +55,11 @@ class Chat:
             "(" + "|".join(map(re.escape, sorted(self.controls, reverse=True))) + ")"
         )
         spec = json.loads(self.tokenizer.backend_tokenizer.to_str())
-        self.plain = Tokenizer.from_str(
-            json.dumps(spec | {"added_tokens": [], "truncation": None, "padding": None})
-        )
+        spec |= {"truncation": None, "padding": None}
+        self.whole = self.tokenizer.backend_tokenizer
+        self.whole.no_truncation()
+        self.whole.no_padding()
+        self.plain = Tokenizer.from_str(json.dumps(spec | {"added_tokens": []}))  # knows no control
         known = [t for t in THOUGHTS if t[1] in self.controls and t[1] in self.template]
         self.knows_thoughts = bool(known)
         self.open_thought, self.close_thought, self.after_thought = (known or THOUGHTS)[0]
@@ -70,7 +72,8 @@ class Chat:
         ends = model_ends | {self.tokenizer.eos_token_id}
         self.end_ids = frozenset(id_ for id_ in ends if id_ is not None and id_ < self.vocab)
         # A batch of games asks for the same few prompts, openers and labels thousands of times.
-        self.prompt = lru_cache(maxsize=1024)(self._prompt)
+        self.prompt = lru_cache(maxsize=8192)(self._prompt)
+        self.labels = lru_cache(maxsize=1024)(self._labels)
         self.encode = lru_cache(maxsize=1024)(self._encode)
         self.tokens_with = cache(self._tokens_with)
 
@@ -102,7 +105,7 @@ class Chat:
     def _encode(self, text: str) -> tuple[int, ...]:
         """Control tokens are read as such, so this is only for our own or defused text."""
         if BREAK not in text:
-            return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+            return tuple(self.whole.encode(text, add_special_tokens=False).ids)
         ids = []
         for piece in self.control_pattern.split(text):
             if piece in self.controls:
@@ -180,6 +183,9 @@ class Chat:
                 "--decoding free."
             )
         return ids[0]
+
+    def _labels(self, labels: tuple[str, ...]) -> tuple[int, ...]:
+        return tuple(map(self.label, labels))
 
     def _tokens_with(self, character: str) -> frozenset[int]:
         return frozenset(

@@ -73,6 +73,7 @@ def snapshot(model, name):
 )
 def test_sharing_skipping_and_micro_batches_give_the_plain_gradient(tiny, monkeypatch, budgets, flags):
     monkeypatch.setattr("grpo.HEAD_CHUNK", 7)
+    monkeypatch.setattr("engine.logprobs.SMALL_VOCAB", 0)
     policy = policy_for(tiny, **budgets)
     turns, learner = varied_turns(policy), learner_for(policy, max_grad_norm=1e9, **flags)
     disturb(learner)

@@ -31,6 +31,15 @@ def game_names(listed: str) -> list[str]:
     return names
 
 
+def opponent_names(listed: str) -> list[str]:
+    """Each game is evaluated against those of them that it has."""
+    names = [name.strip() for name in listed.split(",") if name.strip()]
+    known = dict.fromkeys(["self", *(name for game in GAMES for name in opponents_for(game))])
+    if unknown := [name for name in names if name not in known]:
+        raise UserError(f"there is no opponent {unknown[0]!r}. Choose from {', '.join(known)}.")
+    return names
+
+
 def match(
     policy: Policy | Uniform, name: str, opponent: Opponent | None, games: int, seed: int
 ) -> list[Episode]:
