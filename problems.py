@@ -19,6 +19,7 @@ from tasks.guessing import constant_answer
 from tasks.hub import from_hub
 from tasks.problem import Problem as Problem
 from tasks.problem import Tests as Tests
+from tasks.puzzles import PUZZLES
 from verifier import Judge
 
 ARITHMETIC_SIZE = 3000
@@ -68,6 +69,9 @@ class Task:
         return Judge(self.all_problems, unsafe_code)
 
 
+TASKS = {f"lab-{name}": Task(puzzle.problems) for name, puzzle in PUZZLES.items()}
+
+
 def find_task(
     data: str,
     difficulty: int = 1,
@@ -78,6 +82,8 @@ def find_task(
     """The task that `--data` names."""
     if data == "arithmetic":
         return Task(partial(arithmetic, difficulty))
+    if data in TASKS:
+        return TASKS[data]
     columns = {"question_column": question_column, "answer_column": answer_column}
     return Task(partial(load_problems, data, split=split, **columns))
 

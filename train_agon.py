@@ -26,6 +26,7 @@ from rival import METHODS, Method, duel, reward
 from training import logs, version1
 from training.command_line import parse
 from training.evals.cascade import HEADLINES, SUMMARY, evaluate, evaluation_replies
+from training.lab_model import puzzles_model
 from training.pilot import new_run
 from training.run import Run, evaluations_left
 from training.start import data_for_model, load_solvers
@@ -56,6 +57,24 @@ class AgonFlags(Flags):
 
 
 PRESETS: Presets = {
+    "lab": {
+        "model": "lab",
+        "device": "cpu",
+        "dtype": "float32",
+        "data": "lab-search",
+        "steps": 60,
+        "problems": 16,
+        "work_tokens": 7,
+        "answer_tokens": 2,
+        "temperature": 1.0,
+        "lr": 1e-3,
+        "schedule": "linear",
+        "warmup": 0.1,
+        "micro_batch_tokens": 16384,
+        "checkpointing": False,
+        "eval_problems": 500,
+        "validation_problems": 300,
+    },
     "cpu": {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
         "device": "cpu",
@@ -134,6 +153,7 @@ def train(flags: AgonFlags) -> StoredRun | None:
     split = task.split(flags.validation_problems, flags.eval_problems)
     ranks.say(f"{flags.data}: {split}")
     judge = task.judge(flags.unsafe_code)
+    flags = replace(flags, model=puzzles_model(flags.model))
     rivals = load_rivals(flags, task.all_problems)
     a, b = rivals[0], rivals[-1]  # one and the same, for a method with one adapter
     baseline = {"constant_answer": split.constant_score(judge)}
@@ -144,7 +164,7 @@ def train(flags: AgonFlags) -> StoredRun | None:
             if run.training_due():
                 train_step(run, flags, method, judge, a, b, split)
             if run.evaluation_due():
-                validation = split.validation if step > 0 else []
+                validation = split.validation if step > 0 or step == flags.steps else []
                 test = split.test if step in (0, flags.steps) else []
                 results = evaluate(a, b, method, judge, validation, test, flags.seed)
                 run.log_evaluation(results | baseline, HEADLINES)

@@ -32,7 +32,7 @@ from training import by_game, logs
 from training.command_line import parse
 from training.evals.games import HEADLINES, evaluate, evaluation_games, game_names, opponent_names
 from training.evals.poker import kuhn_table
-from training.lab_model import with_lab_model
+from training.lab_model import games_model
 from training.pilot import new_run
 from training.run import Run, evaluations_left
 from training.start import ModelSpec, load_player
@@ -210,7 +210,7 @@ def train(flags: MarshalFlags) -> StoredRun | None:
     names = game_names(flags.games)
     opponents = fixed_opponents(names, flags.opponent)
     only = opponent_names(flags.eval_opponents)
-    flags = replace(flags, model=with_lab_model(flags.model))
+    flags = replace(flags, model=games_model(flags.model))
     at_once = max(flags.episodes * len(names), flags.eval_games)
     policy = load_player(ModelSpec(flags), names, flags.context == "chat", at_once, view=flags.view)
 

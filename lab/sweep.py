@@ -4,17 +4,18 @@ Flags that are not listed here go to the trainer. Run the same command again to 
 evaluation.compare makes a table of the folder.
 """
 
+import multiprocessing
 import os
 import re
 import shlex
 import signal
-import subprocess
 import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from hashlib import sha256
 from itertools import product
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 import torch
@@ -55,14 +56,22 @@ class Job:
 def settings_of(grid: Sequence[str], ablate: Sequence[str]) -> list[Setting]:
     """Every combination of the grid's values; each as it is, and with each ablation in turn.
 
-    >>> settings_of(["lr=1", "lr=2", "kl=0"], ["seed=9"])
-    [('lr=1', 'kl=0'), ('lr=1', 'kl=0', 'seed=9'), ('lr=2', 'kl=0'), ('lr=2', 'kl=0', 'seed=9')]
+    >>> settings_of(["lr=1", "lr=2"], ["kl=0 lr=3"])
+    [('lr=1',), ('lr=3', 'kl=0'), ('lr=2',)]
     """
     axes: dict[str, list[str]] = {}
     for change in dict.fromkeys(grid):
-        axes.setdefault(change.partition("=")[0], []).append(change)
-    extras: list[Setting] = [(), *((change,) for change in dict.fromkeys(ablate))]
-    return [point + extra for point in product(*axes.values()) for extra in extras]
+        axes.setdefault(flag_of(change), []).append(change)
+    ablations = [[], *(re.split(r"\s+(?=[\w-]+=)", changes.strip()) for changes in ablate)]
+    settings = []
+    for point, ablation in product(product(*axes.values()), ablations):
+        latest = {flag_of(change): change for change in (*point, *ablation)}
+        settings.append(tuple(latest.values()))
+    return list(dict.fromkeys(settings))
+
+
+def flag_of(change: str) -> str:
+    return change.partition("=")[0].replace("-", "_")
 
 
 def as_flags(change: str, kind: type[Flags], shared: Sequence[str]) -> list[str]:
@@ -115,24 +124,30 @@ def workers_for(device: str, count: int, jobs: int) -> list[tuple[str, int]]:
     return [(devices[index % len(devices)], max(1, cores // count)) for index in range(count)]
 
 
-def launch(trainer: str, job: Job, device: str, threads: int) -> "subprocess.Popen[bytes]":
-    script = str(TRAINERS[trainer][0].__file__)
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+def train(trainer: str, job: Job, device: str, threads: int) -> None:
+    """What a run's own process does."""
+    os.setsid()  # so it gets one signal from us, and none from the terminal
     with open(job.log, "ab") as log:
-        # In its own session, a run gets one signal from us, and none from the terminal.
-        return subprocess.Popen(
-            [sys.executable, script, *job.argv, "--device", device],
-            stdout=log,
-            stderr=subprocess.STDOUT,
-            env=environment,
-            start_new_session=True,
-        )
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    torch.set_num_threads(threads)
+    module, _ = TRAINERS[trainer]
+    module.main([*job.argv, "--device", device])
+
+
+def launch(trainer: str, job: Job, device: str, threads: int) -> BaseProcess:
+    """Importing torch takes as long as a lab run, so runs are forked from a server that has it."""
+    server = multiprocessing.get_context("forkserver")
+    server.set_forkserver_preload(["train_agon", "train_marshal", "torch._dynamo"])
+    process = server.Process(target=train, args=(trainer, job, device, threads))
+    process.start()
+    return process
 
 
 def run_all(trainer: str, jobs: list[Job], workers: list[tuple[str, int]]) -> list[Job]:
     """Returns the jobs that failed. One that fails does not stop the others."""
     waiting, failed = list(jobs), []
-    running: dict[int, tuple[Job, subprocess.Popen[bytes]]] = {}  # by worker
+    running: dict[int, tuple[Job, BaseProcess]] = {}  # by worker
     fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is signal.SIG_DFL]
     for number in fatal:  # they are to act like Ctrl-C, so that the runs are stopped too
         signal.signal(number, signal.default_int_handler)
@@ -145,10 +160,10 @@ def run_all(trainer: str, jobs: list[Job], workers: list[tuple[str, int]]) -> li
                         running[worker] = job, launch(trainer, job, device, threads)
                 time.sleep(0.2)
                 for worker, (job, process) in list(running.items()):
-                    if process.poll() is not None:
+                    if process.exitcode is not None:
                         del running[worker]
-                        failed += [job] if process.returncode else []
-                        ending = f"failed: see {job.log}" if process.returncode else "done"
+                        failed += [job] if process.exitcode else []
+                        ending = f"failed: see {job.log}" if process.exitcode else "done"
                         done = len(jobs) - len(waiting) - len(running)
                         ranks.say(f"{done}/{len(jobs)}  {job.folder.name} {ending}")
                         bar.update()
@@ -158,7 +173,7 @@ def run_all(trainer: str, jobs: list[Job], workers: list[tuple[str, int]]) -> li
         for _, process in running.values():
             process.terminate()  # it saves, and then stops
         for _, process in running.values():
-            process.wait()
+            process.join()
     return failed
 
 
@@ -169,7 +184,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="[0 1 2]")
     for name, meaning in (
         ("--grid", "every combination of these, as in lr=1e-3 lr=3e-3 kl=0 kl=0.1"),
-        ("--ablate", "and each of these changes on its own, as in shared-baseline=true"),
+        ("--ablate", "and each of these changes on its own, as in kl=0 'method=grpo lr=1e-4'"),
     ):
         parser.add_argument(
             name, nargs="+", action="extend", default=[], metavar="FLAG=VALUE", help=meaning

@@ -1,12 +1,12 @@
 """The lab's three tasks, each with a careless teacher for the warm start.
 
-    task      a question                    a rationale        what a rival's draft offers
-    search    K to D by 3 7 12 5 9 1 14 6   7 B 12 G 9 D       dead ends, not to be tried again
-    chain     3 +5 +9 +2 +7 +4              8 7 9 6 0          steps that can be checked
-    digit     347 + 185                     7 + 5 = 2          nothing, once its answer is withheld
+    task     a question                      a rationale     what a rival's draft offers
+    search   from:K to:D +3 +7 +10 +9 ...    7 B 10 E 9 D    dead ends, not to be tried again
+    chain    3 +5 +6 +2 +1 +4                8 4 6 7 1       steps that can be checked
+    digit    347 + 185                       7 + 5 = 2       nothing, once its answer is withheld
 
-In `search`, which shift takes K to D on a ring of 16 letters? The other two ask for the last digit
-of a sum. Every answer is drawn evenly, and in `search` its place in the list is too.
+In `search`, which of eight shifts takes K to D on a ring of 16 letters? The other two ask for the
+last digit of a sum. Every answer is drawn evenly, and in `search` its place in the list is too.
 
 The teachers make mistakes on purpose. A model that imitates them has room to improve, as a
 pretrained one has, and it has seen how a draft can be used.
@@ -21,6 +21,7 @@ from tasks.problem import Problem
 RING = "ABCDEFGHIJKLMNOP"
 SLIP = 0.2  # the chance that a teacher writes a step's result at random
 GIVE_UP = 0.3  # the chance that it names a shift without trying it, and stops there
+WORK_TOKENS = 7  # the budget for a rationale: in `search`, three tries and a guess
 SIZE = 4000  # problems in a task
 
 Words = list[str]
@@ -32,7 +33,6 @@ class Puzzle:
 
     new: Callable[[random.Random], Problem]
     teacher: Callable[[Words, Words, random.Random], Words]  # (question, draft) -> rationale
-    work_tokens: int  # the budget for a rationale
 
     def problems(self) -> list[Problem]:
         rng, found = random.Random("problems"), {}
@@ -51,15 +51,16 @@ def shifted(letter: str, shift: int) -> str:
 
 
 def new_search(rng: random.Random) -> Problem:
-    start, shifts = rng.choice(RING), rng.sample(range(1, len(RING)), 8)
+    start, shifts = rng.choice(RING), rng.sample(range(1, 11), 8)
     answer = rng.choice(shifts)
-    listed = " ".join(map(str, shifts))
-    return Problem(f"{start} to {shifted(start, answer)} by {listed}", str(answer))
+    listed = " ".join(f"+{shift}" for shift in shifts)
+    return Problem(f"from:{start} to:{shifted(start, answer)} {listed}", str(answer))
 
 
 def teach_search(question: Words, draft: Words, rng: random.Random) -> Words:
     """Try the shifts in a random order. Those that the draft has tried come last."""
-    start, _, goal, _, *shifts = question
+    start, goal = question[0].removeprefix("from:"), question[1].removeprefix("to:")
+    shifts = [word.removeprefix("+") for word in question[2:]]
     rng.shuffle(shifts)
     rationale = []
     for shift in sorted(shifts, key=lambda shift: shift in draft):
@@ -74,7 +75,7 @@ def teach_search(question: Words, draft: Words, rng: random.Random) -> Words:
 
 
 def new_chain(rng: random.Random) -> Problem:
-    terms = [rng.randrange(10) for _ in range(6)]
+    terms = [rng.randrange(10), *(rng.randint(1, 6) for _ in range(5))]
     return Problem(" +".join(map(str, terms)), str(sum(terms) % 10))
 
 
@@ -104,7 +105,11 @@ def teach_digit(question: Words, draft: Words, rng: random.Random) -> Words:
 
 
 PUZZLES = {
-    "search": Puzzle(new_search, teach_search, work_tokens=7),  # three tries, and a guess
-    "chain": Puzzle(new_chain, teach_chain, work_tokens=6),
-    "digit": Puzzle(new_digit, teach_digit, work_tokens=6),
+    "search": Puzzle(new_search, teach_search),
+    "chain": Puzzle(new_chain, teach_chain),
+    "digit": Puzzle(new_digit, teach_digit),
 }
+
+# The lab's tokenizer has one token for each of these.
+WORDS = [f"{mark}{letter}" for mark in ("", "from:", "to:") for letter in RING]
+WORDS += [f"{sign}{number}" for sign in ("", "+") for number in range(11)] + ["+", "=", "?"]

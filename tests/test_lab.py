@@ -26,7 +26,7 @@ from tests.kit import edit_config, learner_for, lines, policy_for, question
 from tests.test_games import random_positions
 from tests.test_trainers import contents, refusal
 from training.evals.intervals import student_margin
-from training.lab_model import with_lab_model
+from training.lab_model import games_model
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -35,12 +35,12 @@ def lab(tmp_path_factory):
         home = tmp_path_factory.mktemp("home")
         patch.setattr(constants, "HF_HOME", str(home))
         patch.setenv("HF_HOME", str(home))
-        yield home / with_lab_model("lab")
+        yield home / games_model("lab")
 
 
 def test_the_lab_model_is_an_ordinary_folder_that_is_kept(lab):
     before = (lab / "model.safetensors").stat().st_mtime_ns
-    assert with_lab_model("lab") == str(lab) and (lab / "model.safetensors").stat().st_mtime_ns == before
+    assert games_model("lab") == str(lab) and (lab / "model.safetensors").stat().st_mtime_ns == before
     model = AutoModelForCausalLM.from_pretrained(lab)
     assert model.config.model_type == "qwen3" and 100_000 < model.num_parameters() < 200_000
 

@@ -117,7 +117,9 @@ def check_replies(checkup: Checkup, flags: Flags, answer_flag: str | None) -> No
             fixes["answer"] = f"raise {answer_flag}"
     for part, fix in fixes.items():
         share = fmean(part in turn.cut_off for turn in turns)
-        checkup.add(f"cut off in the {part}", f"{share:.0%} of replies", share > MOST_CUT_OFF, fix)
+        is_meant = flags.preset == "lab"  # its budget is there to cut a search short
+        sick = share > MOST_CUT_OFF and not is_meant
+        checkup.add(f"cut off in the {part}", f"{share:.0%} of replies", sick, fix)
 
     if thinks or flags.work_tokens:
         checkup.alarms[NO_WORK] = fmean(not shows_work(turn) for turn in turns) >= COLLAPSED

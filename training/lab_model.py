@@ -1,31 +1,45 @@
-"""The lab's model: Qwen3's architecture at about 160,000 parameters, made with no download.
+"""The lab's two models: Qwen3's architecture at about 200,000 parameters, made with no download.
 
-It is an ordinary model folder with random weights, so everything after this file is the code that
-trains Qwen3. Its tokenizer has a token for every byte, every move and every fact of a game.
+Each is an ordinary model folder, so everything after this file is the code that trains Qwen3. The
+one for games has random weights, and the one for Agon's puzzles gets a warm start. Their tokenizers
+have a token for every byte, and for every word of the games or the puzzles.
 """
 
 import random
+import re
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 from huggingface_hub import constants
 
-from forms import MOVE
+from forms import BOX, MOVE
 from gameplay.facts import FACTS
+from machinery import ranks
 from machinery.errors import UserError
+from tasks import puzzles
 from training.random_model import WORDS, shape, write_weights, write_word_tokenizer
+from training.warm_start import warm_start
 
-# A stored run may need this very model. If anything here changes, change the name too.
-NAME = "lab-games-1"
+# A stored run may need the very model that it began with. If one changes, change its name too.
+GAMES_MODEL, PUZZLES_MODEL = "lab-games-1", "lab-puzzles-1"
 SHAPE = shape(hidden=64, mlp=192, layers=2, heads=4, num_key_value_heads=4, head_dim=16)
 DEVIATION = 0.06
-# Such a model cannot read the rules. Their first letter is enough to tell the games apart.
-TEMPLATE = (
+
+# Such a model cannot read instructions. The rules' first letter is enough to tell the games apart.
+GAMES_TEMPLATE = (
     "{% for m in messages %}"
     "{% if m.role == 'system' %}{{ m.content[:1] }}{% else %}{{ m.content }}{% endif %}"
     "{% endfor %}"
+)
+# And a challenger's prompt is cut down to "S draft: ... problem: ... reply:".
+PUZZLES_TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'system' %}{{ m.content[:1] }}{% else %}"
+    "{% set draft, _, problem = m.content.rpartition('\\n\\nThe problem:\\n') %}"
+    "{% if draft %} draft: {{ draft.partition('\\n')[2] }}{% endif %} problem: {{ problem }}"
+    "{% endif %}{% endfor %} reply:"
 )
 
 
@@ -41,24 +55,50 @@ def fact_words() -> list[str]:
     return sorted(words)
 
 
-def write_lab_model(folder: Path) -> None:
+def write_games_model(folder: Path) -> None:
     words = [MOVE.opener, *(f" {word}" for word in [*WORDS, *fact_words()])]
-    vocab = write_word_tokenizer(folder, words, TEMPLATE)
+    vocab = write_word_tokenizer(folder, words, GAMES_TEMPLATE)
     config = SHAPE | {"vocab_size": vocab, "transformers_version": "5.0.0"}
     write_weights(folder, config, torch.float32, DEVIATION)
 
 
-def with_lab_model(model: str) -> str:
-    """`lab` stands for the lab model's folder, which is made if it is missing and then kept."""
-    folder = Path(constants.HF_HOME, "sparring", NAME)
-    if model not in ("lab", str(folder)):
-        return model
+def write_puzzles_model(folder: Path) -> None:
+    opener = "\n" + BOX.opener
+    words = [f" {word}" for word in ["draft:", "problem:", "reply:", *puzzles.WORDS]]
+    words += [opener, *filter(str.isdigit, puzzles.WORDS)]  # an answer has no space before it
+    word_pattern = re.escape(opener) + r"| ?[^\s}]+"
+    vocab = write_word_tokenizer(folder, words, PUZZLES_TEMPLATE, word_pattern)
+    # A small rope_theta tells near positions apart, which is all that these short texts need.
+    config = SHAPE | {"vocab_size": vocab, "transformers_version": "5.0.0"}
+    config |= {"num_hidden_layers": 3, "rope_theta": 100.0}
+    write_weights(folder, config, torch.float32, DEVIATION)
+    ranks.say("The lab's model gets its warm start now, which takes some minutes, and only once.")
+    warm_start(folder)
+
+
+def games_model(model: str) -> str:
+    """`lab` stands for the model's folder. A stored run's is made again if it has gone."""
+    folder = Path(constants.HF_HOME, "sparring", GAMES_MODEL)
+    return made(folder, write_games_model) if model in ("lab", str(folder)) else model
+
+
+def puzzles_model(model: str) -> str:
+    """`lab` stands for the model's folder.
+
+    It is never made again for a stored run: another CPU's rounding leads to other weights.
+    """
+    folder = Path(constants.HF_HOME, "sparring", PUZZLES_MODEL)
+    return made(folder, write_puzzles_model) if model == "lab" else model
+
+
+def made(folder: Path, write: Callable[[Path], None]) -> str:
+    """The folder, which is written if it is missing, and then kept."""
     if not folder.is_dir():
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:  # whole or absent
-                (unfinished := Path(scratch, NAME)).mkdir()
-                write_lab_model(unfinished)
+                (unfinished := Path(scratch, folder.name)).mkdir()
+                write(unfinished)
                 with suppress(OSError):  # another run of a sweep has got there first
                     unfinished.rename(folder)
         except OSError as error:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from model import Model
@@ -36,18 +36,21 @@ def shape(hidden: int, mlp: int, layers: int, heads: int, **others: Any) -> dict
     } | others
 
 
-def write_word_tokenizer(folder: Path, words: Sequence[str], template: str) -> int:
-    """A token for each byte, each of these words and each control. Returns how many that is."""
+def write_word_tokenizer(
+    folder: Path, words: Sequence[str], template: str, word_pattern: str = ""
+) -> int:
+    """A token for each byte, each of these words and each control. Returns how many that is.
+
+    Text is cut into words before each space, or else by `word_pattern`.
+    """
     tokens = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokens += [word.replace(" ", "Ġ") for word in words]  # a byte-level BPE spells a space so
+    # A byte-level BPE has its own spelling for a space and for a line break.
+    tokens += [word.replace(" ", "Ġ").replace("\n", "Ċ") for word in words]
     vocab = {token: id_ for id_, token in enumerate(dict.fromkeys(tokens))}
     backend = Tokenizer(models.BPE(vocab, [], ignore_merges=True))
-    backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(" ", "merged_with_next"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
+    cut = (Regex(word_pattern), "isolated") if word_pattern else (" ", "merged_with_next")
+    as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(*cut), as_bytes])
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(CONTROLS[:3])
     backend.add_tokens(CONTROLS[3:])
