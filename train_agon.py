@@ -70,6 +70,7 @@ PRESETS: Presets = {
         "lr": 1e-3,
         "schedule": "linear",
         "warmup": 0.1,
+        "slots": 128,
         "micro_batch_tokens": 16384,
         "checkpointing": False,
         "eval_problems": 500,

@@ -130,7 +130,7 @@ def train(trainer: str, job: Job, device: str, threads: int) -> None:
     with open(job.log, "ab") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
-    torch.set_num_threads(threads)
+    torch.set_num_threads(min(threads, torch.get_num_threads()))  # which OMP_NUM_THREADS may lower
     module, _ = TRAINERS[trainer]
     module.main([*job.argv, "--device", device])
 

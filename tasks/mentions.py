@@ -14,6 +14,7 @@ Hiding a commonplace value everywhere would ruin the draft, and the gaps would t
 import re
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
+from functools import lru_cache
 from itertools import islice, pairwise
 
 from forms import closing_brace
@@ -60,6 +61,7 @@ MOST_VALUES = 16  # of a draft's boxes, and of the items in one; a reply with mo
 NEARBY = 80  # characters that are read to each side of a mention
 
 
+@lru_cache(maxsize=4096)
 def value_of(spelling: str) -> Fraction | None:
     if spelling.lower() in WORD_VALUES:
         return Fraction(WORD_VALUES[spelling.lower()])
@@ -77,10 +79,10 @@ def number_spans(text: str, value: Fraction) -> Iterator[Span]:
 
     The sign is left outside the span.
     """
+    either_sign = (value, -value)
     for spelling in SPELLINGS:
         for match in spelling.finditer(text):
-            found = value_of(match[0])
-            if found is not None and abs(found) == abs(value):
+            if value_of(match[0]) in either_sign:
                 yield match.span()
 
 

@@ -2,6 +2,7 @@
 
 import re
 from fractions import Fraction
+from functools import lru_cache
 
 from forms import closing_brace
 
@@ -23,6 +24,7 @@ NOT_A_UNIT = re.compile(
 )
 
 
+@lru_cache(maxsize=4096)
 def tidy(answer: str) -> str:
     """Take out what changes only the look."""
     answer = re.sub(
@@ -40,6 +42,7 @@ def squeeze(text: str) -> str:
     return re.sub(r"(?<![\d,\s])\s+|\s+(?![\d\s])", "", text)  # "1 2" is not 12, nor "1, 200" 1200
 
 
+@lru_cache(maxsize=4096)
 def as_number(text: str) -> Fraction | None:
     """
     >>> texts = ("x = 1,200", r"2 \\frac{1}{2} \\text{ cm}", "3e-2", "3 + 4")

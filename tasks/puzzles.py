@@ -3,10 +3,11 @@
     task     a question                      a rationale     what a rival's draft offers
     search   from:K to:D +3 +7 +10 +9 ...    7 B 10 E 9 D    dead ends, not to be tried again
     chain    3 +5 +6 +2 +1 +4                8 4 6 7 1       steps that can be checked
-    digit    347 + 185                       7 + 5 = 2       nothing, once its answer is withheld
+    digit    347 + 185                       7 +5 = 2        nothing, once its answer is withheld
 
 In `search`, which of eight shifts takes K to D on a ring of 16 letters? The other two ask for the
 last digit of a sum. Every answer is drawn evenly, and in `search` its place in the list is too.
+What is added never goes all the way round, as a tiny model learns such a table far more slowly.
 
 The teachers make mistakes on purpose. A model that imitates them has room to improve, as a
 pretrained one has, and it has seen how a draft can be used.
@@ -93,15 +94,15 @@ def teach_chain(question: Words, draft: Words, rng: random.Random) -> Words:
 
 
 def new_digit(rng: random.Random) -> Problem:
-    a, b = rng.randrange(100, 1000), rng.randrange(100, 1000)
+    a, b = rng.randrange(100, 1000), 10 * rng.randrange(10, 100) + rng.randint(1, 6)
     return Problem(f"{a} + {b}", str((a + b) % 10))
 
 
 def teach_digit(question: Words, draft: Words, rng: random.Random) -> Words:
-    """There is only one step, so it slips three times as often, to leave as much to learn."""
+    """There is only one step, so it slips twice as often, to leave as much to learn."""
     a, b = int(question[0]) % 10, int(question[2]) % 10
-    digit = rng.randrange(10) if rng.random() < 3 * SLIP else (a + b) % 10
-    return f"{a} + {b} = {digit}".split()
+    digit = rng.randrange(10) if rng.random() < 2 * SLIP else (a + b) % 10
+    return f"{a} +{b} = {digit}".split()
 
 
 PUZZLES = {

@@ -26,8 +26,8 @@ from rival import prompt, withhold
 from tasks.puzzles import PUZZLES, WORK_TOKENS, Puzzle, Words
 from training.weights import load_model
 
-STEPS, BATCH, LR = 3000, 48, 3e-3
-MIX = {"search": 5, "chain": 3, "digit": 1}  # the harder a puzzle is to learn, the more examples
+STEPS, BATCH, LR = 3500, 48, 3e-3
+MIX = {"search": 3, "chain": 1, "digit": 1}  # the harder a puzzle is to learn, the more examples
 
 
 def answer_of(rationale: Words) -> str:
