@@ -33,6 +33,11 @@ def machine_flag(default: Any, help: str, **rules: Any) -> Any:
     return flag(default, help, "machine", free=True, **rules)
 
 
+def extra_flag(default: Any, help: str) -> Any:
+    """A flag for what goes on around a run."""
+    return flag(default, help, "run", free=True, kw_only=True)
+
+
 @dataclass
 class Flags:
     """A run's settings. A value that breaks its flag's rules is refused at once."""
@@ -41,12 +46,15 @@ class Flags:
     model: str = flag("Qwen/Qwen3-0.6B", "a hub id or a folder", "run")
     out: str = flag("", "the run's folder; if empty, a new one under runs/", "run", free=True)
     resume: bool = flag(False, "go on from the checkpoint in --out", "run", free=True)
-    pilot: bool = flag(False, "check one step, and store nothing", "run", free=True, kw_only=True)
+    pilot: bool = extra_flag(False, "check one step, and store nothing")
     init_from: str = flag("", "start from this run's adapters, or from this PEFT adapter", "run")
     steps: int = flag(200, "rounds of sampling and learning; 0 only evaluates", "run", free=True)
     seed: int = flag(0, "decides the starting adapters and every sample", "run", most=2**32)
     eval_every: int = flag(0, "steps between evaluations; 0: only first and last", "run", free=True)
     checkpoint_minutes: float = flag(15.0, "time between checkpoints", "run", free=True)
+    snapshot_every: int = extra_flag(0, "steps between copies of the weights; 0 keeps none")
+    tensorboard: bool = extra_flag(False, "also write the metrics for TensorBoard")
+    plugin: tuple[str, ...] = extra_flag((), "a file that adds games or tasks; it may repeat")
     rules_version: int = flag(2, "1 is the first release's", "run", least=1, most=2, kw_only=True)
 
     decoding: str = flag("guided", "free gives no help with format", "replies", choices=DECODINGS)

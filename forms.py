@@ -1,7 +1,8 @@
 """The format of an answer: how a prompt asks for it, how guidance opens it, and how it is found.
 
 a move      Move: bet           maths    \\boxed{42}
-a choice    Answer: C           code     a fenced block of Python
+free text   Move: I offer 3     code     a fenced block of Python
+a choice    Answer: C
 """
 
 import re
@@ -16,13 +17,17 @@ CODE_BLOCK = re.compile(r"```[ \t]*(\w*)[ \t]*\n(.*?)```", re.DOTALL)
 
 @dataclass(frozen=True)
 class AnswerFormat:
-    """One of the four formats at the end of this file."""
+    """One of the formats at the end of this file."""
 
     request: str  # the sentence in the prompt
     opener: str  # what guidance writes before the answer
     find: Callable[[str], str | None]  # the answer in a reply, if it has one
     closer: str = ""  # a token with this character may end the answer
     lead: str = ""  # a pattern for what comes before a move or an option's letter
+
+    @property
+    def is_move(self) -> bool:
+        return self.opener == "Move:"
 
 
 def closing_brace(text: str) -> int | None:
@@ -78,12 +83,20 @@ def word_after(lead: str, text: str) -> str | None:
     return None if hedged else word
 
 
+def line_after(lead: str, text: str) -> str | None:
+    """The line after the last `lead`."""
+    *before, rest = re.split(lead, text, flags=re.IGNORECASE)
+    lines = rest.lstrip("*").strip().splitlines()
+    return lines[0].strip() if before and lines else None
+
+
 MOVE = AnswerFormat(
     'End with "Move:" and your move.',
     "Move:",
     partial(word_after, "Move:"),
     lead=r"(?<![a-z])Move\**\s?:",
 )
+FREE_TEXT = AnswerFormat(MOVE.request, "Move:", partial(line_after, MOVE.lead), closer="\n")
 CHOICE = AnswerFormat(
     'End with "Answer:" and the letter of the right option.',
     "Answer:",

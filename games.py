@@ -1,4 +1,4 @@
-"""Two-seat games: their rules, and what each seat may see.
+"""Games: their rules, and what each seat may see.
 
 A game is an immutable value: the deal, which is all that chance has to say, and the moves so far.
 A move's reward is the change in `scores()`. Hidden information is whatever `view()` leaves out.
@@ -12,6 +12,7 @@ A move's reward is the change in `scores()`. Hidden information is whatever `vie
 
 import random
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, Self
@@ -25,12 +26,15 @@ class Game(ABC):
     history: tuple[str, ...] = ()
 
     rules: ClassVar[str]  # opens every prompt, so it is computed once for a whole batch
+    players: ClassVar[int] = 2
     deck: ClassVar[tuple[str, ...]] = ()
     cards_used: ClassVar[int] = 0
     cooperative: ClassVar[bool] = False
     reward_scale: ClassVar[float] = 1  # for training only; results are reported unscaled
     # Phrases by which a free reply may also name a move.
     aliases: ClassVar[tuple[tuple[str, str], ...]] = ()
+    # Fixed players of its own, by name: (game, rng) -> move. opponents.py has those of our games.
+    opponents: ClassVar[Mapping[str, Callable[[Any, random.Random], str]]] = {}
 
     @classmethod
     def new(cls, rng: random.Random) -> Self:
@@ -43,18 +47,27 @@ class Game(ABC):
     @property
     def seat(self) -> int:
         """Whose move it is."""
-        return len(self.history) % 2
+        return len(self.history) % self.players
+
+    @property
+    def free_text(self) -> bool:
+        """If True, this move is any line of text that `read` takes, and `moves` are examples."""
+        return False
+
+    def read(self, text: str) -> str | None:
+        """The move that a line of free text makes, or None if it forfeits."""
+        return text
 
     @abstractmethod
     def moves(self) -> tuple[str, ...]:
-        """The legal moves, each one token long. There are none once the game is over."""
+        """The legal moves. There are none once the game is over."""
 
     @abstractmethod
     def view(self) -> str:
         """Everything that the seat to move knows, and nothing else."""
 
     @abstractmethod
-    def scores(self) -> tuple[float, float]:
+    def scores(self) -> tuple[float, ...]:
         """What each seat has won so far."""
 
 

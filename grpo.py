@@ -51,12 +51,12 @@ class Hyperparameters(Protocol):
 
 def set_loss_weights(turns: Sequence[Turn], share: float = 1.0, per_token: bool = False) -> None:
     """Spread `share` of the loss evenly over the turns, or with `per_token` over their tokens."""
-    all_tokens = sum(len(turn.samples) for turn in turns)
+    all_tokens = sum(turn.decisions for turn in turns)
     for turn in turns:
         if per_token:
             turn.weight = share / all_tokens
         else:
-            turn.weight = share / (len(turn.samples) * len(turns))
+            turn.weight = share / (turn.decisions * len(turns))
 
 
 def clipped_objective(ratio: Tensor, advantage: Tensor, clip: float, dual_clip: float) -> Tensor:

@@ -26,6 +26,11 @@ def uniformly(moves: Callable[[Any], Sequence[str]]) -> Opponent:
     return opponent
 
 
+def one_by_one(player: Callable[[Any, random.Random], str]) -> Opponent:
+    """An opponent from a function that moves in one game."""
+    return lambda games, rngs: list(map(player, games, rngs))
+
+
 def following(strategy: Callable[[], Strategy]) -> Opponent:
     """An opponent with a mixed strategy. `strategy` is called at each move, so it should cache."""
 
@@ -33,7 +38,7 @@ def following(strategy: Callable[[], Strategy]) -> Opponent:
         chances = strategy()[game.view()]
         return rng.choices(game.moves(), [chances[legal] for legal in game.moves()])[0]
 
-    return lambda games, rngs: list(map(move, games, rngs))
+    return one_by_one(move)
 
 
 def mcts(games: Sequence[Any], rngs: Sequence[random.Random], simulations: int) -> list[str]:
@@ -102,7 +107,8 @@ EXPERTS: dict[str, dict[str, Opponent]] = {
 
 
 def opponents_for(name: str) -> dict[str, Opponent]:
-    return {"random": uniformly(GAMES[name].moves)} | EXPERTS.get(name, {})
+    own = {label: one_by_one(player) for label, player in GAMES[name].opponents.items()}
+    return {"random": uniformly(GAMES[name].moves)} | EXPERTS.get(name, {}) | own
 
 
 def find_opponent(name: str, opponent: str) -> Opponent | None:

@@ -1,20 +1,22 @@
 """A task: its problems, how to ask for their answers, and how to grade them.
 
-    the problems    generated sums, a set by name, a hub id or a file       find_task
+    the problems    generated ones, a set by name, a hub id or a file       find_task
     how to ask      each problem's instruction names its answer's format    Problem.instruction
-    how to grade    right or wrong, with no model involved                  Task.judge
+    how to grade    by verifier.py, or by the task's own function           Task.judge
 
 A task is split once into training, validation and test problems. No question is in two parts.
 """
 
 import random
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 from machinery.errors import UserError
 from tasks.columns import read_problems
+from tasks.grading import Grade, checked_problems
 from tasks.guessing import constant_answer
 from tasks.hub import from_hub
 from tasks.problem import Problem as Problem
@@ -39,17 +41,14 @@ class Split:
 
     @cached_property
     def constant_answer(self) -> tuple[str | None, float]:
-        """The commonest answer in training, and its share.
-
-        A policy can learn it without reading.
-        """
+        """The commonest answer in training, and its share. A policy learns it without reading."""
         return constant_answer(self.training)
 
     def constant_score(self, judge: Judge) -> float:
         """The test score of always giving that answer: the baseline for any accuracy."""
         answer, _ = self.constant_answer
         answers = [None if problem.tests else answer for problem in self.test]
-        return sum(judge(self.test, answers)) / len(self.test)
+        return judge(self.test, answers).count(1) / len(self.test)
 
 
 @dataclass(frozen=True)
@@ -57,16 +56,24 @@ class Task:
     """What the Agon trainer and the evaluation commands know of a set of problems."""
 
     problems: Callable[[], list[Problem]]  # a function, so that nothing is fetched until it is used
+    grade: Grade | None = None  # (problem, answer) -> a score from 0 to 1
+    request: str = ""  # how to ask for the answer, which goes in \boxed{}
+    system_prompt: str = ""  # what comes before that request
+    withhold: Callable[[Problem, str, str], str] | None = None  # (_, rationale, answer) -> shown
 
     @cached_property
     def all_problems(self) -> list[Problem]:
-        return self.problems()
+        problems = checked_problems(self.problems)
+        asking = {"request": self.request, "system_prompt": self.system_prompt}
+        own: dict[str, Any] = {name: text for name, text in asking.items() if text}
+        return [replace(problem, **own) for problem in problems] if own else problems
 
     def split(self, validation: int, test: int) -> Split:
         return Split(*hold_out(self.all_problems, validation, test))
 
-    def judge(self, unsafe_code: bool = False) -> Judge:
-        return Judge(self.all_problems, unsafe_code)
+    def judge(self, unsafe_code: bool = False, others: Sequence[Problem] = ()) -> Judge:
+        """For the task's problems, and for any `others` that are graded in the same way."""
+        return Judge([*self.all_problems, *others], unsafe_code, self.grade)
 
 
 TASKS = {f"lab-{name}": Task(puzzle.problems) for name, puzzle in PUZZLES.items()}
@@ -80,10 +87,10 @@ def find_task(
     split: str = "train",
 ) -> Task:
     """The task that `--data` names."""
-    if data == "arithmetic":
-        return Task(partial(arithmetic, difficulty))
     if data in TASKS:
         return TASKS[data]
+    if data == "arithmetic":
+        return Task(partial(arithmetic, difficulty))
     columns = {"question_column": question_column, "answer_column": answer_column}
     return Task(partial(load_problems, data, split=split, **columns))
 
@@ -91,10 +98,7 @@ def find_task(
 def load_problems(
     path: str | Path, *, question_column: str = "", answer_column: str = "", split: str = "train"
 ) -> list[Problem]:
-    """From a file, a set's name or a hub id.
-
-    `split` picks among a set's own parts, if it has any.
-    """
+    """From a file, a set's name or a hub id. `split` picks among a set's parts, if it has any."""
     file = Path(path).expanduser()
     if file.is_file():
         return read_problems(file, question_column, answer_column)
@@ -119,14 +123,14 @@ def arithmetic(difficulty: int) -> list[Problem]:
     return [Problem(question, str(answer)) for question, answer in answers.items()]
 
 
+def question_key(problem: Problem) -> str:
+    """Questions that differ only in case or spacing are one question."""
+    return "".join(problem.question.casefold().split())
+
+
 def hold_out(problems: Sequence[Problem], validation: int, test: int) -> list[list[Problem]]:
     """Training, validation and test problems. The cut is the same whatever the --seed."""
-
-    def key(problem: Problem) -> str:
-        """Questions that differ only in case or spacing are one question."""
-        return "".join(problem.question.casefold().split())
-
-    distinct = list({key(problem): problem for problem in problems}.values())
+    distinct = list({question_key(problem): problem for problem in problems}.values())
     if len(distinct) <= validation + test:
         raise UserError(
             f"the data has {len(distinct)} distinct problems, so holding out {validation} + {test} "
@@ -134,8 +138,8 @@ def hold_out(problems: Sequence[Problem], validation: int, test: int) -> list[li
             "problems."
         )
     random.Random(0).shuffle(distinct)
-    held_out = {key(problem) for problem in distinct[: test + validation]}
-    training = [problem for problem in problems if key(problem) not in held_out]
+    held_out = {question_key(problem) for problem in distinct[: test + validation]}
+    training = [problem for problem in problems if question_key(problem) not in held_out]
     return [training, distinct[test : test + validation], distinct[:test]]
 
 

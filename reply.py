@@ -5,9 +5,10 @@ A guided reply has three parts, each with its own budget of tokens:
     <think> thought </think>     rationale     Move: bet    or    The result is \\boxed{42}
     private                      visible       the answer
 
-When a part runs out, the text that opens the next one is written for the model, and a move is one
-token picked from the legal ones. So every reply ends in an answer that can be scored, even from a
-tiny model at step 0. Forced tokens carry no loss. A free reply, as in the papers, gets no help.
+When a part runs out, the text that opens the next one is written for the model, and a move's
+tokens are picked from those of the legal moves. So every reply ends in an answer that can be
+scored, even from a tiny model at step 0. Forced tokens carry no loss. A free reply, as in the
+papers, gets no help.
 """
 
 import math
@@ -39,12 +40,22 @@ class Turn:
     rationale: str = ""
     answer: str | None = None
     well_formed: bool = True  # it has an answer, and no part was cut off
-    correct: bool = False  # for a problem
+    correct: float = False  # for a problem: True or False, or partial credit between them
     seat: int = 0  # for a game
     reward: float = 0.0
     advantage: float = 0.0
     weight: float = 0.0  # of each sample in the loss
     cut_off: tuple[str, ...] = ()  # the parts that ran out of budget
+
+    @property
+    def solved(self) -> bool:
+        return self.correct == 1
+
+    @property
+    def decisions(self) -> int:
+        """The tokens that it sampled, with all those that spell a legal move counting as one."""
+        restricted = sum(1 for sample in self.samples if sample.choices)
+        return len(self.samples) - max(restricted - 1, 0)
 
     @property
     def format_score(self) -> float:
@@ -112,7 +123,7 @@ class Policy:
 
     def reply(self, requests: Sequence[ChatRequest]) -> list[Turn]:
         """One turn for each request, all sampled in one batch."""
-        if self.moves_at_once and all(request.form is MOVE for request in requests):
+        if self.moves_at_once and all(map(self.has_one_token_moves, requests)):
             return list(map(self.draw_move, requests, self.move_logprobs(requests)))
         turns = [Turn(self.prompt(request)) for request in requests]
         write = self.write_guided if self.guided else self.write_free
@@ -142,8 +153,8 @@ class Policy:
         if self.work_tokens:
             is_opened = yield from self.write_rationale(turn, request, rng)
             turn.answer = request.answer_in(turn.rationale)
-            # A move is always the restricted token below, since --uniform-kl acts on that token.
-            has_answered = turn.answer and request.form is not MOVE
+            # A move is always written below, since --uniform-kl acts on its restricted tokens.
+            has_answered = turn.answer and not request.form.is_move
             if has_answered or not request.insist:
                 return
 
@@ -151,9 +162,7 @@ class Policy:
             line_break = "\n" if turn.rationale else ""
             turn.reply += self.chat.encode(line_break + request.form.opener)
         if request.labels:
-            choices = self.tokens_of(request.labels)
-            [token] = yield from self.sample(turn, rng, budget=1, choices=choices)
-            turn.answer = request.labels[choices.index(token)]
+            yield from self.write_label(turn, request.labels, rng)
         else:
             yield from self.write_answer(turn, request, rng)
 
@@ -176,7 +185,7 @@ class Policy:
         """Returns True if the model wrote "Move:" itself. The rationale then ends right there."""
         chat, reply_start, samples_start = self.chat, len(turn.reply), len(turn.samples)
         ids = yield from self.sample(turn, rng, self.work_tokens, stops=chat.end_ids)
-        kept = chat.tokens_until(MOVE_OPENED, ids) if request.form is MOVE else None
+        kept = chat.tokens_until(MOVE_OPENED, ids) if request.form.is_move else None
         turn.rationale = chat.decode(ids[:kept])
         if kept is not None:  # what it wrote next is dropped, to be drawn again from legal moves
             del turn.reply[reply_start + kept :], turn.samples[samples_start + kept :]
@@ -184,6 +193,21 @@ class Policy:
             turn.well_formed = False
             turn.cut_off += ("rationale",)
         return kept is not None
+
+    def write_label(self, turn: Turn, labels: tuple[str, ...], rng: random.Random) -> Writer:
+        """Spell one of the labels. Each token is picked from those that still lead to one."""
+        left = self.chat.spellings(labels)  # label -> the ids that it still needs
+        while True:
+            choices = tuple(dict.fromkeys(ids[0] for ids in left.values()))
+            if len(choices) == 1 < len(left):  # they all go on alike, so there is nothing to choose
+                turn.reply.append(token := choices[0])
+            else:
+                [token] = yield from self.sample(turn, rng, budget=1, choices=choices)
+            left = {label: ids[1:] for label, ids in left.items() if ids[0] == token}
+            if len(left) == 1:
+                [(turn.answer, rest)] = left.items()
+                turn.reply += rest
+                return
 
     def write_answer(self, turn: Turn, request: ChatRequest, rng: random.Random) -> Writer:
         """Finish an answer that has been opened for the model, as with `\\boxed{`."""
@@ -231,8 +255,7 @@ class Policy:
         new = yield Request(context, budget, stops, choices, seed=rng.getrandbits(32))
         for offset, (token, logprob) in enumerate(zip(new.ids, new.logprobs, strict=True)):
             turn.samples.append(Sample(len(context) + offset, token, logprob, choices))
-        # To stop is a choice, so an end token is trained. Nothing may follow one, so it is not
-        # kept.
+        # To stop is a choice, so an end token is trained. But nothing may follow one in a chat.
         turn.reply += [token for token in new.ids if token not in self.chat.end_ids]
         return new.ids
 
@@ -242,6 +265,9 @@ class Policy:
     @property
     def moves_at_once(self) -> bool:
         return self.guided and self.think_tokens == self.work_tokens == 0
+
+    def has_one_token_moves(self, request: ChatRequest) -> bool:
+        return request.form is MOVE and self.chat.are_single_tokens(request.labels)
 
     def tokens_of(self, labels: Sequence[str]) -> Ids:
         return self.chat.labels(tuple(labels))

@@ -17,7 +17,7 @@ from statistics import fmean
 from advantage import group_relative
 from forms import CODE, OPEN_BOX, closing_brace
 from machinery.chat import Chat, Messages
-from problems import Problem
+from problems import Problem, Task
 from reply import ChatRequest, Policy, Turn
 from tasks.mentions import mentions
 from verifier import Judge
@@ -51,18 +51,18 @@ def withhold(draft: Turn, problem: Problem) -> str:
     return text.strip()
 
 
-# The challenger's bonus, from whether the draft and the challenge are correct.
+# The challenger's bonus, from how correct the draft and the challenge are.
 
 
-def conversion(draft: bool, challenge: bool) -> float:
+def conversion(draft: float, challenge: float) -> float:
     return challenge * (1 - draft)
 
 
-def margin(draft: bool, challenge: bool) -> float:
+def margin(draft: float, challenge: float) -> float:
     return challenge - draft
 
 
-def no_bonus(draft: bool, challenge: bool) -> float:
+def no_bonus(draft: float, challenge: float) -> float:
     return 0
 
 
@@ -70,7 +70,7 @@ def no_bonus(draft: bool, challenge: bool) -> float:
 class Method:
     """Agon, or a baseline that differs from it in one of these ways."""
 
-    bonus: Callable[[bool, bool], float] = no_bonus
+    bonus: Callable[[float, float], float] = no_bonus
     adapters: tuple[str, ...] = ("a", "b")  # with only one, it plays both roles
     reads: bool = True  # the challenger is shown its draft
     swaps: bool = True  # the rivals change roles at every step
@@ -87,6 +87,13 @@ METHODS = {
     "margin": Method(margin),
     "fixed-roles": Method(conversion, swaps=False),
 }
+
+
+def withholding(method: Method, task: Task | None) -> Callable[[Turn, Problem], str]:
+    """A task may know better than the method where its answers show."""
+    if task and (own := task.withhold):
+        return lambda draft, problem: own(problem, draft.rationale, draft.answer or "")
+    return method.withhold
 
 
 @dataclass
@@ -187,7 +194,7 @@ def reward(
         draft = own_draft if method.reads else drafts[0]  # unread, one draft serves the whole group
         bonus = method.bonus(draft.correct, challenge.correct)
         is_shorter = len(challenge.samples) < len(draft.samples)
-        wins_tie = draft.correct and challenge.correct and is_shorter
+        wins_tie = draft.solved and challenge.solved and is_shorter
         challenge.reward += bonus + tiebreak * wins_tie
         if drafter_penalty:
             draft.reward -= bonus
@@ -205,16 +212,18 @@ def reward(
 def outcomes(duels: Sequence[Duel]) -> dict[str, list[bool]]:
     """For each rate, the cases that it is taken over."""
     return {
-        "pass@1": [d.challenge.correct for d in duels],
-        "draft_pass@1": [d.draft.correct for d in duels],
-        "rescued": [d.challenge.correct for d in duels if not d.draft.correct],
-        "spoiled": [not d.challenge.correct for d in duels if d.draft.correct],
+        "pass@1": [d.challenge.solved for d in duels],
+        "draft_pass@1": [d.draft.solved for d in duels],
+        "rescued": [d.challenge.solved for d in duels if not d.draft.solved],
+        "spoiled": [not d.challenge.solved for d in duels if d.draft.solved],
     }
 
 
 def measure(duels: Sequence[Duel]) -> dict[str, float]:
     cases: dict[str, Sequence[float]] = {
         **outcomes(duels),
+        "score": [d.challenge.correct for d in duels],
+        "draft_score": [d.draft.correct for d in duels],
         "empty_drafts": [not re.search(r"\w", d.shown) for d in duels if d.shown is not None],
         "well_formed": [turn.well_formed for d in duels for turn in (d.draft, d.challenge)],
         "draft_tokens": [len(d.draft.samples) for d in duels],
@@ -231,5 +240,5 @@ def measure_groups(groups: Sequence[Sequence[Duel]]) -> dict[str, float]:
         "flat_draft_groups": fmean(not any(d.draft.advantage for d in g) for g in groups),
         "flat_challenge_groups": fmean(not any(d.challenge.advantage for d in g) for g in groups),
         # The bonus can only tell challenges apart where some drafts are right and some are wrong.
-        "mixed_groups": fmean(len({d.draft.correct for d in g}) == 2 for g in groups),
+        "mixed_groups": fmean(len({d.draft.correct for d in g}) > 1 for g in groups),
     }

@@ -1,6 +1,6 @@
 """Rollouts: many games played side by side. Each round, every seat to move replies in one batch.
 
-A prompt holds the rules and what the seat knows, and never the other seat's thoughts. A move's
+A prompt holds the rules and what the seat knows, and never another seat's thoughts. A move's
 reward is the change in the game's scores. Each seat's part of it goes to that seat's latest turn.
 """
 
@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from forms import MOVE
+from forms import FREE_TEXT, MOVE
 from gameplay.facts import facts_view
-from gameplay.views import REQUEST, full_rules, full_view
+from gameplay.views import full_request, full_rules, full_view
 from games import GAMES, Game
 from machinery.compat import keep_attributes, keep_keywords
 from opponents import Opponent
@@ -27,18 +27,17 @@ class Player(Protocol):
 def move_request(
     game: Game, seed: int = 0, earlier: Turn | None = None, view: str = "compact"
 ) -> ChatRequest:
-    """The prompt for the seat to move.
-
-    The smaller the model, the shorter the view that suits it.
-    """
+    """The prompt for the seat to move. The smaller the model, the shorter its view should be."""
     if view == "full":
-        rules, position = f"{full_rules(game)}\n\n{REQUEST}", full_view(game)
+        rules, position = f"{full_rules(game)}\n\n{full_request(game)}", full_view(game)
     elif view == "facts":
         rules, position = game.rules, facts_view(game)
     else:
         rules, position = f"{game.rules}\n{MOVE.request}", game.view()
     messages = (("system", rules), ("user", position))
-    return ChatRequest(messages, seed, MOVE, game.moves(), earlier, aliases=game.aliases)
+    if game.free_text:
+        return ChatRequest(messages, seed, FREE_TEXT, (), earlier)
+    return ChatRequest(messages, seed, MOVE, tuple(game.moves()), earlier, aliases=game.aliases)
 
 
 @dataclass
@@ -48,14 +47,17 @@ class Episode:
     name: str
     game: Game  # as it stands
     rng: random.Random
-    model_seats: tuple[int, ...] = (0, 1)  # any other seat is a fixed opponent's
+    model_seats: tuple[int, ...] = ()  # all of them unless given; any other is a fixed opponent's
     turns: list[Turn] = field(default_factory=list)
     positions: list[Game] = field(default_factory=list)  # where each turn was taken
     forfeited_by: int | None = None
     view: str = "compact"  # the wording of its prompts
 
+    def __post_init__(self) -> None:
+        self.model_seats = self.model_seats or tuple(range(self.game.players))
+
     @classmethod
-    def new(cls, name: str, rng: random.Random, model_seats: tuple[int, ...] = (0, 1)) -> "Episode":
+    def new(cls, name: str, rng: random.Random, model_seats: tuple[int, ...] = ()) -> "Episode":
         game = GAMES[name].new(rng)
         own_rng = random.Random(rng.getrandbits(64))  # so that no game depends on its neighbours
         return cls(name, game, own_rng, model_seats)
@@ -78,6 +80,8 @@ class Episode:
         turn.seat = self.game.seat
         self.turns.append(turn)
         self.positions.append(self.game)
+        if self.game.free_text and turn.answer is not None:
+            turn.answer = self.game.read(turn.answer)
         if turn.answer is None:
             self.forfeited_by = turn.seat
         else:
@@ -96,7 +100,7 @@ class Episode:
         for turn, position in zip(self.turns, self.positions, strict=True):
             _, prompt = move_request(position, view=self.view).messages[-1]
             turns.append({"seat": turn.seat, "prompt": prompt} | turn.transcript())
-        moves, scores = self.game.history, self.game.scores()
+        moves, scores = self.game.history, list(map(float, self.game.scores()))
         return {"game": self.name, "moves": moves, "scores": scores, "turns": turns}
 
 

@@ -10,12 +10,14 @@
 docs/interface.md lists the public names.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import train_agon
 import train_marshal
 from machinery.errors import UserError
+from training import plugins
 from training.command_line import resolve
 from training.stored import StoredRun
 
@@ -32,6 +34,7 @@ def train(trainer: str, **flags: Any) -> StoredRun | None:
     raise UserError(f'there is no trainer {trainer!r}. Pass "marshal" or "agon".')
 
 
-def load_run(folder: str | Path) -> StoredRun:
-    """The run in a trainer's folder. It may still be training."""
+def load_run(folder: str | Path, plugin: str | Path | Sequence[str | Path] = ()) -> StoredRun:
+    """The run in a trainer's folder. It may still be training. Only the plug-ins given are run."""
+    plugins.load([plugin] if isinstance(plugin, str | Path) else plugin)
     return StoredRun.open(folder)

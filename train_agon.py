@@ -20,11 +20,12 @@ from grpo import set_loss_weights
 from machinery import ranks
 from machinery.compat import keep_fields
 from machinery.errors import UserError, one_line_errors
-from problems import Problem, Split, batch_for_step, find_task
+from problems import Problem, Split, batch_for_step
 from reply import Policy, Turn
-from rival import METHODS, Method, duel, reward
+from rival import METHODS, Method, duel, reward, withholding
 from training import logs, version1
 from training.command_line import parse
+from training.data import split_of, task_of
 from training.evals.cascade import HEADLINES, SUMMARY, evaluate, evaluation_replies
 from training.lab_model import puzzles_model
 from training.pilot import new_run
@@ -46,7 +47,9 @@ class AgonFlags(Flags):
     drafter_penalty: bool = flag(False, "the drafter loses the bonus that its challenger wins")
     noise: float = flag(1e-3, "deviation of rival b's starting LoRA matrix, where a's is zero")
 
-    data: str = flag("deepmath-hard", "a set's name (docs/problems.md), a hub id or a file", "data")
+    data: str = flag(
+        "deepmath-hard", "a task's name (docs/problems.md), a hub id or a file", "data"
+    )
     difficulty: int = flag(3, "of --data arithmetic", "data", least=1, most=30)
     question_column: str = flag("", "if it has no usual name", "data")
     answer_column: str = flag("", "if it has no usual name", "data")
@@ -54,6 +57,8 @@ class AgonFlags(Flags):
     validation_problems: int = flag(100, "held out to follow the run", "data", least=1)
     code_tokens: int = flag(512, "--answer-tokens, when the answer is code", "replies", least=1)
     unsafe_code: bool = flag(False, "run programs even without bubblewrap", "machine", free=True)
+    test_data: str = flag("", "test problems; if empty, they are held out of --data", "data")
+    system_prompt: str = flag("", 'in place of "Solve the problem."', "data")
 
 
 PRESETS: Presets = {
@@ -149,18 +154,18 @@ def train(flags: AgonFlags) -> StoredRun | None:
     refuse_contradictions(flags)
     ranks.join(flags.device)  # before any download: it refuses a GPU that is not there
     flags = replace(flags, data=data_for_model(flags.data, flags))
+    task = task_of(flags, flags.data)
+    split, seen = split_of(flags, task)
+    judge = task.judge(flags.unsafe_code, others=split.test)
     method = version1.method_under(flags.rules_version, METHODS[flags.method])
-    task = find_task(flags.data, flags.difficulty, flags.question_column, flags.answer_column)
-    split = task.split(flags.validation_problems, flags.eval_problems)
-    ranks.say(f"{flags.data}: {split}")
-    judge = task.judge(flags.unsafe_code)
+    method = replace(method, withhold=withholding(method, task))
     flags = replace(flags, model=puzzles_model(flags.model))
-    rivals = load_rivals(flags, task.all_problems)
+    rivals = load_rivals(flags, task.all_problems + split.test)
     a, b = rivals[0], rivals[-1]  # one and the same, for a method with one adapter
     baseline = {"constant_answer": split.constant_score(judge)}
 
     run = new_run(flags, rivals, evaluation_cost(flags), final_metric="eval/pass@1")
-    with run.open("agon"):
+    with run.open("agon", seen):
         for step in run.steps():
             if run.training_due():
                 train_step(run, flags, method, judge, a, b, split)

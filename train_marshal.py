@@ -24,18 +24,24 @@ from games import GAMES
 from grpo import set_loss_weights
 from machinery import ranks
 from machinery.compat import keep_fields
-from machinery.errors import UserError, one_line_errors
-from opponents import Opponent, find_opponent, opponents_for
+from machinery.errors import one_line_errors
+from opponents import Opponent
 from reply import Policy, Turn
 from rollout import Episode, play
-from training import by_game, logs
+from training import by_game, logs, players
 from training.command_line import parse
-from training.evals.games import HEADLINES, evaluate, evaluation_games, game_names, opponent_names
+from training.evals.games import (
+    HEADLINES,
+    checked_games,
+    evaluate,
+    evaluation_games,
+    game_names,
+    opponent_names,
+)
 from training.evals.poker import kuhn_table
 from training.lab_model import games_model
 from training.pilot import new_run
 from training.run import Run, evaluations_left
-from training.start import ModelSpec, load_player
 from training.stored import StoredRun
 
 CONTEXTS = ("state", "chat")
@@ -44,17 +50,13 @@ LOSS_MEANS = ("turn", "token", "trajectory")
 
 @dataclass
 class MarshalFlags(Flags):
-    """Train one model by self-play: on one game for a specialist, on several for a generalist.
-
-    The lab's values below are for Tic-Tac-Toe, and the cpu preset's for Kuhn. Other games have
-    their own, in training/by_game.py.
-    """
+    """Train one model by self-play: on one game for a specialist, on several for a generalist."""
 
     games: str = flag("tictactoe,kuhn,mini_hanabi", f"a comma list of {', '.join(GAMES)}")
     episodes: int = flag(64, "games of each kind in a step", least=1)
-    opponent: str = flag("self", "or expert, random, mctsN, perfect, equilibrium, cfr, careful")
+    opponent: str = flag("self", "or a run's folder, expert, or a game's own, such as random")
     advantage: str = flag("turn", "how a turn is credited", choices=ESTIMATORS)
-    shared_baseline: bool = flag(False, "one baseline for both seats")
+    shared_baseline: bool = flag(False, "one baseline for all seats")
     context: str = flag("state", "chat keeps a seat's earlier turns in view", choices=CONTEXTS)
     loss_mean: str = flag("turn", "what counts equally in the loss", choices=LOSS_MEANS)
     format_reward: float = flag(0.0, "for each turn in good format")
@@ -62,7 +64,9 @@ class MarshalFlags(Flags):
     forfeit_penalty: float = flag(10.0, "for a free reply that names no legal move")
     eval_games: int = flag(64, "against each opponent in an evaluation", "run", least=2, free=True)
     view: str = flag("compact", "full spells out the rules, position and moves", choices=VIEWS)
-    eval_opponents: str = flag("", "a comma list to evaluate against; if empty, all", "run", free=True)
+    eval_opponents: str = flag(
+        "", "a comma list to evaluate against; if empty, all", "run", free=True
+    )
 
     @staticmethod
     def adjustments(chosen: Mapping[str, Any]) -> Mapping[str, object]:
@@ -88,7 +92,7 @@ PRESETS: Presets = {
         "checkpointing": False,
         "eval_every": 100,
         "eval_games": 500,
-        "eval_opponents": "random,perfect,self",  # a tree search would take longer than the training
+        "eval_opponents": "random,perfect",  # a tree search would take longer than the training
     },
     "cpu": {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -142,9 +146,10 @@ def train_step(
     rng, names = run.rng(), game_names(flags.games)
     episodes = []
     for index in range(flags.episodes):
-        # Against a fixed opponent, the model takes each seat in turn.
-        model_seats = ((run.step + index) % 2,) if opponents else (0, 1)
-        episodes += [Episode.new(name, rng, model_seats) for name in names]
+        for name in names:
+            # In self-play the model takes every seat. Against an opponent, it takes each in turn.
+            seat = (run.step + index) % GAMES[name].players
+            episodes.append(Episode.new(name, rng, (seat,) if opponents else ()))
     episodes = ranks.split_work(partial(play, player=policy, opponents=opponents), episodes)
 
     # 2. Turn rewards into advantages.
@@ -162,7 +167,7 @@ def assign_credit(episodes: Sequence[Episode], flags: MarshalFlags) -> list[Turn
     by_game: dict[str, list[Trajectory]] = {}
     for episode in episodes:
         shape_rewards(episode, flags)
-        for seat in (0, 1):
+        for seat in episode.model_seats:
             if trajectory := episode.trajectory(seat):
                 by_game.setdefault(episode.name, []).append(trajectory)
                 all_turns += trajectory
@@ -207,12 +212,10 @@ def share_out_loss(trajectories: list[Trajectory], games: int, loss_mean: str) -
 
 def train(flags: MarshalFlags) -> StoredRun | None:
     """Returns the stored run; or None for a pilot, which stores nothing."""
-    names = game_names(flags.games)
-    opponents = fixed_opponents(names, flags.opponent)
+    names = checked_games(flags.games)
     only = opponent_names(flags.eval_opponents)
     flags = replace(flags, model=games_model(flags.model))
-    at_once = max(flags.episodes * len(names), flags.eval_games)
-    policy = load_player(ModelSpec(flags), names, flags.context == "chat", at_once, view=flags.view)
+    policy, opponents = players.load_match(flags, names)
 
     run = new_run(flags, [policy], evaluation_cost(flags, policy))
     strategies: dict[str, Strategy] = {}
@@ -229,20 +232,6 @@ def train(flags: MarshalFlags) -> StoredRun | None:
     return run.stored()
 
 
-def fixed_opponents(names: Sequence[str], opponent: str) -> dict[str, Opponent]:
-    """The opponent in each game, for the ablation that does without self-play."""
-    if opponent == "self":
-        return {}
-    found = {}
-    for name in names:
-        player = find_opponent(name, opponent)
-        if player is None:
-            known = ", ".join(opponents_for(name))
-            raise UserError(f"{name} has no --opponent {opponent}. Use self, expert, {known}.")
-        found[name] = player
-    return found
-
-
 def evaluation_cost(flags: MarshalFlags, policy: Policy) -> float:
     """All of the run's evaluations sample as much as this many steps. It is for the estimate."""
     names = game_names(flags.games)
@@ -256,7 +245,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 # Names from the first release.
-measure = logs.measure_games
+measure, fixed_opponents = logs.measure_games, players.fixed_opponents
 CPU_LONGER_GAMES = by_game.CPU_LONGER_GAMES
 CPU_BOARDS, CPU_HANABI = by_game.CPU_BOARDS, by_game.CPU_HANABI
 keep_fields(MarshalFlags, momentum="adam_beta1")

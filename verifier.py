@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 from tasks import notation
 from tasks.algebra import equivalent
+from tasks.grading import Grade, Grader
 from tasks.notation import NAMED, TEXT, as_number, as_words, readable, squeeze, tidy
 from tasks.problem import Problem
 from tasks.sandbox import Sandbox
@@ -65,16 +66,20 @@ def repeats_the_question(problem: Problem, answer: str) -> bool:
 
 
 class Judge:
-    """Grades answers.
+    """Grades answers. It is made before training, so code that cannot run safely is refused."""
 
-    It is made before training, so code that cannot run safely is refused at once.
-    """
+    def __init__(
+        self, problems: Sequence[Problem], unsafe_code: bool = False, grade: Grade | None = None
+    ):
+        self.grader = Grader(grade, problems) if grade else None  # a task's own
+        runs_code = not grade and any(problem.tests for problem in problems)
+        self.sandbox = Sandbox(unsafe_code) if runs_code else None
 
-    def __init__(self, problems: Sequence[Problem], unsafe_code: bool = False):
-        self.sandbox = Sandbox(unsafe_code) if any(problem.tests for problem in problems) else None
-
-    def __call__(self, problems: Sequence[Problem], answers: Sequence[str | None]) -> list[bool]:
+    def __call__(self, problems: Sequence[Problem], answers: Sequence[str | None]) -> list[float]:
+        """True or False for each answer, unless the task's own grader gives partial credit."""
         pairs = list(zip(problems, answers, strict=True))
+        if self.grader:
+            return [self.grader(*pair) for pair in pairs]
         # Programs are slow to run, so all go to the sandbox together.
         jobs = {(answer, problem.tests) for problem, answer in pairs if problem.tests and answer}
         passed = self.sandbox.passing(jobs) if self.sandbox else set()

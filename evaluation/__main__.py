@@ -4,8 +4,9 @@ import sys
 from importlib import import_module
 
 COMMANDS = {
-    "games": "measure a model on the six games",
+    "games": "measure a model on the games",
     "play": "play against it in the terminal",
+    "crossplay": "play runs or snapshots against each other",
     "reasoning": "score it alone and in teams, or ask it a question",
     "failures": "have a judge model mark saved transcripts",
     "report": "draw runs as one HTML page",

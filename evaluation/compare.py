@@ -13,7 +13,7 @@ from statistics import fmean
 from evaluation.settings import Setting, settings_of
 from evaluation.tables import FORMATS
 from machinery.errors import UserError, first_line, one_line_errors
-from training.command_line import Parser
+from training.command_line import PluginParser
 from training.evals.intervals import student_margin
 from training.stored import StoredRun
 
@@ -125,7 +125,7 @@ def chosen_metrics(runs: Sequence[StoredRun], named: Sequence[str]) -> list[str]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser(__doc__)
+    parser = PluginParser(__doc__)
     parser.add_argument("runs", nargs="+", type=Path, help="runs' folders, or a sweep's")
     parser.add_argument("--metric", action="append", default=[], help="may repeat [the main ones]")
     parser.add_argument("--baseline", type=Path, help="a run of that setting [the first]")

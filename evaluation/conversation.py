@@ -1,16 +1,17 @@
 """Many teams at work at once: each round, every speaker whose turn it is replies in one batch."""
 
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-from evaluation.teams import TEAMS, Speech
+from evaluation.teams import TEAMS, Speech, cascade
 from forms import BOX, CODE
 from machinery.compat import keep_attributes, keep_keywords
 from problems import Problem
 from reply import ChatRequest, Policy, Turn
+from rival import withhold
 
 # Tokens around a problem, and around each speech; generous, as the cache is cheap.
 INSTRUCTIONS, FRAMING = 400, 100
@@ -25,9 +26,12 @@ class Conversation:
     answer: str | None = None
     error: str | None = None
     over: bool = False
+    withhold: Callable[[Turn, Problem], str] = withhold  # for the cascade
 
     def __post_init__(self) -> None:
-        self.rng, self.talk = random.Random(self.seed), TEAMS[self.team][0](self.problem)
+        team, _ = TEAMS[self.team]
+        self.talk = cascade(self.problem, self.withhold) if team is cascade else team(self.problem)
+        self.rng = random.Random(self.seed)
         self.cue = next(self.talk)
 
     def request(self) -> ChatRequest:

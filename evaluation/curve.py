@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from machinery.errors import UserError, one_line_errors
-from training.command_line import Parser
+from training.command_line import PluginParser
 from training.stored import StoredRun
 
 WIDTH, MOST_BARS = 40, 20
@@ -27,7 +27,7 @@ def bars(points: Sequence[tuple[int, float]]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser(__doc__)
+    parser = PluginParser(__doc__)
     parser.add_argument("run", type=Path, help="a run's folder")
     parser.add_argument("metrics", nargs="+", help="keys of its metrics.jsonl")
     with one_line_errors():

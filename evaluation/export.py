@@ -4,17 +4,18 @@ W ← W + (alpha / rank) · B A, file by file, so that the model is never whole 
 """
 
 import shutil
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 
 from machinery.errors import UserError, first_line, one_line_errors
 from machinery.files import read_json, write_json
-from training.command_line import Parser
+from training.command_line import PluginParser
 from training.folder import refuse_used
 from training.stored import StoredRun
 from training.weights import PEFT_PREFIX, copy_small_files, locate, weight_files
@@ -65,8 +66,42 @@ def merge(base: str, adapter: Path | None, out: Path, dtype: torch.dtype) -> Non
     write_json(out / "config.json", config)
 
 
+def rename_for_serving(base: str, adapter: Path, out: Path) -> None:
+    """The adapter alone, with each weight named as in the base model's own files.
+
+    vLLM looks for those names, and passes over any other in silence. For Qwen3.5 they differ from
+    the names that transformers gives its text model, which a run's own adapters have.
+    """
+    folder, stored_as = locate(base), {}
+    for file in weight_files(folder):
+        with safe_open(folder / file, "pt") as stored:
+            for module in (name.removesuffix(".weight") for name in stored.keys()):  # noqa: SIM118
+                stored_as[module] = stored_as[module.replace("language_model.", "")] = module
+    tensors, modules = {}, set()
+    for key, tensor in load_file(adapter / "adapter_model.safetensors").items():
+        module, mark, matrix = key.removeprefix(PEFT_PREFIX).partition(".lora_")
+        if module not in stored_as:
+            raise UserError(f"{base} has no {module}. Restore the model that it was trained on.")
+        modules.add(stored_as[module])
+        tensors[PEFT_PREFIX + stored_as[module] + mark + matrix] = tensor
+    save_file(tensors, out / "adapter_model.safetensors", metadata={"format": "pt"})
+    config = read_json(adapter / "adapter_config.json")
+    write_json(out / "adapter_config.json", config | {"target_modules": sorted(modules)})
+
+
+def warn_if_behind(run: StoredRun) -> None:
+    """A run writes its adapters only with a checkpoint."""
+    logged, saved = max((line["step"] for line in run.metrics), default=0), run.saved_steps
+    if saved and saved[0] < run.flags["steps"]:
+        print(
+            f"warning: {run.folder} has not finished. It has logged step {logged} of "
+            f"{run.flags['steps']}, and these weights are its checkpoint's, of step {saved[0]}.",
+            file=sys.stderr,
+        )
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser(__doc__)
+    parser = PluginParser(__doc__)
     parser.add_argument("run", type=Path, help="a run's folder")
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     parser.add_argument("--adapter", help="a or b, for a pair of rivals")
@@ -76,6 +111,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         default="float32",
         help="bfloat16 rounds small changes away",
     )
+    parser.add_argument("--lora", action="store_true", help="only the adapter, named for vLLM")
     with one_line_errors():
         args = parser.parse_args(argv)
         run = StoredRun.open(args.run)
@@ -88,12 +124,18 @@ def main(argv: Sequence[str] | None = None) -> None:
             )
         refuse_used(args.out, resumable=False)
         adapter = run.folder / "adapters" / name if run.flags["lora_rank"] else None
+        if args.lora and not adapter:
+            raise UserError("this run trained all weights, and has no adapter. Leave out --lora.")
+        warn_if_behind(run)
         try:
             args.out.parent.mkdir(parents=True, exist_ok=True)
             # So that --out is whole or absent.
             with tempfile.TemporaryDirectory(dir=args.out.parent) as scratch:
                 (partial := Path(scratch, "model")).mkdir()
-                merge(run.base_of(name), adapter, partial, getattr(torch, args.dtype))
+                if args.lora and adapter:
+                    rename_for_serving(run.base_of(name), adapter, partial)
+                else:
+                    merge(run.base_of(name), adapter, partial, getattr(torch, args.dtype))
                 if args.out.exists():
                     args.out.rmdir()
                 shutil.move(partial, args.out)
@@ -101,7 +143,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise UserError(
                 f"cannot export ({first_line(error)}). Check the run's files and the room on disk."
             ) from error
-        print(f"The merged model is in {args.out}")
+        print(f"The {'adapter' if args.lora else 'merged model'} is in {args.out}")
 
 
 if __name__ == "__main__":

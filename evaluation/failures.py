@@ -20,7 +20,7 @@ from forms import AnswerFormat, word_after
 from machinery.errors import UserError, one_line_errors
 from machinery.ranks import progress
 from reply import ChatRequest, Policy
-from training.command_line import Parser
+from training.command_line import PluginParser
 from training.evals.intervals import share
 from training.start import load_policies
 
@@ -116,7 +116,7 @@ def table(by_model: Mapping[str, Sequence[Mapping[str, bool]]]) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser(__doc__)
+    parser = PluginParser(__doc__)
     parser.add_argument(
         "folders", nargs="+", type=Path, help="from evaluation.reasoning; the base model's first"
     )
@@ -180,6 +180,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             "judge": args.judge,
             "weights": load.fingerprint(args.judge),
             "budgets": list(spec.budgets),
+        }
+        way |= {
+            key: x for key, x in load.fingerprints(args.judge).items() if key.startswith("files")
         }
         way["transcript_tokens"] = args.transcript_tokens
         for folder, records in chosen.items():

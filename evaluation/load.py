@@ -9,12 +9,14 @@ from typing import Any
 from flags import Flags
 from gameplay.views import VIEWS
 from reply import Policy
-from training.command_line import Parser, add_flag
-from training.start import ModelSpec, load_player
-from training.stored import StoredRun, specs_for
+from training.command_line import Parser, PluginParser, add_flag
+from training.folder import read_run
+from training.players import MACHINE as MACHINE
+from training.players import WAYS as WAYS
+from training.players import load_as_trained
+from training.stored import StoredRun
+from training.stored import specs_of as specs_of
 
-WAYS = ("decoding", "think_tokens", "work_tokens", "answer_tokens", "temperature")
-MACHINE = ("device", "dtype", "memory_gb", "slots", "context_tokens", "graphs", "compile")
 MODEL = "a run's folder, a model's folder or a hub id"
 
 
@@ -34,15 +36,28 @@ def fingerprint(model: str) -> list[int]:
     return [path.stat().st_mtime_ns for path in weights]
 
 
-def specs_of(model: str, settings: Mapping[str, Any]) -> dict[str, ModelSpec]:
-    """Each adapter of a run, on its base; or a plain model, under the name "policy"."""
-    run = StoredRun.find(model)
-    return run.specs(settings) if run else specs_for({"policy": model}, settings)
+def fingerprints(model: str) -> dict[str, object]:
+    """As `fingerprint`, and the same for the files of a plain model's or an adapter's folder."""
+    folder = Path(model).expanduser()
+    found: dict[str, object] = {f"weights of {model}": fingerprint(model)}
+    if folder.is_dir() and not read_run(folder):
+        files = sorted(path for path in folder.iterdir() if path.is_file())
+        found[f"files of {model}"] = [path.stat().st_mtime_ns for path in files]
+    return found
+
+
+def games_of(model: str | None) -> str:
+    """Those that a run was trained on, as a comma list. Empty for any other model."""
+    run = StoredRun.find(model) if model else None
+    if not run:
+        return ""
+    run.require_plugins()
+    return run.flags.get("games", "")
 
 
 def model_parser(description: str | None) -> Parser:
     """For the commands that play games."""
-    parser = Parser(description)
+    parser = PluginParser(description)
     parser.add_argument("--model", help=MODEL)
     parser.add_argument(
         "--context",
@@ -58,13 +73,8 @@ def model_parser(description: str | None) -> Parser:
 
 def game_policy(args: argparse.Namespace, games: Sequence[str], replies: int) -> Policy:
     """A MARSHAL run plays the way that it was trained, unless flags say otherwise."""
-    run = StoredRun.find(args.model)
-    stored = run.flags if run else {}
-    trained = {name: stored[name] for name in (*WAYS, "rules_version") if "games" in stored}
-    name, spec = next(iter(specs_of(args.model, trained | given(args, WAYS + MACHINE)).items()))
-    growing_chat = (args.context or stored.get("context")) == "chat"
-    view = getattr(args, "view", None) or stored.get("view", "compact")
-    return load_player(spec, games, growing_chat, replies, name, view)
+    settings = given(args, (*WAYS, *MACHINE, "context", "view"))
+    return load_as_trained(args.model, games, replies, settings)
 
 
 # Names from the first release, from before there was a StoredRun.

@@ -4,12 +4,13 @@ import random
 import sys
 from collections.abc import Sequence
 
-from evaluation.load import game_policy, model_parser
+from evaluation.load import game_policy, games_of, model_parser
 from gameplay.views import full_rules, full_view
-from games import GAMES, Game
+from games import GAMES, Game, Kuhn, Leduc
 from machinery.errors import one_line_errors
 from reply import Turn
 from rollout import Episode, play
+from training.evals.games import checked_games
 
 
 def printable(text: str) -> str:
@@ -20,7 +21,7 @@ def printable(text: str) -> str:
 def describe(turn: Turn, thoughts: bool) -> str:
     words = printable(f"{turn.thought}\n{turn.rationale}".strip()) if thoughts else ""
     move = (
-        f"The model's move: {turn.answer}"
+        f"The model's move: {printable(turn.answer)}"
         if turn.answer
         else "The model named no legal move, and forfeits."
     )
@@ -28,22 +29,27 @@ def describe(turn: Turn, thoughts: bool) -> str:
 
 
 def ask_person(game: Game) -> str:
-    legal = {move.lower(): move for move in game.moves()}
-    print(f"\n{full_view(game)}")
+    print(printable(f"\n{full_view(game)}"))
+    moves = game.moves()
+    listed = "" if game.free_text else f" ({(', ' if ' ' in ''.join(moves) else ' ').join(moves)})"
     while True:
         try:
-            typed = input(f"Your move ({' '.join(legal.values())}): ").strip()
+            typed = input(printable(f"Your move{listed}: ")).strip()
         except EOFError:
             sys.exit("\nThe input ended before the game did.")
-        if typed.lower() in legal:
-            return legal[typed.lower()]
+        if game.free_text:
+            move = game.read(typed) if typed else None
+        else:
+            move = typed if typed in moves else {x.lower(): x for x in moves}.get(typed.lower())
+        if move is not None:
+            return move
         print(f"{typed!r} is not a legal move here.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = model_parser(__doc__)
-    parser.add_argument("--game", choices=list(GAMES), default="tictactoe")
-    parser.add_argument("--seat", type=int, choices=(0, 1), default=0, help="yours; 0 moves first")
+    parser.add_argument("--game", help="[a run's first, or else tictactoe]")
+    parser.add_argument("--seat", type=int, default=0, help="yours; 0 moves first [0]")
     parser.add_argument(
         "--thoughts", action="store_true", help="show them at once, though they may give cards away"
     )
@@ -52,13 +58,22 @@ def main(argv: Sequence[str] | None = None) -> None:
         args = parser.parse_args(argv)
         if not args.model:
             parser.error("pass --model, a run's folder or a model")
-        policy, told = game_policy(args, [args.game], replies=1), 0
-        episode = Episode.new(args.game, random.Random(args.seed), model_seats=(1 - args.seat,))
+        own = games_of(args.model)
+        name, *_ = checked_games(args.game or own or "tictactoe")
+        seats = range(GAMES[name].players)
+        if args.seat not in seats:
+            parser.error(f"--seat must be from 0 to {seats[-1]} in {name}")
+        # In a game for one there is nobody to play against, so you watch.
+        model_seats = tuple(seat for seat in seats if seat != args.seat or len(seats) == 1)
+        policy, told = game_policy(args, [name], replies=1), 0
+        episode = Episode.new(name, random.Random(args.seed), model_seats)
 
         def catch_up() -> None:
             nonlocal told
-            for turn in episode.turns[told:]:
-                print(describe(turn, args.thoughts))
+            for turn, position in list(zip(episode.turns, episode.positions, strict=True))[told:]:
+                if len(seats) == 1:
+                    print(printable(f"\n{position.view()}"))
+                print(f"Seat {turn.seat}. " * (len(seats) > 2) + describe(turn, args.thoughts))
             told = len(episode.turns)
 
         def person(games: Sequence[Game], _: object) -> list[str]:
@@ -66,12 +81,14 @@ def main(argv: Sequence[str] | None = None) -> None:
             return [ask_person(games[0])]
 
         print(f"\n{full_rules(episode.game)}")
-        play([episode], policy, {args.game: person})
+        play([episode], policy, {name: person})
         catch_up()
         game, scores = episode.game, episode.game.scores()
-        print(f"\nGame over. You: {scores[args.seat]:g}. The model: {scores[1 - args.seat]:g}.")
-        if game.deal and not game.cooperative:
-            print(f"The model's card: {game.deal[1 - args.seat]}")
+        yours = f"You: {scores[args.seat]:g}. " * (len(seats) > 1)
+        models = ", ".join(f"{scores[seat]:g}" for seat in model_seats)
+        print(f"\nGame over. {yours}The model: {models}.")
+        if isinstance(game, Kuhn | Leduc):
+            print(f"The model's card: {game.deal[model_seats[0]]}")
         if not args.thoughts and any(turn.thought or turn.rationale for turn in episode.turns):
             print(
                 "\nWhat it was thinking:",

@@ -9,29 +9,34 @@ import argparse
 import gc
 import json
 import os
-import random
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
+from dataclasses import replace
 from hashlib import sha256
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from evaluation import held_out as held_out_sets
 from evaluation import load
 from evaluation.conversation import Conversation, converse, prompt_room
+from evaluation.held_out import problems_to_test, task_for
 from evaluation.play import printable
+from evaluation.sampling import cost_table
 from evaluation.scores import compare, table
 from evaluation.store import Record, Store
+from evaluation.tables import as_text
 from evaluation.teams import TEAMS
 from machinery import ranks
 from machinery.compat import keep_keywords
 from machinery.errors import UserError, one_line_errors
-from problems import Problem, find_task
+from problems import TASKS, Problem, Task
 from reply import Policy
-from tasks.columns import plain
-from tasks.hub import BENCHMARKS, SETS
-from training.command_line import Parser
+from rival import Method, withholding
+from tasks.hub import BENCHMARKS
+from training import plugins
+from training.command_line import PluginParser
 from training.evals.cascade import for_evaluation
 from training.start import ModelSpec, load_policies
 from training.stored import ANSWERING, StoredRun
@@ -42,40 +47,14 @@ AT_ONCE = {"cpu": 32, "cuda": 512}  # conversations; an interruption loses at mo
 Specs = Mapping[str, ModelSpec]  # by adapter
 
 
-def held_out(
-    name: str, runs: Sequence[Mapping[str, Any]], args: argparse.Namespace
-) -> list[Problem]:
-    """A set's test problems, in a fixed random order.
-
-    What a run was trained on is never among them.
-    """
-    own = [
-        run
-        for run in runs
-        if plain(run["data"]) in (plain(name), plain(str(Path(name).expanduser().resolve())))
-    ]
-    for_training = plain(name) in [
-        "arithmetic",
-        *(plain(known) for known in SETS if known not in BENCHMARKS),
-    ]
-    difficulty = own[0]["difficulty"] if own else args.difficulty
-    part = partial(find_task, name, difficulty, args.question_column, args.answer_column)
-    task = part("train" if for_training else "test")
-    problems = task.all_problems
-    if for_training or (own and problems == part("train").all_problems):
-        return task.split(0, min((run["eval_problems"] for run in own), default=300)).test
-    return random.Random(0).sample(problems, len(problems))
-
-
 def speakers_of(
     model: str, specs: Specs, teams: Sequence[str], problems: Sequence[Problem]
 ) -> list[Policy]:
     """One policy, or a trained pair with the rival that validation chose to draft coming first."""
     contexts = []
     for spec in specs.values():
-        longest = max(
-            len(spec.chat.prompt((("user", problem.question),), False)) for problem in problems
-        )
+        texts = (f"{p.system_prompt}{p.request}{p.question}" for p in problems)
+        longest = max(len(spec.chat.prompt((("user", text),), False)) for text in texts)
         needed = prompt_room(teams, longest, sum(spec.budgets[1:])) + spec.reply_tokens
         contexts.append(min(spec.flags.context_tokens or needed, spec.config.max_positions))
         spec.context(0, "a prompt")
@@ -90,29 +69,48 @@ def speakers_of(
 
 
 def answer(
-    model: str, specs: Specs, todo: Sequence[tuple[Record, Problem]], judge: Judge, seed: int
+    model: str,
+    specs: Specs,
+    todo: Sequence[tuple[Record, Problem]],
+    judge: Judge,
+    seed: int,
+    tasks: Mapping[str, Task] = {},
 ) -> Iterator[list[Record]]:
+    """Each batch of finished records. A set in `tasks` may grade and withhold in its own way."""
     teams, problems = [*{item["team"] for item, _ in todo}], [*{problem for _, problem in todo}]
     speakers = speakers_of(model, specs, teams, problems)
-    # A seed does not depend on the model, so all models meet the same luck.
-    talks = [
-        Conversation(item["team"], p, f"{seed}/{item['team']}/{item['index']}/{p.question}")
-        for item, p in todo
-    ]
-    items = {id(talk): item for talk, (item, _) in zip(talks, todo, strict=True)}
+    judges = {data: task.judge() for data, task in tasks.items() if task.grade}
+    talks, items = [], {}
+    for item, problem in todo:
+        # A seed does not depend on the model, so all models meet the same luck.
+        luck = f"{seed}/{item['team']}/{item['index']}/{problem.question}"
+        luck += f"/{item['sample']}" if item.get("sample") else ""
+        hide = withholding(Method(), tasks.get(item["data"]))
+        talks.append(Conversation(item["team"], problem, luck, withhold=hide))
+        items[id(talks[-1])] = item
+
     with ranks.progress(model, len(todo), " answers") as bar:
         for ended in converse(talks, speakers, AT_ONCE[speakers[0].sampler.model.device.type]):
-            verdicts = judge([c.problem for c in ended], [c.answer for c in ended])
-            yield [
-                items[id(c)]
-                | {"answer": c.answer, "correct": correct, "error": c.error, "messages": c.messages}
-                for c, correct in zip(ended, verdicts, strict=True)
-            ]
+            records = []
+            for data in dict.fromkeys(items[id(talk)]["data"] for talk in ended):
+                own = [talk for talk in ended if items[id(talk)]["data"] == data]
+                scores = judges.get(data, judge)([c.problem for c in own], [c.answer for c in own])
+                for talk, score in zip(own, scores, strict=True):
+                    said = {"answer": talk.answer, "error": talk.error, "messages": talk.messages}
+                    marks = {"correct": score == 1, "score": float(score)}
+                    records.append(items[id(talk)] | marks | said)
+            yield records
             bar.update(len(ended))
 
 
-def ask(question: str, model: str, specs: Specs, team: str, seed: int) -> None:
-    talk = Conversation(team, Problem(question, ""), str(seed))
+def ask(
+    question: str, model: str, specs: Specs, team: str, seed: int, system_prompt: str = ""
+) -> None:
+    run = StoredRun.find(model)
+    problem = run.as_problem(question) if run else Problem(question, "")
+    problem = replace(problem, system_prompt=system_prompt or problem.system_prompt)
+    hide = withholding(Method(), TASKS.get(run.flags.get("data", "")) if run else None)
+    talk = Conversation(team, problem, str(seed), withhold=hide)
     list(converse([talk], speakers_of(model, specs, [team], [talk.problem]), 1))
     if talk.error:
         raise UserError(f"{talk.error}. Shorten the question, or raise --context-tokens.")
@@ -130,7 +128,7 @@ def listed(values: Sequence[str]) -> list[str]:
 
 
 def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = Parser(__doc__)
+    parser = PluginParser(__doc__)
     many: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
     parser.add_argument("--model", required=True, help=f"one or more of: {load.MODEL}", **many)
     parser.add_argument(
@@ -147,6 +145,8 @@ def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         "--question", help="your own, in place of --data: prints the whole conversation"
     )
     parser.add_argument("--limit", type=int, help="a fixed random sample of each set [all]")
+    parser.add_argument("--samples", type=int, default=1, help="of each problem, for pass@k [1]")
+    parser.add_argument("--system-prompt", default="", help="[a run's own, or else the task's]")
     parser.add_argument(
         "--out", help="a folder for the transcripts [under runs/, named after the settings]"
     )
@@ -176,13 +176,18 @@ def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
         raise UserError("pass one of --data and --question.")
     if args.limit is not None and args.limit < 1:
         raise UserError(f"--limit must be at least 1, not {args.limit}.")
+    if args.samples < 1:
+        raise UserError(f"--samples must be at least 1, not {args.samples}.")
     return args
 
 
 def evaluate(args: argparse.Namespace) -> None:
     # All models reply in the same way: an Agon run's own, if there is one. A game's budgets say
     # nothing here.
-    agon_runs = [run for run in map(StoredRun.find, args.model) if run and run.method]
+    stored_runs = [run for run in map(StoredRun.find, args.model) if run]
+    for run in stored_runs:
+        run.require_plugins()
+    agon_runs = [run for run in stored_runs if run.method]
     runs = [run.flags for run in agon_runs]
     way = WAY | {name: run[name] for run in runs[:1] for name in WAY} | load.given(args, load.WAYS)
     pair = any(len(run.adapters) == 2 for run in agon_runs)
@@ -194,46 +199,37 @@ def evaluate(args: argparse.Namespace) -> None:
     if args.question:
         for model in args.model:
             for team in teams:
-                ask(args.question, model, load.specs_of(model, way | machine), team, args.seed)
+                own_specs = load.specs_of(model, way | machine)
+                ask(args.question, model, own_specs, team, args.seed, args.system_prompt)
         return
 
     labels = [Path(name).stem if Path(name).is_file() else name for name in args.data]
     labels = labels if len(set(labels) - {"mean"}) == len(labels) else args.data
-    sets = {
-        label: held_out(name, runs, args)[: args.limit]
-        for label, name in zip(labels, args.data, strict=True)
-    }
-    judge = Judge([problem for problems in sets.values() for problem in problems], args.unsafe_code)
+    names = dict(zip(labels, args.data, strict=True))
+    sets = {x: problems_to_test(name, agon_runs, args)[: args.limit] for x, name in names.items()}
+    tasks = {label: task_for(name, runs, args, "test") for label, name in names.items()}
+    usual = [problem for label in sets if not tasks[label].grade for problem in sets[label]]
+    judge = Judge(usual, args.unsafe_code)
     if judge.sandbox and args.answer_tokens is None:
         way["answer_tokens"] = runs[0]["code_tokens"] if runs else 512
     # Refuses before any model runs.
     specs = {model: load.specs_of(model, way | machine) for model in args.model}
-    settings = (
-        way
-        | {"seed": args.seed}
-        | {f"weights of {model}": load.fingerprint(model) for model in args.model}
-    )
+    settings = way | {"seed": args.seed}
+    for model in args.model:
+        settings |= load.fingerprints(model)
+    if system_prompts := {task.system_prompt for task in tasks.values()} - {""}:
+        settings["system prompt"] = sorted(system_prompts)
+    if args.plugin:
+        settings["plug-ins"] = [record["sha256"] for record in plugins.load(args.plugin)]
     out = Path(
         args.out or f"runs/reasoning-{sha256(json.dumps(settings).encode()).hexdigest()[:8]}"
     ).expanduser()
 
-    items: list[tuple[Record, Problem]] = [
-        (
-            {
-                "model": model,
-                "team": team,
-                "data": data,
-                "index": index,
-                "question": p.question,
-                "gold": p.answer,
-            },
-            p,
-        )
-        for model in args.model
-        for team in teams
-        for data, problems in sets.items()
-        for index, p in enumerate(problems)
-    ]
+    items: list[tuple[Record, Problem]] = []
+    for model, team, data in product(args.model, teams, sets):
+        for (index, problem), sample in product(enumerate(sets[data]), range(args.samples)):
+            item = {"model": model, "team": team, "data": data, "index": index, "sample": sample}
+            items.append((item | {"question": problem.question, "gold": problem.answer}, problem))
     with Store.open(out, settings) as store:
         # One that failed is tried again, as --context-tokens may have been raised.
         left = [
@@ -242,7 +238,7 @@ def evaluate(args: argparse.Namespace) -> None:
         ranks.say(f"Transcripts are in {out}; {len(items) - len(left)} of {len(items)} are done.")
         for model in args.model:
             if todo := [(item, problem) for item, problem in left if item["model"] == model]:
-                for records in answer(model, specs[model], todo, judge, args.seed):
+                for records in answer(model, specs[model], todo, judge, args.seed, tasks):
                     store.add(records)
                 gc.collect()  # the next model needs this one's memory
                 torch.cuda.empty_cache()
@@ -250,6 +246,8 @@ def evaluate(args: argparse.Namespace) -> None:
     ranks.say(
         "\n" + table(by_model, teams, {data: len(problems) for data, problems in sets.items()})
     )
+    if args.samples > 1:
+        ranks.say("\n" + as_text(cost_table(by_model, teams, list(sets), args.samples)))
     if args.json:
         numbered = enumerate(by_model.values(), start=1)
         everyone = {
@@ -266,7 +264,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 # Names from the first release.
-Starts = Specs
+Starts, held_out = Specs, held_out_sets.held_out
 keep_keywords(speakers_of, answer, ask, starts="specs")
 
 if __name__ == "__main__":

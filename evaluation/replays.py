@@ -59,8 +59,9 @@ def game(line: Line) -> Html:
         to_go = sum(later["reward"] for later in turns[index:] if later["seat"] == turn["seat"])
         seen = (turn["seat"], tag("pre", turn["prompt"]), words(turn))
         rows.append((*seen, f"{turn['reward']:+g}", f"{to_go:+g}", advantage(turn["advantage"])))
-    scores = " and ".join(map(str, line["scores"]))
-    title = f"Step {line['step']}, {line['game']}: {' '.join(line['moves'])}; scores {scores}"
+    scores = " and ".join(f"{score:g}" for score in line["scores"])
+    moves = (" | " if " " in "".join(line["moves"]) else " ").join(line["moves"])
+    title = f"Step {line['step']}, {line['game']}: {moves}; scores {scores}"
     header = ("seat", "sees", "plays", "reward", "return from here", "advantage")
     return tag("details", tag("summary", title), table(header, rows))
 
@@ -69,9 +70,8 @@ def duels(lines: Sequence[Line]) -> Html:
     """One problem's group."""
 
     def cells(turn: Line) -> tuple[Html, Html]:
-        verdict = ("right" if turn["correct"] else "wrong") + (
-            "" if turn["well_formed"] else ", cut off"
-        )
+        verdict = {1: "right", 0: "wrong"}.get(turn["correct"], f"scored {turn['correct']:.2f}")
+        verdict += "" if turn["well_formed"] else ", cut off"
         credit = (
             tag("div", verdict),
             tag("div", f"reward {turn['reward']:g}"),

@@ -17,19 +17,19 @@ from evaluation.replays import Html, Line, replays, table, tag
 from evaluation.settings import deciding_flags, pooled
 from flags import option
 from machinery.errors import UserError, first_line, one_line_errors
-from training.command_line import Parser
+from training.command_line import PluginParser
 from training.stored import StoredRun
 
 CURVES = (
     r"eval/\w+/(exploitability|perfect_moves|\w+/return)"
-    r"|(eval/(validation/)?)?(draft_)?pass@1|well_formed|\w+_tokens"
+    r"|(eval/(validation/)?)?(draft_)?(pass@1|score)|well_formed|\w+_tokens"
 )
 DUELS = r"rescued|spoiled|eval/validation/(error|chance)_overlap|\w+_groups"
 HEALTH = r"(\w+/)?grad_norm|logprob_gap|seconds"
 GAME_RESULTS = r"eval/\w+/(exploitability|perfect_moves|\w+/(return|forfeits|blind_baseline))"
 DUEL_RESULTS = (
-    r"eval/(?!validation)((\w+/)?(pass@1|rescued|spoiled)|draft_pass@1|pass@1_shuffled_drafts|constant_answer"
-    r"|\w+_overlap|\w+_tokens)"
+    r"eval/(?!validation)((\w+/)?(pass@1|rescued|spoiled)|draft_pass@1|constant_answer"
+    r"|pass@1_\w+(drafts|samples|length)|\w+_overlap|\w+_tokens)"
 )
 OUR_MARKS = {
     ".html": b"<title>sparring report</title>",
@@ -124,9 +124,11 @@ def plots(groups: Groups, pattern: str) -> list[Html]:
 def seats(groups: Groups) -> Iterator[Html]:
     for name, runs in groups.items():
         for game in dict.fromkeys(
-            key.split("/")[0] for key in keys({name: runs}, r"\w+/seat\d/return")
+            key.split("/")[0] for key in keys({name: runs}, r"\w+/seat\d+/return")
         ):
-            means = {f"seat {seat}": curve(runs, f"{game}/seat{seat}/return") for seat in (0, 1)}
+            returns = keys({name: runs}, rf"{game}/seat\d+/return")
+            numbers = sorted(int(key.split("/")[1].removeprefix("seat")) for key in returns)
+            means = {f"seat {seat}": curve(runs, f"{game}/seat{seat}/return") for seat in numbers}
             yield Html(line_chart(f"{game}: {name}", means))
             late = [
                 line
@@ -138,7 +140,7 @@ def seats(groups: Groups) -> Iterator[Html]:
                     float(key.partition("=")[2]): fmean(line.get(key, 0) for line in late)
                     for key in keys({name: runs}, rf"{game}/seat{seat}/return=.*")
                 }
-                for seat in (0, 1)
+                for seat in numbers
             }
             yield Html(bar_chart(f"{game}: share of games in the last 10 steps", "return", shares))
 
@@ -233,7 +235,7 @@ def page(groups: Groups) -> str:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser(__doc__)
+    parser = PluginParser(__doc__)
     parser.add_argument("runs", nargs="+", type=Path, help="folders that a trainer wrote")
     parser.add_argument("--out", type=Path, help="[report.html, or plot.svg]")
     parser.add_argument("--plot", metavar="METRIC", help="draw only this curve, as an SVG file")

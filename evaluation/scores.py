@@ -3,26 +3,34 @@
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+from evaluation.sampling import by_samples
 from evaluation.store import Record
 from training.evals.intervals import average, difference, share
 
 Cells = Mapping[tuple[str, str], Sequence[Record]]  # one model's records, for each team and set
 
 
+def first_samples(records: Sequence[Record]) -> list[Record]:
+    """An interval needs independent cases, so it takes one sample of each problem."""
+    return [record for record in records if not record.get("sample")]
+
+
 def scores(cells: Cells, first: Cells | None) -> dict[str, float]:
     """Each team also gets the mean over its sets, as in MARSHAL's paper."""
     metrics: dict[str, float] = {}
-    for (team, data), records in cells.items():
+    for (team, data), all_samples in cells.items():
+        records = first_samples(all_samples)
         key, marks = f"{team}/{data}", [record["correct"] for record in records]
+        metrics |= by_samples(key, all_samples)
+        metrics[f"{key}/score"] = fmean(r.get("score") or r["correct"] for r in all_samples)
         metrics |= share(f"{key}/accuracy", marks)
         metrics[f"{key}/tokens"] = fmean(
             sum(m["tokens"] for m in record["messages"]) for record in records
         )
         metrics[f"{key}/failed"] = sum(record["error"] is not None for record in records)
         if first:
-            metrics |= difference(
-                f"{key}/difference", [record["correct"] for record in first[team, data]], marks
-            )
+            first_marks = [record["correct"] for record in first_samples(first[team, data])]
+            metrics |= difference(f"{key}/difference", first_marks, marks)
     for name in ("accuracy", "difference") if first else ("accuracy",):
         for team in dict.fromkeys(team for team, _ in cells):
             metrics |= average(

@@ -12,6 +12,7 @@ from training.stored import StoredRun
 
 # These do not change what a run learns.
 IGNORED = {"seed"} | {spec.name for spec in fields(Flags) if spec.metadata.get("free")} - {"steps"}
+IGNORED |= {"eval_opponents"}
 
 
 @dataclass
@@ -21,7 +22,9 @@ class Setting:
 
 
 def code_of(run: StoredRun) -> str | None:
-    return run.config.get("code_sha256") or run.config.get("commit")
+    ours = run.config.get("code_sha256") or run.config.get("commit")
+    plugins = sorted(record["sha256"] for record in run.config.get("plugins", ()))
+    return " ".join([str(ours), *plugins]) if plugins else ours
 
 
 def deciding_flags(run: StoredRun) -> dict[str, object]:
@@ -33,11 +36,10 @@ def pooled(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
     groups: dict[Hashable, list[StoredRun]] = {}
     for run in runs:
         flags = tuple(sorted(deciding_flags(run).items()))
+        data = run.config.get("data_sha256"), run.config.get("test_data_sha256")
         repeat = 0
         while True:
-            group = groups.setdefault(
-                (flags, run.config.get("data_sha256"), code_of(run), repeat), []
-            )
+            group = groups.setdefault((flags, data, code_of(run), repeat), [])
             if all(other.flags["seed"] != run.flags["seed"] for other in group):
                 group.append(run)
                 break

@@ -14,7 +14,7 @@ IDENTITY = ("model", "team", "data", "index", "question", "gold")
 
 
 def identity(record: Record) -> tuple[object, ...]:
-    return tuple(record[name] for name in IDENTITY)
+    return tuple(record[name] for name in IDENTITY) + (record.get("sample", 0),)
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -22,6 +22,12 @@ def read_settings(folder: Path) -> dict[str, Any]:
     config = read_json(folder / "config.json") if (folder / "config.json").is_file() else {}
     refuse_newer(config.get("format", FORMAT), folder)
     return config.get("evaluation", {})
+
+
+def differences(stored: Mapping[str, Any], settings: Mapping[str, Any]) -> list[str]:
+    changed = [name for name, value in settings.items() if stored.get(name, value) != value]
+    is_asked_otherwise = stored.get("system prompt") != settings.get("system prompt")
+    return changed + ["system prompt"] * is_asked_otherwise
 
 
 class Store:
@@ -49,9 +55,7 @@ class Store:
         """A setting that is new to the folder, such as another model's weights, is added."""
         if not (stored := read_settings(folder)):
             refuse_used(folder, resumable=False)
-        elif changed := [
-            name for name, value in settings.items() if stored.get(name, value) != value
-        ]:
+        elif changed := differences(stored, settings):
             raise UserError(
                 f"{folder} holds an evaluation with other {changed[0]}. Choose another --out."
             )

@@ -43,7 +43,7 @@ def single(problem: Problem) -> Talk:
     return (yield Cue("solver", prompt(problem)))
 
 
-def cascade(problem: Problem) -> Talk:
+def cascade(problem: Problem, withhold: Callable[[Turn, Problem], str] = withhold) -> Talk:
     """Agon's. With one model, it is the self-cascade."""
     draft = yield Cue("drafter", prompt(problem))
     return (yield Cue("challenger", prompt(problem, withhold(draft.turn, problem)), speaker=1))
@@ -66,7 +66,7 @@ def debate(problem: Problem) -> Talk:
 
     If it never does, a fresh judge reads round one.
     """
-    request = problem.form.request
+    request = problem.answer_request
     affirmative = briefing(
         f"You argue the affirmative side in a debate whose aim is the right answer. {request}",
         problem,
@@ -108,7 +108,7 @@ def autogen(problem: Problem) -> Talk:
     """An assistant, and a model that stands in for its user. Either may end it. No code is run."""
     ending = f"When the problem is solved, write {STOP}."
     assistant = [
-        ("system", f"Solve the user's problem. {problem.form.request} {ending}"),
+        ("system", f"Solve the user's problem. {problem.answer_request} {ending}"),
         ("user", problem.question),
     ]
     proxy = briefing(

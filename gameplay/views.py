@@ -251,6 +251,12 @@ DESCRIPTIONS: dict[type[Game], Description] = {
 }
 
 
+def full_request(game: Game) -> str:
+    if game.free_text:
+        return 'Reason briefly. Then end your reply with "Move:" and your move, on one line.'
+    return REQUEST
+
+
 def full_rules(game: Game) -> str:
     return DESCRIPTIONS[type(game)].rules if type(game) in DESCRIPTIONS else game.rules
 
@@ -261,7 +267,9 @@ def full_view(game: Game) -> str:
     A game with no description here gets its own view, and the list of moves.
     """
     if type(game) not in DESCRIPTIONS:
-        return f"{game.view()}\n\nLegal moves: {', '.join(game.moves())}"
+        title = "Examples of a move" if game.free_text else "Legal moves"
+        separator = "\n" if any("," in move for move in game.moves()) else ", "
+        return f"{game.view()}\n\n{title}: {separator.join(game.moves())}"
     position, moves = DESCRIPTIONS[type(game)].position(game)
     return "\n".join(
         [position, "", "Legal moves:", *(f"{move}: {meaning}" for move, meaning in moves.items())]

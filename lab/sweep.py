@@ -77,7 +77,7 @@ def flag_of(change: str) -> str:
 def as_flags(change: str, kind: type[Flags], shared: Sequence[str]) -> list[str]:
     name, _, value = change.partition("=")
     spec = next((f for f in fields(kind) if f.name == name.replace("-", "_")), None)
-    if spec is None or not value or spec.name in ("seed", "out", "resume", "pilot"):
+    if spec is None or not value or spec.name in ("seed", "out", "resume", "pilot", "plugin"):
         raise UserError(f"cannot vary {change!r}. Write a flag of the trainer as in lr=1e-3.")
     if spec.type is not bool:
         return [f"{option(spec.name)}={value}"]

@@ -74,6 +74,8 @@ class Chat:
         # A batch of games asks for the same few prompts, openers and labels thousands of times.
         self.prompt = lru_cache(maxsize=8192)(self._prompt)
         self.labels = lru_cache(maxsize=1024)(self._labels)
+        self.spellings = lru_cache(maxsize=1024)(self._spellings)
+        self.are_single_tokens = lru_cache(maxsize=1024)(self._are_single_tokens)
         self.encode = lru_cache(maxsize=1024)(self._encode)
         self.tokens_with = cache(self._tokens_with)
 
@@ -140,14 +142,11 @@ class Chat:
         rendered = self.render((("user", "?"), ("assistant", REPLY), ("user", text)), think)
         return self.encode(rendered.partition(REPLY)[2])
 
+    def defused(self, text: str) -> str:
+        return self.control_pattern.sub(lambda match: match[0][0] + BREAK + match[0][1:], text)
+
     def _apply_template(self, messages: Messages, think: bool) -> str:
-        defused = [
-            {
-                "role": role,
-                "content": self.control_pattern.sub(lambda m: m[0][0] + BREAK + m[0][1:], text),
-            }
-            for role, text in messages
-        ]
+        defused = [{"role": role, "content": self.defused(text)} for role, text in messages]
         try:
             return self.tokenizer.apply_chat_template(
                 defused,
@@ -179,15 +178,28 @@ class Chat:
         ids = self.encode(" " + label)
         if len(ids) != 1:
             raise UserError(
-                f"the move {label!r} is not one token for this model. Rename it, or use "
-                "--decoding free."
+                f"{label!r} is not one token for this model, as an option's letter and a poker "
+                "move must be. Use --decoding free, or another --model."
             )
         return ids[0]
 
     def _labels(self, labels: tuple[str, ...]) -> tuple[int, ...]:
         return tuple(map(self.label, labels))
 
+    def _spellings(self, labels: tuple[str, ...]) -> dict[str, tuple[int, ...]]:
+        """Each label's ids. One that is the start of another is told from it by an end token."""
+        spelled = {label: self.encode(self.defused(" " + label)) for label in labels}
+        if len(set(spelled.values())) < len(spelled):
+            raise UserError(f"two of {labels!r:.200} are the same tokens. Rename one of them.")
+        starts = {ids[:length] for ids in spelled.values() for length in range(1, len(ids))}
+        end = (min(self.end_ids),)
+        return {label: ids + end * (ids in starts) for label, ids in spelled.items()}
+
+    def _are_single_tokens(self, labels: tuple[str, ...]) -> bool:
+        return all(len(ids) == 1 for ids in self.spellings(labels).values())
+
     def _tokens_with(self, character: str) -> frozenset[int]:
-        return frozenset(
-            id_ for token, id_ in self.tokenizer.get_vocab().items() if character in token
-        )
+        # A byte-level vocabulary has its own spelling for a line break.
+        spelled = self.tokenizer.convert_ids_to_tokens(self.encode(character)[-1])
+        vocab = self.tokenizer.get_vocab().items()
+        return frozenset(id_ for token, id_ in vocab if character in token or spelled in token)

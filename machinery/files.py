@@ -19,10 +19,14 @@ def read_json(path: Path) -> dict[str, Any]:
         ) from error
 
 
-def write_json(path: Path, value: Mapping[str, object]) -> None:
+def write_text(path: Path, text: str) -> None:
     """A rename is atomic, so neither a kill nor a full disk leaves half a file."""
-    path.with_suffix(".partial").write_text(json.dumps(value, indent=2) + "\n")
+    path.with_suffix(".partial").write_text(text)
     path.with_suffix(".partial").replace(path)
+
+
+def write_json(path: Path, value: Mapping[str, object]) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
 
 
 def append_lines(path: Path, lines: Iterable[Mapping[str, object]]) -> int:

@@ -210,7 +210,7 @@ def from_hub(name: str, question_column: str, answer_column: str, split: str) ->
     try:
         cache.parent.mkdir(parents=True, exist_ok=True)
         unfinished = cache.with_suffix(f".{os.getpid()}")  # several ranks may be writing it
-        unfinished.write_text(json.dumps(list(map(astuple, problems))))
+        unfinished.write_text(json.dumps([astuple(problem)[:4] for problem in problems]))
         unfinished.replace(cache)
     except OSError as error:
         ranks.say(

@@ -27,6 +27,8 @@ def named_label(text: str, labels: Sequence[str], aliases: Mapping[str, str] = {
 
     `aliases` maps other phrases for a move to its label.
     """
+    if not all(re.fullmatch(WORD, label) for label in labels) or differ_by_case(labels):
+        return named_phrase(text, labels)
     lines = MARKUP.sub("", text[:400]).strip().splitlines()
     line = lines[0] if lines else ""
     if aliases:
@@ -53,6 +55,27 @@ def named_label(text: str, labels: Sequence[str], aliases: Mapping[str, str] = {
         if word.end() <= len(clause) and could_be_label(word[0], legal)
     }
     return legal.get(named.pop()) if len(named) == 1 and not DOUBT.search(clause) else None
+
+
+def differ_by_case(labels: Sequence[str]) -> bool:
+    return len({label.lower() for label in labels}) < len(set(labels))
+
+
+def named_phrase(text: str, labels: Sequence[str]) -> str | None:
+    """For labels of several words or signs. One that is only a part of another does not count.
+
+    >>> [named_phrase(text, ("bid 3", "bid 3 fives")) for text in ("I bid 3  Fives.", "bid 33")]
+    ['bid 3 fives', None]
+    """
+    line = " ".join(text[:400].strip().partition("\n")[0].split())
+    case = re.NOFLAG if differ_by_case(labels) else re.IGNORECASE  # as in chess
+    longest_first = sorted(labels, key=len, reverse=True)
+    pattern = "|".join(f"({re.escape(label)})" for label in longest_first)
+    finder = re.compile(rf"(?<![\w-])(?:{pattern})(?!\w|[-.]\w)", case)
+    clause = END_OF_CLAUSE.split(finder.sub("\0", line))[0]
+    matches = list(finder.finditer(line))[: clause.count("\0")]
+    named = {longest_first[(match.lastindex or 1) - 1] for match in matches}
+    return named.pop() if len(named) == 1 and not DOUBT.search(clause) else None
 
 
 def could_be_label(word: str, legal: Mapping[str, str]) -> bool:

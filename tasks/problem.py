@@ -16,6 +16,8 @@ class Problem:
     answer: str  # a letter for multiple choice; empty for code
     choices: tuple[str, ...] = ()
     tests: Tests = ()
+    system_prompt: str = ""  # these two are its task's, if that has its own
+    request: str = ""
 
     @property
     def letters(self) -> tuple[str, ...]:
@@ -28,6 +30,11 @@ class Problem:
         return CHOICE if self.choices else BOX
 
     @property
+    def answer_request(self) -> str:
+        """The sentence that asks for an answer in the right format."""
+        return self.request or self.form.request
+
+    @property
     def instruction(self) -> str:
-        """The system prompt that asks for an answer in the right format."""
-        return f"Solve the problem. {self.form.request}"
+        """The whole system message."""
+        return f"{self.system_prompt or 'Solve the problem.'} {self.answer_request}"

@@ -36,7 +36,8 @@ class Puzzle:
     teacher: Callable[[Words, Words, random.Random], Words]  # (question, draft) -> rationale
 
     def problems(self) -> list[Problem]:
-        rng, found = random.Random("problems"), {}
+        rng = random.Random("problems")
+        found: dict[str, Problem] = {}
         while len(found) < SIZE:
             problem = self.new(rng)
             found[problem.question] = problem

@@ -53,18 +53,24 @@ def weights_of(learners: Collection[Learner]) -> dict[str, Tensor]:
     }
 
 
+def save_weights(folder: Path, learners: Collection[Learner]) -> None:
+    """Each learner's adapter in PEFT's format, or its whole model in transformers'."""
+    for learner in learners:
+        model, name = learner.model, learner.adapter
+        save_adapter(model, name, folder / ("adapters" if model.rank else "model") / name)
+        if not model.rank and not (folder / LATEST).exists():
+            copy_small_files(model.source, folder / "model" / name)
+
+
 def save(folder: Path, learners: Collection[Learner], progress: Progress) -> None:
     tensors, state = weights_of(learners), json.dumps({"format": FORMAT} | asdict(progress))
+    for learner in learners:
+        for key, weight in learner.model.adapters[learner.adapter].items():
+            for moment, value in learner.optimizer.state.get(weight, {}).items():
+                tensors[f"{moment}/{learner.adapter}/{key}"] = value
     latest, partial = folder / LATEST, folder / "checkpoint.partial"
     try:
-        for learner in learners:  # first, so that a finished checkpoint never has older adapters
-            model, name = learner.model, learner.adapter
-            save_adapter(model, name, folder / ("adapters" if model.rank else "model") / name)
-            if not model.rank and not latest.exists():
-                copy_small_files(model.source, folder / "model" / name)
-            for key, weight in model.adapters[name].items():
-                for moment, value in learner.optimizer.state.get(weight, {}).items():
-                    tensors[f"{moment}/{name}/{key}"] = value
+        save_weights(folder, learners)  # first, so that no checkpoint is newer than its adapters
         save_file(tensors, partial, metadata={"state": state, "checksum": checksum(tensors, state)})
         for path in (partial, *(folder / name for name in LOGS)):
             with open(path, "ab") as written:
@@ -110,12 +116,6 @@ def read_progress(folder: Path) -> Progress | None:
         return None
 
 
-def start_from(folder: Path) -> str:
-    """The flag that starts a new run from this one's weights."""
-    whole_models = sorted(folder.glob("model/*"))
-    return f"--model {whole_models[0]}" if whole_models else f"--init-from {folder}"
-
-
 def refuse_lost_checkpoint(folder: Path) -> None:
     """Resuming from further back than the stored weights would overwrite them, and cut the logs."""
     if (folder / LATEST).exists():
@@ -134,7 +134,7 @@ def refuse_lost_checkpoint(folder: Path) -> None:
     if not never_trained:
         raise UserError(
             f"{folder} has lost its {LATEST}, so resuming would overwrite its weights and logs "
-            f"with older ones. Restore that file, or go on in a new run with {start_from(folder)}."
+            f"with older ones. Restore that file, or go on in a new run with --init-from {folder}."
         )
 
 
@@ -181,7 +181,7 @@ def restore(folder: Path, learners: Collection[Learner]) -> Progress:
             promote_spare(folder, damage, progress.trained)
         return progress
     if damage:
-        raise UserError(f"{damage}. Restore it, or start a new run with {start_from(folder)}.")
+        raise UserError(f"{damage}. Restore it, or start a new run with --init-from {folder}.")
     ranks.all_gather(None)
     if ranks.rank() == 0:  # untrained weights from that save would later look like a lost run's
         for name in ("adapters", "model"):

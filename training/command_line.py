@@ -14,8 +14,12 @@ from typing import Any, NoReturn, TypeVar
 
 from flags import Flags, Presets, option
 from machinery.errors import UserError
+from rival import METHODS
+from training import plugins
+from training.board import writer_class
 from training.checkpoint import refuse_lost_checkpoint
 from training.folder import (
+    FILE_FLAGS,
     PATH_FLAGS,
     RELEASED_NAMES,
     data_checksum,
@@ -23,9 +27,11 @@ from training.folder import (
     read_run,
     refuse_busy,
     refuse_used,
+    whole_models,
 )
 
 GROUPS = ("run", "method", "data", "replies", "update", "machine")
+PLUGIN_HELP = "a file that adds games, tasks, estimators or methods; it may repeat"
 TrainerFlags = TypeVar("TrainerFlags", bound=Flags)
 
 
@@ -33,12 +39,30 @@ class Parser(argparse.ArgumentParser):
     """argparse, with its errors as one line."""
 
     def __init__(self, description: str | None, **options: Any):
-        # An abbreviation that works today would break when a later release adds a flag that starts
-        # the same way.
+        # An abbreviation that works today would break when a later flag starts the same way.
         super().__init__(description=description, allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
+
+
+class PluginParser(Parser):
+    """It takes --plugin, and runs those files first: other flags may name what they add."""
+
+    def __init__(self, description: str | None, **options: Any):
+        super().__init__(description, **options)
+        self.add_argument("--plugin", action="append", metavar="FILE", help=PLUGIN_HELP)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        plugins.load(peek(args, "--plugin"))
+        return super().parse_known_args(args, namespace)
+
+
+def peek(argv: Sequence[str] | None, flag: str) -> list[str]:
+    """The values that a command line gives to one flag, before it is parsed."""
+    parser = Parser(None, add_help=False)
+    parser.add_argument(flag, dest="values", action="append", default=[])
+    return parser.parse_known_args(argv)[0].values
 
 
 def add_flag(group: argparse._ActionsContainer, spec: Field[Any], shown: object = "") -> None:
@@ -46,7 +70,9 @@ def add_flag(group: argparse._ActionsContainer, spec: Field[Any], shown: object 
     how["metavar"] = {int: "N", float: "X"}.get(how["type"])
     # A machine flag has a --no- form even if it is off by default, as it may change on resume.
     if spec.type is bool:
-        negatable = spec.default or spec.metadata["group"] == "machine"
+        negatable = (
+            spec.default or spec.metadata["group"] == "machine" or spec.name == "tensorboard"
+        )
         how = {"action": argparse.BooleanOptionalAction if negatable else "store_true"}
     names = dict.fromkeys([spec.name, RELEASED_NAMES.get(spec.name, spec.name)])
     text = f"{spec.metadata['help']} [{shown}]".removesuffix(" []")
@@ -54,24 +80,36 @@ def add_flag(group: argparse._ActionsContainer, spec: Field[Any], shown: object 
 
 
 def defaults_of(spec: Field[Any], presets: Presets) -> str:
-    """For --help.
-
-    The lab's model is so unlike the others that its value has a bracket of its own.
-    """
+    """For --help. The lab's model is so unlike the others that its value has its own bracket."""
     values = {name: preset.get(spec.name, spec.default) for name, preset in presets.items()}
-    lab = f"] [lab: {values['lab']}" if spec.name in presets.get("lab", {}) else ""
-    values.pop("lab", None)
+    lab = ""
+    if len(presets) > 1 and "lab" in presets:
+        lab_value = values.pop("lab")
+        lab = f"] [lab: {lab_value}" if spec.name in presets["lab"] else ""
     if len(distinct := set(values.values())) == 1:
         return f"{distinct.pop()}{lab}"
     return ", ".join(f"{name}: {value}" for name, value in values.items()) + lab
 
 
+def presets_in_help(kind: type[Flags], presets: Presets, argv: Sequence[str] | None) -> Presets:
+    """With --preset, only that one. Each has the values that a run of this command would get."""
+    named = {name: presets[name] for name in peek(argv, "--preset")[-1:] if name in presets}
+    games = dict(zip(["games"], peek(argv, "--games")[-1:], strict=False))
+    shown = {}
+    for name, preset in (named or presets).items():
+        chosen = {**preset, "preset": name, **games}
+        shown[name] = {**(chosen if named else preset), **kind.adjustments(chosen)}
+    return shown
+
+
 def given_flags(kind: type[Flags], presets: Presets, argv: Sequence[str] | None) -> dict[str, Any]:
     """Only those that the command line names."""
-    parser = Parser(kind.__doc__, argument_default=argparse.SUPPRESS)
+    parser = PluginParser(kind.__doc__, argument_default=argparse.SUPPRESS)
     groups = {name: parser.add_argument_group(name) for name in GROUPS}
+    shown = presets_in_help(kind, presets, argv)
     for spec in fields(kind):
-        add_flag(groups[spec.metadata["group"]], spec, defaults_of(spec, presets))
+        if spec.name != "plugin":
+            add_flag(groups[spec.metadata["group"]], spec, defaults_of(spec, shown))
     return with_absolute_paths(vars(parser.parse_args(argv)))
 
 
@@ -79,9 +117,19 @@ def with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:
     """So that the run opens from any other folder."""
     for name in PATH_FLAGS:
         path = Path(given.get(name, "")).expanduser()
-        if given.get(name) and (path.is_file() if name == "data" else path.is_dir()):
+        exists = path.is_file() if name in FILE_FLAGS else path.is_dir()
+        # A folder that happens to be called lab or random is not what those words mean.
+        is_word = name in ("model", "opponent") and not any(path.glob("*config.json"))
+        if given.get(name) and exists and not is_word:
             given[name] = str(path.resolve())
     return given
+
+
+def bases_from(init_from: str, method: str) -> dict[str, str]:
+    """A run that trained all its weights has no adapters. Its models become the new run's bases."""
+    models = list(map(str, whole_models(Path(init_from)))) if init_from else []
+    rivals = len(METHODS[method].adapters) if method in METHODS else 1
+    return dict(zip(("model", "rival_model"), models[:rivals], strict=False))
 
 
 def refuse_changes(kind: type[Flags], stored: dict[str, Any], given: dict[str, Any]) -> None:
@@ -100,12 +148,14 @@ def refuse_changes(kind: type[Flags], stored: dict[str, Any], given: dict[str, A
                 f"the run was started with {option(spec.name)} {was}. Leave that flag out to "
                 "resume it."
             )
-    if stored.get("data_sha256") and stored["data_sha256"] != data_checksum(flags | given):
-        raise UserError(
-            f"{(flags | given)['data']} has changed or moved since the run began, so other "
-            "problems would be held out. Restore it, give its new place with --data, or start a "
-            f"new run with --init-from {given['out']}."
-        )
+    for name in FILE_FLAGS:
+        checksum = stored.get(f"{name}_sha256")
+        if checksum and checksum != data_checksum(flags | given, name):
+            raise UserError(
+                f"{(flags | given)[name]} has changed or moved since the run began, so other "
+                f"problems would be held out. Restore it, give its new place with {option(name)}, "
+                f"or start a new run with --init-from {given['out']}."
+            )
 
 
 def parse(
@@ -122,6 +172,11 @@ def resolve(
     given = with_absolute_paths(given)
     if unknown := given.keys() - {spec.name for spec in fields(kind)}:
         raise UserError(f"train_{trainer}.py has no flag {option(min(unknown))}. See its --help.")
+    files = given.get("plugin", ())
+    loaded = plugins.load([files] if isinstance(files, str) else files)
+    given["plugin"] = tuple(record["path"] for record in loaded)  # never those of a stored run
+    if given.get("tensorboard"):
+        writer_class()
     if given.get("resume") and not given.get("out"):
         raise UserError("--resume needs --out, the folder of the run to go on with.")
     if given.get("pilot") and given.get("resume"):
@@ -136,6 +191,10 @@ def resolve(
     if given.get("resume") and (stored := read_run(out)):
         if stored["trainer"] != trainer:
             raise UserError(f"{out} does not hold a run of train_{trainer}.py. Check --out.")
+        if "snapshot" in stored:
+            raise UserError(f"{out} is a snapshot. Start a new run from it with --init-from {out}.")
+        plugins.require(stored.get("plugins", ()), out)
+        given |= bases_from(given.get("init_from", ""), stored["flags"].get("method", ""))
         bands = ("deepmath-easy", "deepmath-medium")
         if given.get("data") == "deepmath" and stored["flags"]["data"] in bands:
             del given["data"]  # the run has stored the band that this stood for
@@ -155,4 +214,6 @@ def resolve(
     preset = field_names(presets[name])
     adjusted = preset | field_names(kind.adjustments(preset | given))
     chosen: dict[str, Any] = adjusted | given | {"resume": False}
+    method = chosen.get("method", getattr(kind, "method", ""))
+    chosen |= bases_from(chosen.get("init_from", ""), method)
     return kind(**chosen)

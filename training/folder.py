@@ -5,6 +5,9 @@ metrics.jsonl            one flat object for each step and each evaluation
 transcripts.jsonl        a few of each step's games or duels, as text
 checkpoint.safetensors   see checkpoint.py
 adapters/NAME/           each adapter in PEFT's format (model/NAME/ when all weights train)
+seen_questions.txt       a digest of each question that Agon trained or validated on
+snapshots/STEP/          with --snapshot-every: a config and the weights, which open as a run does
+tensorboard/             with --tensorboard
 """
 
 import fcntl
@@ -23,7 +26,8 @@ from machinery.files import read_json
 
 FORMAT = 1
 # Stored as absolute paths, if they are paths.
-PATH_FLAGS = ("model", "rival_model", "init_from", "data")
+PATH_FLAGS = ("model", "rival_model", "init_from", "data", "test_data", "opponent")
+FILE_FLAGS = ("data", "test_data")  # the others are folders
 RELEASED_NAMES = {"adam_beta1": "momentum"}  # a renamed flag is still stored under its first name
 SOURCE = ("*.py", *(f"{name}/**/*.py" for name in ("engine", "gameplay", "tasks", "training")))
 LOGS = ("metrics.jsonl", "transcripts.jsonl")
@@ -46,8 +50,13 @@ def read_run(folder: Path) -> dict[str, Any]:
     flags = config["flags"]
     flags.setdefault("rules_version", 1)  # the first release did not store it
     for name in flags.keys() & PATH_FLAGS:
-        flags[name] = followed(flags[name], folder, is_file=name == "data")
+        flags[name] = followed(flags[name], folder, is_file=name in FILE_FLAGS)
     return config
+
+
+def whole_models(run: Path) -> list[Path]:
+    """The trained models of a run in which all weights trained."""
+    return sorted(run.glob("model/*"))
 
 
 def stored_names(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -114,9 +123,9 @@ def refuse_busy(folder: Path) -> None:
             pass
 
 
-def data_checksum(flags: Mapping[str, Any]) -> str | None:
+def data_checksum(flags: Mapping[str, Any], flag: str = "data") -> str | None:
     """Of the user's own file of problems, if the run has one."""
-    with suppress(KeyError, OSError), open(flags["data"], "rb") as file:
+    with suppress(KeyError, OSError), open(flags[flag], "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
     return None
 

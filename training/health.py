@@ -174,6 +174,8 @@ def check_games(episodes: Sequence[Episode], flags: Flags) -> Checkup:
     checkup = Checkup([turn for episode in episodes for turn in episode.turns])
     forfeits = fmean(episode.forfeited_by is not None for episode in episodes)
     fix = "use --decoding guided"
+    if any(position.free_text for episode in episodes for position in episode.positions):
+        fix = "have the game's read() take more, or pick a larger --model"
     checkup.add("forfeits", f"{forfeits:.0%} of games", forfeits > MOST_FORFEITS, fix)
     check_replies(checkup, flags, answer_flag=None)
 

@@ -20,7 +20,7 @@ def measure_games(episodes: Sequence[Episode], turns: Sequence[Turn]) -> dict[st
     for name in dict.fromkeys(episode.name for episode in episodes):
         played = [episode for episode in episodes if episode.name == name]
         metrics[f"{name}/forfeits"] = fmean(e.forfeited_by is not None for e in played)
-        for seat in (0, 1):
+        for seat in range(played[0].game.players):
             returns = [e.game.scores()[seat] for e in played if seat in e.model_seats]
             if not returns:
                 continue

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from flags import Flags
@@ -18,7 +18,7 @@ class Pilot(Run):
     """A run that ends after one step with its checkup, and writes nothing."""
 
     @contextmanager
-    def open(self, trainer: str) -> Iterator[None]:
+    def open(self, trainer: str, questions: Collection[str] = ()) -> Iterator[None]:
         ranks.say("Pilot: one step on training data. Nothing is stored.")
         yield
 

@@ -14,8 +14,8 @@ import sys
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 from datetime import timedelta
 from pathlib import Path
@@ -26,10 +26,11 @@ from flags import Flags
 from grpo import Learner
 from machinery import ranks
 from machinery.errors import UserError
-from machinery.files import append_lines, cut_log, read_lines, write_json
+from machinery.files import append_lines, cut_log, read_lines, write_json, write_text
 from machinery.hardware import peak_memory
 from reply import Policy, Turn
-from training import checkpoint
+from training import checkpoint, plugins, seen
+from training.board import Board
 from training.folder import (
     FORMAT,
     LOGS,
@@ -40,6 +41,7 @@ from training.folder import (
     stored_names,
 )
 from training.health import NO_ANSWERS, OVERFLOW, Checkup, Costs, overflowed, table
+from training.snapshots import save_snapshot
 from training.stored import StoredRun
 
 Metrics = Mapping[str, float]
@@ -80,10 +82,14 @@ class Run:
         self.step_seconds: deque[float] = deque(maxlen=20)
         self.eval_seconds = self.update_seconds = 0.0
         self.streaks: Counter[str] = Counter()
+        self.board: Board | None = None
 
     @contextmanager
-    def open(self, trainer: str) -> Iterator[None]:
-        """Take the folder. If the block ends early, save what is whole and say how to go on."""
+    def open(self, trainer: str, questions: Collection[str] = ()) -> Iterator[None]:
+        """Take the folder. If the block ends early, save what is whole and say how to go on.
+
+        `questions` are the digests of those that the weights will have seen.
+        """
         with ExitStack() as stack:
             ranks.all_gather(None)  # no rank is still looking at the folder when rank 0 takes it
             with self.writing():
@@ -91,6 +97,10 @@ class Run:
                     self.folder.mkdir(parents=True, exist_ok=True)
                     stack.enter_context(locked(self.folder))
                 self.prepare(trainer)
+                if ranks.rank() == 0 and questions:
+                    write_text(self.folder / seen.FILE, seen.as_text(questions))
+                if ranks.rank() == 0 and self.flags.tensorboard:
+                    self.board = stack.enter_context(closing(Board(self.folder)))
             self.catch_signals(stack)
             # Each step makes many small objects. Without this, the collector that they set off goes
             # through everything that torch and transformers have imported, again and again.
@@ -116,6 +126,7 @@ class Run:
 
     def say_how_to_go_on(self) -> None:
         step, resume = self.saved.trained, f"--resume --out {shlex.quote(str(self.folder))}"
+        resume += "".join(f" --plugin {shlex.quote(path)}" for path in self.flags.plugin)
         ranks.say(f"Stopped. The checkpoint is at step {step}. To go on: {resume}")
         if 0 < step < self.flags.steps:
             ranks.say(f"To end it there, with the final evaluation: {resume} --steps {step}")
@@ -131,11 +142,14 @@ class Run:
                 # Another run may have come and gone while the model was loading.
                 refuse_used(self.folder)
             flags = stored_names(asdict(self.flags))
+            del flags["plugin"]
             config = {
                 "format": FORMAT,
                 "trainer": trainer,
                 "flags": flags,
                 "data_sha256": data_checksum(flags),
+                "test_data_sha256": data_checksum(flags, "test_data"),
+                "plugins": plugins.records_of(self.flags.plugin),
             }
             write_json(self.folder / "config.json", config | provenance())
             sizes = {name: cut_log(self.folder / name, self.done.log_bytes[name]) for name in LOGS}
@@ -192,6 +206,7 @@ class Run:
                 self.step, self.lap, self.update_seconds = step, time.monotonic(), 0.0
                 yield step
                 bar.update(step - bar.n)
+                self.snapshot_if_due()
                 minutes = (time.monotonic() - self.saved_at) / 60
                 if step in (0, self.flags.steps) or minutes >= self.flags.checkpoint_minutes:
                     self.save()
@@ -200,6 +215,12 @@ class Run:
                 if ranks.output_lost.is_set() and step < self.flags.steps:
                     ranks.output_lost.clear()
                     sys.exit(128 + signal.SIGPIPE)
+
+    def snapshot_if_due(self) -> None:
+        every = self.flags.snapshot_every
+        if every and self.step % every == 0 and ranks.rank() == 0:
+            with self.writing():
+                save_snapshot(self.folder, self.step, self.learners.values(), self.evaluations())
 
     def rng(self) -> random.Random:
         return random.Random(f"{self.flags.seed}/{self.step}")
@@ -278,6 +299,8 @@ class Run:
                     numbered = [{"step": self.step, **each} for each in lines]
                     sizes[name] = append_lines(self.folder / name, numbered)
             done = replace(done, log_bytes=sizes)
+            if self.board:
+                self.board.add({"step": self.step, **line})
         self.done = done
         return self.lap - before
 

@@ -6,13 +6,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from decode import Sampling
 from engine.cpu import speed_up, worth_speeding_up
 from engine.families import PlainSampler
 from engine.families import load_model as load_other_model
 from flags import Flags
-from games import GAMES
+from games import GAMES, Kuhn, Leduc
 from machinery import ranks
 from machinery.chat import Chat
 from machinery.compat import keep_keywords
@@ -26,6 +27,7 @@ from rollout import move_request
 from sampler import BaseSampler, Sampler
 from tasks.hub import deepmath_for
 from training import families, memory
+from training.folder import whole_models
 from training.version1 import Version1Policy
 from training.weights import FAMILIES, load_adapter, load_model, locate, read_config
 
@@ -92,6 +94,12 @@ class ModelSpec:
             speed_up(model)
         return Sampler(model, slots, context, tokens, flags.graphs, flags.compile)
 
+    def policy(self, sampler: BaseSampler, adapter: str, **others: Any) -> Policy:
+        """One that replies as the flags say."""
+        kind = Version1Policy if self.flags.rules_version == 1 else Policy
+        sampling, guided = Sampling(self.flags.temperature), self.flags.decoding == "guided"
+        return kind(sampler, self.chat, adapter, sampling, *self.budgets, guided=guided, **others)
+
 
 def load_policies(
     adapters: Mapping[str, ModelSpec], context: int, replies: int, noise: Mapping[str, float] = {}
@@ -112,15 +120,17 @@ def load_policies(
     samplers = {spec: spec.load(slots, context, tokens) for spec in learners_on}
     # A checkpoint has the adapters, and the run that they first came from may be long gone.
     resumed = flags.resume and any(Path(flags.out).glob("checkpoint*.safetensors"))
-    kind = Version1Policy if flags.rules_version == 1 else Policy
-    sampling, guided = Sampling(flags.temperature), flags.decoding == "guided"
     policies = []
     for index, (name, spec) in enumerate(adapters.items()):
         sampler = samplers[spec]
         sampler.model.add_adapter(name, flags.seed * len(adapters) + index, noise.get(name, 0.0))
-        if flags.init_from and not resumed:
-            load_adapter(sampler.model, name, adapter_folder(Path(flags.init_from), name))
-        policies.append(kind(sampler, spec.chat, name, sampling, *spec.budgets, guided=guided))
+        source = Path(flags.init_from)
+        if flags.init_from and not resumed and not whole_models(source):  # those are the bases
+            folder = adapter_folder(source, name)
+            # A rival that has no adapter of its own there starts near the other's, by its noise.
+            is_borrowed = folder.name != name or folder == source
+            load_adapter(sampler.model, name, folder, keep_noise=is_borrowed)
+        policies.append(spec.policy(sampler, name))
     return policies
 
 
@@ -131,21 +141,30 @@ def adapter_folder(source: Path, name: str) -> Path:
 
 
 def prompt_room(
-    names: Sequence[str], chat: Chat, guided: bool, think: bool, view: str = "compact"
+    names: Sequence[str],
+    chat: Chat,
+    guided: bool,
+    think: bool,
+    view: str = "compact",
+    answer_tokens: int = 32,
 ) -> tuple[int, int]:
     """From random play: the tokens that a prompt may take, and the turns that a seat may get."""
-    rng, positions = random.Random(0), set()
-    for game in (GAMES[name].new(rng) for name in names for _ in range(100)):
-        while game.moves():
-            positions.add(game)
-            game = game.after(rng.choice(game.moves()))
-    if guided:
-        for move in {move for game in positions for move in game.moves()}:
-            chat.label(move)  # refuses a move that is not one token
-    prompts = [chat.prompt(move_request(game, view=view).messages, think) for game in positions]
-    longest = max(map(len, prompts))
-    margin = longest // 8  # random play may miss the very longest
-    return longest + margin, max(len(game.history) for game in positions) // 2 + 1
+    rng, most_tokens, most_turns = random.Random(0), 0, 0
+    for kind in (GAMES[name] for name in names for _ in range(100)):
+        game, seats, free_texts = kind.new(rng), Counter[int](), 0
+        while moves := tuple(game.moves()):
+            if guided and kind in (Kuhn, Leduc):
+                chat.labels(moves)  # their exploitability is read from one token's probabilities
+            tokens = len(chat.prompt(move_request(game, view=view).messages, think))
+            tokens += tokens // 8  # random play may miss the very longest
+            tokens += max(map(len, chat.spellings(moves).values())) - 1
+            # Free text can be longer than the game's examples, and longer still once read back.
+            most_tokens = max(most_tokens, tokens + 3 * answer_tokens * free_texts)
+            seats[game.seat] += 1
+            free_texts += game.free_text
+            game = game.after(rng.choice(moves))
+        most_turns = max(most_turns, *seats.values())
+    return most_tokens, most_turns
 
 
 def load_player(
@@ -158,7 +177,9 @@ def load_player(
 ) -> Policy:
     """A policy with room for these games."""
     guided = spec.flags.decoding == "guided"
-    tokens, turns = prompt_room(games, spec.chat, guided, spec.thinks, view)
+    tokens, turns = prompt_room(
+        games, spec.chat, guided, spec.thinks, view, spec.flags.answer_tokens
+    )
     context = spec.context(tokens, "a game's prompt", turns if growing_chat else 1)
     [policy] = load_policies({name: spec}, context, replies)
     return replace(policy, growing_chat=growing_chat, view=view)

@@ -9,13 +9,14 @@ import torch
 
 from flags import Flags
 from machinery.errors import UserError
-from machinery.files import read_lines
-from problems import Problem
+from machinery.files import read_json, read_lines
+from problems import TASKS, Problem, Task
 from reply import Policy
-from rival import METHODS, Method, draft_room, duel, prompt, solve
+from rival import METHODS, Method, draft_room, duel, prompt, solve, withholding
+from training import plugins
 from training.checkpoint import read_progress
 from training.evals.cascade import for_evaluation
-from training.folder import read_run
+from training.folder import read_run, whole_models
 from training.start import ModelSpec, load_policies
 from verifier import Judge
 
@@ -30,24 +31,31 @@ ANSWERING: dict[str, Any] = {
 
 
 def specs_for(bases: Mapping[str, str], settings: Mapping[str, Any]) -> dict[str, ModelSpec]:
-    """For each adapter, its base model.
-
-    With no adapter to load, the smallest one changes nothing.
-    """
+    """For each adapter, its base model. With none to load, the smallest changes nothing."""
     flags = {"lora_rank": 1, "device": "cuda" if torch.cuda.is_available() else "cpu", **settings}
     specs = {base: ModelSpec(Flags(model=base, **flags)) for base in dict.fromkeys(bases.values())}
     return {adapter: specs[base] for adapter, base in bases.items()}
 
 
+def specs_of(model: str, settings: Mapping[str, Any]) -> dict[str, ModelSpec]:
+    """Each adapter of a run, on its base; or a lone adapter or model, under the name "policy"."""
+    if run := StoredRun.find(model):
+        return run.specs(settings)
+    folder = Path(model).expanduser()
+    if (folder / "adapter_config.json").is_file():
+        lora = read_json(folder / "adapter_config.json")
+        settings = {**settings, "lora_rank": lora["r"], "lora_alpha": lora["lora_alpha"]}
+        settings["init_from"], model = str(folder), lora["base_model_name_or_path"]
+    return specs_for({"policy": model}, settings)
+
+
 @dataclass
 class StoredRun:
-    """A run's folder.
-
-    Opening it reads only config.json; weights are loaded when they are needed.
-    """
+    """A run's folder. Opening it reads only config.json, and weights are loaded when needed."""
 
     folder: Path
     config: dict[str, Any] = field(repr=False)
+    only: str = ""  # one of its adapters, if it was opened by that adapter's folder
     _policies: list[Policy] = field(default_factory=list, repr=False, compare=False)
     _settings: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
@@ -56,7 +64,12 @@ class StoredRun:
         """None if this is not a run's folder: it may be a model's, or a hub id."""
         folder = Path(folder).expanduser()
         config = read_run(folder)
-        return cls(folder, config) if config else None
+        if config:
+            return cls(folder, config)
+        inside = folder.resolve()
+        is_adapter = inside.is_dir() and inside.parent.name in ("adapters", "model")
+        config = read_run(inside.parent.parent) if is_adapter else {}
+        return cls(inside.parent.parent, config, only=inside.name) if config else None
 
     @classmethod
     def open(cls, folder: str | Path) -> "StoredRun":
@@ -91,11 +104,29 @@ class StoredRun:
     @property
     def method(self) -> Method | None:
         """None for a run of MARSHAL."""
-        return METHODS[self.flags["method"]] if "method" in self.flags else None
+        if "method" not in self.flags:
+            return None
+        if self.flags["method"] not in METHODS:
+            self.require_plugins()
+            raise UserError(
+                f"{self.folder} has --method {self.flags['method']}, which is not defined here. "
+                "Pass the file that adds it to --plugin."
+            )
+        return METHODS[self.flags["method"]]
 
     @property
     def adapters(self) -> tuple[str, ...]:
-        return self.method.adapters if self.method else ("policy",)
+        if self.only:
+            return (self.only,)
+        if "method" not in self.flags:
+            return ("policy",)
+        if self.flags["method"] in METHODS:
+            return METHODS[self.flags["method"]].adapters
+        weights = [*self.folder.glob("adapters/*"), *whole_models(self.folder)]
+        return tuple(sorted(folder.name for folder in weights))
+
+    def require_plugins(self) -> None:
+        plugins.require(self.config.get("plugins", ()), self.folder)
 
     def base_of(self, adapter: str) -> str:
         """The model under an adapter; or, if all weights were trained, the trained model itself."""
@@ -107,6 +138,7 @@ class StoredRun:
 
     def specs(self, settings: Mapping[str, Any]) -> dict[str, ModelSpec]:
         """Each adapter on its base, ready for load_policies. `settings` are flags for sampling."""
+        self.require_plugins()
         if self.flags["lora_rank"]:
             lora = {name: self.flags[name] for name in ("lora_rank", "lora_alpha")}
             settings = {**settings, **lora, "init_from": str(self.folder)}
@@ -124,10 +156,11 @@ class StoredRun:
 
         `settings` are flags, such as work_tokens=64 or device="cpu". The model stays loaded.
         """
-        problem, judge = Problem(question, ""), Judge([])
+        problem, judge = self.as_problem(question), Judge([])
         policies = self._loaded_for(problem, settings)
-        if self.method and self.method.reads:
-            [[only]] = duel(policies[0], policies[-1], judge, 1, True, [(problem, seed)])
+        if self.method and self.method.reads and not self.only:
+            hide = withholding(self.method, TASKS.get(self.flags["data"]))
+            [[only]] = duel(policies[0], policies[-1], judge, 1, True, [(problem, seed)], hide)
             turn = only.challenge
         else:
             [turn] = solve(policies[-1], judge, [(problem, seed, None)])
@@ -136,6 +169,13 @@ class StoredRun:
         if policies[-1].think_tokens:
             _, _, text = text.partition(chat.close_thought)
         return text.strip()
+
+    def as_problem(self, question: str) -> Problem:
+        """A question, asked the way that the run's own problems were."""
+        self.require_plugins()
+        task = TASKS.get(self.flags.get("data", ""), Task(list))
+        system_prompt = self.flags.get("system_prompt") or task.system_prompt
+        return Problem(question, "", system_prompt=system_prompt, request=task.request)
 
     def _loaded_for(self, problem: Problem, settings: dict[str, Any]) -> list[Policy]:
         """The policies, loaded again only for other settings or a question that does not fit."""

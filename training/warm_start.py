@@ -36,7 +36,7 @@ def answer_of(rationale: Words) -> str:
 
 def teacher_draft(puzzle: Puzzle, problem: Problem, rng: random.Random) -> str:
     """What a challenger would be shown, had the teacher drafted."""
-    words = puzzle.teacher(problem.question.split(), [], rng)[: WORK_TOKENS]
+    words = puzzle.teacher(problem.question.split(), [], rng)[:WORK_TOKENS]
     return withhold(Turn((), rationale=" ".join(words), answer=answer_of(words)), problem)
 
 

@@ -5,6 +5,7 @@ Only JSON and safetensors are read, so a model's folder cannot run code.
 
 import shutil
 import sys
+from collections.abc import Iterable
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -43,8 +44,12 @@ def locate(model: str, weights: bool = True) -> Path:
                 f"({first_line(error)}). Check the name, your connection and `hf auth login`, or "
                 "pass a folder to --model."
             ) from error
+    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+        raise UserError(f"{model} is an adapter. Pass it to --init-from, and its base to --model.")
     if not (folder / "config.json").is_file():
         raise UserError(f"{model} has no config.json. Pass a model's folder or hub id to --model.")
+    if "trainer" in read_json(folder / "config.json"):
+        raise UserError(f"{model} is a run. Pass it to --init-from, and its base to --model.")
     return folder
 
 
@@ -162,8 +167,11 @@ def save_adapter(model: Adapted, name: str, folder: Path) -> None:
     file.with_suffix(".partial").replace(file)
 
 
-def load_adapter(model: Adapted, name: str, folder: Path) -> None:
-    """Read a PEFT adapter of the model's rank and alpha."""
+def load_adapter(model: Adapted, name: str, folder: Path, keep_noise: bool = False) -> None:
+    """Read a PEFT adapter of the model's rank and alpha. It may leave out some projections.
+
+    With `keep_noise`, what the adapter `name` holds in its B matrices is added to what is read.
+    """
     if not (folder / "adapter_config.json").is_file():
         raise UserError(
             f"{folder} holds no LoRA adapter. Pass a run's folder, or a folder under its adapters/."
@@ -180,13 +188,31 @@ def load_adapter(model: Adapted, name: str, folder: Path) -> None:
         raise UserError(
             f"cannot load the adapter in {folder} ({first_line(error)}). Copy it again."
         ) from error
-    adapter: dict[str, Tensor] = {
-        key.removeprefix(PEFT_PREFIX): tensor for key, tensor in stored.items()
-    }
-    shapes = {key: weight[part].shape for key, (weight, part) in model.trained.items()}
-    if config.get("use_rslora") or {key: tensor.shape for key, tensor in adapter.items()} != shapes:
+    if name not in model.adapters:
+        model.add_adapter(name)
+    fresh = model.adapters[name]
+    # A family that also sees images stores its decoder under language_model., or does not.
+    own_keys = {key.replace("language_model.", ""): key for key in fresh}
+    adapter: dict[str, Tensor] = {}
+    for key, tensor in stored.items():
+        short_key = key.removeprefix(PEFT_PREFIX).replace("language_model.", "")
+        adapter[own_keys.get(short_key, key)] = tensor.to(model.device, torch.float32)
+    fits = all(key in fresh and fresh[key].shape == x.shape for key, x in adapter.items())
+    is_paired = all(key.replace("lora_A", "lora_B") in adapter for key in adapter)
+    is_plain = not any(config.get(option) for option in ("use_rslora", "alpha_pattern"))
+    if not (adapter and fits and is_paired and is_plain and covers_every_layer(adapter, fresh)):
         raise UserError(
-            f"the adapter in {folder} is not a plain LoRA on all projections of this model. "
+            f"the adapter in {folder} is not a plain LoRA on the projections of this model. "
             f"It was made for --model {config.get('base_model_name_or_path')}."
         )
-    model.adapters[name] = {key: adapter[key].to(model.device, torch.float32) for key in shapes}
+    for key, tensor in adapter.items():
+        fresh[key] = fresh[key] + tensor if keep_noise and "lora_B" in key else tensor
+
+
+def covers_every_layer(adapter: Iterable[str], own: Iterable[str]) -> bool:
+    """One that does not was most likely made for a shallower model."""
+
+    def layers(keys: Iterable[str]) -> set[str]:
+        return {key.partition("layers.")[2].partition(".")[0] for key in keys}
+
+    return layers(adapter) == layers(own)

@@ -20,7 +20,7 @@ from verifier import Judge
 HEADLINES = r"(validation/)?(draft_)?pass@1|constant_answer"
 SUMMARY = (
     r"(draft_|[ab]/|._then_./)?pass@1|pass@1_\w+(drafts|samples|length)|constant_answer"
-    r"|b_drafts|rescued|spoiled|\w+_overlap|\w+_tokens"
+    r"|score|b_drafts|rescued|spoiled|\w+_overlap|\w+_tokens"
 )
 
 
@@ -45,11 +45,11 @@ def report(played: Mapping[str, Sequence[Duel]], chosen: str) -> dict[str, float
         for name, value in summary(duels).items():
             if "draft_pass" not in name:
                 metrics[f"{direction}/{name}"] = value
-        metrics |= share(f"{direction[0]}/pass@1", [d.draft.correct for d in duels])
+        metrics |= share(f"{direction[0]}/pass@1", [d.draft.solved for d in duels])
 
     # Of the problems that either rival gets wrong, the share that both do.
     pairs = zip(*played.values(), strict=True)
-    wrong = [(not x.draft.correct, not y.draft.correct) for x, y in pairs]
+    wrong = [(not x.draft.solved, not y.draft.solved) for x, y in pairs]
     metrics |= share("error_overlap", [all(pair) for pair in wrong if any(pair)])
     p, q = 1 - metrics["a/pass@1"], 1 - metrics["b/pass@1"]
     if p or q:
@@ -72,7 +72,7 @@ def on_shuffled_drafts(
     others = [duels[index - 1].shown for index in range(len(duels))]
     jobs = [(d.problem, rng.getrandbits(32), shown) for d, shown in zip(duels, others, strict=True)]
     turns = ranks.split_work(partial(solve, challenger, judge), jobs)
-    return share("pass@1_shuffled_drafts", [turn.correct for turn in turns])
+    return share("pass@1_shuffled_drafts", [turn.solved for turn in turns])
 
 
 def at_the_cascades_cost(
@@ -83,11 +83,11 @@ def at_the_cascades_cost(
     Two samples cannot outvote each other, so the first counts unless it was cut off.
     """
     picked = [d.draft if d.draft.well_formed else d.challenge for d in duels]
-    metrics = share("pass@1_two_samples", [turn.correct for turn in picked])
+    metrics = share("pass@1_two_samples", [turn.solved for turn in picked])
     longer = replace(policy, work_tokens=2 * policy.work_tokens)  # it takes the draft's room
     jobs = [(d.problem, rng.getrandbits(32), None) for d in duels]
     turns = ranks.split_work(partial(solve, longer, judge), jobs)
-    return metrics | share("pass@1_twice_the_length", [turn.correct for turn in turns])
+    return metrics | share("pass@1_twice_the_length", [turn.solved for turn in turns])
 
 
 def evaluate(

@@ -6,10 +6,12 @@ reply format is not mistaken for learning the game.
 
 import random
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from functools import partial
 from statistics import fmean
 
 from equilibrium import Strategy, decisions, exploitability
+from gameplay.trial import check_game
 from games import GAMES, Kuhn, Leduc, TicTacToe
 from machinery import ranks
 from machinery.errors import UserError
@@ -27,38 +29,72 @@ HEADLINES = r"\w+/(\w+/(return|blind_baseline)|exploitability\w*|perfect_moves)"
 def game_names(listed: str) -> list[str]:
     names = list(dict.fromkeys(name.strip() for name in listed.split(",")))
     if unknown := [name for name in names if name not in GAMES]:
-        raise UserError(f"there is no game {unknown[0]!r}. Choose from {', '.join(GAMES)}.")
+        alike = get_close_matches(unknown[0], GAMES, 12, cutoff=0)  # a plug-in may add hundreds
+        raise UserError(
+            f"there is no game {unknown[0]!r}. Choose from {', '.join(alike)}, or add it with "
+            "--plugin."
+        )
     return names
 
 
-def opponent_names(listed: str) -> list[str]:
+def checked_games(listed: str) -> list[str]:
+    """As game_names, with a trial of each game that is not one of ours."""
+    names = game_names(listed)
+    for name in names:
+        if GAMES[name].__module__ != Kuhn.__module__:
+            check_game(name, GAMES[name])
+    return names
+
+
+def opponent_names(listed: str, games: Sequence[str] = ()) -> list[str]:
     """Each game is evaluated against those of them that it has."""
     names = [name.strip() for name in listed.split(",") if name.strip()]
-    known = dict.fromkeys(["self", *(name for game in GAMES for name in opponents_for(game))])
+    known = dict.fromkeys(
+        ["self", *(name for game in games or GAMES for name in opponents_for(game))]
+    )
     if unknown := [name for name in names if name not in known]:
-        raise UserError(f"there is no opponent {unknown[0]!r}. Choose from {', '.join(known)}.")
+        choices = ", ".join(known)
+        raise UserError(f"these games have no opponent {unknown[0]!r}. Choose from {choices}.")
     return names
 
 
 def match(
     policy: Policy | Uniform, name: str, opponent: Opponent | None, games: int, seed: int
 ) -> list[Episode]:
-    """Half of the games in each seat; or, with no opponent, both seats of every game."""
-    rng = random.Random(f"{seed}/evaluation/{name}")
-    episodes = [
-        Episode.new(name, rng, (index % 2,) if opponent else (0, 1)) for index in range(games)
-    ]
-    return ranks.split_work(
-        partial(play, player=policy, opponents={name: opponent} if opponent else {}), episodes
-    )
+    """The model takes each seat in turn; or, with no opponent, all seats of every game."""
+    rng, episodes = random.Random(f"{seed}/evaluation/{name}"), []
+    for index in range(games):
+        model_seats = (index % GAMES[name].players,) if opponent else ()
+        episodes.append(Episode.new(name, rng, model_seats))
+    opponents = {name: opponent} if opponent else {}
+    return ranks.split_work(partial(play, player=policy, opponents=opponents), episodes)
+
+
+def opponents_of(name: str, only: Sequence[str] = ()) -> dict[str, Opponent | None]:
+    """Whom a game is evaluated against, with None for the model itself.
+
+    They are those of `only` that it has. If it has none of them, it gets its first.
+    """
+    kind = GAMES[name]
+    everyone: dict[str, Opponent | None] = {"self": None, **opponents_for(name)}
+    if kind.cooperative or kind.players == 1:
+        usual = ["self", *kind.opponents]
+    else:
+        usual = list(opponents_for(name))
+    offered = usual if "self" in usual else [*usual, "self"]
+    labels = ([label for label in offered if label in only] or usual[:1]) if only else usual
+    return {label: everyone[label] for label in labels}
 
 
 def returns_of(key: str, episodes: Sequence[Episode]) -> dict[str, float]:
     """The model's mean return, over all games and in each seat, and its share of forfeits."""
     finished = [episode for episode in episodes if episode.forfeited_by is None]
-    metrics = mean(f"{key}/return", [e.game.scores()[e.model_seats[0]] for e in finished])
-    for seat in (0, 1):
-        in_seat = [e.game.scores()[seat] for e in finished if e.model_seats == (seat,)]
+    returns = [fmean(e.game.scores()[seat] for seat in e.model_seats) for e in finished]
+    metrics = mean(f"{key}/return", returns)
+    kind = type(episodes[0].game)
+    is_one_team = kind.cooperative and len(episodes[0].model_seats) > 1
+    for seat in () if is_one_team else range(kind.players):
+        in_seat = [e.game.scores()[seat] for e in finished if seat in e.model_seats]
         metrics |= mean(f"{key}/seat{seat}/return", in_seat)
     return metrics | {f"{key}/forfeits": 1 - len(finished) / len(episodes)}
 
@@ -74,9 +110,17 @@ def perfect_or_not(episodes: Sequence[Episode]) -> list[bool]:
 
 
 def evaluate(
-    policy: Policy | Uniform, names: Sequence[str], games: int, seed: int, only: Sequence[str] = ()
+    policy: Policy | Uniform,
+    names: Sequence[str],
+    games: int,
+    seed: int,
+    only: Sequence[str] = (),
+    guests: Mapping[str, Opponent] = {},
 ) -> tuple[dict[str, float], dict[str, Strategy]]:
-    """The metrics, and the strategy in each poker. `only` names the opponents to keep."""
+    """The metrics, and the strategy in each poker.
+
+    `only` names the opponents to keep. `guests` are more of them, and play every game.
+    """
     metrics: dict[str, float] = {}
     strategies = {}
     for name in names:
@@ -86,12 +130,8 @@ def evaluate(
             metrics[f"{name}/exploitability"] = exploitability(kind, strategies[name])
             if not policy.moves_at_once:
                 metrics[f"{name}/exploitability_is_estimate"] = 1
-        opponents: Mapping[str, Opponent | None] = (
-            {"self": None} if kind.cooperative else opponents_for(name)
-        )
-        for label, opponent in opponents.items():
-            if only and label not in only:
-                continue
+        fixed = opponents_of(name, only) if only or not guests else {}
+        for label, opponent in {**fixed, **guests}.items():
             episodes = match(policy, name, opponent, games, seed)
             played += episodes
             metrics |= returns_of(f"{name}/{label}", episodes)

@@ -12,6 +12,7 @@ from equilibrium import Strategy, decisions, in_proportion, kuhn_equilibrium
 from games import Game, Kuhn
 from machinery import ranks
 from machinery.compat import keep_keywords
+from machinery.errors import UserError
 from reply import ChatRequest, Policy, Turn
 from rollout import move_request, view_of
 
@@ -22,10 +23,9 @@ class Uniform:
     moves_at_once, growing_chat = True, False
 
     def reply(self, requests: Sequence[ChatRequest]) -> list[Turn]:
-        return [
-            Turn((), answer=random.Random(request.seed).choice(request.labels))
-            for request in requests
-        ]
+        if not all(request.labels for request in requests):
+            raise UserError("free text has no uniform play. Pass --model in place of --policy.")
+        return [Turn((), answer=random.Random(r.seed).choice(r.labels)) for r in requests]
 
     def move_logprobs(self, requests: Sequence[ChatRequest]) -> list[list[float]]:
         return [[-math.log(len(request.labels))] * len(request.labels) for request in requests]

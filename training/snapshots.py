@@ -1,0 +1,30 @@
+"""--snapshot-every: the weights along the way, each in a folder that opens as a run does."""
+
+import shutil
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from grpo import Learner
+from machinery.files import append_lines, read_json, write_json
+from training.checkpoint import save_weights
+
+
+def save_snapshot(
+    run: Path, step: int, learners: Collection[Learner], evaluations: Sequence[Mapping[str, Any]]
+) -> None:
+    """It keeps the last evaluation so far, which says which of two rivals is to draft."""
+    folder, unfinished = run / "snapshots" / str(step), run / "snapshots" / "unfinished"
+    shutil.rmtree(unfinished, ignore_errors=True)
+    unfinished.mkdir(parents=True)
+    save_weights(unfinished, learners)
+    write_json(unfinished / "config.json", read_json(run / "config.json") | {"snapshot": step})
+    append_lines(unfinished / "metrics.jsonl", evaluations[-1:])
+    append_lines(unfinished / "transcripts.jsonl", [])
+    shutil.rmtree(folder, ignore_errors=True)  # a resumed run does some steps again
+    unfinished.rename(folder)
+
+
+def snapshots_of(run: Path) -> list[Path]:
+    folders = [folder for folder in run.glob("snapshots/*") if folder.name.isdigit()]
+    return sorted(folders, key=lambda folder: int(folder.name))
