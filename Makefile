@@ -6,7 +6,7 @@ CPU_TORCH := torch==2.13.0
 CPU_INDEX := https://download.pytorch.org/whl/cpu
 PIP := $(BIN)/python -m pip
 
-.PHONY: demo lab test test-lowest gpu-check
+.PHONY: demo lab lab-marshal lab-agon test test-lowest gpu-check
 
 demo: .venv/.installed
 	$(BIN)/python train_marshal.py --preset cpu
@@ -16,6 +16,30 @@ lab: .venv/.installed
 	$(BIN)/python train_marshal.py --preset lab --resume --out runs/lab
 	$(BIN)/python -m evaluation.curve runs/lab eval/tictactoe/random/return eval/tictactoe/perfect/return
 	@echo "To play against it: $(BIN)/python -m evaluation.play --model runs/lab"
+
+# The two tables of docs/lab.md. Each goes on where it stopped.
+SWEEP := $(BIN)/python -m lab.sweep
+COMPARE := $(BIN)/python -m evaluation.compare
+SEEDS := 0 1 2 3 4
+
+lab-marshal: .venv/.installed
+	$(SWEEP) marshal --preset lab --seeds $(SEEDS) --out runs/ablate-tictactoe \
+	  --steps 100 --episodes 96 --uniform-kl 0.1 --uniform-kl-decay 0.2 \
+	  --ablate advantage=trajectory advantage=centre-then-sum shared-baseline=true \
+	  opponent=perfect opponent=random games=tictactoe,kuhn,mini_hanabi
+	$(SWEEP) marshal --preset lab --seeds $(SEEDS) --out runs/ablate-hanabi --games mini_hanabi \
+	  --ablate advantage=turn advantage=centre-then-sum
+	$(COMPARE) runs/ablate-tictactoe
+	$(COMPARE) runs/ablate-hanabi
+
+lab-agon: .venv/.installed
+	for task in search:40 chain:10 digit:10; do \
+	  $(SWEEP) agon --preset lab --seeds $(SEEDS) --out runs/ablate-$${task%:*} \
+	    --data lab-$${task%:*} --steps $${task#*:} \
+	    --ablate steps=0 'method=grpo work-tokens=1' method=grpo method=no-exchange \
+	    method=self-refine method=cooperative method=margin 'method=fixed-roles lr=2e-3' \
+	  && $(COMPARE) runs/ablate-$${task%:*} || exit; \
+	done
 
 test: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -41,7 +65,7 @@ gpu-check:
 	if $(BIN)/python -c 'import torch' 2>/dev/null; then :; \
 	elif [ -n '$(TORCH)' ]; then $(PIP) install '$(TORCH)'; \
 	elif command -v nvidia-smi >/dev/null; then $(PIP) install torch; \
-	elif $(PIP) config list | grep -q index-url; then $(PIP) install $(CPU_TORCH); \
+	elif $(PIP) config list | grep index-url >/dev/null; then $(PIP) install $(CPU_TORCH); \
 	else $(PIP) install $(CPU_TORCH) --index-url $(CPU_INDEX) --retries 1 || $(PIP) install $(CPU_TORCH); fi
 	$(PIP) install -r requirements.txt
 	touch $@

@@ -10,7 +10,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-OPEN_BOX = re.compile(r"\\boxed\s*\{")
+from notation.latex import OPEN_BOX as OPEN_BOX
+from notation.latex import closing_brace as closing_brace
+from notation.latex import with_plain_boxes
+from notation.numbers import value_key
+
 MOVE_OPENED = re.compile(r"(?:^|[.!\n])[ *#]*(?:Final )?Move\**:")  # where a sentence starts
 CODE_BLOCK = re.compile(r"```[ \t]*(\w*)[ \t]*\n(.*?)```", re.DOTALL)
 
@@ -30,34 +34,20 @@ class AnswerFormat:
         return self.opener == "Move:"
 
 
-def closing_brace(text: str) -> int | None:
-    """Where the brace that was opened just before `text` is closed.
-
-    >>> closing_brace(r"\\frac{1}{2}} and so"), closing_brace(r"\\{1, 2\\}")
-    (11, None)
-    """
-    depth = 1
-    for match in re.finditer(r"\\.|[{}]", text):
-        depth += {"{": 1, "}": -1}.get(match[0], 0)
-        if depth == 0:
-            return match.start()
-    return None
-
-
 def boxed_answer(text: str) -> str | None:
-    """What the boxes hold. If they differ, or one is left open, the reply has no answer.
+    """What the boxes hold. If their values differ, or one is left open, the reply has no answer.
 
     >>> boxed_answer(r"\\boxed{7}, so \\boxed{ 7 }"), boxed_answer(r"\\boxed{7} or \\boxed{8}")
     ('7', None)
     """
     answers = {}
-    for rest in OPEN_BOX.split(text)[1:]:
+    for rest in OPEN_BOX.split(with_plain_boxes(text))[1:]:
         if (end := closing_brace(rest)) is None:
             return None
-        content = rest[:end]
-        without_spaces = re.sub(r"\s|\\phantom\{[^{}]*\}", "", content)
-        answers[without_spaces] = content.strip()
-    answers.pop("", None)  # an empty box, repeated from the prompt or the problem
+        content = rest[:end].strip()
+        # An empty box is repeated from the prompt or the problem.
+        if re.sub(r"\s|\\phantom\{[^{}]*\}", "", content):
+            answers[value_key(content)] = content
     return answers.popitem()[1] if len(answers) == 1 else None
 
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from machinery.errors import UserError
+from tasks.binary_tables import is_saved_dataset
 from tasks.columns import read_problems
 from tasks.grading import Grade, checked_problems
 from tasks.guessing import constant_answer
@@ -100,8 +101,8 @@ def load_problems(
 ) -> list[Problem]:
     """From a file, a set's name or a hub id. `split` picks among a set's parts, if it has any."""
     file = Path(path).expanduser()
-    if file.is_file():
-        return read_problems(file, question_column, answer_column)
+    if file.is_file() or is_saved_dataset(file):
+        return read_problems(file, question_column, answer_column, split)
     return from_hub(str(path), question_column, answer_column, split)
 
 

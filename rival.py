@@ -17,6 +17,7 @@ from statistics import fmean
 from advantage import group_relative
 from forms import CODE, OPEN_BOX, closing_brace
 from machinery.chat import Chat, Messages
+from notation.latex import with_plain_boxes
 from problems import Problem, Task
 from reply import ChatRequest, Policy, Turn
 from tasks.mentions import mentions
@@ -36,7 +37,7 @@ def withhold(draft: Turn, problem: Problem) -> str:
     if problem.form is CODE:  # the program is the answer, so only the plan is shown
         return re.sub(r"```.*?(?:```|\Z)", HIDDEN, text, flags=re.DOTALL).strip()
 
-    answers = [draft.answer or ""]
+    text, answers = with_plain_boxes(text), [draft.answer or ""]
     if draft.answer in problem.letters:
         answers.append(problem.choices[problem.letters.index(draft.answer)])
     while box := OPEN_BOX.search(text):

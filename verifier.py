@@ -2,21 +2,28 @@
 
     a choice    the same letter
     a number    the same number, exactly, and written as a number: 3 + 4 is not yet an answer
+    a list      the same parts; so too a tuple, an interval, a date     tasks/comparing.py
     words       the same words
-    a formula   equal by math-verify, under a time limit             tasks/algebra.py
-    a program   it passes every test                                 tasks/sandbox.py
+    a formula   equal by math-verify, under a time limit                tasks/algebra.py
+    a program   it passes every test                                    tasks/sandbox.py
 
+A name before the value and a unit after it may be left out, but two that are given must agree.
 When in doubt, the answer is no.
 """
 
 import re
 from collections.abc import Sequence
 
-from tasks import notation
+from notation import latex, numbers, units
+from notation.latex import TEXT, as_words, readable, spelling, tidy
+from notation.latex import squeeze as squeeze
+from notation.numbers import as_number, without_name
+from notation.units import measured, same_unit
 from tasks.algebra import equivalent
+from tasks.comparing import same_compound, same_label
 from tasks.grading import Grade, Grader
-from tasks.notation import NAMED, TEXT, as_number, as_words, readable, squeeze, tidy
 from tasks.problem import Problem
+from tasks.rewriting import possible_sources
 from tasks.sandbox import Sandbox
 
 # math-verify would work these out, so a model could box the question and be paid for it.
@@ -36,33 +43,51 @@ def same_answer(gold: str, answer: str | None) -> bool:
     """
     if answer is None or not (readable(gold) and readable(answer) and tidy(gold)):
         return False
-    gold, answer = tidy(gold), tidy(answer)
+    if (gold + answer).isascii() and gold.isdigit() and answer.isdigit():
+        return int(gold) == int(answer)  # by far the commonest case
+    if units.is_other_currency(gold, answer):
+        return False
+    return same_value(tidy(gold), tidy(answer))
 
-    number = as_number(gold)
-    if number is not None:
-        variables = {match[1] for text in (gold, answer) if (match := NAMED.match(text))}
-        return number == as_number(answer) and len(variables) <= 1  # x = 3 is not y = 3
 
-    if squeeze(gold).replace(", ", ",") == squeeze(answer).replace(", ", ","):
+def same_value(gold: str, answer: str) -> bool:
+    """For two tidy answers, or two of their parts."""
+    if spelling(gold) == spelling(answer) and as_number(gold) == as_number(answer):
         return True
+    (gold_name, gold_value), (name, value) = without_name(gold), without_name(answer)
+    if gold_name and name and gold_name != name:  # x = 3 is not y = 3, but y = x is x = y
+        return as_number(gold) is None and same_formula(gold, answer)
+    if (verdict := same_label(gold_value, value)) is not None:
+        return verdict
+    are_numbers = as_number(gold) is not None and as_number(answer) is not None
+    if not are_numbers and (verdict := same_compound(gold, answer, same_value)) is not None:
+        return verdict
 
-    words = as_words(gold)
-    if words is not None:
-        answer_words = " ".join(TEXT.sub(r"\1", answer).casefold().split())
-        return words == answer_words.strip("()")
+    (gold_value, gold_unit), (value, unit) = measured(gold_value), measured(value)
+    if not same_unit(gold_unit, unit):
+        return False
+    if as_number(gold) is not None:
+        return as_number(gold) == as_number(answer)
+    if (words := as_words(gold_value)) is not None:
+        return words == " ".join(TEXT.sub(r"\1", value).casefold().split()).strip("()")
+    if "=" in gold_value + value:  # an equation, with more than a name on its left
+        return same_formula(gold, answer)
+    return spelling(gold_value) == spelling(value) or same_formula(gold_value, value)
 
-    # A formula. Of the chain a = b = c, math-verify would read only c.
-    is_chain = answer.count("=") > max(gold.count("="), gold.count(",") + 1)
+
+def same_formula(gold: str, answer: str) -> bool:
+    is_chain = answer.count("=") > max(gold.count("="), 1)  # of a = b = c, math-verify reads only c
     is_unworked = not set(UNWORKED.findall(answer)) <= set(UNWORKED.findall(gold))
     return not is_chain and not is_unworked and equivalent(gold, answer)
 
 
 def repeats_the_question(problem: Problem, answer: str) -> bool:
-    """Asked to simplify a formula, a model could box it unchanged, and it would equal the gold."""
-    formula, gold = squeeze(tidy(answer)), squeeze(tidy(problem.answer))
-    question = squeeze(tidy(problem.question))
-    is_formula = as_number(formula) is None and len(formula) > 4
-    return is_formula and formula in question and gold not in question
+    """Is this the formula that was to be rewritten, perhaps in disguise? See tasks/rewriting.py."""
+    if as_number(tidy(answer)) is not None:
+        return False
+    _, gold = without_name(tidy(problem.answer))
+    sources = possible_sources(problem.question, problem.answer, answer)
+    return any(same_formula(gold, formula) for formula in sources)
 
 
 class Judge:
@@ -95,5 +120,5 @@ class Judge:
 
 
 # Names from the first release.
-LONGEST, DECIMAL, NUMBER = notation.LONGEST, notation.DECIMAL, notation.NUMBER
-UNIT, NOT_A_UNIT = notation.UNIT, notation.NOT_A_UNIT
+LONGEST, DECIMAL, NUMBER, NAMED = latex.LONGEST, numbers.DECIMAL, numbers.NUMBER, numbers.NAMED
+UNIT, NOT_A_UNIT = units.UNIT, units.NOT_A_UNIT

@@ -17,7 +17,10 @@ from training.command_line import PluginParser
 from training.evals.intervals import student_margin
 from training.stored import StoredRun
 
-HEADLINES = r"eval/(\w+/(exploitability|(random|perfect|self)/return)|(draft_)?pass@1)"
+HEADLINES = (
+    r"eval/(\w+/(exploitability|(random|perfect|self)/return)"
+    r"|(draft_)?pass@1|pass@1_\w+(drafts|samples|length))"
+)
 
 
 def runs_in(paths: Sequence[Path]) -> list[StoredRun]:

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 CPU_SECONDS = 2.0
+DIGITS = 1000  # to which two irrational numbers must agree
 MEMORY_BYTES = 4 * 2**30
 
 
@@ -39,12 +40,14 @@ def compare(gold: str, answer: str) -> bool:
         with sympy.evaluate(False):
             return formula.xreplace({x: sympy.Rational(str(x)) for x in formula.atoms(sympy.Float)})
 
-    # And it takes any difference below its precision for none, as between 2^-99 and 2^-98.
+    # And it takes any difference below its precision for none, as between 2^300 and 2^300 - 1.
     a, b = read(gold), read(answer)
     if all(isinstance(x, sympy.Expr) and x.is_number and x.is_finite for x in (a, b)):
-        return (
-            bool(abs((a - b).evalf(50)) <= abs(a.evalf(50)) / 10**40) or sympy.simplify(a - b) == 0
-        )
+        difference = a.doit() - b.doit()  # whole numbers and fractions are exact from here on
+        try:
+            return bool(difference.evalf(15, maxn=DIGITS, strict=True) == 0)
+        except sympy.PrecisionExhausted:  # all of those digits have cancelled
+            return True
     return bool(verify(a, b, numeric_precision=300, timeout_seconds=None))
 
 

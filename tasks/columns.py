@@ -3,21 +3,27 @@
 Nothing is guessed in silence, and no row that holds anything is dropped.
 """
 
-import ast
-import json
 import random
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
+import numpy as np
+
 from forms import boxed_answer
 from machinery.errors import UserError
-from tasks.notation import readable
+from tasks import layouts, options
+from tasks.doubts import warn_of_doubts
+from tasks.layouts import flattened
+from tasks.layouts import nested as nested
+from tasks.options import Options, in_order, labelled_options
+from tasks.options import multiple_choice as multiple_choice
+from tasks.options import right_options as right_options
 from tasks.problem import Problem, Tests
 from tasks.tables import Row, Wanted, read_rows
 
@@ -26,23 +32,25 @@ QUESTION = (
     "question questions problem problems questiontext problemstatement",
     "prompt query",
     "description q task instruction input",
+    "messages conversations conversation contextmessages",
 )
 ANSWER = (
     "finalanswer",
     "answer answers correctanswer correct answerkey gold goldanswer groundtruth expectedanswer ans",
+    "rewardmodelgroundtruth",
     "target label result expected expectedoutput",
     "solution response output a",
+    "completion chatreply",
 )
-CHOICES, TESTS = (
-    ("choices options",),
-    ("publictests", "privatetests", "generatedtests", "tests", "testcases"),
-)
-OPTION, WRONG_OPTION = (
-    re.compile(r"(?:option|choice)?([a-j])|(?:option|choice)(\d)"),
-    re.compile(r"incorrectanswer\d"),
-)
-QUOTED = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
-KNOWN = set(" ".join((*QUESTION, *ANSWER, *CHOICES, *TESTS)).split())
+STORY = ("body", "context", "passage", "story", "paragraph")  # what the question is about
+CHOICES = ("choices options",)
+TESTS = ("publictests", "privatetests", "generatedtests", "tests", "testcases", "inputoutput")
+OPTION = re.compile(r"(?:option|choice|answer|op)?([a-j])|(?:option|choice|ending)(\d\d?)")
+WRONG_OPTION = re.compile(r"incorrectanswer\d")
+QUESTION_NAMES = set(" ".join(QUESTION).split())
+KNOWN = set(" ".join((*QUESTION, *ANSWER, *STORY, *CHOICES, *TESTS)).split())
+KNOWN |= {"rewardmodel", "inputs", "outputs"}
+LAST_LINE = re.compile(r"(?:\n|\. )[^\n.]*?\banswer(?: is:?|:) *(\S[^\n]{0,100}?)\.?\Z", re.I)
 
 
 @lru_cache(maxsize=1024)
@@ -51,7 +59,7 @@ def plain(name: str) -> str:
 
 
 def wanted_columns(*named: str) -> Wanted:
-    names = KNOWN | {plain(name) for name in named if name}
+    names = KNOWN | {plain(part) for name in named if name for part in (name, name.split(".")[0])}
     return lambda name: (
         plain(name) in names or any(p.fullmatch(plain(name)) for p in (OPTION, WRONG_OPTION))
     )
@@ -60,9 +68,15 @@ def wanted_columns(*named: str) -> Wanted:
 def text_of(cell: Any) -> str:
     """A number reads as it would be typed: 18, not 18.0."""
     if isinstance(cell, float):
+        # So many digits, and exactly a float32: it has been one, as 0.10000000149011612 was 0.1.
+        was_float32 = (
+            len(repr(cell)) > 14 and 0 < abs(cell) < 2**24 and float(np.float32(cell)) == cell
+        )
+        cell = float(str(np.float32(cell))) if was_float32 else cell
         return "" if cell != cell else repr(cell).removesuffix(".0")
-    # As macOS splits accents off.
-    text = "" if cell is None else unicodedata.normalize("NFC", str(cell))
+    text = "" if cell is None else str(cell)
+    if not text.isascii():  # half of a surrogate pair is no character, and macOS splits accents off
+        text = unicodedata.normalize("NFC", re.sub(r"[\ud800-\udfff]", "\ufffd", text))
     return text.replace("\r\n", "\n").replace("\xa0", " ").strip()
 
 
@@ -89,115 +103,81 @@ def pick(row: Row, groups: Sequence[str], named: str = "", flag: str = "") -> An
     return None
 
 
-def nested(cell: Any) -> Any:
-    """A CSV cell holds a list as JSON, or as Python or NumPy prints it."""
-    # Python would join these up.
-    if isinstance(cell, str) and re.fullmatch(rf"\[{QUOTED}(?:\s+{QUOTED})+\]", cell):
-        cell = f"[{','.join(re.findall(QUOTED, cell))}]"
-    for read in (json.loads, ast.literal_eval) if isinstance(cell, str) else ():
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return read(cell)
-    return cell
-
-
 def tests_of(row: Row) -> Tests:
+    cells = [nested(pick(row, [group])) or [] for group in TESTS]
+    two_lists = {name: nested(pick(row, [name])) for name in ("inputs", "outputs")}
+    if all(isinstance(cell, list) for cell in two_lists.values()):
+        cells.append(two_lists)
     tests: list[tuple[Any, Any]] = []
-    for group in TESTS:
-        cell = nested(pick(row, [group])) or []
+    for cell in cells:
         try:
-            if isinstance(cell, dict):
-                tests += zip(list.copy(cell["input"]), list.copy(cell["output"]), strict=True)
-            else:
+            if not isinstance(cell, dict):
                 tests += [(test["input"], test["output"]) for test in cell]
+            elif cell.get("fn_name"):
+                raise UserError(f"{row[0]}: its tests call a function. Give them stdin and stdout.")
+            else:
+                given, expected = (cell.get(f"{x}s") or cell[x] for x in ("input", "output"))
+                tests += zip(list.copy(given), list.copy(expected), strict=True)
         except (KeyError, TypeError, ValueError) as error:
-            raise UserError(
-                f'{row[0]}: write tests as [{{"input": "1 2", "output": "3"}}, ...].'
-            ) from error
-    return tuple(dict.fromkeys((str(given), str(expected)) for given, expected in tests))
+            example = '[{"input": "1 2", "output": "3"}, ...]'
+            raise UserError(f"{row[0]}: write tests as {example}.") from error
+
+    def text(part: Any) -> str:
+        return "\n".join(map(str, part)) if isinstance(part, list) else str(part)
+
+    return tuple(dict.fromkeys((text(given), text(expected)) for given, expected in tests))
+
+
+def labelled(row: Row) -> Options | None:
+    """The row's options under their own labels, from one cell or from one column each."""
+    cell = nested(pick(row, CHOICES))
+    if text_of(cell) and cell != []:
+        return labelled_options(cell)
+    matches = ((OPTION.fullmatch(plain(name)), x) for name, x in row[1].items())
+    columns = sorted((m[1] or m[2].zfill(2), text_of(x)) for m, x in matches if m)
+    while columns and not columns[-1][1]:
+        columns.pop()
+    numbered = [(int(label) if label.isdigit() else label, x) for label, x in columns]
+    is_option_list = [label for label, _ in numbered[:2]] in (["a", "b"], [0, 1], [1, 2])
+    return in_order(numbered) or dict(columns) if is_option_list else None
 
 
 def options_of(row: Row) -> list[str]:
-    """From a list, or from one column each.
-
-    Letters that all of them carry, as in "A)5", are taken off.
-    """
-    cell = nested(pick(row, CHOICES))
+    """In the order of their labels, if any. A mark such as the A in "A)5" is taken off."""
+    cell = labelled(row) or nested(pick(row, CHOICES))
+    if not text_of(cell) or cell == []:
+        return []
     if isinstance(cell, dict):
         cell = cell.get("text") or list(cell.values())
-    if not text_of(cell) or cell == []:
-        columns = sorted(
-            (m[1] or m[2], x) for name, x in row[1].items() if (m := OPTION.fullmatch(plain(name)))
-        )
-        cell = (
-            [x for _, x in columns]
-            if [key for key, _ in columns[:2]] in (["a", "b"], ["1", "2"])
-            else []
-        )
-        while cell and not text_of(cell[-1]):
-            cell.pop()
-        if not cell:
-            return []
-    if not isinstance(cell, list) or not 2 <= len(cell) <= 26:
-        raise UserError(
-            f'{row[0]}: write the options as a list of 2 to 26, such as ["red", "green"].'
-        )
-    options = list(map(text_of, cell))
-    marks = [
-        re.match(rf"(?:\(?{letter}[):.]\s*)+", x)
-        for letter, x in zip(ascii_uppercase, options, strict=False)
-    ]
-    return (
-        [x[mark.end() :] for x, mark in zip(options, marks, strict=True) if mark]
-        if all(marks)
-        else options
-    )
+    is_plain = isinstance(cell, list) and not any(isinstance(x, dict | list) for x in cell)
+    if not is_plain or not 2 <= len(cell) <= 26:
+        example = '["red", "green"]'
+        raise UserError(f"{row[0]}: write the options as a list of 2 to 26, such as {example}.")
+    return list(map(text_of, (labelled_options(cell) or dict(enumerate(cell))).values()))
 
 
-Reading = Callable[[str, Sequence[str]], int]
-READINGS: dict[str, Reading] = {
-    "a letter": lambda key, options: list(ascii_uppercase).index(key.strip("().").upper()),
-    "an index from 0": lambda key, options: int(key),
-    "an index from 1": lambda key, options: int(key) - 1,
-    "the option's text": lambda key, options: options.index(key),
-}
+def question_of(row: Row, named: str) -> str:
+    """With its story before it, unless the user has named the one column to take."""
+    cells = {} if named else {plain(name): cell for name, cell in row[1].items()}
+    if cells.keys() & QUESTION_NAMES == {"instruction", "input"}:  # Alpaca's two parts
+        parts = dict.fromkeys(text_of(cells[name]) for name in ("instruction", "input"))
+        if any(parts):
+            return "\n".join(filter(None, parts))
+    question = text_of(pick(row, QUESTION, named, "--question-column"))
+    stories = [text_of(cells[name]) for name in STORY if isinstance(cells.get(name), str)]
+    return "\n".join([*(story for story in stories if story not in question), question])
 
 
-def right_options(keys: Sequence[tuple[str, str, Sequence[str]]]) -> list[int]:
-    """Which option each (where, answer, options) means, by the one reading that fits all."""
-    fitting: dict[str, list[int]] = {name: [] for name in READINGS}
-    for where, key, options in keys:
-        for name in list(fitting):
-            try:
-                fitting[name].append(range(len(options)).index(READINGS[name](key, options)))
-            except ValueError:
-                del fitting[name]
-        if not fitting:
-            raise UserError(
-                f"{where}: the answer {key[:30]!r} names no option as the other rows do. Use its "
-                "letter."
-            )
-    if list(fitting) == ["an index from 0", "an index from 1"]:
-        print(
-            f"{keys[0][0]} and on: numbers are read as counting the options from 0. If they count "
-            "from 1, use letters."
-        )
-    elif "a letter" not in fitting and len(set(map(tuple, fitting.values()))) > 1:
-        raise UserError(
-            f"{keys[0][0]}: the answer {keys[0][1]!r} could be {' or '.join(fitting)}. Use letters."
-        )
-    return next(iter(fitting.values()))
-
-
-def multiple_choice(question: str, options: Sequence[str], right: int) -> Problem:
-    lines = [
-        f"{letter}) {option}" for letter, option in zip(ascii_uppercase, options, strict=False)
-    ]
-    return Problem("\n".join([question, *lines]), ascii_uppercase[right], tuple(options))
+def final_answer(text: str) -> str:
+    """From a worked answer: after ####, in a box, or in a last line such as "The answer is: 42"."""
+    text = text.rpartition("####")[2].strip()
+    last_line = LAST_LINE.search(". " + text[-300:])
+    return boxed_answer(text) or (last_line[1] if last_line else text)
 
 
 def problem_of(row: Row, question_column: str, answer_column: str) -> Problem:
     """Options are left as they are: reading their answer takes the whole file."""
-    question = text_of(pick(row, QUESTION, question_column, "--question-column"))
+    question = question_of(row, question_column)
     if tests := tests_of(row):
         if not any(expected.strip() for _, expected in tests):
             raise UserError(
@@ -216,9 +196,22 @@ def problem_of(row: Row, question_column: str, answer_column: str) -> Problem:
             ascii_uppercase[order.index(0)],
             tuple([answer, *wrong][index] for index in order),
         )
-    if options := options_of(row):
-        return Problem(question, answer, tuple(options))
-    return Problem(question, boxed_answer(answer := answer.rpartition("####")[2].strip()) or answer)
+    if texts := options_of(row):
+        return Problem(question, answer, tuple(texts))
+    return Problem(question, final_answer(answer))
+
+
+def by_own_labels(rows: Sequence[Row], problems: Sequence[Problem]) -> list[int] | None:
+    """Which option each answer means, if all are labels of their rows and can be nothing else."""
+    rights = []
+    for row, problem in zip(rows, problems, strict=True):
+        labels, key = list(labelled(row) or ()), problem.answer.strip("().").upper()
+        if key not in labels:
+            return None
+        rights.append(labels.index(key))
+    pairs = list(zip(problems, rights, strict=True))
+    may_be_text = all(p.answer.isdigit() and p.answer in p.choices for p in problems)
+    return None if may_be_text and any(p.choices[i] != p.answer for p, i in pairs) else rights
 
 
 def to_problems(
@@ -227,21 +220,32 @@ def to_problems(
     rows = [row for row in rows if any(map(text_of, row[1].values()))]
     if not rows:
         raise UserError(f"{source} holds no problems. Give it rows with a question and an answer.")
+    asking = QUESTION_NAMES | {plain(question_column)}
+    rows = [flattened(row, lambda name: plain(name) in asking) for row in rows]
     problems = [problem_of(row, question_column, answer_column) for row in rows]
-    keyed = [i for i, p in enumerate(problems) if p.choices]
-    rights = right_options([(rows[i][0], problems[i].answer, problems[i].choices) for i in keyed])
+
+    keyed = [index for index, problem in enumerate(problems) if problem.choices]
+    rights = by_own_labels([rows[i] for i in keyed], [problems[i] for i in keyed])
+    if rights is None:
+        rights = right_options(
+            [(rows[i][0], problems[i].answer, problems[i].choices) for i in keyed]
+        )
     for index, right in zip(keyed, rights, strict=True):
         problems[index] = multiple_choice(problems[index].question, problems[index].choices, right)
-    if unreadable := [
-        row[0] for row, p in zip(rows, problems, strict=True) if not (p.tests or readable(p.answer))
-    ]:
-        print(
-            f"warning: {len(unreadable)} answers are unreadable and will match nothing; the first "
-            f"is {unreadable[0]}."
-        )
+
+    for index, (_, cells) in enumerate(rows):
+        if system_prompt := text_of(cells.get(layouts.SYSTEM)):
+            problems[index] = replace(problems[index], system_prompt=system_prompt)
+    warn_of_doubts(problems, [where for where, _ in rows])
     return problems
 
 
-def read_problems(path: Path, question_column: str = "", answer_column: str = "") -> list[Problem]:
-    rows = read_rows(path, wanted_columns(question_column, answer_column))
+def read_problems(
+    path: Path, question_column: str = "", answer_column: str = "", split: str = "train"
+) -> list[Problem]:
+    rows = read_rows(path, wanted_columns(question_column, answer_column), split)
     return to_problems(rows, str(path), question_column, answer_column)
+
+
+# Names from the first release.
+QUOTED, Reading, READINGS = layouts.QUOTED, options.Reading, options.READINGS

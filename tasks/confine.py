@@ -72,6 +72,7 @@ def main() -> None:
     # Python would turn it into an error that can be caught.
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     forbid_processes()
+    sys.set_int_max_str_digits(0)  # contests have long numbers, and the CPU limit holds anyway
     del sys.argv[1:]
     os.environ.clear()
     exec(compile(program, "program.py", "exec"), {"__name__": "__main__"})

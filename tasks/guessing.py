@@ -3,14 +3,8 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
-from tasks.notation import as_number, squeeze, tidy
+from notation.numbers import answer_key
 from tasks.problem import Problem
-
-
-def answer_key(answer: str) -> Hashable:
-    """The same for the usual spellings of one answer, such as 0.5 and \\dfrac{1}{2}."""
-    number = as_number(tidy(answer))
-    return squeeze(tidy(answer)).casefold() if number is None else number
 
 
 def commonest(answers: Sequence[str]) -> tuple[str, float]:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 from functools import partial
 from hashlib import sha256
+from inspect import iscode
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,19 @@ MANY_RIGHT_OUTPUTS = re.compile(
     r"|(?:multiple|several) (?:\w+ )?(?:answers|solutions)",
     re.IGNORECASE,
 )
+FREE_CHOICE = re.compile(
+    r"(?:[—:]|print|output) any|no requirement|arbitrary order"
+    r"|more than one (?:\w+ )?(?:answer|solution|way)"
+    r"|\bany (?:valid|suitable|correct|such|possible|optimal|one)\b",
+    re.IGNORECASE,
+)
+WITNESS = re.compile(
+    r"indices|indexes|coordinates|permutation|path as|next \S+ lines|in your (?:answer|solution)"
+    r"|(?:if|when) (?:it does|(?:the answer is|there is|it is) \S+( answer)?),",
+    re.IGNORECASE,
+)
+ORDER = re.compile(r"lexicographic|(?:as|de|in)(?:cend|creas|scend)ing order", re.I)
+OPTIMUM = re.compile(r"minim|maxim|smallest|largest", re.IGNORECASE)
 MOST_TESTS = 30  # of a contest problem: the contest's own come first, then generated ones
 
 
@@ -57,8 +71,30 @@ def maths_between(lowest: float, highest: float, row: dict[str, Any]) -> bool:
     return lowest <= row["difficulty"] <= highest and len(row["question"]) <= 1000 and not guessable
 
 
+def allows_many_outputs(row: dict[str, Any]) -> bool:
+    """We compare outputs word by word, so a problem that lets the solver choose cannot be graded.
+
+    Not all say so. Those that ask for a list of things, such as coordinates or moves, mostly do
+    leave a choice, unless they fix the order.
+    """
+    asked = re.split(r"\nOutput\b", row["description"])[1:2] or [""]
+    output = asked[0].partition("\nExample")[0]
+    lines = [line for _, expected in tests_of(("", row)) for line in expected.splitlines()]
+    has_lists = any(len(re.findall(r"\d+", line)) > 1 and " " in line.strip() for line in lines)
+    has_lists = has_lists or bool(re.search(r"\bn(?: ?- ?1)? (?:integers|numbers)", output))
+    is_built = "constructive algorithms" in (row.get("cf_tags") or ())
+    is_witness = WITNESS.search(output) or (is_built and not OPTIMUM.search(output))
+    return bool(
+        FREE_CHOICE.search(output) or (has_lists and is_witness and not ORDER.search(output))
+    )
+
+
+def gradable_code(row: dict[str, Any]) -> bool:
+    return easy_code(row) and not allows_many_outputs(row)
+
+
 def easy_code(row: dict[str, Any]) -> bool:
-    """Rated 1,500 at most on Codeforces, and with enough tests, of one right output each."""
+    """Rated 1,500 at most on Codeforces, with enough tests, and no word of several outputs."""
     if not 0 < row["cf_rating"] <= 1500 or MANY_RIGHT_OUTPUTS.search(row["description"]):
         return False
     return sum(bool(expected.strip()) for _, expected in tests_of(("", row))) >= 5
@@ -93,7 +129,9 @@ SETS = {
     ),
     "deepmath-medium": deepmath_band(5, 6),
     "deepmath-easy": deepmath_band(1, 4),
-    "codecontests-easy": Source("deepmind/code_contests", "data/", easy_code, ("cf_rating",)),
+    "codecontests-easy": Source(
+        "deepmind/code_contests", "data/", gradable_code, ("cf_rating", "cf_tags")
+    ),
     "gsm8k": Source("openai/gsm8k", "main/"),
     "math-500": Source("HuggingFaceH4/MATH-500"),
     "aime24": Source("HuggingFaceH4/aime_2024"),
@@ -101,6 +139,10 @@ SETS = {
     "aqua": Source("deepmind/aqua_rat", "raw/"),
     "mmlu-stem": Source("TIGER-Lab/MMLU-STEM"),
     "gpqa-diamond": Source("Idavidrein/gpqa", r"gpqa_diamond\."),
+}
+# The first release's cut, for the runs that began on it.
+EARLIER_SETS = {
+    "codecontests-easy-1": Source("deepmind/code_contests", "data/", easy_code, ("cf_rating",))
 }
 BENCHMARKS = [name for name, source in SETS.items() if not source.keep]  # MARSHAL's seven
 
@@ -111,7 +153,7 @@ def deepmath_for(parameters: int) -> str:
 
 
 def find_source(name: str) -> Source:
-    for known, source in SETS.items():
+    for known, source in (SETS | EARLIER_SETS).items():
         if plain(known) == plain(name):
             return source
     hub_id = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", name)
@@ -182,23 +224,45 @@ def fetch(source: Source, columns: tuple[str, str], split: str) -> list[Row]:
     return rows
 
 
+def cache_file(source: Source, *key: object) -> Path:
+    digest = sha256(repr((source.repository, source.files, source.needs, *key)).encode())
+    name = f"{plain(source.repository)}-{digest.hexdigest()[:12]}.json"
+    return Path(constants.HF_HOME, "sparring", name)
+
+
+def filter_of(source: Source) -> list[object]:
+    """What decides which rows are kept, so that a changed filter is not given the old rows."""
+    keep = source.keep
+    function, bounds = (keep.func, keep.args) if isinstance(keep, partial) else (keep, ())
+    code = getattr(function, "__code__", None)
+    constants_used = [x for x in code.co_consts[1:] if not iscode(x)] if code else []
+    steps = (code.co_code, code.co_names) if code else ()
+    return [steps, constants_used, bounds, source.most, source.largest_share]
+
+
+def read_cache(file: Path) -> list[Problem]:
+    """Empty if it is missing or damaged."""
+    try:
+        rows = json.loads(file.read_bytes())
+        return [Problem(q, a, tuple(c), tuple(map(tuple, t)), *rest) for q, a, c, t, *rest in rows]
+    except (OSError, ValueError, TypeError):
+        return []
+
+
 def from_hub(name: str, question_column: str, answer_column: str, split: str) -> list[Problem]:
     source, columns = find_source(name), (question_column, answer_column)
-    key = repr((source.repository, source.files, source.needs, columns, split))
-    if source.largest_share:  # the bands are cut from the same files
-        key += plain(name)
-    cache = Path(
-        constants.HF_HOME,
-        "sparring",
-        f"{plain(source.repository)}-{sha256(key.encode()).hexdigest()[:12]}.json",
-    )
+    unfiltered = cache_file(source, columns, split)
+    cache = cache_file(source, columns, split, filter_of(source)) if source.keep else unfiltered
+    if problems := read_cache(cache):
+        return problems
     try:
-        return [
-            Problem(q, a, tuple(c), tuple(map(tuple, t)))
-            for q, a, c, t in json.loads(cache.read_bytes())
-        ]
-    except (OSError, ValueError, TypeError):  # not yet fetched, or damaged
         problems = to_problems(fetch(source, columns, split), source.repository, *columns)
+    except UserError:
+        # The first release kept its two filtered sets under that name, and its runs must go on.
+        if source.keep in (hard_maths, easy_code) and (problems := read_cache(unfiltered)):
+            ranks.say(f"warning: the hub cannot be reached, so {name} is read from {unfiltered}.")
+            return problems
+        raise
     if source.keep:
         problems = list(
             {p.question: replace(p, tests=p.tests[:MOST_TESTS]) for p in problems}.values()
@@ -210,7 +274,7 @@ def from_hub(name: str, question_column: str, answer_column: str, split: str) ->
     try:
         cache.parent.mkdir(parents=True, exist_ok=True)
         unfinished = cache.with_suffix(f".{os.getpid()}")  # several ranks may be writing it
-        unfinished.write_text(json.dumps([astuple(problem)[:4] for problem in problems]))
+        unfinished.write_text(json.dumps(list(map(astuple, problems))))
         unfinished.replace(cache)
     except OSError as error:
         ranks.say(

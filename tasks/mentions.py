@@ -18,7 +18,8 @@ from functools import lru_cache
 from itertools import islice, pairwise
 
 from forms import closing_brace
-from tasks.notation import LONGEST, TEXT, as_number, tidy
+from notation.latex import LONGEST, TEXT, tidy
+from notation.numbers import as_number
 
 Span = tuple[int, int]
 

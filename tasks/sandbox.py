@@ -14,14 +14,16 @@ import sys
 import tempfile
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
 from pathlib import Path
 
 from machinery.errors import UserError
 from tasks.problem import Tests
 
-CPU_SECONDS = 4
-PATIENCE = 3  # a program that only sleeps gets this many times its CPU time
+CPU_SECONDS = 10  # a contest gives C++ one or two, and Python needs several times as long
+PATIENCE = 2  # a program that only sleeps gets this many times its CPU time
 MEMORY_BYTES, OUTPUT_BYTES, SCRATCH_BYTES = 2**30, 2**23, 2**25
+NUMBER = re.compile(r"-?(?:0|[1-9]\d{0,29})(?:\.\d*)?(?:e[+-]\d{1,3})?", re.ASCII)
 CONFINE = Path(__file__).with_name("confine.py").read_text(encoding="utf-8")
 APPARMOR = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
 # Not the virtual environment's, whose packages stay out of sight.
@@ -29,22 +31,26 @@ PYTHON = Path(sys.executable).resolve()
 
 
 def same_output(expected: str, printed: str) -> bool:
-    """Word by word.
+    """Word by word, as in most contests.
 
-    Decimals may differ by 10⁻⁶, and yes and no may be in any case, as in most contests.
+    20.0 is 20, and yes and no may be in any case. In a test that has decimals, a number that either
+    side writes with a point may be off by 10⁻⁶.
 
     >>> same_output("YES\\n0.333333\\n", "Yes 0.33333333"), same_output("1000000000", "1000000001")
     (True, False)
     """
+    wanted, words = expected.split(), printed.split()
+    has_decimals = any(NUMBER.fullmatch(word) and "." in word for word in wanted)
 
     def same(a: str, b: str) -> bool:
-        if re.fullmatch(r"-?\d{1,30}\.\d+", a, re.ASCII) and re.fullmatch(
-            r"-?\d+(\.\d*)?(e[+-]\d+)?", b, re.ASCII
-        ):
+        if a == b or (a.lower() in ("yes", "no") and a.lower() == b.lower()):
+            return True
+        if not (NUMBER.fullmatch(a) and NUMBER.fullmatch(b)) or not re.search("[.e]", a + b):
+            return False
+        if has_decimals:
             return math.isclose(float(a), float(b), rel_tol=1e-6, abs_tol=1e-6)
-        return a == b or (a.lower() in ("yes", "no") and a.lower() == b.lower())
+        return "e" not in a and Decimal(a) == Decimal(b)  # 1e5 may be a string
 
-    wanted, words = expected.split(), printed.split()
     return len(wanted) == len(words) and all(map(same, wanted, words))
 
 
@@ -115,15 +121,18 @@ class Sandbox:
         with (
             tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
             tempfile.TemporaryFile() as source,
-            tempfile.TemporaryFile() as given,
+            tempfile.NamedTemporaryFile() as given,
             # A file and not a pipe, so that the limit on file sizes holds.
-            tempfile.TemporaryFile() as printed,
+            tempfile.NamedTemporaryFile() as printed,
         ):
             for file, text in ((source, program), (given, stdin)):
                 file.write(text.encode(errors="replace"))
                 file.seek(0)
             python = (str(PYTHON), "-I", "-B", "-X", "utf8")  # -I: it imports nothing of the user's
-            command = [*self.wrapper, *python, "-c", CONFINE, str(source.fileno()), *limits]
+            # Some programs open these by name. They are links into /proc, which is not there.
+            by_name = ("--ro-bind", given.name, "/dev/stdin", "--bind", printed.name, "/dev/stdout")
+            wrapper = [self.wrapper[0], *by_name, *self.wrapper[1:]] if self.wrapper else []
+            command = [*wrapper, *python, "-c", CONFINE, str(source.fileno()), *limits]
             try:
                 failed = subprocess.run(
                     command,

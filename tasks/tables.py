@@ -1,35 +1,60 @@
-"""A file as people save it goes in, and rows come out: JSON Lines, JSON, CSV, TSV or parquet.
+"""A file as people save it goes in, and rows come out.
 
-The content decides the format, not the file's name. Each row keeps where it stood, for messages.
+It may be JSON Lines, JSON, CSV or TSV, gzipped or not; parquet; an Excel workbook; or a folder from
+`datasets`. The content decides, not the name. Each row keeps where it stood, for messages.
 """
 
 import csv
+import gzip
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
-import pyarrow
-import pyarrow.parquet
+import chardet
 
 from machinery.errors import UserError, first_line
+from tasks import binary_tables
+from tasks.binary_tables import Row as Row
+from tasks.binary_tables import Wanted as Wanted
 
 LIMIT = 2**30  # bytes of text, or of the columns that are read from a parquet file
-Row = tuple[str, dict[str, Any]]  # "file, line 3", and the cells by column name
-Wanted = Callable[[str], bool]
+TITLE_LINES = 50  # the header is looked for in this many
+# Unicode, and what Windows saves in the West, in China, Japan and Korea, and in Cyrillic.
+ENCODINGS = [
+    "utf-8",
+    "utf-8-sig",
+    "utf-16",
+    "utf-16-le",
+    "utf-16-be",
+    "utf-32",
+    "utf-32-le",
+    "utf-32-be",
+]
+ENCODINGS += ["cp1252", "gb18030", "cp932", "cp949", "cp1251"]
+# In JSON, \frac with one backslash is a form feed and "rac". These escapes are never meant so.
+LATEX_COMMANDS = (
+    r"[fb][a-z]{2}|t(?:imes|heta|ext(?:bf)?\{|frac|riangle|an[(^{])"
+    r"|r(?:ight|ho\b|floor|ceil|angle)|n(?:eq|abla|otin)[ ^_{]"
+)
+NO_ESCAPE = r'[^"/bfnrtu]|u(?![0-9a-fA-F]{4})'
+LOST_BACKSLASH = re.compile(rf"\\\\|\\(?={LATEX_COMMANDS}|{NO_ESCAPE})")  # a doubled one is skipped
 
 
-def read_rows(path: Path, wanted: Wanted) -> list[Row]:
+def read_rows(path: Path, wanted: Wanted, split: str = "train") -> list[Row]:
     """`wanted` knows the column names. It finds the header, and spares reading other columns."""
     try:
+        if path.is_dir():
+            return binary_tables.saved_dataset_rows(path, wanted, split, refuse_if_large)
         with open(path, "rb") as file:
             return rows_of(file, str(path), wanted)
-    except OSError as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise UserError(
-            f"cannot read {path} ({first_line(error)}). Check the path and its permissions."
+            f"cannot read {path} ({first_line(error)}). Check the path, and that the file is whole."
         ) from error
 
 
@@ -38,44 +63,50 @@ def rows_of(file: IO[bytes], name: str, wanted: Wanted) -> list[Row]:
     file.seek(0)
     if start == b"PAR1":
         return parquet_rows(file, name, wanted)
-    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise UserError(f"{name} is a spreadsheet or an archive. Save it as CSV, or unpack it.")
     refuse_if_large(name, size)
-    text = re.sub(r"\r\n?", "\n", decode(file.read(), name))
-    if re.match(r"\s*(?:\[\s*)?(?:\{|\]|\Z)", text) or name.lower().endswith(
-        (".json", ".jsonl", ".ndjson")
-    ):
+    if start.startswith(b"\x1f\x8b"):
+        unpacked = io.BytesIO(gzip.GzipFile(fileobj=file).read(LIMIT + 1))
+        return rows_of(unpacked, name, wanted)
+    if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+        return workbook_rows(file, name, wanted)
+    text = io.StringIO(decode(file.read(), name), newline=None).read()
+    is_named_json = re.search(r"\.(?:jsonl?|ndjson)(?:\.gz)?$", name, re.IGNORECASE)
+    if is_named_json or re.match(r"\s*(?:\[\s*)?(?:\{|\]|\Z)", text):
         return list(json_rows(text, name))
     return list(csv_rows(text, name, wanted))
 
 
 def refuse_if_large(name: str, size: int) -> None:
     if size > LIMIT:
-        raise UserError(
-            f"{name} holds {size / 2**30:.1f} GiB, and the limit is {LIMIT / 2**30:g}. Pass a "
-            "part of it."
-        )
+        sizes = f"{size / 2**30:.1f} GiB or more, and the limit is {LIMIT / 2**30:g}"
+        raise UserError(f"{name} holds {sizes}. Pass a part of it.")
 
 
 def decode(data: bytes, name: str) -> str:
+    detected = chardet.detect(data, include_encodings=ENCODINGS, max_bytes=LIMIT)
+    encoding = detected["encoding"] or "utf-8"
     try:
-        return data.decode(json.detect_encoding(data))  # UTF-8, -16 or -32, with or without a BOM
+        text = data.decode(encoding)
     except UnicodeError as error:
-        text = data.decode("cp1252", errors="replace")
-        # Some real UTF-8 means a damaged or mixed file. A run of accented letters means another
-        # alphabet.
-        if not data.decode(errors="ignore").isascii() or re.search(r"[\0\ufffd]|[À-ÿ]{4}", text):
-            line = data.count(b"\n", 0, getattr(error, "start", 0)) + 1
-            raise UserError(
-                f"{name}, line {line}: not UTF-8, UTF-16 or Windows-1252. Save it as UTF-8."
-            ) from error
-        print(f"{name} is not UTF-8, so it is read as Windows-1252.")
-        return text
+        raise UserError(f"{name} is not text in any usual encoding. Save it as UTF-8.") from error
+    if not text.isascii() and not encoding.lower().startswith("utf"):
+        print(f"{name} is read as {encoding}. If that is wrong, save it as UTF-8.")
+    return text
+
+
+def with_backslashes(text: str, name: str) -> str:
+    """LaTeX that was typed into JSON without doubling its backslashes, as it was meant."""
+    lost = [match.start() for match in LOST_BACKSLASH.finditer(text) if len(match[0]) == 1]
+    if lost:
+        line = text.count("\n", 0, lost[0]) + 1
+        print(f"{name}, line {line}: a single backslash is read as LaTeX's, and not as JSON's.")
+    return LOST_BACKSLASH.sub(r"\\\\", text) if lost else text
 
 
 def json_rows(text: str, name: str) -> Iterator[Row]:
     """Objects one after another, in a list or not; or one object that wraps the rows."""
     decoder, gap = json.JSONDecoder(object_pairs_hook=unique_keys), re.compile(r"[\s,\ufeff\x1a]*")
+    text = with_backslashes(text, name)
     body = text.strip()
     in_list = body.startswith("[") and body.endswith("]")
     position, end = (text.index("[") + 1, text.rindex("]")) if in_list else (0, len(text))
@@ -108,99 +139,84 @@ def unique_keys(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
 def unwrap(document: dict[str, Any]) -> list[dict[str, Any]]:
     """The rows of {"data": [rows]} or {"column": [cells]}; none if the object is a row."""
     parts = [list(x.values()) if isinstance(x, dict) else x for x in document.values()]
-    tables = [
-        x for x in parts if isinstance(x, list) and x and all(isinstance(row, dict) for row in x)
-    ]
-    if len(tables) == 1 and not any(
-        re.search("test|choice|option", key, re.IGNORECASE) for key in document
-    ):
+    tables = [x for x in parts if isinstance(x, list) and x and all(isinstance(y, dict) for y in x)]
+    if any(table[0].keys() & {"role", "from"} for table in tables):  # the messages of one chat
+        return []
+    has_own_lists = any(re.search("test|choice|option", key, re.IGNORECASE) for key in document)
+    if len(tables) == 1 and not has_own_lists:
         return tables[0]
     if len(parts) > 1 and all(isinstance(x, list) and len(x) == len(parts[0]) for x in parts):
         return [dict(zip(document, cells, strict=True)) for cells in zip(*parts, strict=True)]
     return []
 
 
-def csv_rows(text: str, name: str, wanted: Wanted) -> Iterator[Row]:
-    csv.field_size_limit(LIMIT)
-    # The header is the early line that, under one of the delimiters, names the most columns that we
-    # know.
-    lines = list(islice(io.StringIO(text), 50))
-    headers = [
-        (next(csv.reader([line], delimiter=d)), n, d)
-        for n, line in enumerate(lines)
-        for d in ",;\t|"
-    ]
-    header, above, delimiter = max(
-        headers, key=lambda h: (min(sum(map(wanted, h[0])), 2), len(h[0]) > 1, -h[1], len(h[0]))
-    )
+def how_like_a_header(cells: Sequence[str], line: int, wanted: Wanted) -> tuple[int, ...]:
+    """The header is the first line that names two columns that we know."""
+    return min(sum(map(wanted, cells)), 2), len(cells) > 1, -line, len(cells)
+
+
+def under_header(
+    header: Sequence[str], body: Iterable[tuple[str, Sequence[Any]]], where: str, wanted: Wanted
+) -> Iterator[Row]:
+    """`body` has each later line's place and cells, and `where` is the header's place."""
     header = [cell.strip() for cell in header]
     if repeated := [cell for cell in header if wanted(cell) and header.count(cell) > 1]:
-        raise UserError(
-            f"{name}, line {above + 1}: two columns are named {repeated[0]!r}. Rename one."
-        )
+        raise UserError(f"{where}: two columns are named {repeated[0]!r}. Rename one.")
+    for where, cells in body:
+        if any(str(cell).strip() for cell in cells[len(header) :]):
+            fix = "Quote any cell that holds the separator"
+            raise UserError(f"{where}: more cells than the header has. {fix}.")
+        if [str(cell).strip("\ufeff ") for cell in cells] != header:  # joined files repeat it
+            yield where, dict(zip(header, [*cells, *[""] * len(header)], strict=False))
+
+
+def csv_rows(text: str, name: str, wanted: Wanted) -> Iterator[Row]:
+    csv.field_size_limit(LIMIT)
+    lines = list(islice(io.StringIO(text), TITLE_LINES))
+    candidates = [
+        (next(csv.reader([line], delimiter=delimiter)), number, delimiter)
+        for number, line in enumerate(lines)
+        for delimiter in ",;\t|"
+    ]
+    header, above, delimiter = max(candidates, key=lambda c: how_like_a_header(c[0], c[1], wanted))
     if any(line.strip(",;\t| \n") for line in lines[:above]):
-        print(
-            f"{name}: the header is on line {above + 1}, and what stands above it is taken for a "
-            "title."
-        )
-    reader = csv.reader(
-        islice(io.StringIO(text.rstrip("\x1a")), above + 1, None), delimiter=delimiter, strict=True
-    )
-    where = f"{name}, line {above + 2}"
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise UserError(
-                    f"{where}: more cells than the header has. Quote any cell that holds "
-                    f"{delimiter!r}."
-                )
-            row = dict(zip(header, cells + [""] * len(header), strict=False))
-            for column, cell in row.items():
-                if (
-                    delimiter == ";"
-                    and wanted(column)
-                    and re.fullmatch(r"\s*-?[\d.]+,\d+\s*", cell)
-                ):
-                    raise UserError(
-                        f"{where}: the comma in {cell!r} is ambiguous. Write 1.5, or 1200, or '1, "
-                        "2'."
-                    )
-            # Files that were joined repeat it.
-            if [cell.strip("\ufeff ") for cell in cells] != header:
-                yield where, row
-            where = f"{name}, line {above + 2 + reader.line_num}"
-    except csv.Error as error:
-        raise UserError(
-            f"{where}: a quote is out of place ({error}). Double any quote inside a cell."
-        ) from error
+        print(f"{name}: the header is on line {above + 1}. What is above it is taken for a title.")
+
+    def body() -> Iterator[tuple[str, list[str]]]:
+        rest = islice(io.StringIO(text.rstrip("\x1a")), above + 1, None)
+        reader, line = csv.reader(rest, delimiter=delimiter, strict=True), above + 2
+        try:
+            for cells in reader:
+                yield f"{name}, line {line}", cells
+                line = above + 2 + reader.line_num
+        except csv.Error as error:
+            cause = f"a quote is out of place ({error}). Double any quote inside a cell"
+            raise UserError(f"{name}, line {line}: {cause}.") from error
+
+    for where, row in under_header(header, body(), f"{name}, line {above + 1}", wanted):
+        # Semicolons are what a spreadsheet saves where the comma is the decimal point.
+        for cell in (row[column] for column in row if delimiter == ";" and wanted(column)):
+            if re.fullmatch(r"\s*-?[\d.]+,\d+\s*", cell):
+                fix = "Write 1.5, or 1200, or '1, 2'"
+                raise UserError(f"{where}: the comma in {cell!r} is ambiguous. {fix}.")
+        yield where, row
+
+
+def workbook_rows(file: IO[bytes], name: str, wanted: Wanted) -> list[Row]:
+    """From the one sheet that has a header with two columns that we know."""
+    found = {}
+    for sheet, lines in binary_tables.sheets_of(file, name, refuse_if_large).items():
+        texts = [list(map(str, cells)) for cells in lines[:TITLE_LINES]] or [[]]
+        likeness = [how_like_a_header(cells, line, wanted) for line, cells in enumerate(texts)]
+        above = likeness.index(max(likeness))
+        places = [f"{name}, sheet {sheet}, row {number + 1}" for number in range(len(lines) + 1)]
+        body = list(zip(places, lines, strict=False))[above + 1 :]
+        found[sheet] = max(likeness)[0], under_header(texts[above], body, places[above], wanted)
+    best = [sheet for sheet, (known, _) in found.items() if known == 2] or list(found)[:1]
+    if len(best) > 1:
+        raise UserError(f"{name}: the sheets {' and '.join(best)} all hold problems. Keep one.")
+    return list(found[best[0]][1])
 
 
 def parquet_rows(file: IO[bytes], name: str, wanted: Wanted) -> list[Row]:
-    try:
-        table = pyarrow.parquet.ParquetFile(file)
-        names, meta = table.schema_arrow.names, table.metadata
-        columns = [column for column in names if wanted(column)]
-        chunks = [
-            meta.row_group(i).column(j)
-            for i in range(meta.num_row_groups)
-            for j in range(meta.num_columns)
-        ]
-        refuse_if_large(
-            name,
-            sum(
-                c.total_uncompressed_size
-                for c in chunks
-                if c.path_in_schema.split(".")[0] in columns
-            ),
-        )
-        # Without two columns that we know, a stand-in row leads to the message that lists the
-        # names.
-        rows = table.read(columns).to_pylist() if len(columns) > 1 else [dict.fromkeys(names, "?")]
-    except pyarrow.ArrowException as error:
-        raise UserError(
-            f"{name} is not a whole parquet file ({first_line(error)}). Fetch it again."
-        ) from error
-    return [
-        (f"{name}, row {number}", dict.fromkeys(names) | row)
-        for number, row in enumerate(rows, start=1)
-    ]
+    return binary_tables.parquet_rows(file, name, wanted, refuse_if_large)

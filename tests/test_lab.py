@@ -9,6 +9,9 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
+from pathlib import Path
+from statistics import fmean
 
 import pytest
 from huggingface_hub import constants
@@ -21,12 +24,18 @@ from gameplay.facts import facts_view
 from games import GAMES
 from lab import sweep
 from machinery.chat import Chat
+from problems import Problem
+from rival import METHODS
 from rollout import move_request
-from tests.kit import edit_config, learner_for, lines, policy_for, question
+from tasks.puzzles import PUZZLES, WORK_TOKENS, shifted
+from tests.kit import edit_config, learner_for, lines, policy_for, question, scripted
 from tests.test_games import random_positions
 from tests.test_trainers import contents, refusal
+from training import warm_start
+from training.evals.cascade import evaluate
 from training.evals.intervals import student_margin
-from training.lab_model import games_model
+from training.lab_model import games_model, puzzles_model
+from verifier import Judge
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -61,6 +70,62 @@ def test_the_lab_learns_tictactoe_in_seconds(tmp_path, monkeypatch):
     run = sparring.train("marshal", preset="lab", steps=40, episodes=64, eval_games=400, out=tmp_path)
     before, after = (run.metrics[index]["eval/tictactoe/random/return"] for index in (0, -1))
     assert abs(before) < 0.2 and after > 0.35
+
+
+def test_the_puzzles_answers_are_right_and_cannot_be_guessed():
+    for name, puzzle in PUZZLES.items():
+        problems = puzzle.problems()
+        assert max(Counter(p.answer for p in problems).values()) < 0.12 * len(problems)
+        for problem in problems if name != "search" else ():
+            assert str(sum(map(int, problem.question.split("+"))))[-1] == problem.answer
+    places = Counter()
+    for problem in PUZZLES["search"].problems():
+        start, goal, *shifts = problem.question.split()
+        [place] = [i for i, shift in enumerate(shifts) if shifted(start[-1], int(shift)) == goal[-1]]
+        assert shifts[place] == f"+{problem.answer}"
+        places[place] += 1
+    assert len(places) == 8 and max(places.values()) < 0.15 * places.total()
+
+
+@pytest.mark.parametrize("name, helps", [("search", True), ("chain", True), ("digit", False)])
+def test_a_teacher_gains_from_the_true_draft_only_where_it_should(name, helps):
+    puzzle, rng = PUZZLES[name], random.Random(0)
+    problems = puzzle.problems()[:2000]
+    drafts = [warm_start.teacher_draft(puzzle, problem, rng).split() for problem in problems]
+
+    def accuracy(shift):
+        replies = [puzzle.teacher(p.question.split(), drafts[i - shift], rng) for i, p in enumerate(problems)]
+        return fmean(warm_start.answer_of(r[:WORK_TOKENS]) == p.answer for r, p in zip(replies, problems, strict=True))
+
+    assert (accuracy(0) > accuracy(1) + 0.04) == helps
+
+
+def test_the_warm_start_teaches_the_replies_that_guided_decoding_records(tmp_path, monkeypatch):
+    monkeypatch.setattr(warm_start, "STEPS", 120)
+    monkeypatch.setattr(warm_start, "BATCH", 8)
+    monkeypatch.setattr(warm_start, "LR", 1e-2)
+    flags = {"preset": "lab", "steps": 1, "problems": 2, "eval_problems": 40, "validation_problems": 4}
+    run = sparring.train("agon", out=tmp_path, **flags)
+    assert run.flags["model"] == puzzles_model("lab") and run.metrics[1]["logprob_gap"] < 1e-4
+    assert fmean((duel["draft"]["answer"] or "").isdigit() for duel in run.transcripts) > 0.6  # random weights: none
+
+    chat, rng = Chat(Path(run.flags["model"])), random.Random(0)
+    for puzzle in PUZZLES.values():
+        problem = puzzle.new(rng)
+        turn = warm_start.demonstration(chat, puzzle, problem, rng)
+        rationale, _, answer = chat.decode(turn.reply).partition("\nThe result is \\boxed{")
+        assert chat.decode(turn.prompt).endswith(f" problem: {problem.question} reply:")
+        assert len(turn.reply) == len(rationale.split()) + 3 and answer == warm_start.answer_of(rationale.split()) + "}"
+
+
+def test_a_method_that_reads_no_draft_is_given_the_cascade_s_tokens(tiny):
+    right, wrong, cut_off = r"\boxed{7}<|im_end|>", r"\boxed{0}<|im_end|>", ["x" * 12, "0}"]
+    long_and_right = "x" * 12 + right
+    # In order: validation's two samples; the test's first samples, and its second; then twice the length.
+    texts = [right, right, *cut_off, wrong, right, right, long_and_right, long_and_right]
+    policy, problem = scripted(tiny, *texts, work=12), Problem("What is 3 + 4?", "7")
+    found = evaluate(policy, policy, METHODS["grpo"], Judge([]), [problem], [problem] * 2, seed=0)
+    assert (found["draft_pass@1"], found["pass@1_two_samples"], found["pass@1_twice_the_length"]) == (0, 0.5, 1)
 
 
 def test_the_uniform_kl_decays_over_the_run(tiny):

@@ -57,7 +57,7 @@ def test_sampler_and_loss_agree_on_free_text(tiny, work):
 
 
 def test_free_text_ends_with_its_line_and_holds_none_of_the_rationale(tiny_qwen3):
-    policy = scripted(tiny_qwen3, "I hold a King. Move: lost", " I offer 3.\nAnd more", work=20, answer=20)
+    policy = scripted(tiny_qwen3, "I hold a King. Move: lost<|im_end|>", " I offer 3.\nAnd more", work=20, answer=20)
     [turn] = policy.reply([replace(question("Go"), form=FREE_TEXT)])
     assert turn.answer == "I offer 3." and "more" not in policy.chat.decode(turn.reply)
 

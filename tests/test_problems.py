@@ -1,6 +1,7 @@
 """Problem sets, and files as people really save them."""
 
 import csv
+import gzip
 import io
 import json
 import random
@@ -146,8 +147,13 @@ def test_a_right_option_in_a_column_of_its_own_is_shuffled(tmp_path):
         ("question;answer\nq;1,5", "line 2: the comma in '1,5' is ambiguous"),
         ("question,answer,answer\nq,1,2", "line 1: two columns"),
         ("2+2,4\n3+3,6", "--question-column"),
-        ("question,answer\nСколько?,1".encode("cp1251"), "line 2: not UTF-8"),
-        ("question,answer\né,1\n".encode() + "é,2".encode("cp1252"), "line 3: not UTF-8"),
+        (bytes(range(256)) * 4, "Save it as UTF-8"),
+        (gzip.compress(as_csv().encode())[:-9], "that the file is whole"),
+        (
+            as_lines([{"messages": [{"role": role, "content": "x"} for role in ("user", "gpt", "user")]}]),
+            "one question",
+        ),
+        (as_lines([{"question": "q", "input_output": {"fn_name": "f", "inputs": [], "outputs": []}}]), "a function"),
         (as_lines([{"question": "q", "choices": [1, 0], "answer": 0}]), "line 1: .*could be"),
         (as_lines([{"question": "q", "choices": ["x", "y"], "answer": "E"}]), "line 1: .*names no option"),
         (as_lines([{"question": "q", "tests": {"input": ["1"], "output": []}}]), "line 1: write tests"),
@@ -182,3 +188,139 @@ def test_every_public_file_loads_and_every_gold_answer_verifies(public_data):
         problems = load_problems(path)
         assert len(problems) == len(path.read_bytes().splitlines())
         assert all(p.tests for p in problems) or all(Judge([])(problems, [p.answer for p in problems]))
+
+
+@pytest.mark.parametrize(
+    "encoding, question",
+    [
+        ("gbk", "小明有5个苹果，还剩几个？"),
+        ("cp932", "りんごは何個？"),
+        ("cp949", "사과는 몇 개입니까?"),
+        ("cp1251", "Сколько?"),
+    ],
+)
+def test_other_alphabets_as_windows_saves_them(tmp_path, encoding, question):
+    for saved_as in (encoding, "utf-8"):
+        assert load(tmp_path, f"question,answer\n{question},1".encode(saved_as)) == [Problem(question, "1")]
+
+
+def test_an_accent_that_comes_late_in_a_long_file(tmp_path):
+    text = "question,answer\n" + f"{'long ' * 2000},1\n" * 40 + "Un café à 3 €?,2\n"
+    assert {load(tmp_path, text.encode(x))[-1].question for x in ("utf-8", "cp1252")} == {"Un café à 3 €?"}
+
+
+def test_gzip_excel_and_a_saved_dataset(tmp_path):
+    assert load(tmp_path, gzip.compress(as_lines(ROWS).encode()), "p.jsonl.gz") == CLEAN
+    book = pytest.importorskip("openpyxl").Workbook()
+    book.active.append(["Notes on this file"])
+    sheet = book.create_sheet("Data")
+    for row in (["My problems"], [], ["Question", "ANSWER"], [CLEAN[0].question, 7], [], [CLEAN[1].question, 0.3 * 5]):
+        sheet.append(row)
+    sheet.append(["Share?", 0.07]), setattr(sheet.cell(sheet.max_row, 2), "number_format", "0%")
+    book.save(tmp_path / "p.xlsx")
+    assert load_problems(tmp_path / "p.xlsx") == [*CLEAN[:2], Problem("Share?", "7%")]
+
+    datasets = pytest.importorskip("datasets")
+    parts = {"train": datasets.Dataset.from_list(ROWS[:2]), "test": datasets.Dataset.from_list(ROWS[2:])}
+    datasets.DatasetDict(parts).save_to_disk(tmp_path / "saved")
+    assert load_problems(tmp_path / "saved") + load_problems(tmp_path / "saved", split="test") == CLEAN
+    assert load_problems(tmp_path / "saved/test") == CLEAN[2:]
+
+
+def test_a_gzipped_file_is_held_to_the_limit_too(tmp_path, monkeypatch):
+    monkeypatch.setattr("tasks.tables.LIMIT", 1000)
+    with pytest.raises(UserError, match="the limit is"):
+        load(tmp_path, gzip.compress(b" " * 5000))
+
+
+USER, REPLY = {"role": "user", "content": "Q"}, {"role": "assistant", "content": r"So \boxed{7}."}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": [USER], "solution": "7"},
+        {"prompt": [USER], "completion": [REPLY]},
+        {"prompt": [USER | {"content": [{"type": "text", "text": "Q"}]}], "label": 7},
+        {"prompt": [USER], "reward_model": {"style": "rule", "ground_truth": "7"}, "extra_info": {"index": 3}},
+        {"messages": [USER, REPLY]},
+        {"context_messages": [USER], "answer": "7"},
+        {"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "Add.\nThe answer is: 7"}]},
+        {"instruction": "Q", "input": "", "output": "We add them up. So the answer is 7."},
+    ],
+)
+def test_the_rows_of_other_trainers(tmp_path, row):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "p.parquet")
+    cells = [json.dumps(x) if isinstance(x, list | dict) else x for x in row.values()]
+    assert load(tmp_path, as_lines([row])) == load_problems(tmp_path / "p.parquet") == [Problem("Q", "7")]
+    assert len(row) == 1 or load(tmp_path, as_csv(",", list(row), [cells])) == [Problem("Q", "7")]
+
+
+def test_a_row_s_system_message_and_a_nested_column_by_name(tmp_path):
+    row = {"prompt": [{"role": "system", "content": "Hurry."}, USER], "meta": {"key": 7}}
+    [problem] = load(tmp_path, as_lines([row]), answer_column="meta.key")
+    assert (problem.answer, problem.instruction) == ("7", "Hurry. Put the final answer in \\boxed{}.")
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "question,choice0,choice1,choice2,answer\nQ,x,y,z,1",
+        "question,Option 3,Option 1,Option 2,answer\nQ,z,x,y,2",
+        "question,Answer A,Answer B,Answer C,correct\nQ,x,y,z,b",
+        as_lines([{"question": "Q", "options": {"C": "z", "A": "x", "B": "y"}, "answer": "B"}]),
+        as_lines([{"question": "Q", "options": {"2": "y", "1": "x", "3": "z"}, "answer": 2}]),
+        as_lines([{"question": "Q", "options": ["C) z", "A) x", "B) y"], "answer": "B"}]),
+        as_lines([{"question": "Q", "options": ["1. x", "2. y", "3. z"], "answer": "2"}]),
+        as_lines([{"question": "Q", "choices": {"text": list("yxz"), "label": list("213")}, "answerKey": "2"}]),
+        as_lines(
+            [{"question": "Q", "choices": [{"label": k, "text": x} for k, x in ("By", "Ax", "Cz")], "answer": "y"}]
+        ),
+    ],
+)
+def test_options_follow_their_own_labels(tmp_path, content):
+    assert load(tmp_path, content) == [Problem("Q\nA) x\nB) y\nC) z", "B", ("x", "y", "z"))]
+
+
+@pytest.mark.parametrize(
+    "content, problem",
+    [
+        (as_lines([{"Body": "Ann has 9.", "Question": "How many?", "Answer": 9.0}]), ("Ann has 9.\nHow many?", "9")),
+        (
+            r'{"question": "Is $2\times\sqrt{4}$\nbig?", "answer": "\frac{1}{2}"}',
+            ("Is $2\\times\\sqrt{4}$\nbig?", r"\frac{1}{2}"),
+        ),
+        (r'{"question": "a\ttab, \\frac, \u00e9", "answer": 1}', ("a\ttab, \\frac, é", "1")),
+        (r'{"question": "half \ud83d", "answer": 0.10000000149011612}', ("half \ufffd", "0.1")),
+        (as_lines([{"question": "q", "answer": 2**-10}]), ("q", "0.0009765625")),
+        (as_lines([{"question": "q", "inputs": ["1 2"], "outputs": ["3"]}]), ("q", "", (), (("1 2", "3"),))),
+        (
+            as_lines([{"question": "q", "input_output": json.dumps({"inputs": [["1", "2"]], "outputs": ["3"]})}]),
+            ("q", "", (), (("1\n2", "3"),)),
+        ),
+    ],
+)
+def test_what_was_meant_is_read(tmp_path, content, problem):
+    assert load(tmp_path, content) == [Problem(*problem)]
+
+
+def test_float32_answers(tmp_path):
+    table = pyarrow.table({"question": list("ab"), "answer": pyarrow.array([0.1, 123456.7], pyarrow.float32())})
+    pyarrow.parquet.write_table(table, tmp_path / "p.parquet")
+    assert [problem.answer for problem in load_problems(tmp_path / "p.parquet")] == ["0.1", "123456.7"]
+
+
+@pytest.mark.parametrize(
+    "last_row, message",
+    [
+        ("b\tProof.", "placeholder"),
+        ("b\t" + "we go on and on " * 4, "worked solutions"),
+        ("b\t2,5", "comma"),
+        ("a\t3", "different answers"),
+        ("a\t1200.0", ""),
+    ],
+)
+def test_a_doubtful_row_is_named(tmp_path, capsys, last_row, message):
+    assert len(load(tmp_path, f"question\tanswer\na\t1,200\n{last_row}")) == 2
+    said = capsys.readouterr().out
+    assert re.search(f"{message}.*line 3", said) if message else not said

@@ -53,6 +53,11 @@ def test_programs_are_judged_by_all_of_their_tests(box):
     assert box.passing(jobs) == set(jobs[:3])
 
 
+def test_device_files_and_very_long_numbers(box):
+    program = "open('/dev/stdout', 'w').write(str(len(str(10 ** int(open('/dev/stdin').read())))))"
+    assert box.passes(program, (("5000", "5001"),))
+
+
 @pytest.mark.parametrize(
     "misdeed",
     [

@@ -10,13 +10,12 @@ CPU_HANABI = {"steps": 24, "lr": 3e-4, "uniform_kl": 0.1}
 # A poker's equilibrium is mixed, so it wants large batches and little momentum.
 LAB: dict[str, dict[str, object]] = {
     "kuhn": {
-        "steps": 700,
-        "episodes": 1024,
+        "steps": 900,
+        "episodes": 512,
         "updates": 1,
-        "lr": 6e-4,
+        "lr": 4e-4,
         "adam_beta1": 0.0,
-        "uniform_kl": 0.06,
-        "uniform_kl_decay": 0.35,
+        "uniform_kl_decay": 0.12,
     },
     "leduc": {
         "steps": 500,
@@ -26,6 +25,17 @@ LAB: dict[str, dict[str, object]] = {
         "adam_beta1": 0.5,
         "uniform_kl": 0.4,
         "uniform_kl_decay": 0.4,
+    },
+    # A hint is worth a fraction of a point, so a strong pull towards uniform would drown it.
+    "mini_hanabi": {
+        "steps": 240,
+        "episodes": 192,
+        "advantage": "trajectory",  # docs/lab.md compares it with MARSHAL's own
+        "lr": 1.5e-3,
+        "schedule": "constant",
+        "uniform_kl": 0.05,
+        "uniform_kl_decay": 0.5,
+        "eval_every": 80,
     },
 }
 

@@ -15,6 +15,7 @@ from typing import Any, NoReturn, TypeVar
 from flags import Flags, Presets, option
 from machinery.errors import UserError
 from rival import METHODS
+from tasks.binary_tables import is_saved_dataset
 from training import plugins
 from training.board import writer_class
 from training.checkpoint import refuse_lost_checkpoint
@@ -117,7 +118,7 @@ def with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:
     """So that the run opens from any other folder."""
     for name in PATH_FLAGS:
         path = Path(given.get(name, "")).expanduser()
-        exists = path.is_file() if name in FILE_FLAGS else path.is_dir()
+        exists = path.is_file() or is_saved_dataset(path) if name in FILE_FLAGS else path.is_dir()
         # A folder that happens to be called lab or random is not what those words mean.
         is_word = name in ("model", "opponent") and not any(path.glob("*config.json"))
         if given.get(name) and exists and not is_word:

@@ -23,13 +23,17 @@ from typing import Any
 
 from machinery.errors import UserError
 from machinery.files import read_json
+from tasks.binary_tables import is_saved_dataset
 
 FORMAT = 1
 # Stored as absolute paths, if they are paths.
 PATH_FLAGS = ("model", "rival_model", "init_from", "data", "test_data", "opponent")
 FILE_FLAGS = ("data", "test_data")  # the others are folders
 RELEASED_NAMES = {"adam_beta1": "momentum"}  # a renamed flag is still stored under its first name
-SOURCE = ("*.py", *(f"{name}/**/*.py" for name in ("engine", "gameplay", "tasks", "training")))
+SOURCE = (
+    "*.py",
+    *(f"{name}/**/*.py" for name in ("engine", "gameplay", "notation", "tasks", "training")),
+)
 LOGS = ("metrics.jsonl", "transcripts.jsonl")
 
 
@@ -84,7 +88,11 @@ def followed(stored: str, run: Path, is_file: bool) -> str:
     for start in range(1, len(path.parts)):
         for ancestor in run.resolve().parents:
             moved = ancestor.joinpath(*path.parts[start:])
-            if moved.is_file() if is_file else any(moved.glob("*config.json")):
+            if (
+                moved.is_file() or is_saved_dataset(moved)
+                if is_file
+                else any(moved.glob("*config.json"))
+            ):
                 return str(moved)
     return stored
 

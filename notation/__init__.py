@@ -1,0 +1,1 @@
+"""Reading an answer as people and models write it. Nothing here does algebra."""

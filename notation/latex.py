@@ -1,0 +1,208 @@
+"""One spelling for what differs only in its look: Unicode, fonts, spacing and braces."""
+
+import re
+import unicodedata
+from functools import lru_cache
+
+LONGEST = 1000  # characters in an answer
+TEXT = re.compile(r"\\(?:text|textbf|textrm|mbox|mathrm)\s*\{([^{}]*)\}")
+OPEN_BOX = re.compile(r"\\boxed\s*\{")
+FONT = re.compile(
+    r"\\(?:mathbf|mathit|mathsf|mathtt|boldsymbol|bm|underline|textcolor\{\w+\})\s*\{"
+    r"|\{\s*\\(?:bf|it|rm|color\{\w+\})(?![a-z])"
+)
+SUPERSCRIPTS, SUBSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻ⁿˣ", "₀₁₂₃₄₅₆₇₈₉ₙ"
+SIGNS = [
+    r"−",
+    r"-",
+    r"–",
+    r"-",
+    r"×",
+    r"\times",
+    r"·",
+    r"\cdot",
+    r"⋅",
+    r"\cdot",
+    r"∙",
+    r"\cdot",
+    r"÷",
+    r"/",
+    r"⁄",
+    r"/",
+    r"∕",
+    r"/",
+    r"±",
+    r"\pm",
+    r"∓",
+    r"\mp",
+    r"≤",
+    r"\le",
+    r"⩽",
+    r"\le",
+    r"≥",
+    r"\ge",
+    r"⩾",
+    r"\ge",
+    r"≠",
+    r"\ne",
+    r"∞",
+    r"\infty",
+    r"∪",
+    r"\cup",
+    r"∩",
+    r"\cap",
+    r"∈",
+    r"\in",
+    r"∣",
+    r"\mid",
+    r"∅",
+    r"\emptyset",
+    r"∠",
+    r"\angle",
+    r"π",
+    r"\pi",
+    r"θ",
+    r"\theta",
+    r"α",
+    r"\alpha",
+    r"β",
+    r"\beta",
+    r"γ",
+    r"\gamma",
+    r"λ",
+    r"\lambda",
+    r"φ",
+    r"\phi",
+    r"ω",
+    r"\omega",
+    r"ℝ",
+    r"\mathbb{R}",
+    r"ℤ",
+    r"\mathbb{Z}",
+    r"ℚ",
+    r"\mathbb{Q}",
+    r"ℕ",
+    r"\mathbb{N}",
+    r"ℂ",
+    r"\mathbb{C}",
+]
+LATEX_OF = {
+    ord(sign): f"{latex} " if latex[-1].isalpha() else latex
+    for sign, latex in zip(SIGNS[::2], SIGNS[1::2], strict=True)
+}
+ROOTS = {"√": r"\sqrt", "∛": r"\sqrt[3]", "∜": r"\sqrt[4]"}
+RADICAND = r"\s*(?:\(((?:[^()]|\([^()]*\))*)\)|\{([^{}]*)\}|(\d+(?:\.\d+)?|\\?[A-Za-z]+))"
+SYNONYMS = {
+    r"\\[dtc]frac": r"\\frac",
+    r"\\leq(?:slant)?(?![a-z])|<=": r"\\le ",
+    r"\\geq(?:slant)?(?![a-z])|>=": r"\\ge ",
+    r"\\neq(?![a-z])": r"\\ne ",
+    r"\\lt(?![a-z])": "<",
+    r"\\gt(?![a-z])": ">",
+    r"\\varnothing": r"\\emptyset",
+    r"\\text(?:it|sf|tt|normal)\b": r"\\text",
+    r"\{,\}|,\\!": ",",
+    r"\\left\b|\\right\b|\\displaystyle|\\?\$|\\!": "",
+    r"\\frac\s*(?:(\d)|\{(\d+)\})\s*(?:(\d)|\{(\d+)\})": r"\\frac{\1\2}{\3\4}",
+    r"(\\mathbb|\\sqrt)\s*([A-Z\d])": r"\1{\2}",
+    r"(?<![\\A-Za-z])pi\b": r"\\pi ",
+    r"(?<!\\)\\(?:[,;: ]|q?quad\b)|~": " ",
+}
+REWRITES = [(re.compile(pattern), replacement) for pattern, replacement in SYNONYMS.items()]
+
+
+def closing_brace(text: str) -> int | None:
+    """Where the brace that was opened just before `text` is closed.
+
+    >>> closing_brace(r"\\frac{1}{2}} and so"), closing_brace(r"\\{1, 2\\}")
+    (11, None)
+    """
+    depth = 1
+    for match in re.finditer(r"\\.|[{}]", text):
+        depth += {"{": 1, "}": -1}.get(match[0], 0)
+        if depth == 0:
+            return match.start()
+    return None
+
+
+def with_plain_boxes(text: str) -> str:
+    r"""Each kind of box as \boxed{...}.
+
+    >>> print(with_plain_boxes(r"\fbox{7} or $\boxed 42$."))
+    \boxed{7} or $\boxed{42}$.
+    """
+    text = re.sub(r"\\(?:fbox|framebox)\s*\{", r"\\boxed{", text)
+    bare = r"\\boxed ?(-?\d(?:[\d.,/]*\d)?|(?<= )[A-Za-z])(?= *(?:[$\n]|\\[\])]|[.,]?\Z|[.,]\s))"
+    return re.sub(bare, r"\\boxed{\1}", text)
+
+
+def from_unicode(text: str) -> str:
+    r"""
+    >>> print(from_unicode("1½ + x²√(y₁)"))
+    1\frac{1}{2} + x^{2}\sqrt{y_{1}}
+    """
+
+    def plain(match: re.Match[str]) -> str:
+        return unicodedata.normalize("NFKC", match[0])
+
+    def fraction(match: re.Match[str]) -> str:
+        top, bottom = plain(match).split("⁄")
+        return rf"\frac{{{top}}}{{{bottom}}}"
+
+    def root(match: re.Match[str]) -> str:
+        return f"{ROOTS[match[1]]}{{{match[2] or match[3] or match[4]}}}"
+
+    text = re.sub(f"[{SUPERSCRIPTS}]+", lambda match: f"^{{{plain(match)}}}", text)
+    text = re.sub(f"[{SUBSCRIPTS}]+", lambda match: f"_{{{plain(match)}}}", text)
+    text = re.sub("[¼-¾⅐-⅞]", fraction, text.replace("º", "°"))
+    text = unicodedata.normalize("NFKC", text.translate(LATEX_OF)).translate(LATEX_OF)
+    return re.sub(f"([√∛∜]){RADICAND}", root, text)
+
+
+def without_fonts(text: str) -> str:
+    while (font := FONT.search(text)) and (end := closing_brace(text[font.end() :])) is not None:
+        rest = text[font.end() :]
+        # Within a formula the braces still group, as in 2^\mathbf{10}.
+        is_argument = text[: font.start()].endswith(("^", "_"))
+        inside = f"{{{rest[:end]}}}" if is_argument else rest[:end]
+        text = text[: font.start()] + inside + rest[end + 1 :]
+    return re.sub(r"^\*\*(.+)\*\*$", r"\1", text.strip())
+
+
+@lru_cache(maxsize=4096)
+def tidy(answer: str) -> str:
+    """Take out what changes only the look."""
+    if not answer.isascii():
+        answer = from_unicode(answer)
+    for pattern, replacement in REWRITES:
+        answer = pattern.sub(replacement, answer)
+    return without_fonts(answer).strip().removesuffix(".")
+
+
+def squeeze(text: str) -> str:
+    return re.sub(r"(?<![\d,\s])\s+|\s+(?![\d\s])", "", text)  # "1 2" is not 12, nor "1, 200" 1200
+
+
+def spelling(text: str) -> str:
+    """For comparing two tidy texts letter by letter: no spaces, and no braces round one sign."""
+    return re.sub(r"([_^])\{(\w|\\[a-zA-Z]+)\}(?!\d)", r"\1\2", squeeze(text).replace(", ", ","))
+
+
+def unwrapped(text: str) -> str:
+    r"""Without its \text{...} commands."""
+    return " ".join(TEXT.sub(r" \1 ", text).split())
+
+
+def as_words(text: str) -> str | None:
+    """To algebra, "on" and "no" are the same product."""
+    words = " ".join(TEXT.sub(r"\1", text).casefold().split())
+    is_spelled = TEXT.fullmatch(text) or words == "no" or re.search(r"[^\W\d_]{3}", words)
+    is_only_words = re.fullmatch(r"\(?[^\W\d_](?:[^\W\d_]|[ '-])*\)?", words)
+    return words.strip("()") if is_spelled and is_only_words else None
+
+
+def readable(gold: str) -> bool:
+    """A gold answer that is empty or broken off matches nothing, not even itself."""
+    if len(gold) > LONGEST or not re.search(r"[\w∞∅]", gold):
+        return False
+    return closing_brace(gold + " }") == len(gold) + 1
