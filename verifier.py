@@ -15,10 +15,11 @@ import re
 from collections.abc import Sequence
 
 from notation import latex, numbers, units
-from notation.latex import TEXT, as_words, readable, spelling, tidy
+from notation.latex import TEXT as TEXT
+from notation.latex import as_words, plain_words, readable, spelling, tidy
 from notation.latex import squeeze as squeeze
 from notation.numbers import as_number, without_name
-from notation.units import measured, same_unit
+from notation.units import measured, same_unit, with_letter_as_unit
 from tasks.algebra import equivalent
 from tasks.comparing import same_compound, same_label
 from tasks.grading import Grade, Grader
@@ -52,26 +53,33 @@ def same_answer(gold: str, answer: str | None) -> bool:
 
 def same_value(gold: str, answer: str) -> bool:
     """For two tidy answers, or two of their parts."""
-    if spelling(gold) == spelling(answer) and as_number(gold) == as_number(answer):
-        return True
     (gold_name, gold_value), (name, value) = without_name(gold), without_name(answer)
+    number = as_number(gold)
     if gold_name and name and gold_name != name:  # x = 3 is not y = 3, but y = x is x = y
-        return as_number(gold) is None and same_formula(gold, answer)
+        return number is None and same_formula(gold, answer)
     if (verdict := same_label(gold_value, value)) is not None:
         return verdict
-    are_numbers = as_number(gold) is not None and as_number(answer) is not None
-    if not are_numbers and (verdict := same_compound(gold, answer, same_value)) is not None:
+    if number is not None:
+        value = with_letter_as_unit(value)
+        return (
+            number == as_number(value)
+            and "=" not in value
+            and same_unit(measured(gold_value).unit, measured(value).unit)
+        )
+
+    words = as_words(gold_value)
+    if spelling(gold) == spelling(answer) or words == plain_words(value):
+        return True
+    if (verdict := same_compound(gold, answer, same_value)) is not None:
         return verdict
+    if words is not None:
+        return False
+    if "=" in gold_value + value:  # an equation, with more than a name on its left
+        return same_formula(gold, answer)
 
     (gold_value, gold_unit), (value, unit) = measured(gold_value), measured(value)
     if not same_unit(gold_unit, unit):
         return False
-    if as_number(gold) is not None:
-        return as_number(gold) == as_number(answer)
-    if (words := as_words(gold_value)) is not None:
-        return words == " ".join(TEXT.sub(r"\1", value).casefold().split()).strip("()")
-    if "=" in gold_value + value:  # an equation, with more than a name on its left
-        return same_formula(gold, answer)
     return spelling(gold_value) == spelling(value) or same_formula(gold_value, value)
 
 

@@ -52,6 +52,8 @@ def as_compound(text: str) -> Compound | None:
     (['x = 1', 'x = 4'], Compound(items=['1', '3'], brackets='[)'), None)
     """
     name, value = without_name(text)
+    if ", " in value:  # then the comma in 1,200 separates nothing
+        value = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", value)
     if value[:1] in "([" and value[-1:] in ")]":
         items = split_outside_brackets(value[1:-1], "[,;]") or []
         if 1 < len(items) <= MOST_ITEMS:

@@ -193,12 +193,15 @@ def unwrapped(text: str) -> str:
     return " ".join(TEXT.sub(r" \1 ", text).split())
 
 
+def plain_words(text: str) -> str:
+    return " ".join(TEXT.sub(r"\1", text).casefold().split()).strip("()")
+
+
 def as_words(text: str) -> str | None:
-    """To algebra, "on" and "no" are the same product."""
-    words = " ".join(TEXT.sub(r"\1", text).casefold().split())
+    """None unless the text is words. To algebra, "on" and "no" are the same product."""
+    words = plain_words(text)
     is_spelled = TEXT.fullmatch(text) or words == "no" or re.search(r"[^\W\d_]{3}", words)
-    is_only_words = re.fullmatch(r"\(?[^\W\d_](?:[^\W\d_]|[ '-])*\)?", words)
-    return words.strip("()") if is_spelled and is_only_words else None
+    return words if is_spelled and re.fullmatch(r"[^\W\d_](?:[^\W\d_]|[ '-])*", words) else None
 
 
 def readable(gold: str) -> bool:

@@ -18,7 +18,7 @@ IN_GROUPS = re.compile(r"(?<![\d.,])(?<!\d )[1-9]\d{0,2}(?:[ ']\d{3})+(?![\d/]| 
 # Such as x, \theta, a_{10}, f'(3), |z|, \angle ABC, (x, y) or \text{Area}. No sum is a name.
 NAME = (
     r"(?:m?\\angle *)?(?:\\text\{[A-Za-z ]+\}|(?!\\sqrt|\\frac)\\?[A-Za-z]+|\|\w+\|)"
-    r"(?:_(?:\w|\{[^{}=]{1,12}\}))?(?:'+|\^\{-1\})?(?:\([^()=]{1,20}\))?|\([a-z](?: *, *[a-z])+\)"
+    r"(?:_(?:\w|\{[^{}=]{1,12}\}))?(?:'+|\^\{-1\})?(?:\([^()]{1,20}\))?|\([a-z](?: *, *[a-z])+\)"
 )
 NAMED = re.compile(rf"^({NAME})\s*=")
 SMALL = [
@@ -57,7 +57,7 @@ def without_name(text: str) -> tuple[str, str]:
     (('f(3)', '18'), ('', '3 + 4 = 7'))
     """
     named = NAMED.match(text)
-    if not named or text.count("=") > 1:
+    if not named or "=" in text[named.end() :]:
         return "", text
     return spelling(named[1]), text[named.end() :].strip()
 
@@ -136,14 +136,21 @@ def same_time(gold: str, answer: str) -> bool:
 
 
 def as_date(text: str) -> tuple[int, ...] | None:
-    """The parts of a date or a range. A date with its month in words is put as year, month, day.
+    """The parts of a date or a range. A date that can mean only one day is year, month, day.
 
     >>> as_date("2024-03-05"), as_date("March 5th, 2024"), as_date("3-5"), as_date("3/5")
     ((2024, 3, 5), (2024, 3, 5), (3, 5), None)
     """
     text = unwrapped(text).lower()
     if re.fullmatch(r"\d{1,4}(?:-\d{1,4}){1,2}|\d{1,4}([/.])\d\d?\1\d{1,4}", text):
-        return tuple(map(int, re.findall(r"\d+", text)))
+        parts = tuple(map(int, re.findall(r"\d+", text)))
+        if len(parts) == 3 and parts[2] > 999:  # 3/4/2024 may be in March or April, so it stays
+            first, second, year = parts
+            if first > 12 or "." in text:
+                return year, second, first
+            if second > 12:
+                return year, first, second
+        return parts
     day, month = r"(\d\d?)(?:st|nd|rd|th)?", rf"({'|'.join(MONTHS)})[a-z]{{0,6}}\.?"
     match = re.fullmatch(rf"(?:{day} (?:of )?{month}|{month} {day})(?:,? (\d{{4}}))?", text)
     if not match:

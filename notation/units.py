@@ -13,6 +13,7 @@ KNOWN = (
     "deg degree; rad radian; percent; dollar usd; cent; euro eur; mph; kph; c celsius; f fahrenheit"
 )
 SHORT_NAME = {name: names.split()[0] for names in KNOWN.split(";") for name in names.split()}
+CURRENCIES = {"€": "euro", "£": "lb"}  # a pound is a pound
 POWERS = {"square": "^2", "sq": "^2", "squared": "^2", "cubic": "^3", "cubed": "^3"}
 SIGNS = {r"\^\{?\\circ\}?|°|\\degree": " degree ", r"\\?%": " percent ", "/": " per "}
 # After a value, these change it or hedge it.
@@ -20,7 +21,7 @@ NOT_A_UNIT = re.compile(
     r"\b(?:or|and|not|no|but|if|least|most|more|less|fewer|than|over|under|above|below|about|plus"
     r"|minus|negative|to|maybe|perhaps|approx\w*|[eik]|pi|bce?|abc|xyz|sin|cos|tan|log|ln|exp|mod"
     r"|sqrt|root|power|factorial|doubled?|tripled?|twice|halved?|half|third|quarter|\w+(?<!mon)th"
-    r"|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|\w+[nrfxh]ty"
+    r"|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|\w+[nrfxhe]ty"
     r"|dozen|hundred|thousand|lakh|crore|\w+illion|times \w+|base)s?\b|\b[ap]\.?m\b",
     re.IGNORECASE,
 )
@@ -48,42 +49,46 @@ def unit_words(text: str) -> tuple[str, ...] | None:
     words = re.findall(r"[a-z]+|\^[23]", text.replace("{", "").replace("per cent ", "percent "))
     powers = [POWERS.get(word, word) for word in words if word in POWERS or word[0] == "^"]
     names = [word for word in words if word not in POWERS and word[0] != "^"]
-    if (
-        NOT_A_UNIT.search(text)
-        or len(names) > 4
-        or (powers and not names and "square" not in words)
-    ):
+    is_only_a_power = powers and not names and "square" not in words  # as in "6 squared"
+    if NOT_A_UNIT.search(text) or len(names) > 4 or is_only_a_power:
         return None
     singular = [name if name in SHORT_NAME else re.sub("(?<=..)s$", "", name) for name in names]
     return (*(SHORT_NAME.get(name, name) for name in singular), *powers)
 
 
+def plain_unit_start(text: str, is_prose: bool) -> int | None:
+    """Where a unit in bare letters begins. 2t is a product, and so is 2 m, except in prose."""
+    letters = PLAIN_UNIT.search(text)
+    if not letters or not re.search(r"(?:[\d})%°]|\\pi|\\circ)\s*$", text[: letters.start()]):
+        return None
+    first = re.split("[ ./^]", letters[0])[0]
+    is_known = len(first) > 1 and first.lower().removesuffix("s") in SHORT_NAME
+    is_word = re.fullmatch("(?=.*[aeiouy])[A-Za-z]{3,}", first)
+    is_rate = re.fullmatch(r"m/[sh](?:\^\{?2\}?)?", letters[0])
+    is_spaced = text[letters.start() - 1] == " "
+    return letters.start() if is_known or (is_spaced and (is_word or is_rate or is_prose)) else None
+
+
 def measured(text: str) -> Measured:
-    """A tidy answer, cut into its value and its unit. Bare letters after a formula are no unit."""
-    whole = TEXT.fullmatch(text)
-    is_text = bool(whole and re.search(r"\d", text))
-    if whole and is_text:
-        text = whole[1].strip()
-    if text[:1] in ("€", "£"):
-        return Measured(measured(text[1:].strip()).value, ("euro" if text[0] == "€" else "lb",))
+    """A tidy answer, cut into its value and its unit."""
+    prose = TEXT.fullmatch(text) if re.search(r"\d", text) else None
+    if prose:
+        text = prose[1].strip()
+    if text[:1] in CURRENCIES:
+        return Measured(text[1:].strip(), (CURRENCIES[text[0]],))
 
     value = text
-    while (
-        (end := UNIT.search(value)) and end.start() and not re.search(r"\d", end[0].split("^")[0])
-    ):
-        value = value[: end.start()].rstrip().removesuffix("/").rstrip()
-    if plain := PLAIN_UNIT.search(value):
-        first = re.split("[ ./^]", plain[0])[0]
-        is_spaced = value[plain.start() - 1] == " "
-        # 2t is a product, and so is 2 m, unless it stands in text.
-        is_unit = len(first) > 1 and first.lower().removesuffix("s") in SHORT_NAME
-        is_word = is_spaced and re.fullmatch("(?=.*[aeiouy])[A-Za-z]{3,}", first)
-        is_after_value = re.search(r"(?:[\d})%]|\\pi|\\circ|°)\s*$", value[: plain.start()])
-        is_rate = is_spaced and re.fullmatch(r"m/[sh](?:\^\{?2\}?)?", plain[0])
-        if is_after_value and (is_unit or is_word or is_rate or (is_text and is_spaced)):
-            value = UNIT.sub("", value[: plain.start()].rstrip())
+    while (marked := UNIT.search(value)) and marked.start():
+        value = value[: marked.start()].rstrip().removesuffix("/").rstrip()
+    if start := plain_unit_start(value, is_prose=bool(prose)):
+        value = UNIT.sub("", value[:start].rstrip())
     unit = unit_words(text[len(value) :])
     return Measured(text) if unit is None or not value else Measured(value.strip(), unit)
+
+
+def with_letter_as_unit(answer: str) -> str:
+    """Where a number is wanted, the m of 5 m is no variable."""
+    return re.sub(r"(?<=[\d}]) ([mgshlL])(?=(?:\^\{?[23]\}?)?$)", r" \\text{\1}", answer)
 
 
 def same_unit(first: tuple[str, ...], second: tuple[str, ...]) -> bool:

@@ -153,7 +153,8 @@ def options_of(row: Row) -> list[str]:
     if not is_plain or not 2 <= len(cell) <= 26:
         example = '["red", "green"]'
         raise UserError(f"{row[0]}: write the options as a list of 2 to 26, such as {example}.")
-    return list(map(text_of, (labelled_options(cell) or dict(enumerate(cell))).values()))
+    marked = labelled_options(cell)
+    return list(map(text_of, marked.values() if marked else cell))
 
 
 def question_of(row: Row, named: str) -> str:

@@ -1,7 +1,7 @@
 """Rows that can be read, but are unlikely to mean what they say. Each kind gets one warning."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from notation.latex import readable
 from notation.numbers import answer_key
@@ -33,7 +33,7 @@ def warn_of_doubts(problems: Sequence[Problem], places: Sequence[str]) -> None:
     """The rows are kept, so that a run that began on this file keeps its split."""
     answers = {where: p.answer for where, p in zip(places, problems, strict=True) if not p.tests}
     has_points = any(re.fullmatch(r"-?\d+\.\d\d?", answer) for answer in answers.values())
-    tests = {
+    tests: dict[str, Callable[[str], object]] = {
         "answers are unreadable and will match nothing": lambda answer: not readable(answer),
         'answers are a placeholder such as "proof", which no reply can earn': PLACEHOLDER.fullmatch,
         "answers are worked solutions with no final answer in a box": is_worked_solution,

@@ -65,8 +65,7 @@ def test_the_facts_are_those_of_the_compact_view_at_one_token_each(name, lab):
     assert sum(exact) > 0.98 * len(games)
 
 
-def test_the_lab_learns_tictactoe_in_seconds(tmp_path, monkeypatch):
-    monkeypatch.setattr("opponents.EXPERTS", {})
+def test_the_lab_learns_tictactoe_in_seconds(tmp_path):
     run = sparring.train("marshal", preset="lab", steps=40, episodes=64, eval_games=400, out=tmp_path)
     before, after = (run.metrics[index]["eval/tictactoe/random/return"] for index in (0, -1))
     assert abs(before) < 0.2 and after > 0.35
@@ -90,14 +89,14 @@ def test_the_puzzles_answers_are_right_and_cannot_be_guessed():
 @pytest.mark.parametrize("name, helps", [("search", True), ("chain", True), ("digit", False)])
 def test_a_teacher_gains_from_the_true_draft_only_where_it_should(name, helps):
     puzzle, rng = PUZZLES[name], random.Random(0)
-    problems = puzzle.problems()[:2000]
+    problems = puzzle.problems()
     drafts = [warm_start.teacher_draft(puzzle, problem, rng).split() for problem in problems]
 
     def accuracy(shift):
         replies = [puzzle.teacher(p.question.split(), drafts[i - shift], rng) for i, p in enumerate(problems)]
         return fmean(warm_start.answer_of(r[:WORK_TOKENS]) == p.answer for r, p in zip(replies, problems, strict=True))
 
-    assert (accuracy(0) > accuracy(1) + 0.04) == helps
+    assert (accuracy(0) > accuracy(1) + 0.025) == helps
 
 
 def test_the_warm_start_teaches_the_replies_that_guided_decoding_records(tmp_path, monkeypatch):

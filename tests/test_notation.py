@@ -17,7 +17,17 @@ RAISED = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 NOTATIONS = {
     "A": [
         *(r"\text{A}", r"\mathbf{A}", r"\textbf{A}", r"{\bf A}", "**A**", "A dollars", r"\text{A minutes}", r"\$A"),
-        *(r"A\,\text{km/h}", "Acm", "A square feet", "f(3)=A", "a_{10} = A", r"\angle C = A^\circ", "A.0"),
+        *(
+            r"A\,\text{km/h}",
+            "Acm",
+            "A m^2",
+            "A square feet",
+            "f(3)=A",
+            "P(X=3) = A",
+            "a_{10} = A",
+            r"\angle C = A^\circ",
+            "A.0",
+        ),
         *(r"\text{WORD}", "WORD", r"\text{area} = A"),
     ],
     "AB000": [r"AB\,000", "AB 000", "AB\u202f000", "AB{,}000", r"AB\ 000", r"A.B \times 10^4", "A.B×10⁴"],
@@ -32,7 +42,7 @@ NOTATIONS = {
     r"\mathbb{Z}_A": [r"\mathbb{Z}_{A}", r"\mathbb Z_A"],
     "1A_{12}": ["(1A)_{12}", "1A", r"1A \text{ base } 12"],
     "A:1B": ["0A:1B", r"A:1B \text{ p.m.}", r"\text{A:1B}"],
-    "2024-0A-0B": ["2024-A-B", "2024/0A/0B"],
+    "2024-0A-0B": ["2024-A-B", "2024/0A/0B", "B.A.2024"],
     "A, A, B": ["B, A, A", r"A \text{ and } B \text{ and } A"],
     "A, -A": [r"\pm A", "±A", r"x = \pm A", r"\{-A, A\}", "x=-A or x=A"],
     r"B+\sqrt{A}, B-\sqrt{A}": [r"B \pm \sqrt{A}"],
@@ -72,6 +82,10 @@ e^{200} | e^{200}+1
 3-5 | 2-4
 2,2,5 | 2,5,5
 2,2,5 | 2,5
+1,200 | 200, 1
+1,000, 2,500 | 1,500, 2,000
+5 \text{ km} | 5 m
+5m | 5
 2, -2 | 2
 2 | \pm 2
 6 | 6 \text{ squared}
