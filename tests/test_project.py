@@ -13,10 +13,12 @@ import pytest
 from advantage import ESTIMATORS
 from evaluation.__main__ import COMMANDS
 from games import GAMES
+from problems import TASKS, find_task
 from rival import METHODS
 from tests.kit import lines
 from tests.test_trainers import lenient_judge  # noqa: F401
 from training.command_line import Parser
+from verifier import same_answer
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -54,9 +56,10 @@ def test_every_command_in_the_docs_parses(monkeypatch):
     for trainer, rows in re.findall(r"`python (train_\w+)\.py --preset paper` and \|\n(.*?)\n\n", text, re.DOTALL):
         commands += [(trainer, flags) for flags in re.findall(r"`(--.*?)`", rows)]
     assert len(commands) > 40
+    monkeypatch.chdir(ROOT)
     for module, flags in commands:
         monkeypatch.setattr(sys, "argv", [module, *shlex.split(flags)])
-        with pytest.raises(Parsed):
+        with patch.dict(GAMES), patch.dict(TASKS), pytest.raises(Parsed):
             import_module(module).main()
 
 
@@ -84,6 +87,23 @@ def test_the_interface_page_s_example_runs(tiny, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     exec(code.replace("steps=2", f"steps=1, problems=1, work_tokens=2, model={str(tiny)!r}"), {})
     assert "\\boxed{" in capsys.readouterr().out.split(str(tiny))[-1]
+
+
+def test_the_table_of_what_counts_as_right_is_true():
+    page = PAGES[ROOT / "docs/problems.md"]
+    rows = page.partition("| the same | not the same |\n|---|---|---|\n")[2].partition("\n\n")[0].splitlines()
+    assert len(rows) > 10
+    for row in rows:
+        [gold], same, others = (re.findall("`(.*?)`", cell) for cell in row.split(" | "))
+        assert [x for x in same + others if same_answer(gold, x)] == same
+
+
+def test_the_plugin_page_s_task_grades_its_own_answers():
+    [code] = re.findall(r"```python\n(.*?)```", PAGES[ROOT / "docs/plugins.md"], re.DOTALL)
+    with patch.dict(TASKS):
+        exec(code, {})
+        task = find_task("doubles")
+        assert task.judge().grader(task.all_problems[4], "8") == 1
 
 
 def test_the_package_and_the_reading_order_hold_every_file():
