@@ -119,6 +119,7 @@ class KVCache:
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             keys, values = self.cache[layer]
+            k, v = tree.with_latents(layer, k, v)
             keys[index[:, None], :, positions] = tree.to_rows(k)
             values[index[:, None], :, positions] = tree.to_rows(v)
             keys, values = keys[index, :, :span], values[index, :, :span]

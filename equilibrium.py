@@ -1,8 +1,10 @@
 """Exact answers for small pokers: the best response to a strategy, and an equilibrium.
 
-    exploitability(σ) = the mean, over both seats, of what the best response to σ wins there
+    NashConv(σ)       = the sum, over the seats, of what the best response to σ wins there
+    exploitability(σ) = NashConv(σ) / seats
 
-It is 0 at an equilibrium and nowhere else, so it shows progress where self-play's return cannot.
+The pokers are zero-sum, so this is what the seats could gain, each by changing its own play. It is
+0 at an equilibrium and nowhere else, so it shows progress where self-play's return cannot.
 """
 
 from collections import Counter, defaultdict
@@ -33,7 +35,7 @@ def decisions(kind: type[Game]) -> dict[str, Game]:
 
 
 def best_response(games: Mapping[Game, float], seat: int, strategy: Strategy) -> float:
-    """The most that `seat` can win while the other seat follows `strategy`.
+    """The most that `seat` can win while the other seats follow `strategy`.
 
     `games` have the same moves so far and differ in their deals. Each maps to how likely it is.
     """
@@ -61,8 +63,12 @@ def best_response(games: Mapping[Game, float], seat: int, strategy: Strategy) ->
     return total
 
 
+def nash_conv(kind: type[Game], strategy: Strategy) -> float:
+    return sum(best_response(deals(kind), seat, strategy) for seat in range(kind.players))
+
+
 def exploitability(kind: type[Game], strategy: Strategy) -> float:
-    return sum(best_response(deals(kind), seat, strategy) for seat in (0, 1)) / 2
+    return nash_conv(kind, strategy) / kind.players
 
 
 @cache
@@ -92,6 +98,7 @@ def cfr(kind: type[Game], iterations: int = 200) -> Strategy:
     """CFR+: at each view, play each move in proportion to the regret of not having played it.
 
     The average of those strategies, with later ones counting more, approaches an equilibrium.
+    That is proved for two players. For Kuhn with three it is found to hold too.
     """
     views = decisions(kind)
     regrets = {view: [0.0] * len(game.moves()) for view, game in views.items()}
@@ -101,7 +108,7 @@ def cfr(kind: type[Game], iterations: int = 200) -> Strategy:
     def unfold(game: Game) -> Any:
         """The game's tree as nested tuples, so that the loop below never calls the rules."""
         if not game.moves():
-            return game.scores()
+            return list(game.scores())
         return game.seat, game.view(), [unfold(game.after(move)) for move in game.moves()]
 
     def value(node: Any, seat: int, reach: float, other_reach: float, weight: int) -> float:
@@ -109,7 +116,7 @@ def cfr(kind: type[Game], iterations: int = 200) -> Strategy:
 
         A reach is the chance that a side's own choices lead here. The deal counts as the other's.
         """
-        if len(node) == 2:  # the scores at an ending
+        if isinstance(node, list):  # the scores at an ending
             return node[seat]
         mover, view, children = node
         branches = list(zip(current[view], children, strict=True))
@@ -127,7 +134,7 @@ def cfr(kind: type[Game], iterations: int = 200) -> Strategy:
 
     roots = [(unfold(game), chance) for game, chance in deals(kind).items()]
     for iteration in range(1, iterations + 1):
-        for seat in (0, 1):
+        for seat in range(kind.players):
             for view in views:
                 regrets[view] = [max(regret, 0) for regret in regrets[view]]  # the "+" in CFR+
                 current[view] = in_proportion(regrets[view])

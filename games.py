@@ -328,6 +328,8 @@ class Hanabi(Game):
         """The deck and the rules follow from a variant's colours, hand and hints."""
         cls.deck = tuple(colour + rank for colour in cls.colours for rank in "1112")
         cls.cards_used = len(cls.deck)
+        if cls.players > 2:  # multiplayer.py has its own words for that
+            return
         plays, discards = " ".join(cls.PLAY[: cls.hand]), " ".join(cls.DISCARD[: cls.hand])
         hints = ", ".join(hint for hint, mark in cls.HINTS.items() if mark in cls.colours + "12")
         cls.rules = (
@@ -345,15 +347,16 @@ class Hanabi(Game):
     def table(self) -> Table:
         """The deal, with every move so far made on it."""
         cards, size = [Card(face, self.colours) for face in self.deal], self.hand
-        hands, deck = [cards[:size], cards[size : 2 * size]], cards[2 * size :]
-        table = Table(hands, deck, dict.fromkeys(self.colours, 0), self.hints)
+        hands = [cards[seat * size : (seat + 1) * size] for seat in range(self.players)]
+        deck, piles = cards[self.players * size :], dict.fromkeys(self.colours, 0)
+        table = Table(hands, deck, piles, self.hints, last_turns=self.players)
         for index, move in enumerate(self.history):
-            seat = index % 2
+            seat = index % self.players
             if not table.deck:
                 table.last_turns -= 1
             if move in self.HINTS:
                 table.hints -= 1
-                for card in table.hands[1 - seat]:
+                for card in table.hands[self.hearer(seat, move)]:
                     card.hear(self.HINTS[move])
             elif move in self.PLAY:
                 table.play(table.take(seat, self.PLAY.index(move)), self.hints)
@@ -371,9 +374,15 @@ class Hanabi(Game):
         if table.hints < self.hints:
             moves += self.DISCARD[:held]
         if table.hints > 0:  # a hint must point out at least one card
-            faces = "".join(card.face for card in table.hands[1 - self.seat])
-            moves += [hint for hint, mark in self.HINTS.items() if mark in faces]
+            faces = ["".join(card.face for card in hand) for hand in table.hands]
+            for hint, mark in self.HINTS.items():
+                if mark in faces[self.hearer(self.seat, hint)]:
+                    moves.append(hint)
         return tuple(moves)
+
+    def hearer(self, seat: int, hint: str) -> int:
+        """Whom a hint from this seat is for."""
+        return 1 - seat
 
     def known(self, card: Card) -> str:
         """What its holder knows of a card, with ? where hints have told nothing."""
@@ -398,9 +407,9 @@ class Hanabi(Game):
             f"You hold {', '.join(own)}"
         )
 
-    def scores(self) -> tuple[float, float]:
+    def scores(self) -> tuple[float, ...]:
         score = sum(self.table.piles.values()) if self.table.lives else 0
-        return (score, score)
+        return (score,) * self.players
 
 
 class MiniHanabi(Hanabi):
@@ -415,6 +424,7 @@ class SimpleHanabi(Hanabi):
     colours, hand, hints = "RYG", 5, 8
 
 
+# multiplayer.py adds three games for three.
 GAMES: dict[str, type[Game]] = {
     "tictactoe": TicTacToe,
     "kuhn": Kuhn,

@@ -228,7 +228,7 @@ class Model(Adapted):
 
     def hidden(self, tree: PrefixTree, recompute: bool = False) -> Tensor:
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return self.attend_in_tree(tree, q, k, v)
+            return self.attend_in_tree(tree, q, *tree.with_latents(layer, k, v))
 
         return self(tree.tokens, tree.positions, attend, recompute)
 

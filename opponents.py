@@ -13,6 +13,7 @@ from typing import Any
 from equilibrium import Strategy, cfr, kuhn_equilibrium
 from gameplay.mcts import search
 from games import GAMES, Game, Hanabi, Leduc, TicTacToe
+from multiplayer import Kuhn3
 
 Opponent = Callable[[Sequence[Any], Sequence[random.Random]], list[str]]
 
@@ -65,7 +66,8 @@ def perfect_moves(game: TicTacToe) -> list[str]:
 def careful_moves(game: Hanabi) -> list[str]:
     """A Hanabi partner. It plays a card that it is sure of, or else hints at a playable one."""
     table, legal = game.table, game.moves()
-    mine, theirs = table.hands[game.seat], table.hands[1 - game.seat]
+    partner = (game.seat + 1) % game.players  # of several, the one who moves next
+    mine, theirs = table.hands[game.seat], table.hands[partner]
     playable = {f"{colour}{top + 1}" for colour, top in table.piles.items()}
 
     unseen = [card.face for card in table.deck + mine]  # it can count these, though not place them
@@ -75,11 +77,13 @@ def careful_moves(game: Hanabi) -> list[str]:
         odds.append(fmean(face in playable for face in could_be))
     best_play = game.PLAY[odds.index(max(odds))]
 
+    hints = [move for move in legal if move in game.HINTS]
+    hints = [hint for hint in hints if game.hearer(game.seat, hint) == partner]
     useful_hints = []
     for card in theirs:
         for mark in reversed(card.face):  # its rank first, then its colour
             if card.face in playable and mark not in (card.colours, card.ranks):
-                useful_hints += [move for move in legal if game.HINTS.get(move) == mark]
+                useful_hints += [hint for hint in hints if game.HINTS[hint] == mark]
 
     may_gamble = table.lives > 1 and (not useful_hints or not table.deck)
     if max(odds) == 1 or may_gamble:
@@ -103,6 +107,8 @@ EXPERTS: dict[str, dict[str, Opponent]] = {
     "leduc": {"cfr": following(partial(cfr, Leduc))},
     "mini_hanabi": {"careful": uniformly(careful_moves)},
     "simple_hanabi": {"careful": uniformly(careful_moves)},
+    "kuhn3": {"cfr": following(partial(cfr, Kuhn3))},
+    "hanabi3": {"careful": uniformly(careful_moves)},
 }
 
 

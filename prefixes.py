@@ -13,12 +13,33 @@ flat list of nodes. Only attention lays the nodes out as padded rows again.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+
+class Latent(int):
+    """In place of a token: keys and values that another pass computed, for latent.py.
+
+    Its id is negative, and no other latent has it. So wherever prefixes are compared by their ids,
+    two different latents are never taken for one.
+    """
+
+    keys_and_values: Tensor  # [layers, 2, kv_heads, head_dim]
+    unused_ids = count(-1, -1)
+
+    def __new__(cls, keys_and_values: Tensor) -> Self:
+        latent = super().__new__(cls, next(cls.unused_ids))
+        latent.keys_and_values = keys_and_values.detach()
+        return latent
+
+    def __reduce__(self) -> tuple[type, tuple[Tensor]]:
+        return Latent, (self.keys_and_values,)  # so a copy gets an id of its own
 
 
 @dataclass
@@ -29,6 +50,8 @@ class PrefixTree:
     positions: Tensor  # [nodes]
     rows: Tensor  # [rows, width] the node at each place; a short row repeats its last node
     places: Tensor  # [nodes] where in rows.flatten() each node first appears
+    # The nodes that are latents, and their keys and values: [layers, 2, latents, kv_heads, dim].
+    latents: tuple[Tensor, Tensor] | None = field(default=None, kw_only=True)
 
     def to_rows(self, x: Tensor) -> Tensor:
         """[nodes, heads, dim] -> [rows, width, heads, dim]"""
@@ -38,6 +61,14 @@ class PrefixTree:
     def to_nodes(self, x: Tensor) -> Tensor:
         """[rows, width, heads, dim] -> [nodes, heads, dim]"""
         return x.flatten(0, 1).index_select(0, self.places)
+
+    def with_latents(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        """A layer's keys and values, with each latent's own in place of what was computed."""
+        if self.latents is None:
+            return k, v
+        nodes, given = self.latents
+        keys, values = given[layer].to(k.device)
+        return k.index_copy(0, nodes, keys), v.index_copy(0, nodes, values)
 
 
 def pack(
@@ -66,7 +97,25 @@ def pack(
         rows.append(row + padding)
     # NumPy reads a list several times as fast as torch does.
     arrays = (np.array(x, dtype=np.int64) for x in (tokens, positions, rows, places))
-    return PrefixTree(*(torch.as_tensor(array, device=device) for array in arrays))
+    tree = PrefixTree(*(torch.as_tensor(array, device=device) for array in arrays))
+
+    latents = {node: token for node, token in enumerate(tokens) if isinstance(token, Latent)}
+    if latents:
+        given = torch.stack([latent.keys_and_values for latent in latents.values()], dim=2)
+        tree.latents = torch.tensor(list(latents), device=device), given
+        tree.tokens.clamp_(min=0)  # any token will do, as nothing that it computes is read
+    return tree
+
+
+def common_prefix_length(a: Sequence[int], b: Sequence[int]) -> int:
+    """
+    >>> common_prefix_length([1, 2, 3], [1, 2, 4, 5])
+    2
+    """
+    for index, (x, y) in enumerate(zip(a, b, strict=False)):
+        if x != y:
+            return index
+    return min(len(a), len(b))
 
 
 def batches(lengths: Iterable[int], limit: int) -> list[slice]:

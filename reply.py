@@ -46,6 +46,7 @@ class Turn:
     advantage: float = 0.0
     weight: float = 0.0  # of each sample in the loss
     cut_off: tuple[str, ...] = ()  # the parts that ran out of budget
+    rationale_span: range = range(0)  # where in `reply` the rationale is
 
     @property
     def solved(self) -> bool:
@@ -91,6 +92,7 @@ class ChatRequest:
     earlier: Turn | None = None  # the seat's previous turn in this game
     insist: bool = True  # if False, a reply with no answer is left without one
     aliases: tuple[tuple[str, str], ...] = ()  # other phrases for a label, each with that label
+    ids: Ids = ()  # the prompt itself, if it holds latents, which no message can spell
 
     def answer_in(self, text: str) -> str | None:
         """The answer that a text gives, if it clearly gives one."""
@@ -131,6 +133,8 @@ class Policy:
         return turns
 
     def prompt(self, request: ChatRequest) -> Ids:
+        if request.ids:
+            return request.ids
         thinks = self.think_tokens > 0
         if self.growing_chat and request.earlier:
             _, new_message = request.messages[-1]
@@ -192,6 +196,7 @@ class Policy:
         elif ids[-1] not in chat.end_ids:
             turn.well_formed = False
             turn.cut_off += ("rationale",)
+        turn.rationale_span = range(reply_start, len(turn.reply))
         return kept is not None
 
     def write_label(self, turn: Turn, labels: tuple[str, ...], rng: random.Random) -> Writer:
@@ -233,12 +238,14 @@ class Policy:
         ids = yield from self.sample(turn, random.Random(request.seed), budget, chat.end_ids)
         if ids[-1] not in chat.end_ids:
             turn.cut_off = ("reply",)
+        rationale_start = 0
         if self.think_tokens:  # an answer inside an unfinished thought is no answer
             close = chat.controls[chat.close_thought]
             thought_end = ids.index(close) if close in ids else len(ids)
             turn.thought = chat.decode(ids[:thought_end])
-            ids = ids[thought_end + 1 :]
-        turn.rationale = chat.decode(ids)
+            rationale_start = thought_end + 1
+        turn.rationale = chat.decode(ids[rationale_start:])
+        turn.rationale_span = range(rationale_start, len(turn.reply))
         turn.answer = request.answer_in(turn.rationale)
         turn.well_formed = bool(turn.answer) and not turn.cut_off
 

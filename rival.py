@@ -11,19 +11,21 @@ changes one part of this: see METHODS.
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from advantage import group_relative
 from forms import CODE, OPEN_BOX, closing_brace
+from latent import hand_over
 from machinery.chat import Chat, Messages
 from notation.latex import with_plain_boxes
 from problems import Problem, Task
-from reply import ChatRequest, Policy, Turn
+from reply import ChatRequest, Ids, Policy, Turn
 from tasks.mentions import mentions
 from verifier import Judge
 
 HIDDEN = "?"
+Job = tuple[Problem, int, str | None]  # a problem, a seed, and the draft to read if there is one
 
 
 def withhold(draft: Turn, problem: Problem) -> str:
@@ -77,6 +79,7 @@ class Method:
     swaps: bool = True  # the rivals change roles at every step
     one_group: bool = False  # all 2N replies to a problem are compared with each other
     withhold: Callable[[Turn, Problem], str] = withhold
+    exchange: str = "text"  # or "latent": see latent.py
 
 
 METHODS = {
@@ -121,6 +124,8 @@ def prompt(problem: Problem, draft: str | None = None) -> Messages:
     text = problem.question
     if draft is not None:
         text = f"A rival's draft, which may be wrong:\n{draft}\n\nThe problem:\n{text}"
+    elif problem.drafter_note:
+        text = f"{problem.drafter_note} {text}"
     return (("system", problem.instruction), ("user", text))
 
 
@@ -137,13 +142,32 @@ def shorten(draft: str, problem: Problem, chat: Chat, room: int) -> str:
     return draft
 
 
+def as_shown(
+    draft: Turn,
+    problem: Problem,
+    challenger: Policy,
+    work_tokens: int,
+    withhold: Callable[[Turn, Problem], str],
+) -> str:
+    return shorten(withhold(draft, problem), problem, challenger.chat, draft_room(work_tokens))
+
+
+def latent_prompts(drafter: Policy, drafts: Sequence[Turn], jobs: Sequence[Job]) -> list[Ids]:
+    """The jobs' prompts, with the drafter's keys and values in place of each draft's text."""
+    chat, thinks = drafter.chat, drafter.think_tokens > 0
+    prompts = [chat.prompt(prompt(problem, shown), thinks) for problem, _, shown in jobs]
+    bare_prompts = [chat.prompt(prompt(problem, ""), thinks) for problem, _, _ in jobs]
+    return hand_over(drafter, drafts, prompts, bare_prompts)
+
+
 def solve(
-    policy: Policy, judge: Judge, jobs: Sequence[tuple[Problem, int, str | None]]
+    policy: Policy, judge: Judge, jobs: Sequence[Job], prompts: Sequence[Ids] = ()
 ) -> list[Turn]:
-    """A graded reply for each job: a problem, a seed, and the draft to read if there is one."""
+    """A graded reply for each job. `prompts`, if there are any, take the place of their texts."""
     requests = []
-    for problem, seed, draft in jobs:
-        requests.append(ChatRequest(prompt(problem, draft), seed, problem.form, problem.letters))
+    for index, (problem, seed, draft) in enumerate(jobs):
+        messages, ids = prompt(problem, draft), prompts[index] if prompts else ()
+        requests.append(ChatRequest(messages, seed, problem.form, problem.letters, ids=ids))
     turns = policy.reply(requests)
     verdicts = judge([problem for problem, _, _ in jobs], [turn.answer for turn in turns])
     for turn, correct in zip(turns, verdicts, strict=True):
@@ -159,6 +183,7 @@ def duel(
     reads: bool,
     seeded: Sequence[tuple[Problem, int]],
     withhold: Callable[[Turn, Problem], str] = withhold,
+    exchange: str = "text",
 ) -> list[list[Duel]]:
     """A group of `size` duels for each problem and its seed. With size 1, this is the cascade."""
     draft_jobs = []
@@ -168,12 +193,16 @@ def duel(
             draft_jobs.append((problem, draft_seed, None))
     drafts = solve(drafter, judge, draft_jobs)
 
-    room = draft_room(drafter.work_tokens)
     challenge_jobs = []
     for (problem, draft_seed, _), draft in zip(draft_jobs, drafts, strict=True):
-        shown = shorten(withhold(draft, problem), problem, challenger.chat, room) if reads else None
+        shown = (
+            as_shown(draft, problem, challenger, drafter.work_tokens, withhold) if reads else None
+        )
+        if problem.drafter_note:
+            problem = replace(problem, drafter_note="")
         challenge_jobs.append((problem, draft_seed + 1, shown))
-    challenges = solve(challenger, judge, challenge_jobs)
+    prompts = latent_prompts(drafter, drafts, challenge_jobs) if exchange == "latent" else []
+    challenges = solve(challenger, judge, challenge_jobs, prompts)
 
     duels = []
     for job, draft, challenge in zip(challenge_jobs, drafts, challenges, strict=True):

@@ -17,6 +17,8 @@ from machinery.compat import keep_attributes, keep_keywords
 from opponents import Opponent
 from reply import ChatRequest, Turn
 
+EVERY_SEAT = (-1,)  # however many the game has
+
 
 class Player(Protocol):
     """Anything that replies to requests. In training it is a reply.Policy."""
@@ -47,17 +49,21 @@ class Episode:
     name: str
     game: Game  # as it stands
     rng: random.Random
-    model_seats: tuple[int, ...] = ()  # all of them unless given; any other is a fixed opponent's
+    model_seats: tuple[int, ...] = EVERY_SEAT  # any other seat is a fixed opponent's
     turns: list[Turn] = field(default_factory=list)
     positions: list[Game] = field(default_factory=list)  # where each turn was taken
     forfeited_by: int | None = None
     view: str = "compact"  # the wording of its prompts
+    movers: list[int] = field(default_factory=list)  # the seat that made each move
 
     def __post_init__(self) -> None:
-        self.model_seats = self.model_seats or tuple(range(self.game.players))
+        if self.model_seats == EVERY_SEAT:
+            self.model_seats = tuple(range(self.game.players))
 
     @classmethod
-    def new(cls, name: str, rng: random.Random, model_seats: tuple[int, ...] = ()) -> "Episode":
+    def new(
+        cls, name: str, rng: random.Random, model_seats: tuple[int, ...] = EVERY_SEAT
+    ) -> "Episode":
         game = GAMES[name].new(rng)
         own_rng = random.Random(rng.getrandbits(64))  # so that no game depends on its neighbours
         return cls(name, game, own_rng, model_seats)
@@ -90,6 +96,7 @@ class Episode:
     def move(self, move: str) -> None:
         """Make a move, and give each seat's change in score to that seat's latest turn."""
         before = self.game.scores()
+        self.movers.append(self.game.seat)
         self.game = self.game.after(move)
         for seat, score in enumerate(self.game.scores()):
             if score != before[seat] and (own_turns := self.trajectory(seat)):
@@ -101,7 +108,8 @@ class Episode:
             _, prompt = move_request(position, view=self.view).messages[-1]
             turns.append({"seat": turn.seat, "prompt": prompt} | turn.transcript())
         moves, scores = self.game.history, list(map(float, self.game.scores()))
-        return {"game": self.name, "moves": moves, "scores": scores, "turns": turns}
+        record = {"game": self.name, "moves": moves, "scores": scores, "turns": turns}
+        return record | {"movers": self.movers} if self.game.players > 2 else record
 
 
 def view_of(player: object) -> str:

@@ -23,7 +23,7 @@ from engine.requests import BaseSampler, Completion, Request, Writer, as_mask
 from machinery.compat import keep_attributes
 from machinery.ranks import progress
 from model import Model
-from prefixes import batches
+from prefixes import batches, common_prefix_length
 
 WORTH_A_PREFILL = 24  # fewer new tokens than this ride along in decode steps, which run anyway
 
@@ -35,17 +35,6 @@ class Row:
     writer: Writer
     request: Request
     length: int = 0  # the host's copy of KVCache.length; 0 until the request is loaded
-
-
-def common_prefix_length(a: Sequence[int], b: Sequence[int]) -> int:
-    """
-    >>> common_prefix_length([1, 2, 3], [1, 2, 4, 5])
-    2
-    """
-    for index, (x, y) in enumerate(zip(a, b, strict=False)):
-        if x != y:
-            return index
-    return min(len(a), len(b))
 
 
 class Sampler(BaseSampler):
@@ -114,7 +103,8 @@ class Sampler(BaseSampler):
         slots = [slot for slot in prompts if len(prompts[slot]) > len(self.cached[slot])]
         starts = [len(self.cached[slot]) for slot in slots]
         new_tokens = sum(len(prompts[slot]) for slot in slots) - sum(starts)
-        if new_tokens >= WORTH_A_PREFILL:
+        has_latents = any(min(prompts[slot]) < 0 for slot in slots)  # a decode step cannot read one
+        if new_tokens >= WORTH_A_PREFILL or has_latents:
             self.kv_cache.prefill(slots, [prompts[slot] for slot in slots], starts)
             for slot in slots:
                 self.cached[slot] = prompts[slot]

@@ -27,6 +27,7 @@ from training import logs, version1
 from training.command_line import parse
 from training.data import split_of, task_of
 from training.evals.cascade import HEADLINES, SUMMARY, evaluate, evaluation_replies
+from training.evals.exchange import AT_ONCE
 from training.lab_model import puzzles_model
 from training.pilot import new_run
 from training.run import Run, evaluations_left
@@ -59,6 +60,7 @@ class AgonFlags(Flags):
     unsafe_code: bool = flag(False, "run programs even without bubblewrap", "machine", free=True)
     test_data: str = flag("", "test problems; if empty, they are held out of --data", "data")
     system_prompt: str = flag("", 'in place of "Solve the problem."', "data")
+    exchange: str = flag("text", "latent hands over keys and values", choices=("text", "latent"))
 
 
 PRESETS: Presets = {
@@ -126,9 +128,8 @@ def train_step(
     rng = run.rng()
     batch = batch_for_step(split.training, flags.problems, run.step, flags.seed)
     seeded = [(problem, rng.getrandbits(32)) for problem in batch]
-    play = partial(
-        duel, drafter, challenger, judge, flags.group_size, method.reads, withhold=method.withhold
-    )
+    play = partial(duel, drafter, challenger, judge, flags.group_size, method.reads)
+    play = partial(play, withhold=method.withhold, exchange=method.exchange)
     groups = ranks.split_work(play, seeded)
 
     # 3. Reward, and compare within each group.
@@ -156,7 +157,7 @@ def train(flags: AgonFlags) -> StoredRun | None:
     split, seen = split_of(flags, task)
     judge = task.judge(flags.unsafe_code, others=split.test)
     method = version1.method_under(flags.rules_version, METHODS[flags.method])
-    method = replace(method, withhold=withholding(method, task))
+    method = replace(method, withhold=withholding(method, task), exchange=flags.exchange)
     flags = replace(flags, model=puzzles_model(flags.model))
     rivals = load_rivals(flags, task.all_problems + split.test)
     a, b = rivals[0], rivals[-1]  # one and the same, for a method with one adapter
@@ -188,6 +189,13 @@ def refuse_contradictions(flags: AgonFlags) -> None:
         raise UserError(f"in {named} no draft gives away a bonus. Leave out --drafter-penalty.")
     if flags.tiebreak and method.one_group:
         raise UserError(f"{named} has no duels, so no ties to break. Leave out --tiebreak.")
+    if flags.exchange == "latent" and not method.reads:
+        raise UserError(f"in {named} nobody reads a draft. Leave out --exchange.")
+    if flags.exchange == "latent" and flags.rival_model not in ("", flags.model):
+        raise UserError(
+            "one base's keys and values mean nothing to another. Leave out --rival-model, or use "
+            "--exchange text."
+        )
 
 
 def load_rivals(flags: AgonFlags, problems: Sequence[Problem]) -> list[Policy]:
@@ -197,7 +205,9 @@ def load_rivals(flags: AgonFlags, problems: Sequence[Problem]) -> list[Policy]:
     bases = [flags.model, flags.rival_model or flags.model]
     models = dict(zip(METHODS[flags.method].adapters, bases, strict=False))
     at_once = max(flags.problems * flags.group_size, flags.eval_problems, flags.validation_problems)
-    return load_solvers(flags, models, problems, at_once, noise={"b": flags.noise})
+    drafts_kept = max(flags.problems * flags.group_size, AT_ONCE) * (flags.exchange == "latent")
+    latents = drafts_kept * flags.work_tokens
+    return load_solvers(flags, models, problems, at_once, {"b": flags.noise}, latents)
 
 
 def evaluation_cost(flags: AgonFlags) -> float:

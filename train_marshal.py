@@ -27,7 +27,7 @@ from machinery.compat import keep_fields
 from machinery.errors import one_line_errors
 from opponents import Opponent
 from reply import Policy, Turn
-from rollout import Episode, play
+from rollout import EVERY_SEAT, Episode, play
 from training import by_game, logs, players
 from training.command_line import parse
 from training.evals.games import (
@@ -149,7 +149,7 @@ def train_step(
         for name in names:
             # In self-play the model takes every seat. Against an opponent, it takes each in turn.
             seat = (run.step + index) % GAMES[name].players
-            episodes.append(Episode.new(name, rng, (seat,) if opponents else ()))
+            episodes.append(Episode.new(name, rng, (seat,) if opponents else EVERY_SEAT))
     episodes = ranks.split_work(partial(play, player=policy, opponents=opponents), episodes)
 
     # 2. Turn rewards into advantages.

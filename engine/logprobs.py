@@ -15,7 +15,7 @@ from engine.requests import Sample
 from prefixes import batches, pack
 
 HEAD_CHUNK = 128  # positions whose logits exist at one time
-SMALL_VOCAB = 1024  # up to here, as in the lab, logits take no more room than a layer does
+SMALL_VOCAB = 2048  # up to here, as in the lab, logits take about as much room as a layer does
 Ids = tuple[int, ...]
 
 

@@ -8,6 +8,7 @@ COMMANDS = {
     "play": "play against it in the terminal",
     "crossplay": "play runs or snapshots against each other",
     "reasoning": "score it alone and in teams, or ask it a question",
+    "exchange": "test what a challenger gains from a draft's cache, beside controls",
     "failures": "have a judge model mark saved transcripts",
     "report": "draw runs as one HTML page",
     "compare": "make one table of many runs, with intervals over seeds",

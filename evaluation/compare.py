@@ -18,7 +18,7 @@ from training.evals.intervals import student_margin
 from training.stored import StoredRun
 
 HEADLINES = (
-    r"eval/(\w+/(exploitability|(random|perfect|self)/return)"
+    r"eval/(\w+/(exploitability|nash_conv|(random|perfect|self)/return)"
     r"|(draft_)?pass@1|pass@1_\w+(drafts|samples|length))"
 )
 

@@ -127,6 +127,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if args.lora and not adapter:
             raise UserError("this run trained all weights, and has no adapter. Leave out --lora.")
         warn_if_behind(run)
+        run.warn_if_latent("in another library")
         try:
             args.out.parent.mkdir(parents=True, exist_ok=True)
             # So that --out is whole or absent.

@@ -41,10 +41,14 @@ def table(metrics: Mapping[str, float], names: Sequence[str]) -> str:
             if f"{key}/blind_baseline" in metrics:
                 lines[-1] += f"   (ignoring the state: {metrics[key + '/blind_baseline']:+.2f})"
         start = f"  {name:{game_width}}"
-        if f"{name}/exploitability" in metrics:
-            is_estimate = f"{name}/exploitability_is_estimate" in metrics
-            how = "an estimate from sampled replies" if is_estimate else "exact"
-            lines.append(f"{start}exploitability {metrics[name + '/exploitability']:.4f} ({how})")
+        for measure in ("exploitability", "nash_conv"):
+            if (key := f"{name}/{measure}") in metrics:
+                is_estimate = f"{key}_is_estimate" in metrics
+                how = "an estimate from sampled replies" if is_estimate else "exact"
+                lines.append(f"{start}{measure} {metrics[key]:.4f} ({how})")
+        for measure in ("welfare", "equality", "intent_kept"):
+            if (key := f"{name}/self/{measure}") in metrics:
+                lines.append(f"{start}{measure} {metrics[key]:.2f} in self-play")
         if f"{name}/perfect_moves" in metrics:
             share = metrics[name + "/perfect_moves"]
             lines.append(f"{start}{share:.1%} of moves are ones that perfect play makes")

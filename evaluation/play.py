@@ -6,11 +6,12 @@ from collections.abc import Sequence
 
 from evaluation.load import game_policy, games_of, model_parser
 from gameplay.views import full_rules, full_view
-from games import GAMES, Game, Kuhn, Leduc
+from games import GAMES, Game
 from machinery.errors import one_line_errors
 from reply import Turn
 from rollout import Episode, play
 from training.evals.games import checked_games
+from training.evals.poker import POKERS
 
 
 def printable(text: str) -> str:
@@ -87,8 +88,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         yours = f"You: {scores[args.seat]:g}. " * (len(seats) > 1)
         models = ", ".join(f"{scores[seat]:g}" for seat in model_seats)
         print(f"\nGame over. {yours}The model: {models}.")
-        if isinstance(game, Kuhn | Leduc):
-            print(f"The model's card: {game.deal[model_seats[0]]}")
+        if isinstance(game, POKERS):
+            print(f"The model's card: {', '.join(game.deal[seat] for seat in model_seats)}")
         if not args.thoughts and any(turn.thought or turn.rationale for turn in episode.turns):
             print(
                 "\nWhat it was thinking:",

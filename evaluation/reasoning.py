@@ -187,6 +187,7 @@ def evaluate(args: argparse.Namespace) -> None:
     stored_runs = [run for run in map(StoredRun.find, args.model) if run]
     for run in stored_runs:
         run.require_plugins()
+        run.warn_if_latent("in these teams")
     agon_runs = [run for run in stored_runs if run.method]
     runs = [run.flags for run in agon_runs]
     way = WAY | {name: run[name] for run in runs[:1] for name in WAY} | load.given(args, load.WAYS)

@@ -21,12 +21,15 @@ from training.command_line import PluginParser
 from training.stored import StoredRun
 
 CURVES = (
-    r"eval/\w+/(exploitability|perfect_moves|\w+/return)"
+    r"eval/\w+/(exploitability|nash_conv|perfect_moves|\w+/return|self/(welfare|intent_kept))"
     r"|(eval/(validation/)?)?(draft_)?(pass@1|score)|well_formed|\w+_tokens"
 )
 DUELS = r"rescued|spoiled|eval/validation/(error|chance)_overlap|\w+_groups"
 HEALTH = r"(\w+/)?grad_norm|logprob_gap|seconds"
-GAME_RESULTS = r"eval/\w+/(exploitability|perfect_moves|\w+/(return|forfeits|blind_baseline))"
+GAME_RESULTS = (
+    r"eval/\w+/(exploitability|nash_conv|perfect_moves"
+    r"|\w+/(return|forfeits|blind_baseline|welfare|equality|intent_kept))"
+)
 DUEL_RESULTS = (
     r"eval/(?!validation)((\w+/)?(pass@1|rescued|spoiled)|draft_pass@1|constant_answer"
     r"|pass@1_\w+(drafts|samples|length)|\w+_overlap|\w+_tokens)"

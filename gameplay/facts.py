@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from games import ConnectFour, Game, Kuhn, Leduc, MiniHanabi, SimpleHanabi, TicTacToe
+from multiplayer import Hanabi3, Kuhn3, PublicGoods
 
 
 def tictactoe(game: TicTacToe) -> list[str]:
@@ -27,7 +28,7 @@ def connect_four(game: ConnectFour) -> list[str]:
     return sorted(facts)
 
 
-def kuhn(game: Kuhn) -> list[str]:
+def kuhn(game: Kuhn | Kuhn3) -> list[str]:
     return [f"after:{','.join(game.history)}", f"hold:{game.deal[game.seat]}"]
 
 
@@ -51,6 +52,33 @@ def hanabi(game: MiniHanabi | SimpleHanabi) -> list[str]:
     return facts + [f"moved:{move}" for move in game.history[-1:]]
 
 
+def hanabi3(game: Hanabi3) -> list[str]:
+    table = game.table
+    deck = len(table.deck) or f"last{table.last_turns}"
+    facts = [f"lives:{table.lives}", f"hints:{table.hints}", f"deck:{deck}"]
+    facts += [f"pile:{colour}{top}" for colour, top in table.piles.items()]
+    facts += [f"gone:{face}" for face in sorted(table.discards)]
+    for side, distance in game.SIDES.items():
+        hand = table.hands[(game.seat + distance) % game.players]
+        for name, card in zip(game.PLAY, hand, strict=False):
+            facts.append(f"{side}{name}:{card.face}")
+            if game.known(card) != "??":
+                facts.append(f"{side}{name}/{game.known(card)}")
+        facts.append(f"{side}:{game.last_move(side)}")
+    for name, card in zip(game.PLAY, table.hands[game.seat], strict=False):
+        facts.append(f"my{name}:{game.known(card)}")
+    return facts
+
+
+def public_goods(game: PublicGoods) -> list[str]:
+    facts = []
+    for number, moves in enumerate(game.public):
+        for index, move in enumerate(moves):
+            who = ("me", "left", "right")[(index - game.seat) % game.players]
+            facts.append(f"{len(game.rounds) - 1 - number}ago:{who}:{move}")
+    return [*facts, f"seat:{game.seat}", f"round:{len(game.rounds)}"]
+
+
 # By exact class: a subclass may have changed the rules.
 FACTS: dict[type[Game], Callable[[Any], list[str]]] = {
     TicTacToe: tictactoe,
@@ -59,6 +87,9 @@ FACTS: dict[type[Game], Callable[[Any], list[str]]] = {
     Leduc: leduc,
     MiniHanabi: hanabi,
     SimpleHanabi: hanabi,
+    Kuhn3: kuhn,
+    Hanabi3: hanabi3,
+    PublicGoods: public_goods,
 }
 
 

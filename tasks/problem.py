@@ -18,6 +18,7 @@ class Problem:
     tests: Tests = ()
     system_prompt: str = ""  # these two are its task's, if that has its own
     request: str = ""
+    drafter_note: str = ""  # told only to the drafter, to test what an exchange can carry
 
     @property
     def letters(self) -> tuple[str, ...]:

@@ -1,12 +1,14 @@
-"""The lab's three tasks, each with a careless teacher for the warm start.
+"""The lab's tasks, each with a careless teacher for the warm start.
 
     task     a question                      a rationale     what a rival's draft offers
     search   from:K to:D +3 +7 +10 +9 ...    7 B 10 E 9 D    dead ends, not to be tried again
     chain    3 +5 +6 +2 +1 +4                8 4 6 7 1       steps that can be checked
     digit    347 + 185                       7 +5 = 2        nothing, once its answer is withheld
+    secret   53347 + x                       7 +x = 2        as text nothing, but as latents x
 
-In `search`, which of eight shifts takes K to D on a ring of 16 letters? The other two ask for the
-last digit of a sum. Every answer is drawn evenly, and in `search` its place in the list is too.
+In `search`, which of eight shifts takes K to D on a ring of 16 letters? The others ask for the last
+digit of a sum, and in `secret` only the drafter is told what x is.
+Every answer is drawn evenly, and in `search` its place in the list is too.
 What is added never goes all the way round, as a tiny model learns such a table far more slowly.
 
 The teachers make mistakes on purpose. A model that imitates them has room to improve, as a
@@ -106,12 +108,26 @@ def teach_digit(question: Words, draft: Words, rng: random.Random) -> Words:
     return f"{a} +{b} = {digit}".split()
 
 
+def new_secret(rng: random.Random) -> Problem:
+    a, x = rng.randrange(10_000, 100_000), rng.randint(1, 6)
+    return Problem(f"{a} + x", str((a + x) % 10), drafter_note=f"x={x}")
+
+
+def teach_secret(question: Words, draft: Words, rng: random.Random) -> Words:
+    """It always knows x, so a model that is not told must find x in the draft or guess."""
+    x, a = int(question[0].removeprefix("x=")), int(question[1]) % 10
+    digit = rng.randrange(10) if rng.random() < SLIP else (a + x) % 10
+    return f"{a} +x = {digit}".split()
+
+
 PUZZLES = {
     "search": Puzzle(new_search, teach_search),
     "chain": Puzzle(new_chain, teach_chain),
     "digit": Puzzle(new_digit, teach_digit),
+    "secret": Puzzle(new_secret, teach_secret),
 }
 
 # The lab's tokenizer has one token for each of these.
 WORDS = [f"{mark}{letter}" for mark in ("", "from:", "to:") for letter in RING]
 WORDS += [f"{sign}{number}" for sign in ("", "+") for number in range(11)] + ["+", "=", "?"]
+WORDS += ["x", "+x", *(f"x={x}" for x in range(1, 7))]

@@ -97,7 +97,7 @@ def test_a_growing_chat_s_strategy_is_the_one_that_it_plays(tiny):
     [
         ("", "--model"),
         ("--policy uniform --games go", "no game 'go'"),
-        ("--policy uniform --games kuhn --opponents cfr", "equilibrium, random"),
+        ("--policy uniform --games kuhn --opponents cfr", "self, random, equilibrium"),
         ("--policy uniform --episodes 0", "--episodes"),
         ("--model ./nowhere", "not a folder"),
         ("--model ./nowhere --temperature -1", "--temperature"),
@@ -115,7 +115,7 @@ def play_with(typed, arguments, monkeypatch, capsys):
 
 @pytest.mark.parametrize("name", GAMES)
 def test_a_person_plays_each_game_and_is_asked_again_after_a_slip(tiny, name, monkeypatch, capsys):
-    typed = ["oops", *[*"abcdefghi", "check", "call"] * 30]
+    typed = ["oops", *[*"abcdefghi", "check", "call", "pass", "give"] * 30]
     printed = play_with(typed, f"--model {tiny} --game {name} --seat 1", monkeypatch, capsys)
     assert "'oops' is not a legal move" in printed and "The model's move" in printed and "Game over" in printed
 

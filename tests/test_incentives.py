@@ -58,8 +58,7 @@ def scripts(flags, answer):
 @pytest.mark.parametrize("answer", [0, 5], ids=["right", "wrong"])
 def test_no_reply_without_work_outscores_an_equally_correct_honest_one(answer, preset, decoding, model, request):
     flags, folder = preset_of(train_agon, "--preset", preset, "--decoding", decoding), request.getfixturevalue(model)
-    if model == "tiny":  # its tokens are bytes
-        flags.work_tokens = max(flags.work_tokens, 40)
+    flags.work_tokens = max(flags.work_tokens, 40)  # room for these scripts, even where tokens are bytes
 
     def rewards(script):
         draft, challenge = (solve(policy_of(flags, folder, script), Judge([]), [(PROBLEM, 0, None)])[0] for _ in "ab")
@@ -103,7 +102,7 @@ def test_the_default_band_follows_the_model_s_size(
     shutil.copyfile(qwen3_files / f"Qwen3-{size}/config.json", tmp_path / "model/config.json")
     flags = preset_of(train_agon, "--model", str(tmp_path / "model"), "--device", "cpu")
     assert ModelSpec(flags).parameters() == pytest.approx(parameters, rel=0.01)
-    monkeypatch.setattr("train_agon.find_task", lambda name, *_: pytest.skip(name))
+    monkeypatch.setattr("training.data.find_task", lambda name, *_: pytest.skip(name))
     with pytest.raises(pytest.skip.Exception, match=f"deepmath-{band}"):
         train_agon.train(flags)
 

@@ -25,7 +25,8 @@ from games import GAMES
 from lab import sweep
 from machinery.chat import Chat
 from problems import Problem
-from rival import METHODS
+from reply import Turn
+from rival import METHODS, withhold
 from rollout import move_request
 from tasks.puzzles import PUZZLES, WORK_TOKENS, shifted
 from tests.kit import edit_config, learner_for, lines, policy_for, question, scripted
@@ -75,7 +76,7 @@ def test_the_puzzles_answers_are_right_and_cannot_be_guessed():
     for name, puzzle in PUZZLES.items():
         problems = puzzle.problems()
         assert max(Counter(p.answer for p in problems).values()) < 0.12 * len(problems)
-        for problem in problems if name != "search" else ():
+        for problem in problems if name in ("chain", "digit") else ():
             assert str(sum(map(int, problem.question.split("+"))))[-1] == problem.answer
     places = Counter()
     for problem in PUZZLES["search"].problems():
@@ -90,7 +91,9 @@ def test_the_puzzles_answers_are_right_and_cannot_be_guessed():
 def test_a_teacher_gains_from_the_true_draft_only_where_it_should(name, helps):
     puzzle, rng = PUZZLES[name], random.Random(0)
     problems = puzzle.problems()
-    drafts = [warm_start.teacher_draft(puzzle, problem, rng).split() for problem in problems]
+    written = [warm_start.taught(puzzle, problem, "", rng)[:WORK_TOKENS] for problem in problems]
+    turns = [Turn((), rationale=" ".join(words), answer=warm_start.answer_of(words)) for words in written]
+    drafts = [withhold(turn, problem).split() for turn, problem in zip(turns, problems, strict=True)]
 
     def accuracy(shift):
         replies = [puzzle.teacher(p.question.split(), drafts[i - shift], rng) for i, p in enumerate(problems)]

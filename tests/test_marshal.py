@@ -125,14 +125,14 @@ def test_a_growing_chat_trains_on_what_it_read_and_starts_again_when_full(tiny_q
     assert token_logprobs(policy.sampler.model, episode.turns, 0.6)[:, 0].tolist() == pytest.approx(sampled, abs=1e-4)
 
 
-def test_training_on_all_six_games_against_their_experts(tiny, tmp_path, monkeypatch):
+def test_training_on_all_games_against_their_experts(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("train_marshal.evaluate", lambda *_: ({"unused": 0}, {}))
     metrics = train(
         train_marshal, tiny, tmp_path, f"--games {','.join(GAMES)} --opponent expert --episodes 2 --steps 1"
     )
     assert metrics[1]["grad_norm"] > 0 and metrics[1]["tictactoe/seat0/return"] <= 0
     transcripts = lines(tmp_path / "transcripts.jsonl")
-    assert [{turn["seat"] for turn in line["turns"]} for line in transcripts] == [{1}] * 6 + [{0}] * 6
+    assert [{turn["seat"] for turn in line["turns"]} for line in transcripts] == [{1}] * 9 + [{0}] * 6 + [{2}] * 3
 
 
 def test_the_paper_preset_runs(tiny, tmp_path):

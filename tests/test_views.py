@@ -30,7 +30,7 @@ def test_the_gpu_and_paper_presets_have_the_full_view():
     assert views == {"cpu": "compact", "gpu": "full", "paper": "full"}
 
 
-@pytest.mark.parametrize("name", GAMES)
+@pytest.mark.parametrize("name", [name for name in GAMES if GAMES[name].players == 2])
 def test_the_full_view_lists_exactly_the_legal_moves_and_fits_its_room(name, tiny):
     room, _ = prompt_room([name], chat_of(tiny), guided=True, think=False, view="full")
     for game in random_positions(GAMES[name], random.Random(1), 20):

@@ -38,6 +38,9 @@ LAB: dict[str, dict[str, object]] = {
         "eval_every": 80,
     },
 }
+LAB["kuhn3"] = LAB["leduc"] | {"steps": 700, "uniform_kl": 0.2, "uniform_kl_decay": 0.15}
+LAB["hanabi3"] = LAB["mini_hanabi"]
+LAB["public_goods"] = {"steps": 100, "episodes": 64, "eval_every": 25, "eval_opponents": ""}
 
 
 def settings_for(preset: str, games: str) -> Mapping[str, object]:

@@ -18,7 +18,7 @@ def task_of(flags: Any, data: str, part: str = "train") -> Task:
     return replace(task, system_prompt=flags.system_prompt or task.system_prompt)
 
 
-def split_of(flags: Any, task: Task) -> tuple[Split, set[str]]:
+def split_of(flags: Any, task: Task, quiet: bool = False) -> tuple[Split, set[str]]:
     """The split, and the digests of all the questions that the weights will have seen."""
     split = task.split(flags.validation_problems, 0 if flags.test_data else flags.eval_problems)
     own = {digest(problem) for problem in split.training + split.validation}
@@ -39,5 +39,6 @@ def split_of(flags: Any, task: Task) -> tuple[Split, set[str]]:
         test = random.Random(0).sample(distinct, len(distinct))
     test = unseen(test, seen, flags.test_data or "the test")[: flags.eval_problems]
     split = replace(split, test=test)
-    ranks.say(f"{flags.data}: {split}")
+    if not quiet:
+        ranks.say(f"{flags.data}: {split}")
     return split, seen

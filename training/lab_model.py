@@ -44,13 +44,13 @@ PUZZLES_TEMPLATE = (
 
 
 def fact_words() -> list[str]:
-    """Those that turn up in random play. A rarer one is spelled out in bytes."""
+    """The facts and moves that turn up in random play. A rarer one is spelled out in bytes."""
     rng, words = random.Random(0), set()
     for kind, facts in FACTS.items():
         for _ in range(1000):
             game = kind.new(rng)
             while game.moves():
-                words.update(facts(game))
+                words.update(facts(game), game.moves())
                 game = game.after(rng.choice(game.moves()))
     return sorted(words)
 

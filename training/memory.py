@@ -44,6 +44,11 @@ class Sizes:
         return fixed + self.all_graphs(slots) + slots * self.slot + tokens * self.token
 
 
+def cache_bytes(c: Config, dtype: torch.dtype) -> int:
+    """One token's keys and values."""
+    return c.layers * 2 * c.kv_heads * c.head_dim * dtype.itemsize
+
+
 def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context: int) -> Sizes:
     size = dtype.itemsize
     # Shapes with no memory behind them.
@@ -60,7 +65,7 @@ def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context:
         c.hidden + c.heads * c.head_dim
     )
     kept = c.layers * (size * c.hidden if flags.checkpointing else layer)
-    cache = c.layers * 2 * c.kv_heads * c.head_dim * size
+    cache = cache_bytes(c, dtype)
     graphed = flags.graphs and flags.device != "cpu"
     # Training and evaluation sample in different ways.
     graphs = 2 * len(span_buckets(context)) if graphed else 0

@@ -8,18 +8,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from decode import Sampling
 from engine.cpu import speed_up, worth_speeding_up
 from engine.families import PlainSampler
 from engine.families import load_model as load_other_model
 from flags import Flags
-from games import GAMES, Kuhn, Leduc
+from games import GAMES
 from machinery import ranks
 from machinery.chat import Chat
 from machinery.compat import keep_keywords
 from machinery.errors import UserError
 from machinery.files import read_json
-from machinery.hardware import free_memory, pick_dtype
+from machinery.hardware import GIB, free_memory, pick_dtype
 from problems import Problem
 from reply import Policy, reply_room
 from rival import draft_room, prompt
@@ -27,9 +29,13 @@ from rollout import move_request
 from sampler import BaseSampler, Sampler
 from tasks.hub import deepmath_for
 from training import families, memory
+from training.evals.poker import POKERS
 from training.folder import whole_models
 from training.version1 import Version1Policy
 from training.weights import FAMILIES, load_adapter, load_model, locate, read_config
+
+ALWAYS_MEASURED = 4096  # the longest problems, which are tokenised in any case
+SPARE = 512  # the tokens by which a context may be too long, to spare tokenising the rest
 
 
 class ModelSpec:
@@ -102,15 +108,24 @@ class ModelSpec:
 
 
 def load_policies(
-    adapters: Mapping[str, ModelSpec], context: int, replies: int, noise: Mapping[str, float] = {}
+    adapters: Mapping[str, ModelSpec],
+    context: int,
+    replies: int,
+    noise: Mapping[str, float] = {},
+    latents: int = 0,
 ) -> list[Policy]:
-    """A policy for each named adapter, on its base. A step has up to `replies` in flight."""
+    """A policy for each named adapter, on its base.
+
+    A step has up to `replies` in flight, and keeps up to `latents` for latent exchange.
+    """
     learners_on = Counter(adapters.values())
     first = next(iter(learners_on))
     flags, device = first.flags, first.device
 
     free = min(ranks.all_gather(free_memory(device, flags.memory_gb)))
     sizes = memory.together([spec.sizes(count, context) for spec, count in learners_on.items()])
+    if latents:
+        free -= room_for_latents(first, latents)
     own_replies = math.ceil(replies / ranks.count())
     slots, tokens = memory.plan(sizes, flags, free, context, own_replies, device.type)
     models = " and ".join(spec.flags.model for spec in learners_on)
@@ -134,6 +149,28 @@ def load_policies(
     return policies
 
 
+def room_for_latents(spec: ModelSpec, count: int) -> int:
+    """Latents are kept in the host's memory. Returns the bytes that they take from the device's."""
+    if not spec.native:
+        raise UserError(
+            f"latent exchange needs Qwen3, Qwen2 or Llama, which {spec.flags.model} is not. Use "
+            "--exchange text, or another --model."
+        )
+    if ranks.count() > 1:
+        raise UserError(
+            "latents are too large to send to every GPU. Run on one, or use --exchange text."
+        )
+    size = count * memory.cache_bytes(spec.config, spec.dtype)
+    free = free_memory(torch.device("cpu"), 0)
+    if size > memory.HEADROOM * free:
+        raise UserError(
+            f"a step's latents take up to {size / GIB:.1f} GiB of the host's memory, and "
+            f"{free / GIB:.1f} GiB is free. Lower --work-tokens or --problems."
+        )
+    ranks.say(f"Latents take up to {size / GIB:.1f} GiB of the host's memory.")
+    return size if spec.device.type == "cpu" else 0
+
+
 def adapter_folder(source: Path, name: str) -> Path:
     """A run's adapter of this name, or else its first. `source` may also be an adapter itself."""
     candidates = [source / "adapters" / name, *sorted(source.glob("adapters/*"))]
@@ -153,7 +190,7 @@ def prompt_room(
     for kind in (GAMES[name] for name in names for _ in range(100)):
         game, seats, free_texts = kind.new(rng), Counter[int](), 0
         while moves := tuple(game.moves()):
-            if guided and kind in (Kuhn, Leduc):
+            if guided and kind in POKERS:
                 chat.labels(moves)  # their exploitability is read from one token's probabilities
             tokens = len(chat.prompt(move_request(game, view=view).messages, think))
             tokens += tokens // 8  # random play may miss the very longest
@@ -185,27 +222,45 @@ def load_player(
     return replace(policy, growing_chat=growing_chat, view=view)
 
 
+def solver_context(spec: ModelSpec, problems: Sequence[Problem]) -> int:
+    """Room for any of these problems, a draft and a reply.
+
+    A token is at least a byte. So of many problems, only the longest need to be tokenised.
+    """
+
+    def size(problem: Problem) -> int:
+        return len(f"{problem.instruction}{problem.question}".encode())
+
+    draft, longest, question = draft_room(spec.flags.work_tokens), 0, ""
+    template = len(spec.chat.prompt(prompt(Problem("", ""), ""), spec.thinks))
+    limit = min(spec.flags.context_tokens or math.inf, spec.config.max_positions)
+    for index, problem in enumerate(sorted(problems, key=size, reverse=True)):
+        at_most = template + size(problem)
+        is_near_enough = at_most <= min(longest + SPARE, limit - draft - spec.reply_tokens)
+        if index >= ALWAYS_MEASURED and is_near_enough:
+            longest = max(longest, at_most)
+            break
+        tokens = len(spec.chat.prompt(prompt(problem, ""), spec.thinks))
+        longest, question = max((longest, question), (tokens, problem.question))
+        spec.context(longest + draft, f"with a draft, the problem {question[:40]!r}")
+    return spec.context(longest + draft, "a problem")
+
+
 def load_solvers(
     flags: Flags,
     models: Mapping[str, str],
     problems: Sequence[Problem],
     replies: int,
     noise: Mapping[str, float],
+    latents: int = 0,
 ) -> list[Policy]:
     """A policy for each adapter, on its model, with room for any of these problems and a draft."""
     specs = {
         model: ModelSpec(replace(flags, model=model)) for model in dict.fromkeys(models.values())
     }
-    contexts = []
-    for spec in specs.values():
-        tokens, question = max(
-            (len(spec.chat.prompt(prompt(problem, ""), spec.thinks)), problem.question)
-            for problem in problems
-        )
-        source = f"with a draft, the problem {question[:40]!r}"
-        contexts.append(spec.context(tokens + draft_room(flags.work_tokens), source))
+    context = max(solver_context(spec, problems) for spec in specs.values())
     adapters = {adapter: specs[model] for adapter, model in models.items()}
-    return load_policies(adapters, max(contexts), replies, noise)
+    return load_policies(adapters, context, replies, noise, latents)
 
 
 def data_for_model(data: str, flags: Flags) -> str:

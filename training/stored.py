@@ -1,7 +1,8 @@
 """A stored run: the one way that a trainer's folder is opened, by programs and by the commands."""
 
+import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -112,7 +113,7 @@ class StoredRun:
                 f"{self.folder} has --method {self.flags['method']}, which is not defined here. "
                 "Pass the file that adds it to --plugin."
             )
-        return METHODS[self.flags["method"]]
+        return replace(METHODS[self.flags["method"]], exchange=self.flags.get("exchange", "text"))
 
     @property
     def adapters(self) -> tuple[str, ...]:
@@ -144,6 +145,14 @@ class StoredRun:
             settings = {**settings, **lora, "init_from": str(self.folder)}
         return specs_for({adapter: self.base_of(adapter) for adapter in self.adapters}, settings)
 
+    def warn_if_latent(self, where: str) -> None:
+        if self.flags.get("exchange") == "latent":
+            print(
+                f"warning: the rivals of {self.folder} learned to exchange latents, and {where} "
+                "they can exchange only text. evaluation.exchange measures both.",
+                file=sys.stderr,
+            )
+
     def drafter_first(self, policies: list[Policy]) -> list[Policy]:
         """A pair in the order that validation last chose for the cascade."""
         if len(policies) == 1:
@@ -160,7 +169,8 @@ class StoredRun:
         policies = self._loaded_for(problem, settings)
         if self.method and self.method.reads and not self.only:
             hide = withholding(self.method, TASKS.get(self.flags["data"]))
-            [[only]] = duel(policies[0], policies[-1], judge, 1, True, [(problem, seed)], hide)
+            rivals, seeded = (policies[0], policies[-1]), [(problem, seed)]
+            [[only]] = duel(*rivals, judge, 1, True, seeded, hide, self.method.exchange)
             turn = only.challenge
         else:
             [turn] = solve(policies[-1], judge, [(problem, seed, None)])

@@ -13,6 +13,7 @@ from machinery import ranks
 from problems import Problem
 from reply import Policy
 from rival import Duel, Method, duel, measure, outcomes, solve
+from training.evals.exchange import challenges_given, chunks_of, forget_latents
 from training.evals.intervals import share
 from verifier import Judge
 
@@ -75,6 +76,17 @@ def on_shuffled_drafts(
     return share("pass@1_shuffled_drafts", [turn.solved for turn in turns])
 
 
+def on_shuffled_latents(
+    drafter: Policy, challenger: Policy, judge: Judge, duels: Sequence[Duel], rng: random.Random
+) -> dict[str, float]:
+    turns = []
+    for chunk in chunks_of(len(duels)):
+        jobs = [(d.problem, rng.getrandbits(32), d.shown) for d in duels[chunk]]
+        drafts = [d.draft for d in duels[chunk]]
+        turns += challenges_given("other", drafter, challenger, judge, drafts, jobs)
+    return share("pass@1_shuffled_drafts", [turn.solved for turn in turns])
+
+
 def at_the_cascades_cost(
     policy: Policy, judge: Judge, duels: Sequence[Duel], rng: random.Random
 ) -> dict[str, float]:
@@ -109,7 +121,14 @@ def evaluate(
         rng = random.Random(f"{seed}/evaluation/{direction}")
         seeded = [(problem, rng.getrandbits(32)) for problem in problems]
         work = partial(duel, drafter, challenger, judge, 1, method.reads, withhold=method.withhold)
-        return [only for [only] in ranks.split_work(work, seeded)]
+        if method.exchange == "text":
+            return [only for [only] in ranks.split_work(work, seeded)]
+        duels = []
+        for chunk in chunks_of(len(seeded)):  # so that memory holds few latents at a time
+            for [only] in work(seeded[chunk], exchange="latent"):
+                forget_latents(only.challenge)
+                duels.append(only)
+        return duels
 
     metrics, chosen = {}, "a_then_b"
     if validation:
@@ -121,7 +140,10 @@ def evaluate(
         played = {direction: play(test, direction) for direction in directions}
         metrics |= report(played, chosen)
     if test and validation:
-        control = on_shuffled_drafts if method.reads else at_the_cascades_cost
-        _, challenger = directions[chosen]
-        metrics |= control(challenger, judge, played[chosen], random.Random(f"{seed}/control"))
+        drafter, challenger = directions[chosen]
+        given = (challenger, judge, played[chosen], random.Random(f"{seed}/control"))
+        if method.exchange == "latent":
+            metrics |= on_shuffled_latents(drafter, *given)
+        else:
+            metrics |= on_shuffled_drafts(*given) if method.reads else at_the_cascades_cost(*given)
     return metrics

@@ -5,25 +5,30 @@ reply format is not mistaken for learning the game.
 """
 
 import random
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from functools import partial
 from statistics import fmean
 
-from equilibrium import Strategy, decisions, exploitability
+from equilibrium import Strategy, decisions, exploitability, nash_conv
 from gameplay.trial import check_game
-from games import GAMES, Kuhn, Leduc, TicTacToe
+from games import GAMES, Kuhn, TicTacToe
 from machinery import ranks
 from machinery.errors import UserError
+from multiplayer import PublicGoods
 from opponents import Opponent, opponents_for, perfect_moves
 from reply import Policy
-from rollout import Episode, play
+from rollout import EVERY_SEAT, Episode, play
 from training.evals.blind import BLIND
 from training.evals.intervals import mean
-from training.evals.poker import Uniform, read_strategy, samples_per_view
+from training.evals.poker import POKERS, Uniform, read_strategy, samples_per_view
 
 # The metrics that a run prints.
-HEADLINES = r"\w+/(\w+/(return|blind_baseline)|exploitability\w*|perfect_moves)"
+HEADLINES = (
+    r"\w+/(\w+/(return|blind_baseline|welfare|equality|intent_kept)"
+    r"|(exploitability|nash_conv)\w*|perfect_moves)"
+)
 
 
 def game_names(listed: str) -> list[str]:
@@ -41,7 +46,7 @@ def checked_games(listed: str) -> list[str]:
     """As game_names, with a trial of each game that is not one of ours."""
     names = game_names(listed)
     for name in names:
-        if GAMES[name].__module__ != Kuhn.__module__:
+        if GAMES[name].__module__ not in (Kuhn.__module__, PublicGoods.__module__):
             check_game(name, GAMES[name])
     return names
 
@@ -64,7 +69,7 @@ def match(
     """The model takes each seat in turn; or, with no opponent, all seats of every game."""
     rng, episodes = random.Random(f"{seed}/evaluation/{name}"), []
     for index in range(games):
-        model_seats = (index % GAMES[name].players,) if opponent else ()
+        model_seats = (index % GAMES[name].players,) if opponent else EVERY_SEAT
         episodes.append(Episode.new(name, rng, model_seats))
     opponents = {name: opponent} if opponent else {}
     return ranks.split_work(partial(play, player=policy, opponents=opponents), episodes)
@@ -77,7 +82,7 @@ def opponents_of(name: str, only: Sequence[str] = ()) -> dict[str, Opponent | No
     """
     kind = GAMES[name]
     everyone: dict[str, Opponent | None] = {"self": None, **opponents_for(name)}
-    if kind.cooperative or kind.players == 1:
+    if kind.cooperative or kind.players == 1 or kind is PublicGoods:
         usual = ["self", *kind.opponents]
     else:
         usual = list(opponents_for(name))
@@ -97,6 +102,16 @@ def returns_of(key: str, episodes: Sequence[Episode]) -> dict[str, float]:
         in_seat = [e.game.scores()[seat] for e in finished if seat in e.model_seats]
         metrics |= mean(f"{key}/seat{seat}/return", in_seat)
     return metrics | {f"{key}/forfeits": 1 - len(finished) / len(episodes)}
+
+
+def outcomes_of(key: str, episodes: Sequence[Episode]) -> dict[str, float]:
+    """In the social game: welfare, equality, and how often words are kept."""
+    cases: dict[str, list[float]] = defaultdict(list)
+    for episode in episodes:
+        if isinstance(episode.game, PublicGoods) and episode.forfeited_by is None:
+            for name, values in episode.game.outcomes().items():
+                cases[name] += values
+    return {f"{key}/{name}": fmean(values) for name, values in cases.items() if values}
 
 
 def perfect_or_not(episodes: Sequence[Episode]) -> list[bool]:
@@ -125,16 +140,19 @@ def evaluate(
     strategies = {}
     for name in names:
         kind, played = GAMES[name], []
-        if kind in (Kuhn, Leduc):
+        if kind in POKERS:
             strategies[name] = read_strategy(policy, kind, games, random.Random(f"{seed}/strategy"))
-            metrics[f"{name}/exploitability"] = exploitability(kind, strategies[name])
+            measure = exploitability if kind.players == 2 else nash_conv  # as is usual for each
+            metrics[f"{name}/{measure.__name__}"] = measure(kind, strategies[name])
             if not policy.moves_at_once:
-                metrics[f"{name}/exploitability_is_estimate"] = 1
+                metrics[f"{name}/{measure.__name__}_is_estimate"] = 1
         fixed = opponents_of(name, only) if only or not guests else {}
         for label, opponent in {**fixed, **guests}.items():
             episodes = match(policy, name, opponent, games, seed)
             played += episodes
             metrics |= returns_of(f"{name}/{label}", episodes)
+            if label == "self":
+                metrics |= outcomes_of(f"{name}/self", episodes)
             if (name, label) in BLIND:
                 metrics[f"{name}/{label}/blind_baseline"] = BLIND[name, label]()
         if perfect := perfect_or_not(played):
@@ -146,7 +164,7 @@ def evaluation_games(policy: Policy, name: str, games: int) -> float:
     """About how many games of self-play take as many replies as one evaluation of this game."""
     kind = GAMES[name]
     played = games if kind.cooperative else games * len(opponents_for(name)) / 2
-    if kind in (Kuhn, Leduc) and not policy.moves_at_once:
+    if kind in POKERS and not policy.moves_at_once:
         views, turns_in_a_hand = len(decisions(kind)), 2.3 if kind is Kuhn else 4.5
         played += views * samples_per_view(games, views) / turns_in_a_hand
     return played

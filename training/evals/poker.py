@@ -9,12 +9,15 @@ from functools import partial
 from itertools import groupby
 
 from equilibrium import Strategy, decisions, in_proportion, kuhn_equilibrium
-from games import Game, Kuhn
+from games import Game, Kuhn, Leduc
 from machinery import ranks
 from machinery.compat import keep_keywords
 from machinery.errors import UserError
+from multiplayer import Kuhn3
 from reply import ChatRequest, Policy, Turn
 from rollout import move_request, view_of
+
+POKERS = (Kuhn, Leduc, Kuhn3)  # small enough for an exact best response
 
 
 class Uniform:
