@@ -1,11 +1,16 @@
-"""Decoding on a static KV cache: prefill, and one step that adds a token to every live row.
+"""Decoding on a paged KV cache: prefill, and one step that adds a token to every live row.
 
-The cache has a fixed number of *slots*, each room for one sequence. A slot with `length` ids has
-keys and values for all but the last; the step reads that last id, and writes the next one after it.
+The cache is one long array, cut into *blocks*. Each sequence has a *slot*, with a table of its
+blocks, so the key and value for its position p are at
+
+    place = table[p // BLOCK] · BLOCK + p % BLOCK
+
+A slot with `length` ids has keys and values for all but the last; the step reads that last id, and
+writes the next one after it.
 
 The step is a function of fixed-shape tensors. It never reads a value back to Python, and its random
 numbers are drawn beforehand, so CUDA can replay it as a graph and the CPU can simply call it.
-Which sequence gets which slot is decided in sampler.py.
+blocks.py fills in the tables, and sampler.py decides which sequence gets which slot.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,6 +24,11 @@ from model import Model
 from prefixes import pack
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # (q, cached keys, cached values)
+BLOCK = 64  # tokens
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK)
 
 
 @dataclass(frozen=True)
@@ -68,16 +78,25 @@ def attend_to_cache(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Te
     return out.unflatten(2, (new, -1)).transpose(1, 2).reshape(q.shape)
 
 
-class KVCache:
-    """Keys and values for `count` sequences of `context` tokens, and how far each has got."""
+def cache_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if device.type == "cpu" else dtype  # engine/sparse.py has no other
 
-    def __init__(self, model: Model, count: int, context: int):
+
+class KVCache:
+    """Keys and values for `count` sequences of up to `context` tokens, and how far each has got."""
+
+    def __init__(self, model: Model, count: int, context: int, blocks: int = 0):
         self.model, self.count, self.context = model, count, context
-        c = model.config
+        c, width = model.config, blocks_for(context)
+        self.blocks = blocks or count * width
         with torch.device(model.device):
             # Zeros, not empty memory: a NaN under the mask would still reach the output.
-            shape = (c.layers, 2, count, c.kv_heads, context, c.head_dim)  # 2: keys and values
-            self.cache = torch.zeros(shape, dtype=model.dtype)
+            shape = (c.layers, 2, self.blocks * BLOCK, c.kv_heads, c.head_dim)  # 2: keys and values
+            self.cache = torch.zeros(shape, dtype=cache_dtype(model.device, model.dtype))
+            # [count, width]. To begin with, each slot has an equal share of the blocks.
+            first_blocks = torch.arange(count)[:, None] * (self.blocks // count)
+            self.tables = (first_blocks + torch.arange(width)) % self.blocks
+            self.is_second = torch.zeros(count, 1, dtype=torch.bool)  # of two adapters in a batch
             self.ids = torch.zeros(count, context + 1, dtype=torch.long)  # a spare for full rows
             self.logprobs = torch.zeros(count, context + 1)
             self.uniforms = torch.zeros(count, context + 1)  # each position's random number
@@ -87,8 +106,22 @@ class KVCache:
             self.stops = torch.zeros(count, model.vocab, dtype=torch.bool)
             self.banned = torch.zeros(count, model.vocab, dtype=torch.bool)
             self.range = torch.arange(max(count, context))
-        # On CUDA, engine/flash.py puts a faster one in its place.
+        # engine/fastest.py puts one in its place that reads the blocks where they lie.
         self.attention: Callable[[Tensor, int], Attention] = self.masked_attention
+
+    def places(self, slots: Tensor, positions: Tensor) -> Tensor:
+        """Where in the cache [rows] slots keep their [rows, n] positions."""
+        return self.tables[slots].gather(1, positions // BLOCK) * BLOCK + positions % BLOCK
+
+    def reader(self, slots: Tensor, span: int) -> Callable[[Tensor], Tensor]:
+        """A function from a layer's keys or values to these slots': [rows, kv_heads, span, dim]."""
+        places = self.places(slots, self.range[:span].expand(len(slots), -1))
+
+        def read(cached: Tensor) -> Tensor:
+            rows = cached.index_select(0, places.flatten()).unflatten(0, places.shape)
+            return rows.transpose(1, 2).to(self.model.dtype)
+
+        return read
 
     def mask(self, positions: Tensor, span: int) -> Tensor:
         """The causal mask for queries at [rows, new] positions: [rows, 1, new × group, span]."""
@@ -100,10 +133,10 @@ class KVCache:
 
     def masked_attention(self, length: Tensor, span: int) -> Attention:
         """For one new token in each row, which may look at the row's first `length` places."""
-        mask = self.mask(length - 1, span)
+        mask, read = self.mask(length - 1, span), self.reader(self.range[: len(length)], span)
 
         def attention(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            return attend_to_cache(q[:, None], keys[:, :, :span], values[:, :, :span], mask)[:, 0]
+            return attend_to_cache(q[:, None], read(keys), read(values), mask)[:, 0]
 
         return attention
 
@@ -115,16 +148,17 @@ class KVCache:
         index = torch.tensor(slots, device=self.model.device)
         positions = tree.positions[tree.rows]  # [rows, new]
         span = max(map(len, sequences))
-        mask = self.mask(positions, span)
+        mask, read = self.mask(positions, span), self.reader(index, span)
+        places = self.places(index, positions)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             keys, values = self.cache[layer]
             k, v = tree.with_latents(layer, k, v)
-            keys[index[:, None], :, positions] = tree.to_rows(k)
-            values[index[:, None], :, positions] = tree.to_rows(v)
-            keys, values = keys[index, :, :span], values[index, :, :span]
-            return tree.to_nodes(attend_to_cache(tree.to_rows(q), keys, values, mask))
+            keys[places] = tree.to_rows(k).to(keys.dtype)
+            values[places] = tree.to_rows(v).to(keys.dtype)
+            return tree.to_nodes(attend_to_cache(tree.to_rows(q), read(keys), read(values), mask))
 
+        self.model.route(self.is_second[index[:1]])
         self.model(tree.tokens, tree.positions, attend)
 
     def step(self, rows: int, span: int, sampling: Sampling) -> None:
@@ -134,17 +168,17 @@ class KVCache:
         """
         length, limit, ids = self.length[:rows], self.limit[:rows], self.ids[:rows]
         last = length - 1  # [rows, 1]
-        index, positions = self.range[:rows], last[:, 0]
+        places = self.places(self.range[:rows], last)[:, 0]
         attention = self.attention(length, span)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             keys, values = self.cache[layer]
-            keys[index, :, positions] = k
-            values[index, :, positions] = v
-            return attention(q, keys[:rows], values[:rows])
+            keys[places], values[places] = k.to(keys.dtype), v.to(keys.dtype)
+            return attention(q, keys, values)
 
         # Read each row's last id, and draw the next.
-        hidden = self.model(ids.gather(1, last)[:, 0], positions, attend)
+        self.model.route(self.is_second[:rows])
+        hidden = self.model(ids.gather(1, last)[:, 0], last[:, 0], attend)
         logits = self.model.logits(hidden).masked_fill_(self.banned[:rows], -torch.inf)
         tokens, logprobs = draw(logits, self.uniforms[:rows].gather(1, length), sampling)
 
@@ -158,16 +192,29 @@ class KVCache:
         stopped = sampled & self.stops[:rows].gather(1, tokens)
         limit.copy_(torch.where(stopped, length, limit))
 
-    def copy_cache(self, source: int, target: int, tokens: int) -> None:
-        self.cache[:, :, target, :, :tokens] = self.cache[:, :, source, :, :tokens]
+    def copy_block(self, source: int, target: int, tokens: int) -> None:
+        blocks = self.cache.unflatten(2, (-1, BLOCK))
+        blocks[:, :, target, :tokens] = blocks[:, :, source, :tokens]
 
     def move(self, source: int, target: int, tokens: int) -> None:
-        """Carry a row of `tokens` ids to another slot, and leave the old one finished."""
-        self.copy_cache(source, target, tokens)
+        """Carry a row to another slot, and leave the old one finished. Its blocks stay put."""
         for state in (self.ids, self.logprobs, self.uniforms, self.length, self.given, self.limit):
             state[target] = state[source]
-        self.stops[target], self.banned[target] = self.stops[source], self.banned[source]
+        for state in (self.stops, self.banned, self.is_second):
+            state[target] = state[source]
+        self.tables[[source, target]] = self.tables[[target, source]]
         self.limit[source] = 0
 
+    def park(self, slot: int) -> None:
+        """An idle slot may still pad a CUDA graph's batch, and should then cost next to nothing."""
+        self.length[slot], self.limit[slot], self.ids[slot, 0] = 1, 0, 0
 
-Slots = KVCache  # a name from the first release
+    # Names from the first release.
+
+    def copy_cache(self, source: int, target: int, tokens: int) -> None:
+        slots = self.range[[source, target]]
+        old, new = self.places(slots, self.range[:tokens].expand(2, -1))
+        self.cache[:, :, new] = self.cache[:, :, old]
+
+
+Slots = KVCache

@@ -83,10 +83,10 @@ class Flags:
     device: str = machine_flag("cuda", "cuda, cuda:N or cpu")
     dtype: str = machine_flag("auto", "auto is bfloat16 where it is native", choices=DTYPES)
     memory_gb: float = machine_flag(0.0, "use at most this many GiB; 0 for what is free")
-    slots: int = machine_flag(0, "replies in the KV cache at once; 0 plans it from memory")
+    slots: int = machine_flag(0, "replies in flight at once; 0 plans it from memory")
     context_tokens: int = machine_flag(0, "room for a prompt and its reply; 0 for what is needed")
     micro_batch_tokens: int = machine_flag(0, "tokens in one forward pass; 0 plans it from memory")
-    checkpointing: bool = machine_flag(True, "recompute layers in the backward pass to save memory")
+    checkpointing: bool = machine_flag(True, "recompute layers going backward, if memory is short")
     graphs: bool = machine_flag(True, "replay the decode step as a CUDA graph")
     compile: bool = machine_flag(False, "fuse small CUDA kernels when sampling, with torch.compile")
 

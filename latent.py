@@ -7,7 +7,7 @@ The challenger's prompt is laid out as for text. Then each token of the draft is
                                |  |  |  |
     the challenger    draft:   k,v  . . .  ?  problem  at positions p′
 
-    k′ = RoPE(k, p′ − p)     keys are stored already rotated, so they are turned on by the difference
+    k′ = RoPE(k, p′ − p)     keys are stored rotated, so they are turned on by the difference
     v′ = v
 
 What `withhold` hides stays a "?". But a latent has attended to all that came before it, so it can
@@ -26,7 +26,7 @@ from torch import Tensor
 
 from machinery.chat import Chat
 from model import Model, rotate
-from prefixes import Latent, batches, common_prefix_length, pack
+from prefixes import Latent, common_prefix_length, pack
 from reply import Ids, Policy, Turn
 
 Places = dict[int, int]  # a position in the challenger's prompt -> the same token's in the draft
@@ -85,19 +85,11 @@ def swap_in(
     return swapped
 
 
-def hand_over(
-    drafter: Policy, drafts: Sequence[Turn], prompts: Sequence[Ids], bare_prompts: Sequence[Ids]
-) -> list[Ids]:
-    """The challengers' prompts, with latents for the drafts' text. Call it before any update."""
+def hand_over(drafter: Policy, draft: Turn, prompt: Ids, bare_prompt: Ids) -> Ids:
+    """A challenger's prompt, with latents for the draft's text. Call it before any update."""
     model = drafter.sampler.model
     assert isinstance(model, Model)  # other families are refused at start-up
     model.use(drafter.adapter)
-    places = [
-        places_of(draft, prompt, bare_prompt, drafter.chat)
-        for draft, prompt, bare_prompt in zip(drafts, prompts, bare_prompts, strict=True)
-    ]
-    lengths = [len(draft.prompt) + len(draft.reply) for draft in drafts]
-    swapped = []
-    for batch in batches(lengths, drafter.sampler.batch_tokens):
-        swapped += swap_in(model, drafts[batch], prompts[batch], places[batch])
+    places = places_of(draft, prompt, bare_prompt, drafter.chat)
+    [swapped] = swap_in(model, [draft], [prompt], [places])
     return swapped

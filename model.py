@@ -209,6 +209,9 @@ class Model(Adapted):
     def head(self) -> Tensor:
         return self.embedding if self.untied_head is None else self.untied_head
 
+    def route(self, is_second: Tensor) -> None:
+        """A model has one live adapter. That of engine/pairs.py has two, and is told here which."""
+
     def angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """[tokens] -> RoPE's cos and sin, each [tokens, 1, head_dim]"""
         angles = positions[:, None, None] * self.frequencies

@@ -127,10 +127,25 @@ class Policy:
         """One turn for each request, all sampled in one batch."""
         if self.moves_at_once and all(map(self.has_one_token_moves, requests)):
             return list(map(self.draw_move, requests, self.move_logprobs(requests)))
-        turns = [Turn(self.prompt(request)) for request in requests]
+        turns = {}
+
+        def writer(index: int) -> Writer:
+            turns[index] = yield from self.write(requests[index])
+
+        indices = range(len(requests))
+        self.sampler.generate(list(map(writer, indices)), self.adapter, self.sampling)
+        return [turns[index] for index in indices]
+
+    def write(self, request: ChatRequest) -> Generator[Request, Completion, Turn]:
+        turn = Turn(self.prompt(request))
         write = self.write_guided if self.guided else self.write_free
-        self.sampler.generate(list(map(write, turns, requests)), self.adapter, self.sampling)
-        return turns
+        yield from write(turn, request)
+        return turn
+
+    @property
+    def interleaves(self) -> bool:
+        """May engine/interleave.py call `write`? Not if a subclass has its own way to `reply`."""
+        return type(self).reply is Policy.reply and not self.moves_at_once
 
     def prompt(self, request: ChatRequest) -> Ids:
         if request.ids:
@@ -259,7 +274,7 @@ class Policy:
     ) -> Generator[Request, Completion, list[int]]:
         """Let the model add to the turn, and record what it chose."""
         context = [*turn.prompt, *turn.reply]
-        new = yield Request(context, budget, stops, choices, seed=rng.getrandbits(32))
+        new = yield Request(context, budget, stops, choices, rng.getrandbits(32), self.adapter)
         for offset, (token, logprob) in enumerate(zip(new.ids, new.logprobs, strict=True)):
             turn.samples.append(Sample(len(context) + offset, token, logprob, choices))
         # To stop is a choice, so an end token is trained. But nothing may follow one in a chat.

@@ -15,17 +15,17 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from advantage import group_relative
+from engine.interleave import Script, interleave
 from forms import CODE, OPEN_BOX, closing_brace
 from latent import hand_over
 from machinery.chat import Chat, Messages
 from notation.latex import with_plain_boxes
 from problems import Problem, Task
-from reply import ChatRequest, Ids, Policy, Turn
+from reply import ChatRequest, Policy, Turn
 from tasks.mentions import mentions
 from verifier import Judge
 
 HIDDEN = "?"
-Job = tuple[Problem, int, str | None]  # a problem, a seed, and the draft to read if there is one
 
 
 def withhold(draft: Turn, problem: Problem) -> str:
@@ -142,36 +142,29 @@ def shorten(draft: str, problem: Problem, chat: Chat, room: int) -> str:
     return draft
 
 
-def as_shown(
-    draft: Turn,
-    problem: Problem,
-    challenger: Policy,
-    work_tokens: int,
-    withhold: Callable[[Turn, Problem], str],
-) -> str:
-    return shorten(withhold(draft, problem), problem, challenger.chat, draft_room(work_tokens))
+def request_for(problem: Problem, seed: int, draft: str | None = None) -> ChatRequest:
+    return ChatRequest(prompt(problem, draft), seed, problem.form, problem.letters)
 
 
-def latent_prompts(drafter: Policy, drafts: Sequence[Turn], jobs: Sequence[Job]) -> list[Ids]:
-    """The jobs' prompts, with the drafter's keys and values in place of each draft's text."""
-    chat, thinks = drafter.chat, drafter.think_tokens > 0
-    prompts = [chat.prompt(prompt(problem, shown), thinks) for problem, _, shown in jobs]
-    bare_prompts = [chat.prompt(prompt(problem, ""), thinks) for problem, _, _ in jobs]
-    return hand_over(drafter, drafts, prompts, bare_prompts)
+def as_latents(request: ChatRequest, problem: Problem, drafter: Policy, draft: Turn) -> ChatRequest:
+    """A challenger's request, with the drafter's keys and values in place of the draft's text."""
+    with_draft = drafter.prompt(request)
+    without = drafter.prompt(request_for(problem, 0, draft=""))
+    return replace(request, ids=hand_over(drafter, draft, with_draft, without))
+
+
+def grade(judge: Judge, problems: Sequence[Problem], turns: Sequence[Turn]) -> None:
+    verdicts = judge(problems, [turn.answer for turn in turns])
+    for turn, correct in zip(turns, verdicts, strict=True):
+        turn.correct = correct
 
 
 def solve(
-    policy: Policy, judge: Judge, jobs: Sequence[Job], prompts: Sequence[Ids] = ()
+    policy: Policy, judge: Judge, jobs: Sequence[tuple[Problem, int, str | None]]
 ) -> list[Turn]:
-    """A graded reply for each job. `prompts`, if there are any, take the place of their texts."""
-    requests = []
-    for index, (problem, seed, draft) in enumerate(jobs):
-        messages, ids = prompt(problem, draft), prompts[index] if prompts else ()
-        requests.append(ChatRequest(messages, seed, problem.form, problem.letters, ids=ids))
-    turns = policy.reply(requests)
-    verdicts = judge([problem for problem, _, _ in jobs], [turn.answer for turn in turns])
-    for turn, correct in zip(turns, verdicts, strict=True):
-        turn.correct = correct
+    """A graded reply for each job: a problem, a seed, and the draft to read if there is one."""
+    turns = policy.reply([request_for(*job) for job in jobs])
+    grade(judge, [problem for problem, _, _ in jobs], turns)
     return turns
 
 
@@ -186,28 +179,23 @@ def duel(
     exchange: str = "text",
 ) -> list[list[Duel]]:
     """A group of `size` duels for each problem and its seed. With size 1, this is the cascade."""
-    draft_jobs = []
-    for problem, seed in seeded:
-        for index in range(size):
-            draft_seed = 2 * (seed * size + index)  # even; its challenge takes the next odd one
-            draft_jobs.append((problem, draft_seed, None))
-    drafts = solve(drafter, judge, draft_jobs)
+    room = draft_room(drafter.work_tokens)
 
-    challenge_jobs = []
-    for (problem, draft_seed, _), draft in zip(draft_jobs, drafts, strict=True):
-        shown = (
-            as_shown(draft, problem, challenger, drafter.work_tokens, withhold) if reads else None
-        )
-        if problem.drafter_note:
-            problem = replace(problem, drafter_note="")
-        challenge_jobs.append((problem, draft_seed + 1, shown))
-    prompts = latent_prompts(drafter, drafts, challenge_jobs) if exchange == "latent" else []
-    challenges = solve(challenger, judge, challenge_jobs, prompts)
+    def one_duel(problem: Problem, seed: int) -> Script[Duel]:
+        """Each `yield` asks a rival for a reply. All the duels go on side by side."""
+        draft = yield drafter, request_for(problem, 2 * seed)
+        problem = problem.without_note
+        shown = shorten(withhold(draft, problem), problem, challenger.chat, room) if reads else None
+        request = request_for(problem, 2 * seed + 1, shown)
+        if exchange == "latent":
+            request = as_latents(request, problem, drafter, draft)
+        challenge = yield challenger, request
+        return Duel(problem, draft, shown, challenge)
 
-    duels = []
-    for job, draft, challenge in zip(challenge_jobs, drafts, challenges, strict=True):
-        problem, _, shown = job
-        duels.append(Duel(problem, draft, shown, challenge))
+    scripts = [one_duel(p, seed * size + index) for p, seed in seeded for index in range(size)]
+    duels = interleave(scripts)
+    turns = [d.draft for d in duels] + [d.challenge for d in duels]
+    grade(judge, 2 * [d.problem for d in duels], turns)
     return [duels[start : start + size] for start in range(0, len(duels), size)]
 
 

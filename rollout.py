@@ -1,4 +1,4 @@
-"""Rollouts: many games played side by side. Each round, every seat to move replies in one batch.
+"""Rollouts: many games played side by side. Every seat that is to move replies in one batch.
 
 A prompt holds the rules and what the seat knows, and never another seat's thoughts. A move's
 reward is the change in the game's scores. Each seat's part of it goes to that seat's latest turn.
@@ -9,13 +9,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from engine.interleave import Script, interleave
 from forms import FREE_TEXT, MOVE
 from gameplay.facts import facts_view
 from gameplay.views import full_request, full_rules, full_view
 from games import GAMES, Game
 from machinery.compat import keep_attributes, keep_keywords
 from opponents import Opponent
-from reply import ChatRequest, Turn
+from reply import ChatRequest, Policy, Turn
 
 EVERY_SEAT = (-1,)  # however many the game has
 
@@ -81,6 +82,10 @@ class Episode:
         earlier = own_turns[-1] if own_turns else None
         return move_request(self.game, self.rng.getrandbits(32), earlier, self.view)
 
+    def self_play(self, player: Player) -> Script[None]:
+        while not self.over:
+            self.take((yield player, self.request()))
+
     def take(self, turn: Turn) -> None:
         """Play the model's reply. One that names no legal move forfeits, which ends the game."""
         turn.seat = self.game.seat
@@ -123,6 +128,8 @@ def play(
     """Play every episode to its end. In self-play there are no opponents."""
     for episode in episodes:
         episode.view = view_of(player)
+    if not opponents and isinstance(player, Policy) and player.interleaves:
+        interleave([e.self_play(player) for e in episodes if not e.over])  # none waits for another
     while live := [episode for episode in episodes if not episode.over]:
         opponent_to_move = [e for e in live if e.game.seat not in e.model_seats]
         if opponent_to_move:  # they go first, so that the model's batch holds every live game

@@ -1,74 +1,54 @@
-"""Our sampler against transformers' generate, with the same weights, dtype, threads and batch.
+"""Our sampler against a peer, with the same shape, precision, threads, rows and lengths.
 
 Reply lengths are seeded, and only tokens that were asked for count. Neither side knows the lengths
-ahead, as in RL. generate gets whichever of its caches is faster in a short trial.
+ahead, as in RL. The work is timed with every prompt distinct, and again in groups of eight.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+import argparse
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from statistics import median
 
 import torch
 
-from bench import workload
-from bench.workload import ALPHA, CONTEXT, GROUP, RANK, ROWS, Job, jobs, timed
+from bench import llama_cpp, peers, race, workload
+from bench.race import Figures, Side, Worker
+from bench.workload import GROUP, Job, jobs, longest_prompt, timed
 from decode import Sampling
-from machinery.errors import one_line_errors
-from model import Model
+from machinery.errors import UserError, one_line_errors
+from model import Config
 from sampler import Request, Sampler
-from training.weights import load_adapter, load_model
+from training.weights import read_config
+
+PEERS: dict[str, Side] = {
+    "transformers": peers.plain,
+    "compiled": peers.compiled,
+    "continuous": peers.continuous,
+    "llama.cpp": llama_cpp.server,
+    "vllm": peers.vllm,
+}
 
 
-def ours(sampler: Sampler, work: Sequence[Job]) -> None:
-    requests = [Request(prompt, length, seed=index) for index, (prompt, length) in enumerate(work)]
-    completions = sampler.complete(requests, "policy", Sampling())
-    assert [len(completion.ids) for completion in completions] == [length for _, length in work]
+@contextmanager
+def ours(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
+    model, context = workload.our_model(args, folder), 2 * args.longest
+    cache_tokens = args.rows * context
+    context *= 5 if args.long_prompt else 1  # in the same memory
+    sampler = Sampler(model, args.rows, context, fused=args.compile, cache_tokens=cache_tokens)
 
+    def write(work: Sequence[Job]) -> Figures:
+        requests = [Request(ids, length, seed=index) for index, (ids, length) in enumerate(work)]
+        completions = sampler.complete(requests, "policy", Sampling())
+        assert [len(completion.ids) for completion in completions] == [n for _, n in work]
+        return {"cache_bytes": sampler.kv_cache.cache.nbytes}
 
-@dataclass
-class EndAt:
-    length: int
-
-    def __call__(self, ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
-        return torch.full((len(ids),), ids.shape[1] >= self.length, device=ids.device)
-
-
-def theirs(model: Any, cache: str, work: Sequence[Job]) -> None:
-    for start in range(0, len(work), ROWS):  # a batch runs until its longest reply ends
-        prompts, lengths = zip(*work[start : start + ROWS], strict=True)
-        # Then every batch has one shape, so that it is compiled once.
-        compiled = cache == "compiled"
-        width = CONTEXT - 256 if compiled else max(map(len, prompts))
-        ids = torch.tensor(
-            [[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device
-        )
-        options = {"do_sample": True, "top_k": 0, "eos_token_id": None, "pad_token_id": 0}
-        out = model.generate(
-            input_ids=ids,
-            attention_mask=(ids > 0).long(),
-            max_new_tokens=256 if compiled else max(lengths),
-            stopping_criteria=[EndAt(width + max(lengths))] if compiled else None,
-            cache_implementation="static" if compiled else cache,
-            disable_compile=not compiled,
-            **options,
-        )
-        assert out.shape[1] == width + max(lengths)
-
-
-def best_cache(model: Any, device: torch.device) -> str:
-    """A few decode steps on a full batch, at the length that the workload reaches on average."""
-    seconds = {}
-    # A static cache is always read whole.
-    for cache, length in (("dynamic", 150 + 128), ("static", CONTEXT)):
-        marks: list[float] = []
-        hook = model.get_output_embeddings().register_forward_hook(
-            lambda *_, marks=marks: marks.append(workload.now(device))
-        )
-        theirs(model, cache, [([300] * (length - 12), 12)] * ROWS)
-        hook.remove()
-        seconds[cache] = marks[-1] - marks[3]
-    return min(seconds, key=seconds.__getitem__)
+    # Graphs are recorded once in a whole training run, so a GPU first does such work untimed.
+    on_gpu = model.device.type == "cuda"
+    write(jobs(args.prompts, 1, -1, args.longest) if on_gpu else [([300], 4)] * args.rows)
+    yield write
 
 
 def hardware_rates(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
@@ -79,90 +59,91 @@ def hardware_rates(device: torch.device, dtype: torch.dtype) -> tuple[float, flo
     return 2 * n**3 / product, long.nbytes / min(timed(long.sum, device) for _ in range(5))
 
 
-def least_seconds(model: Model, work: Sequence[Job], flops: float, bandwidth: float) -> float:
-    """If every step were full, and bound only by arithmetic or by reading memory."""
-    c, size = model.config, model.dtype.itemsize
-    body, head = sum(p.numel() for p in model.layers.parameters()), model.head.numel()
-    prefilled, written = (
-        sum(map(len, {tuple(prompt) for prompt, _ in work})),
-        sum(length for _, length in work),
-    )
+def least_seconds(c: Config, work: Sequence[Job], rows: int, rates: tuple[float, float]) -> float:
+    """If every step were full, and bound only by arithmetic or by reading 16-bit numbers."""
+    flops, bandwidth = rates
+    body = c.layers * c.hidden * (2 * (c.heads + c.kv_heads) * c.head_dim + 3 * c.mlp)
+    weights = body + c.vocab * c.hidden
+    prefilled = sum(map(len, {tuple(prompt) for prompt, _ in work}))
+    written = sum(length for _, length in work)
     attended = sum(length * (len(prompt) + length / 2) for prompt, length in work)
-    arithmetic = 2 * (body + head) * written + 4 * c.layers * c.heads * c.head_dim * attended
-    reading = size * (
-        (body + head) * written / ROWS + 2 * c.layers * c.kv_heads * c.head_dim * attended
-    )
+    arithmetic = 2 * weights * written + 4 * c.layers * c.heads * c.head_dim * attended
+    reading = 2 * (weights * written / rows + 2 * c.layers * c.kv_heads * c.head_dim * attended)
     return 2 * body * prefilled / flops + max(arithmetic / flops, reading / bandwidth)
+
+
+def against_peer(args: argparse.Namespace, folder: Path) -> Figures:
+    rates = hardware_rates(*workload.hardware(args))
+    results = {"gflops": rates[0] / 1e9, "gb_per_second": rates[1] / 1e9}
+    sides = {"ours": ours} | ({args.peer: PEERS[args.peer]} if args.peer != "none" else {})
+    seeds, config = range(args.seed, args.seed + args.rounds), read_config(folder)
+    with race.started(sides, args, folder) as run:
+        for prefix, group in (("", 1), ("groups/", GROUP)):
+            print(f"Groups of {group}")
+            # No prompt comes twice, or a peer that keeps its cache would skip the prefill.
+            works = [jobs(args.prompts, group, GROUP * s + group, args.longest) for s in seeds]
+            own, *others = run(works)
+            for work, *figures in zip(works, own, *others, strict=True):
+                for each in figures:
+                    each["speed"] = sum(length for _, length in work) / each["seconds"]
+                    each["share"] = least_seconds(config, work, args.rows, rates) / each["seconds"]
+            results[f"{prefix}tokens_per_second"] = median(each["speed"] for each in own)
+            results[f"{prefix}share_of_limit"] = median(each["share"] for each in own)
+            for theirs in others:
+                speed = median(each["speed"] for each in theirs)
+                results[f"{prefix}{args.peer}_tokens_per_second"] = speed
+                results |= {prefix + name: x for name, x in race.ratios(theirs, own).items()}
+    return results
+
+
+def against_itself(args: argparse.Namespace, folder: Path) -> Figures:
+    """The usual work, in turn with ten times as much, or with one problem ten times as long."""
+    usual = jobs(args.prompts, GROUP if args.long_prompt else 1, args.seed, args.longest)
+    if args.long_prompt:
+        long = (usual[0][0] * 30)[: 10 * longest_prompt(args.longest) * 2 // 3]
+        changed = [(long if prompt is usual[0][0] else prompt, n) for prompt, n in usual]
+    else:
+        changed = jobs(10 * args.prompts, 1, args.seed, args.longest)
+    with race.started({"ours": ours}, args, folder) as run:
+        [rounds] = run([usual, changed] * args.rounds)
+    results = {f"time_{name}": x for name, x in race.ratios(rounds[1::2], rounds[::2]).items()}
+    for prefix, work, own in (("1x/", usual, rounds[::2]), ("10x/", changed, rounds[1::2])):
+        results |= race.medians(own, prefix) | {f"{prefix}tokens": sum(n for _, n in work)}
+    return results
+
+
+def refuse_missing(peer: str) -> None:
+    if peer == "llama.cpp" and not (shutil.which("llama-server") and find_spec("gguf")):
+        raise UserError(
+            "--peer llama.cpp needs llama-server on the PATH, and gguf. Run `conda install -c "
+            "conda-forge llama.cpp` and `pip install gguf`."
+        )
+    if peer == "vllm" and not (find_spec("vllm") and torch.cuda.is_available()):
+        raise UserError("--peer vllm needs a GPU, and `pip install vllm`.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = workload.parser(__doc__)
-    parser.add_argument("--prompts", type=int, default=128)
-    parser.add_argument(
-        "--scaling",
-        action="store_true",
-        help="compare with ten times the prompts, not with the peer",
+    parser.add_argument("--peer", choices=[*PEERS, "none"], default="transformers")
+    workload.add_sizes(
+        parser,
+        prompts=(32, 128, "in a round"),
+        rows=(16, 64, "replies in flight"),
+        longest=(64, 256, "tokens in the longest reply"),
     )
-    parser.add_argument(
-        "--compile-peer", action="store_true", help="on CUDA: a static cache, compiled and graphed"
-    )
-    parser.add_argument(
-        "--compile", action="store_true", help="on CUDA: ours with the trainers' --compile"
-    )
-    args = parser.parse_args(argv)
-    device, dtype = workload.hardware(args)
+    for name, meaning in (
+        ("--scaling", "compare with ten times the prompts, not with the peer"),
+        ("--long-prompt", "compare with one problem ten times as long, not with the peer"),
+        ("--compile-peer", "the same as --peer compiled"),
+        ("--compile", "on CUDA: ours with the trainers' --compile"),
+    ):
+        parser.add_argument(name, action="store_true", help=meaning)
+    args = workload.parse(parser, argv)
+    args.peer = "compiled" if args.compile_peer else args.peer
+    refuse_missing(args.peer)
     with workload.model_folder(args) as folder:
-        model = load_model(folder, device, dtype, RANK, ALPHA)
-        load_adapter(model, "policy", folder / "adapter")
-        workload.as_in_training(model)
-        sampler, results = Sampler(model, ROWS, CONTEXT, fused=args.compile), {}
-        # Graphs are recorded once in a whole training run, so a GPU first does the work untimed.
-        ours(
-            sampler,
-            jobs(args.prompts, 1, args.seed) if device.type == "cuda" else [([300], 4)] * ROWS,
-        )
-        if args.scaling:
-            for factor in (1, 10):
-                work = jobs(factor * args.prompts, 1, args.seed)
-                results[f"{factor}x/seconds"] = timed(partial(ours, sampler, work), device)
-                results[f"{factor}x/tokens"] = sum(length for _, length in work)
-                results[f"{factor}x/cache_bytes"] = sampler.kv_cache.cache.nbytes
-            return workload.report(
-                results | {"time_ratio": results["10x/seconds"] / results["1x/seconds"]}, args.json
-            )
-
-        # Ours runs first. After torch.compile has recorded graphs of its own, ours are not safe to
-        # replay.
-        works = {group: jobs(args.prompts, group, args.seed) for group in (1, GROUP)}
-        our_seconds = {
-            group: timed(partial(ours, sampler, work), device) for group, work in works.items()
-        }
-        peer, (flops, bandwidth) = (
-            workload.peer_model(folder, device, dtype),
-            hardware_rates(device, dtype),
-        )
-        cache = "compiled" if args.compile_peer else best_cache(peer, device)
-        for _ in range(2 * args.compile_peer):  # untimed: it compiles, then records
-            theirs(peer, cache, [([300], 8)] * ROWS)
-        results |= {"gflops": flops / 1e9, "gb_per_second": bandwidth / 1e9}
-        for prefix, (group, work) in zip(("", "groups/"), works.items(), strict=True):
-            seconds, peer_seconds = (
-                our_seconds[group],
-                timed(partial(theirs, peer, cache, work), device),
-            )
-            print(
-                f"groups of {group}: {seconds:.1f} s; transformers, {cache} cache: "
-                f"{peer_seconds:.1f} s",
-                flush=True,
-            )
-            tokens = sum(length for _, length in work)
-            results[f"{prefix}tokens_per_second"] = tokens / seconds
-            results[f"{prefix}transformers_tokens_per_second"] = tokens / peer_seconds
-            results[f"{prefix}share_of_limit"] = (
-                least_seconds(model, work, flops, bandwidth) / seconds
-            )
-            results[f"{prefix}ratio"] = peer_seconds / seconds
-        workload.report({"transformers_cache": cache, **results}, args.json)
+        compare = against_itself if args.scaling or args.long_prompt else against_peer
+        workload.report(compare(args, folder), args.json)
 
 
 if __name__ == "__main__":

@@ -1,90 +1,70 @@
 """A whole GRPO step against TRL's GRPOTrainer: sample, score under the reference, backward, update.
 
-Both sides get the same weights, LoRA, prompts and reply lengths, a KL term, gradient checkpointing,
-and rewards that leave no group flat. Each runs in a process of its own, so that peak memory is its
-own.
+Both sides get the same weights, LoRA, prompts and reply lengths, a KL term, and rewards that leave
+no group flat. Neither recomputes layers, unless --checkpointing has both do so.
 """
 
 import argparse
 import tempfile
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from advantage import group_relative
-from bench import workload
-from bench.workload import ALPHA, CONTEXT, GROUP, RANK, ROWS, jobs, now
+from bench import race, workload
+from bench.race import Figures, Side, Worker
+from bench.workload import GROUP, Job, jobs, now
 from decode import Sampling
 from flags import Flags
 from grpo import Learner, set_loss_weights
-from machinery.errors import one_line_errors
-from machinery.hardware import peak_memory
+from machinery.errors import UserError, one_line_errors
 from reply import Sample, Turn
 from sampler import Request, Sampler
 from training.memory import ENOUGH
-from training.weights import load_adapter, load_model
 
 KL, LR = 0.04, 1e-5
-REWARDS = [float(index % GROUP) for index in range(ROWS)]
+REWARDS = [float(index) for index in range(GROUP)]
 
 
-def steps(device: torch.device) -> int:
-    """The last is timed. A GPU's first step records graphs and picks kernels."""
-    return 2 if device.type == "cuda" else 1
+@contextmanager
+def ours(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
+    model, context = workload.our_model(args, folder), 2 * args.longest
+    _, tokens = ENOUGH[model.device.type]
+    sampler = Sampler(model, args.rows, context, tokens)
+    flags = Flags(kl=KL, lr=LR, temperature=1.0, micro_batch_tokens=tokens)
+    flags.checkpointing = args.checkpointing
+    learner = Learner(model, "policy", flags)
 
-
-def outcome(seconds: float, tokens: int, device: torch.device) -> dict[str, float]:
-    peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else peak_memory(device)
-    return {"seconds": seconds, "reply_tokens": tokens, "peak_gib": peak / 2**30}
-
-
-def ours(args: argparse.Namespace, folder: Path) -> dict[str, float]:
-    device, dtype = workload.hardware(args)
-    model, work = load_model(folder, device, dtype, RANK, ALPHA), jobs(ROWS, GROUP, args.seed)
-    load_adapter(model, "policy", folder / "adapter")
-    workload.as_in_training(model)
-    _, tokens = ENOUGH[device.type]
-    sampler = Sampler(model, ROWS, CONTEXT, tokens)
-    learner = Learner(
-        model, "policy", Flags(kl=KL, lr=LR, temperature=1.0, micro_batch_tokens=tokens)
-    )
-    for step in range(1, steps(device) + 1):
-        start = now(device)
-        requests = [
-            Request(prompt, length, seed=index) for index, (prompt, length) in enumerate(work)
-        ]
-        advantages = [
-            a
-            for first in range(0, ROWS, GROUP)
-            for a in group_relative(REWARDS[first : first + GROUP])
-        ]
-        turns = []
-        for (prompt, _), new, a in zip(
-            work, sampler.complete(requests, "policy", Sampling()), advantages, strict=True
-        ):
-            samples = list(map(Sample, range(len(prompt), CONTEXT), new.ids, new.logprobs))
-            turns.append(Turn(tuple(prompt), new.ids, samples, advantage=a))
+    def step(work: Sequence[Job]) -> Figures:
+        start = now(model.device)
+        requests = [Request(ids, length, seed=index) for index, (ids, length) in enumerate(work)]
+        completions = sampler.complete(requests, "policy", Sampling())
+        sampling_seconds, turns = now(model.device) - start, []
+        advantages = group_relative(REWARDS) * (len(work) // GROUP)
+        for (prompt, _), new, advantage in zip(work, completions, advantages, strict=True):
+            samples = list(map(Sample, range(len(prompt), context), new.ids, new.logprobs))
+            turns.append(Turn(tuple(prompt), new.ids, samples, advantage=advantage))
         set_loss_weights(turns)
-        assert learner.update(turns, step)["grad_norm"] > 0
-    return outcome(now(device) - start, sum(len(turn.samples) for turn in turns), device)
+        assert learner.update(turns, 1)["grad_norm"] > 0
+        written = sum(len(turn.samples) for turn in turns)
+        return {"reply_tokens": written, "sampling_seconds": sampling_seconds}
+
+    yield step
 
 
-def theirs(args: argparse.Namespace, folder: Path) -> dict[str, float]:
+def trl_step(args: argparse.Namespace, folder: Path, model: Any, work: Sequence[Job]) -> Figures:
     from datasets import Dataset
     from transformers import AutoTokenizer, PrinterCallback
     from trl import GRPOConfig, GRPOTrainer
 
     device, dtype = workload.hardware(args)
-    model, tokenizer = (
-        workload.peer_model(folder, device, dtype, trainable=True),
-        AutoTokenizer.from_pretrained(folder),
-    )
-    work, generate, starts, written = jobs(ROWS, GROUP, args.seed), model.generate, [], []
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    generate, starts, written = model.generate, [], []
     lengths = torch.tensor([length for _, length in work], device=device)
 
     def generate_to_length(**inputs: Any) -> Any:
@@ -99,21 +79,21 @@ def theirs(args: argparse.Namespace, folder: Path) -> dict[str, float]:
 
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
         written.append(sum(map(len, completion_ids)))
-        return REWARDS
+        return REWARDS * (len(work) // GROUP)
 
     model.generate = generate_to_length
     prompts = [{"prompt": tokenizer.decode(prompt)} for prompt, _ in work[::GROUP]]
     with tempfile.TemporaryDirectory() as scratch:
         config = GRPOConfig(
             scratch,
-            max_steps=steps(device),
+            max_steps=1,
             num_generations=GROUP,
             per_device_train_batch_size=GROUP,
-            gradient_accumulation_steps=ROWS // GROUP,
-            max_completion_length=256,
+            gradient_accumulation_steps=len(work) // GROUP,
+            max_completion_length=args.longest,
             beta=KL,
             learning_rate=LR,
-            gradient_checkpointing=True,
+            gradient_checkpointing=args.checkpointing,
             bf16=dtype == torch.bfloat16,
             use_cpu=device.type == "cpu",
             shuffle_dataset=False,
@@ -126,24 +106,41 @@ def theirs(args: argparse.Namespace, folder: Path) -> dict[str, float]:
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train()
-        return outcome(now(device) - starts[-1], written[-1], device)
+    model.generate = generate
+    if "ref" in model.peft_config:  # the trainer's copy of the adapter, which the next makes anew
+        model.delete_adapter("ref")
+    return {"seconds": now(device) - starts[-1], "reply_tokens": written[-1]}  # less its set-up
+
+
+@contextmanager
+def trl(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
+    yield partial(trl_step, args, folder, workload.peer_model(args, folder, trainable=True))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    args = workload.parser(__doc__).parse_args(argv)
-    results: dict[str, float] = {}
-    with workload.model_folder(args) as folder:
-        for prefix, side in [("", ours)] + [("trl/", theirs)] * bool(find_spec("trl")):
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                results |= {
-                    prefix + name: x
-                    for name, x in process.submit(side, args, folder).result().items()
-                }
-    if "trl/seconds" in results:
-        assert results["trl/reply_tokens"] == results["reply_tokens"]
-        results["ratio"] = results["trl/seconds"] / results["seconds"]
+    parser = workload.parser(__doc__)
+    workload.add_sizes(
+        parser, rows=(16, 32, "replies in a step"), longest=(96, 256, "tokens in the longest reply")
+    )
+    parser.add_argument("--checkpointing", action="store_true", help="both recompute layers")
+    args = workload.parse(parser, argv)
+    if args.rows % GROUP:
+        raise UserError(f"--rows must be a multiple of {GROUP}, the size of a group.")
+    sides: dict[str, Side] = {"ours": ours}
+    if find_spec("trl"):
+        sides["TRL"] = trl
     else:
-        print("TRL is not installed, so only our step was timed.")
+        print("TRL is not installed, so only our step is timed.")
+    with workload.model_folder(args) as folder, race.started(sides, args, folder) as run:
+        print("Untimed, to record graphs, pack weights and pick kernels:")
+        run([jobs(args.rows, GROUP, -1, args.longest if args.device != "cpu" else 16)])
+        print("Timed:")
+        seeds = range(args.seed, args.seed + args.rounds)
+        own, *others = run([jobs(args.rows, GROUP, seed, args.longest) for seed in seeds])
+    results = race.medians(own)
+    for theirs in others:
+        assert [x["reply_tokens"] for x in theirs] == [x["reply_tokens"] for x in own]
+        results |= race.medians(theirs, "trl/") | race.ratios(theirs, own)
     workload.report(results, args.json)
 
 

@@ -1,4 +1,4 @@
-"""What both benchmarks share: flags, the model, the seeded prompts, and the clock."""
+"""What the benchmarks share: flags, the model, the seeded prompts, and the clock."""
 
 import argparse
 import json
@@ -16,27 +16,53 @@ from transformers import AutoModelForCausalLM
 
 from bench.random_models import SHAPES, write_model
 from engine.cpu import speed_up, worth_speeding_up
+from machinery.errors import UserError
 from machinery.files import read_json
 from machinery.hardware import pick_device, pick_dtype
 from model import Model
 from training.command_line import Parser
-from training.weights import load_model, locate, save_adapter
+from training.weights import load_adapter, load_model, locate, save_adapter
 
-ROWS, GROUP, RANK, ALPHA = 32, 8, 16, 32
-CONTEXT = 150 + 256
+GROUP, RANK, ALPHA = 8, 16, 32
 Job = tuple[list[int], int]  # a prompt, and the length of its reply
 
 
-def parser(description: str | None) -> Parser:
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def parser(description: str | None, cpu_model: str = "smollm2-135m") -> Parser:
     parser = Parser(description)
     cuda = torch.cuda.is_available()
     models = f"{', '.join(SHAPES)}, or a folder or hub id whose config gives the shape"
-    parser.add_argument("--model", default="qwen3-0.6b" if cuda else "smollm2-135m", help=models)
+    parser.add_argument("--model", default="qwen3-0.6b" if cuda else cpu_model, help=models)
     parser.add_argument("--device", default="cuda" if cuda else "cpu")
     parser.add_argument("--dtype", default="auto", choices=("auto", "bfloat16", "float32"))
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rounds", type=count, default=3, help="in each, every side runs once [3]")
     parser.add_argument("--json", action="store_true", help="end with one flat JSON object")
     return parser
+
+
+def add_sizes(parser: Parser, **sizes: tuple[int, int, str]) -> None:
+    """Flags whose defaults, for a CPU and for a GPU, keep a benchmark within five minutes."""
+    for name, (on_cpu, on_gpu, meaning) in sizes.items():
+        parser.add_argument(
+            f"--{name}", type=count, help=f"{meaning} [{on_cpu}; on a GPU {on_gpu}]"
+        )
+    parser.set_defaults(sizes=sizes)
+
+
+def parse(parser: Parser, argv: Any) -> argparse.Namespace:
+    args = parser.parse_args(argv)
+    for name, (on_cpu, on_gpu, _) in getattr(args, "sizes", {}).items():
+        if getattr(args, name) is None:
+            setattr(args, name, on_cpu if args.device == "cpu" else on_gpu)
+    if getattr(args, "longest", 16) < 16:
+        raise UserError(f"--longest must be at least 16, not {args.longest}.")
+    return args
 
 
 def hardware(args: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
@@ -49,50 +75,53 @@ def model_folder(args: argparse.Namespace) -> Iterator[Path]:
     """Random weights and, in adapter/, a random LoRA: the same files for us and for the peer."""
     config = SHAPES.get(args.model) or read_json(locate(args.model, weights=False) / "config.json")
     device, dtype = hardware(args)
+    on_gpu = device.type == "cuda"
     name = (
-        torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else f"{torch.get_num_threads()} CPU threads"
+        torch.cuda.get_device_name(device) if on_gpu else f"{torch.get_num_threads()} CPU threads"
     )
     print(f"{args.model} with random weights, {dtype}, {name}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        # As real checkpoints are stored.
-        folder = write_model(Path(scratch), config, torch.bfloat16)
-        model = load_model(folder, torch.device("cpu"), dtype, RANK, ALPHA)
+        folder = write_model(Path(scratch), config, torch.bfloat16)  # as checkpoints are stored
+        model = load_model(folder, torch.device("cpu"), torch.bfloat16, RANK, ALPHA)
         model.add_adapter("policy", noise=0.01)
         save_adapter(model, "policy", folder / "adapter")
         del model
         yield folder
 
 
-def as_in_training(model: Model) -> None:
-    """Give our model the CPU speed-ups that a trainer gives it."""
+def our_model(args: argparse.Namespace, folder: Path) -> Model:
+    """With the adapter "policy", and the CPU speed-ups that a trainer gives it."""
+    model = load_model(folder, *hardware(args), RANK, ALPHA)
+    load_adapter(model, "policy", folder / "adapter")
     if worth_speeding_up(model, model.device):
         speed_up(model)
+    return model
 
 
-def peer_model(
-    folder: Path, device: torch.device, dtype: torch.dtype, trainable: bool = False
-) -> Any:
-    base = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa").to(
-        device
-    )
-    if not find_spec("peft"):
-        print("peft is not installed, so transformers runs without the adapter, which favours it.")
-        return base
+def peer_model(args: argparse.Namespace, folder: Path, trainable: bool = False) -> Any:
+    """For sampling, the adapter is merged into the weights, which is transformers' fastest way."""
+    device, dtype = hardware(args)
+    base = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa")
+    if not (trainable and find_spec("peft")):
+        return base.to(device)  # merged or not, random weights take the same time
     from peft import PeftModel
 
-    # Training keeps the adapter in fp32, as we do. Sampling is faster with it in the base's dtype.
-    return PeftModel.from_pretrained(
-        base, folder / "adapter", is_trainable=trainable, autocast_adapter_dtype=trainable
-    )
+    return PeftModel.from_pretrained(base.to(device), folder / "adapter", is_trainable=True)
 
 
-def jobs(count: int, group: int, seed: int) -> list[Job]:
-    """Prompts of 50 to 150 tokens, each `group` times in a row, with replies of 16 to 256."""
-    rng = random.Random(seed)
-    lengths = [rng.randint(16, 256) for _ in range(count)]
-    prompts = [[rng.randrange(300, 500) for _ in range(rng.randint(50, 150))] for _ in range(count)]
+def longest_prompt(longest: int) -> int:
+    return longest * 150 // 256
+
+
+def jobs(count: int, group: int, seed: int, longest: int) -> list[Job]:
+    """Prompts, each `group` times in a row, with replies of up to `longest` tokens.
+
+    At 256, prompts have 50 to 150 tokens and replies 16 to 256. Other sizes are in proportion.
+    """
+    rng, most = random.Random(seed), longest_prompt(longest)
+    lengths = [rng.randint(longest // 16, longest) for _ in range(count)]
+    sizes = [rng.randint(most // 3, most) for _ in range(count)]
+    prompts = [[rng.randrange(300, 500) for _ in range(size)] for size in sizes]
     return [(prompts[index // group], length) for index, length in enumerate(lengths)]
 
 
@@ -109,5 +138,5 @@ def timed(work: Callable[[], object], device: torch.device) -> float:
 
 
 def report(results: Mapping[str, float | str], as_json: bool) -> None:
-    lines = [f"{k:36}{v if isinstance(v, str) else f'{v:.5g}':>12}" for k, v in results.items()]
+    lines = [f"{k:40}{v if isinstance(v, str) else f'{v:.5g}':>12}" for k, v in results.items()]
     print("\n".join([*lines, json.dumps(results)] if as_json else lines))

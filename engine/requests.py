@@ -24,6 +24,7 @@ class Request:
     stops: frozenset[int] = frozenset()  # a stop token ends the completion, and is its last token
     choices: tuple[int, ...] = ()  # if any, only these tokens may be written
     seed: int = 0  # the completion depends on this, and not on which slot it gets or when
+    adapter: str = ""  # which of a pair is to write it, if not the one that the batch began with
 
     def uniforms(self) -> Tensor:
         """[budget] the random number behind each token."""
@@ -54,8 +55,10 @@ Writer = Generator[Request, Completion, None]  # yields a request, is sent its c
 class BaseSampler(ABC):
     """All that the rest of the code asks of a sampler."""
 
-    def __init__(self, model: Adapted, context: int, batch_tokens: int):
+    def __init__(self, model: Adapted, context: int, batch_tokens: int, pair: tuple[str, ...] = ()):
         self.model, self.context, self.batch_tokens = model, context, batch_tokens
+        self.pair = pair  # two adapters that can write in one batch
+        self.recompute = True  # False if the memory plan leaves the update room to do without
 
     @abstractmethod
     def generate(self, writers: Sequence[Writer], adapter: str, sampling: Sampling) -> None:

@@ -1,6 +1,6 @@
 """One problem: the record that the file readers make and the verifier grades."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from string import ascii_uppercase
 
 from forms import BOX, CHOICE, CODE, AnswerFormat
@@ -19,6 +19,10 @@ class Problem:
     system_prompt: str = ""  # these two are its task's, if that has its own
     request: str = ""
     drafter_note: str = ""  # told only to the drafter, to test what an exchange can carry
+
+    @property
+    def without_note(self) -> "Problem":
+        return replace(self, drafter_note="") if self.drafter_note else self
 
     @property
     def letters(self) -> tuple[str, ...]:

@@ -4,7 +4,7 @@
     search   from:K to:D +3 +7 +10 +9 ...    7 B 10 E 9 D    dead ends, not to be tried again
     chain    3 +5 +6 +2 +1 +4                8 4 6 7 1       steps that can be checked
     digit    347 + 185                       7 +5 = 2        nothing, once its answer is withheld
-    secret   53347 + x                       7 +x = 2        as text nothing, but as latents x
+    secret   53347 + x                       7 +5 = 2        x, which nothing else gives
 
 In `search`, which of eight shifts takes K to D on a ring of 16 letters? The others ask for the last
 digit of a sum, and in `secret` only the drafter is told what x is.
@@ -117,7 +117,7 @@ def teach_secret(question: Words, draft: Words, rng: random.Random) -> Words:
     """It always knows x, so a model that is not told must find x in the draft or guess."""
     x, a = int(question[0].removeprefix("x=")), int(question[1]) % 10
     digit = rng.randrange(10) if rng.random() < SLIP else (a + x) % 10
-    return f"{a} +x = {digit}".split()
+    return f"{a} +{x} = {digit}".split()
 
 
 PUZZLES = {
@@ -130,4 +130,4 @@ PUZZLES = {
 # The lab's tokenizer has one token for each of these.
 WORDS = [f"{mark}{letter}" for mark in ("", "from:", "to:") for letter in RING]
 WORDS += [f"{sign}{number}" for sign in ("", "+") for number in range(11)] + ["+", "=", "?"]
-WORDS += ["x", "+x", *(f"x={x}" for x in range(1, 7))]
+WORDS += ["x", *(f"x={x}" for x in range(1, 7))]

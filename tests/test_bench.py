@@ -11,7 +11,9 @@ def last_line(capsys):
 
 
 def test_the_sampler_benchmark(capsys):
-    bench.sampler.main(["--model", "tiny", "--device", "cpu", "--dtype", "float32", "--prompts", "2", "--json"])
+    bench.sampler.main(
+        ["--model", "tiny", "--device", "cpu", "--dtype", "float32", *["--prompts", "2", "--rounds", "1", "--json"]]
+    )
     assert {"ratio", "groups/ratio", "share_of_limit"} <= last_line(capsys).keys()
 
 

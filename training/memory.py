@@ -1,15 +1,17 @@
-"""The memory plan: how many cache slots, and how many tokens in a micro-batch, fit in what is free.
+"""The memory plan: how large a KV cache, and how many tokens in a micro-batch, fit in what is free.
 
-    weights + optimisers + CUDA graphs + slots × one slot + tokens × one token + logits  ≤  free
+    weights + optimisers + CUDA graphs + slots + the cache + tokens × one token + logits  ≤  free
 
-The cache stays allocated through the update, so room for the update is set aside first.
+The cache stays allocated through the update, so room for the update is set aside first. `plan`
+gives every slot a whole context, as other model families need. In `paged_plan` they share a cache.
 """
 
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 import torch
 
+from decode import BLOCK, blocks_for, cache_dtype
 from engine.cpu import worth_speeding_up
 from engine.graphs import row_buckets, span_buckets
 from engine.logprobs import HEAD_CHUNK
@@ -20,6 +22,7 @@ from model import Config, Model
 
 # Slots and tokens past which a larger batch buys little.
 ENOUGH = {"cpu": (64, 2048), "cuda": (256, 8192)}
+USUAL_ROW = 512  # tokens; there is no use in more slots than the cache has such rows for
 HEADROOM = 0.92  # the allocator's fragments and library workspaces get the rest
 # About 35 kernels, at the 10 kB a kernel that NVIDIA's CCCL allows; not measured.
 GRAPH_BYTES_A_LAYER = 35 * 10_000
@@ -35,6 +38,7 @@ class Sizes:
     token: int  # what one token of a micro-batch keeps alive at the backward pass's peak
     logits: int
     graphs: int = 0  # the CUDA graphs of one batch size
+    cached: int = 0  # one token in the paged cache; `slot` has a context's worth of these
 
     def all_graphs(self, slots: int) -> int:
         return self.graphs * len(row_buckets(slots))
@@ -42,6 +46,13 @@ class Sizes:
     def total(self, slots: int, tokens: int) -> int:
         fixed = self.weights + self.training + self.logits
         return fixed + self.all_graphs(slots) + slots * self.slot + tokens * self.token
+
+
+@dataclass(frozen=True)
+class Plan:
+    slots: int
+    tokens: int  # in a micro-batch
+    cache_tokens: int
 
 
 def cache_bytes(c: Config, dtype: torch.dtype) -> int:
@@ -65,7 +76,9 @@ def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context:
         c.hidden + c.heads * c.head_dim
     )
     kept = c.layers * (size * c.hidden if flags.checkpointing else layer)
-    cache = cache_bytes(c, dtype)
+    cache = cache_bytes(c, cache_dtype(torch.device(flags.device), dtype))
+    # engine/pairs.py holds both rivals' adapters for sampling.
+    pair = 2 * working_gradients if learners == 2 and flags.lora_rank else 0
     graphed = flags.graphs and flags.device != "cpu"
     # Training and evaluation sample in different ways.
     graphs = 2 * len(span_buckets(context)) if graphed else 0
@@ -73,9 +86,10 @@ def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context:
         graphs=graphs * c.layers * GRAPH_BYTES_A_LAYER,
         weights=(size + packed) * sum(p.numel() for p in model.parameters()),
         training=learners * trained * (16 + size * bool(flags.kl))
-        + size * (working_gradients + head_gradient),
+        + size * (working_gradients + head_gradient + pair),
         # cache; stops and bans; a step's logits.
         slot=(context + 16) * (cache + 16) + 2 * c.vocab + 16 * c.vocab,
+        cached=cache,
         token=kept + 2 * layer,
         # The logits, and the copies that log_softmax and its backward pass make.
         logits=HEAD_CHUNK * c.vocab * 4 * 5,
@@ -84,20 +98,21 @@ def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context:
 
 def together(models: Sequence[Sizes]) -> Sizes:
     """Each model keeps its weights and its cache; only one updates at a time."""
-    weights, training, slot, token, logits, graphs = zip(*map(astuple, models), strict=True)
-    return Sizes(sum(weights), sum(training), sum(slot), max(token), max(logits), sum(graphs))
+    weights, training, slot, token, logits, graphs, cached = zip(*map(astuple, models), strict=True)
+    shared = max(token), max(logits)
+    return Sizes(sum(weights), sum(training), sum(slot), *shared, sum(graphs), sum(cached))
 
 
 def plan(
     sizes: Sizes, flags: Flags, free: float, context: int, replies: int, device: str
 ) -> tuple[int, int]:
-    """KVCache and micro-batch tokens, for a step that writes up to `replies` replies at once."""
+    """Slots and micro-batch tokens, for a step that writes up to `replies` replies at once."""
     room = HEADROOM * free
     # A turn is never split.
     least_slots, least_tokens = flags.slots or 1, max(flags.micro_batch_tokens, context)
     if sizes.total(least_slots, least_tokens) > room:
         raise UserError(refusal(sizes, flags, free, least_slots, least_tokens))
-    # KVCache buy more speed than tokens do, so tokens take a quarter of the spare room at most.
+    # Slots buy more speed than tokens do, so tokens take a quarter of the spare room at most.
     enough_slots, enough_tokens = ENOUGH[device]
     spare = room - sizes.total(least_slots, least_tokens)
     tokens = flags.micro_batch_tokens or max(
@@ -107,6 +122,31 @@ def plan(
     while slots > 1 and sizes.total(slots, max(tokens, context)) > room:
         slots -= 1
     return flags.slots or slots, tokens
+
+
+def paged_plan(
+    sizes: Sizes, flags: Flags, free: float, context: int, replies: int, device: str
+) -> Plan:
+    """The update gets what `plan` gives it. The cache gets the rest, up to what it can use."""
+    _, tokens = plan(sizes, replace(flags, slots=1), free, context, replies, device)
+
+    def cache_with(slots: int) -> int:
+        left = HEADROOM * free - sizes.total(slots, max(tokens, context))
+        fitting = slots * (context + 16) + int(left // sizes.cached) - 3 * BLOCK  # spare blocks
+        return min(fitting, slots * blocks_for(context) * BLOCK)
+
+    slots = flags.slots or min(ENOUGH[device][0], replies)
+    usual_row = min(context, USUAL_ROW)
+    while not flags.slots and slots > 1 and cache_with(slots) < max(slots * usual_row, context):
+        slots -= 1
+    if slots > 1 and cache_with(slots) < max(slots * BLOCK, context):
+        raise UserError(refusal(sizes, flags, free, slots, max(tokens, context)))
+    return Plan(slots, tokens, max(cache_with(slots), context))
+
+
+def has_enough_cache(planned: Plan, context: int, replies: int) -> bool:
+    """For a usual batch of 64 replies, each of which fills half of its context."""
+    return planned.cache_tokens >= min(replies, 64) * context / 2
 
 
 def refusal(sizes: Sizes, flags: Flags, free: float, slots: int, tokens: int) -> str:
@@ -131,12 +171,18 @@ def refusal(sizes: Sizes, flags: Flags, free: float, slots: int, tokens: int) ->
     )
 
 
-def describe(sizes: Sizes, free: float, slots: int, context: int, tokens: int) -> str:
+def describe(
+    sizes: Sizes, free: float, slots: int, context: int, tokens: int, cache_tokens: int = 0
+) -> str:
+    cache, shared = slots * sizes.slot, ""
+    if cache_tokens:
+        cache += (cache_tokens - slots * (context + 16)) * sizes.cached
+        shared = f" for {cache_tokens:,} tokens"
     update = sizes.logits + max(tokens, context) * sizes.token
     graphs = f"CUDA graphs {sizes.all_graphs(slots) / GIB:.1f}, " if sizes.graphs else ""
     return (
         f"Memory plan, of {free / GIB:.1f} GiB: weights {sizes.weights / GIB:.1f}, "
         f"optimiser {sizes.training / GIB:.1f}, "
-        f"cache {slots * sizes.slot / GIB:.1f} (--slots {slots} --context-tokens {context}), "
+        f"cache {cache / GIB:.1f}{shared} (--slots {slots} --context-tokens {context}), "
         f"{graphs}update {update / GIB:.1f} (--micro-batch-tokens {tokens})"
     )

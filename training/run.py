@@ -74,7 +74,9 @@ class Run:
         self.flags, self.folder = flags, Path(flags.out)
         self.evaluation_batches, self.final_metric = evaluation_batches, final_metric
         self.device = policies[0].sampler.model.device
-        planned = replace(flags, micro_batch_tokens=policies[0].sampler.batch_tokens)
+        sampler = policies[0].sampler
+        recompute = flags.checkpointing and sampler.recompute
+        planned = replace(flags, micro_batch_tokens=sampler.batch_tokens, checkpointing=recompute)
         self.learners = {p.adapter: Learner(p.sampler.model, p.adapter, planned) for p in policies}
         self.done = self.saved = checkpoint.Progress()
         self.step, self.stop_signal, self.saving = 0, 0, False

@@ -4,6 +4,7 @@ import math
 import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -77,12 +78,20 @@ class ModelSpec:
             )
         return limit if self.flags.context_tokens else min(turns * needed, limit)
 
-    def sizes(self, learners: int, context: int) -> memory.Sizes:
+    def sizes(self, learners: int, context: int, recompute: bool = True) -> memory.Sizes:
+        flags = self.flags if recompute else replace(self.flags, checkpointing=False)
         if self.native:
-            return memory.measure(self.config, self.dtype, self.flags, learners, context)
-        return families.measure(self.folder, self.config, self.dtype, self.flags, learners, context)
+            return memory.measure(self.config, self.dtype, flags, learners, context)
+        return families.measure(self.folder, self.config, self.dtype, flags, learners, context)
 
-    def load(self, slots: int, context: int, tokens: int) -> BaseSampler:
+    def load(
+        self,
+        slots: int,
+        context: int,
+        tokens: int,
+        cache_tokens: int = 0,
+        pair: tuple[str, ...] = (),
+    ) -> BaseSampler:
         """Fetch and load the weights, and put a sampler around them."""
         flags, folder = self.flags, locate(self.flags.model)
         how = (self.device, self.dtype, flags.lora_rank, flags.lora_alpha)
@@ -98,7 +107,9 @@ class ModelSpec:
         model.source, model.vocab = flags.model, min(model.vocab, self.chat.vocab)
         if worth_speeding_up(model, model.device):
             speed_up(model)
-        return Sampler(model, slots, context, tokens, flags.graphs, flags.compile)
+        return Sampler(
+            model, slots, context, tokens, flags.graphs, flags.compile, cache_tokens, pair
+        )
 
     def policy(self, sampler: BaseSampler, adapter: str, **others: Any) -> Policy:
         """One that replies as the flags say."""
@@ -123,16 +134,20 @@ def load_policies(
     flags, device = first.flags, first.device
 
     free = min(ranks.all_gather(free_memory(device, flags.memory_gb)))
-    sizes = memory.together([spec.sizes(count, context) for spec, count in learners_on.items()])
     if latents:
         free -= room_for_latents(first, latents)
     own_replies = math.ceil(replies / ranks.count())
-    slots, tokens = memory.plan(sizes, flags, free, context, own_replies, device.type)
+    plan, sizes, recompute = plan_memory(learners_on, free, context, own_replies)
     models = " and ".join(spec.flags.model for spec in learners_on)
     ranks.say(f"{models} on {device.type} in {str(first.dtype).removeprefix('torch.')}")
-    ranks.say(memory.describe(sizes, free, slots, context, tokens))
+    ranks.say(memory.describe(sizes, free, plan.slots, context, plan.tokens, plan.cache_tokens))
 
-    samplers = {spec: spec.load(slots, context, tokens) for spec in learners_on}
+    # Two LoRAs on one base share a batch.
+    is_pair = len(adapters) == 2 and len(learners_on) == 1 and flags.lora_rank > 0
+    how = (plan.slots, context, plan.tokens, plan.cache_tokens, tuple(adapters) if is_pair else ())
+    samplers = {spec: spec.load(*how) for spec in learners_on}
+    for sampler in samplers.values():
+        sampler.recompute = recompute
     # A checkpoint has the adapters, and the run that they first came from may be long gone.
     resumed = flags.resume and any(Path(flags.out).glob("checkpoint*.safetensors"))
     policies = []
@@ -147,6 +162,25 @@ def load_policies(
             load_adapter(sampler.model, name, folder, keep_noise=is_borrowed)
         policies.append(spec.policy(sampler, name))
     return policies
+
+
+def plan_memory(
+    learners_on: Mapping[ModelSpec, int], free: float, context: int, replies: int
+) -> tuple[memory.Plan, memory.Sizes, bool]:
+    """The plan, the sizes behind it, and whether the update must recompute layers to fit."""
+    first = next(iter(learners_on))
+    needs = (first.flags, free, context, replies, first.device.type)
+
+    def sizes(recompute: bool) -> memory.Sizes:
+        return memory.together([s.sizes(n, context, recompute) for s, n in learners_on.items()])
+
+    if not all(spec.native for spec in learners_on):
+        return memory.Plan(*memory.plan(sizes(True), *needs), cache_tokens=0), sizes(True), True
+    with suppress(UserError):  # recomputing is a third of the update, so first try without
+        plan = memory.paged_plan(sizes(False), *needs)
+        if memory.has_enough_cache(plan, context, first.flags.slots or replies):
+            return plan, sizes(False), False
+    return memory.paged_plan(sizes(True), *needs), sizes(True), True
 
 
 def room_for_latents(spec: ModelSpec, count: int) -> int:
@@ -167,7 +201,8 @@ def room_for_latents(spec: ModelSpec, count: int) -> int:
             f"a step's latents take up to {size / GIB:.1f} GiB of the host's memory, and "
             f"{free / GIB:.1f} GiB is free. Lower --work-tokens or --problems."
         )
-    ranks.say(f"Latents take up to {size / GIB:.1f} GiB of the host's memory.")
+    if size > GIB / 10:
+        ranks.say(f"Latents take up to {size / GIB:.1f} GiB of the host's memory.")
     return size if spec.device.type == "cpu" else 0
 
 

@@ -5,8 +5,8 @@ first imitates the teachers of tasks/puzzles.py:
 
     loss = −mean log π(the teacher's token | everything before it)
 
-Half of the examples have a draft to read, withheld as in a duel, and half of those get it as latents.
-Every method in the lab starts from the one model that this makes.
+Half of the examples have a draft to read, withheld as in a duel, and half of those get it as
+latents. Every method in the lab starts from the one model that this makes.
 """
 
 import random

@@ -13,7 +13,7 @@ from machinery import ranks
 from problems import Problem
 from reply import Policy
 from rival import Duel, Method, duel, measure, outcomes, solve
-from training.evals.exchange import challenges_given, chunks_of, forget_latents
+from training.evals.exchange import Draft, challenges_given, chunks_of, forget_latents
 from training.evals.intervals import share
 from verifier import Judge
 
@@ -81,9 +81,9 @@ def on_shuffled_latents(
 ) -> dict[str, float]:
     turns = []
     for chunk in chunks_of(len(duels)):
-        jobs = [(d.problem, rng.getrandbits(32), d.shown) for d in duels[chunk]]
-        drafts = [d.draft for d in duels[chunk]]
-        turns += challenges_given("other", drafter, challenger, judge, drafts, jobs)
+        drafts = [Draft(d.problem, d.draft, d.shown) for d in duels[chunk]]
+        seeds = [rng.getrandbits(32) for _ in drafts]
+        turns += challenges_given("other", drafter, challenger, judge, drafts, seeds)
     return share("pass@1_shuffled_drafts", [turn.solved for turn in turns])
 
 

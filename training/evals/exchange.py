@@ -7,9 +7,9 @@
     noise    Gaussian latents, with the true ones' mean and variance in each channel
     own      the cache of a draft that the challenger wrote itself
 
-If `other` or `noise` does as well as `cache`, the gain is from having more positions. If `own` does,
-it is from a second try. And a challenger that repeats wrong answers more often with `cache` than
-with `text` is reading the withheld answer out of it.
+If `other` or `noise` does as well as `cache`, the gain is from having more positions. If `own`
+does, it is from a second try. And a challenger that repeats wrong answers more often with `cache`
+than with `text` is reading the withheld answer out of it.
 """
 
 import random
@@ -17,18 +17,25 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 
 from prefixes import Latent
 from problems import Problem
-from reply import Ids, Policy, Turn
-from rival import Method, as_shown, latent_prompts, solve
+from reply import ChatRequest, Policy, Turn
+from rival import Method, as_latents, draft_room, grade, request_for, shorten, solve
 from training.evals.intervals import share
 from verifier import Judge, same_answer
 
 GIVEN = ("cache", "text", "nothing", "other", "noise", "own")
 AT_ONCE = 64  # problems whose latents are in memory at one time
+
+
+class Draft(NamedTuple):
+    problem: Problem  # as the challenger is told it
+    turn: Turn
+    shown: str | None  # its text, less its answer
 
 
 def chunks_of(count: int) -> list[slice]:
@@ -41,19 +48,19 @@ def forget_latents(turn: Turn) -> None:
     turn.prompt = tuple(map(int, turn.prompt))
 
 
-def as_noise(prompts: Sequence[Ids], seed: int) -> list[Ids]:
-    """Noise for each latent, with the mean and variance of all that are in these prompts."""
-    true = [token.keys_and_values for ids in prompts for token in ids if isinstance(token, Latent)]
-    if not true:
-        return list(prompts)
+def as_noise(requests: Sequence[ChatRequest]) -> list[ChatRequest]:
+    """Noise for each latent, with the mean and variance of all that are in these requests."""
+    true = [token.keys_and_values for r in requests for token in r.ids if isinstance(token, Latent)]
     mean = sum((x.float() for x in true), torch.zeros(())) / len(true)
     deviation = (sum(((x - mean) ** 2 for x in true), torch.zeros(())) / len(true)).sqrt()
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(requests[0].seed)
 
-    def noise() -> Latent:
+    def noisy(token: int) -> int:
+        if not isinstance(token, Latent):
+            return token
         return Latent(torch.normal(mean, deviation, generator=generator).to(true[0].dtype))
 
-    return [tuple(noise() if isinstance(t, Latent) else t for t in ids) for ids in prompts]
+    return [replace(request, ids=tuple(map(noisy, request.ids))) for request in requests]
 
 
 def challenges_given(
@@ -61,19 +68,19 @@ def challenges_given(
     drafter: Policy,
     challenger: Policy,
     judge: Judge,
-    drafts: list[Turn],
-    jobs: Sequence[tuple[Problem, int, str | None]],
+    drafts: Sequence[Draft],
+    seeds: Sequence[int],
 ) -> list[Turn]:
-    """A graded challenge to each draft. Its job has the text that would be shown."""
-    if given == "nothing":
-        jobs = [(problem, seed, None) for problem, seed, _ in jobs]
-    if given == "other":
-        jobs = [(problem, seed, jobs[at - 1][2]) for at, (problem, seed, _) in enumerate(jobs)]
-        drafts = drafts[-1:] + drafts[:-1]
-    prompts = [] if given in ("text", "nothing") else latent_prompts(drafter, drafts, jobs)
-    if given == "noise":
-        prompts = as_noise(prompts, seed=jobs[0][1])
-    turns = solve(challenger, judge, jobs, prompts)
+    """A graded challenge to each draft's problem."""
+    requests = []
+    for index, (own, seed) in enumerate(zip(drafts, seeds, strict=True)):
+        read = drafts[index - 1] if given == "other" else own
+        request = request_for(own.problem, seed, None if given == "nothing" else read.shown)
+        if given not in ("text", "nothing"):
+            request = as_latents(request, own.problem, drafter, read.turn)
+        requests.append(request)
+    turns = challenger.reply(as_noise(requests) if given == "noise" else requests)
+    grade(judge, [draft.problem for draft in drafts], turns)
     for turn in turns:
         forget_latents(turn)
     return turns
@@ -100,15 +107,17 @@ def controls(
     rng = random.Random(f"{seed}/exchange")
     duels: dict[str, list[tuple[Turn, Turn]]] = defaultdict(list)
     for chunk in chunks_of(len(problems)):
-        seeded = [(problem, 2 * rng.getrandbits(32), None) for problem in problems[chunk]]
+        jobs = [(problem, rng.getrandbits(32), None) for problem in problems[chunk]]
+        seeds = [rng.getrandbits(32) for _ in jobs]
         for author, givens in ((drafter, GIVEN[:-1]), (challenger, GIVEN[-1:])):
-            drafts, jobs = solve(author, judge, seeded), []
-            for (problem, draft_seed, _), draft in zip(seeded, drafts, strict=True):
-                shown = as_shown(draft, problem, challenger, author.work_tokens, method.withhold)
-                jobs.append((replace(problem, drafter_note=""), draft_seed + 1, shown))
+            turns, drafts = solve(author, judge, jobs), []
+            for problem, turn in zip(problems[chunk], turns, strict=True):
+                text, room = method.withhold(turn, problem), draft_room(author.work_tokens)
+                shown = shorten(text, problem, challenger.chat, room)
+                drafts.append(Draft(problem.without_note, turn, shown))
             for given in givens:
-                challenges = challenges_given(given, author, challenger, judge, drafts, jobs)
-                duels[given] += zip(drafts, challenges, strict=True)
+                challenges = challenges_given(given, author, challenger, judge, drafts, seeds)
+                duels[given] += zip(turns, challenges, strict=True)
 
     metrics = share("draft_pass@1", [draft.solved for draft, _ in duels["cache"]])
     for given, pairs in duels.items():

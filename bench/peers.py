@@ -1,0 +1,131 @@
+"""The samplers that ours is timed against. Each writes exactly the tokens that a job asks for."""
+
+import argparse
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from bench import workload
+from bench.race import Worker
+from bench.workload import RANK, Job, longest_prompt, timed
+
+SAMPLING = {"do_sample": True, "top_k": 0, "eos_token_id": None, "pad_token_id": 0}
+
+
+@dataclass
+class EndAt:
+    length: int
+
+    def __call__(self, ids: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
+        return torch.full((len(ids),), ids.shape[1] >= self.length, device=ids.device)
+
+
+def generate(model: Any, args: argparse.Namespace, cache: str, work: Sequence[Job]) -> None:
+    """transformers' generate. A batch runs until its longest reply ends."""
+    options: dict[str, Any] = {"cache_implementation": cache, "disable_compile": True}
+    if cache == "compiled":
+        config = transformers.CompileConfig()
+        config._compile_all_devices = True  # by itself it compiles only for a GPU
+        options = {"cache_implementation": "static", "compile_config": config}
+    for start in range(0, len(work), args.rows):
+        prompts, lengths = zip(*work[start : start + args.rows], strict=True)
+        # When compiling, every batch has one shape, so that it is compiled once.
+        width = longest_prompt(args.longest) if cache == "compiled" else max(map(len, prompts))
+        padded = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
+        ids = torch.tensor(padded, device=model.device)
+        out = model.generate(
+            input_ids=ids,
+            attention_mask=(ids > 0).long(),
+            max_new_tokens=args.longest if cache == "compiled" else max(lengths),
+            stopping_criteria=[EndAt(width + max(lengths))],
+            **SAMPLING,
+            **options,
+        )
+        assert out.shape[1] == width + max(lengths)
+
+
+def step_seconds(model: Any, args: argparse.Namespace, cache: str, length: int) -> float:
+    """A few decode steps of a full batch whose rows are this long."""
+    marks: list[float] = []
+    hook = model.get_output_embeddings().register_forward_hook(
+        lambda *_: marks.append(workload.now(model.device))
+    )
+    generate(model, args, cache, [([300] * (length - 8), 8)] * args.rows)
+    hook.remove()
+    return marks[-1] - marks[2]
+
+
+@contextmanager
+def plain(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
+    """With whichever of its caches is faster in a short trial. A static one is read whole."""
+    model, prompt = workload.peer_model(args, folder), longest_prompt(args.longest)
+    lengths = {"dynamic": prompt + args.longest // 2, "static": prompt + args.longest}
+    cache = min(lengths, key=lambda cache: step_seconds(model, args, cache, lengths[cache]))
+    print(f"transformers takes its {cache} cache.", flush=True)
+    yield partial(generate, model, args, cache)
+
+
+@contextmanager
+def compiled(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
+    model = workload.peer_model(args, folder)
+    warm_up = partial(generate, model, args, "compiled", [([300], 4)] * args.rows)
+    seconds = sum(timed(warm_up, model.device) for _ in range(2))  # it compiles, then records
+    print(f"transformers compiled in {seconds:.0f} s, which is not counted.", flush=True)
+    yield partial(generate, model, args, "compiled")
+
+
+@contextmanager
+def continuous(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
+    """transformers' own continuous batching."""
+    model, page = workload.peer_model(args, folder), 32
+    sampling = transformers.GenerationConfig(**SAMPLING | {"eos_token_id": -1})
+    batching = transformers.ContinuousBatchingConfig(
+        page_size=page,
+        num_blocks=4 * args.rows * (2 + args.longest // page),
+        max_batch_tokens=512,
+        max_requests_per_batch=args.rows,
+    )
+    with model.continuous_batching_context_manager(
+        sampling, continuous_batching_config=batching
+    ) as manager:
+
+        def write(work: Sequence[Job]) -> None:
+            for prompt, length in work:
+                manager.add_request(prompt, max_new_tokens=length)
+            written = sum(len(manager.get_result().generated_tokens) for _ in work)
+            assert written == sum(length for _, length in work)
+
+        write([([300], 4)] * args.rows)
+        yield write
+
+
+@contextmanager
+def vllm(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
+    from vllm import LLM, SamplingParams
+    from vllm.lora.request import LoRARequest
+
+    engine = LLM(
+        str(folder),
+        dtype=str(workload.hardware(args)[1]).removeprefix("torch."),
+        max_num_seqs=args.rows,
+        max_model_len=2 * args.longest,
+        gpu_memory_utilization=0.5,  # ours is on the same card
+        enable_lora=True,
+        max_lora_rank=RANK,
+    )
+    adapter = LoRARequest("policy", 1, str(folder / "adapter"))
+
+    def write(work: Sequence[Job]) -> None:
+        prompts = [{"prompt_token_ids": prompt} for prompt, _ in work]
+        ways = [SamplingParams(max_tokens=n, ignore_eos=True, detokenize=False) for _, n in work]
+        replies = engine.generate(prompts, ways, lora_request=adapter, use_tqdm=False)
+        assert [len(r.outputs[0].token_ids) for r in replies] == [length for _, length in work]
+
+    write([([300], 4)] * args.rows)
+    yield write
