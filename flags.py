@@ -75,6 +75,9 @@ class Flags:
     clip: float = flag(0.2, "PPO's ε: the ratio earns nothing outside 1 ± ε", "update", above=0)
     dual_clip: float = flag(1.4, "the largest ratio for a negative advantage", "update", above=1)
     kl: float = flag(0.0, "weight of the KL to the starting model", "update")
+    reference_every: int = flag(
+        0, "steps after which that KL's model is renewed; 0: never", "update", kw_only=True
+    )
     uniform_kl: float = flag(0.0, "weight of the KL from uniform over the legal moves", "update")
     uniform_kl_decay: float = flag(
         1.0, "that weight is multiplied by this over the run", "update", above=0, kw_only=True

@@ -35,6 +35,7 @@ class Hyperparameters(Protocol):
     clip: float  # ε
     dual_clip: float  # c
     kl: float  # β
+    reference_every: int
     uniform_kl: float  # u
     uniform_kl_decay: float
     lr: float
@@ -122,10 +123,9 @@ class Learner:
         self.uniform_kl = flags.uniform_kl
         weights = model.adapters[adapter]
 
-        self.reference = f"{adapter}_start"  # π_ref: a frozen copy of the adapter as it is now
+        self.reference = f"{adapter}_start"
         if flags.kl:
-            copies = {key: weight.to(model.dtype, copy=True) for key, weight in weights.items()}
-            model.adapters[self.reference] = copies
+            self.freeze_reference()
 
         # All gradients are views of one buffer, so the norm and the all-reduce are one call each.
         sizes = [weight.numel() for weight in weights.values()]
@@ -139,6 +139,12 @@ class Learner:
             weight_decay=flags.weight_decay,
             fused=True,
         )
+
+    def freeze_reference(self) -> None:
+        """π_ref becomes a copy of the adapter as it is now."""
+        model, weights = self.model, self.model.adapters[self.adapter]
+        copies = {key: weight.to(model.dtype, copy=True) for key, weight in weights.items()}
+        model.adapters[self.reference] = copies
 
     def loss(
         self, turns: Sequence[Turn], reference: Tensor | None
@@ -203,6 +209,9 @@ class Learner:
         # The pull towards uniform also keeps play off the equilibrium, so it may be let go slowly.
         progress = step / max(self.flags.steps, 1)
         self.uniform_kl = self.flags.uniform_kl * self.flags.uniform_kl_decay**progress
+        # A reference that follows the policy damps self-play's circling, and biases it nowhere.
+        if self.flags.kl and self.flags.reference_every and step % self.flags.reference_every == 0:
+            self.freeze_reference()
         useful = [turn for turn in turns if self.teaches(turn)]
         updates = max(1, min(self.flags.updates, len(useful)))
         scored = useful or turns[:1]  # one turn at least, so that logprob_gap is always measured

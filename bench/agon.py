@@ -13,6 +13,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest.mock import Mock
 
 import torch
 
@@ -90,6 +91,8 @@ def stepper(args: argparse.Namespace, folder: Path, paged: bool) -> Iterator[Wor
         plain_step(rows, span, sampling)
 
     sampler.step = counted_step
+    sent_back = Mock(wraps=sampler.send_back)
+    vars(sampler)["send_back"] = sent_back
 
     def step(groups: Groups) -> Figures:
         # A challenge is as long as another of its problem's replies.
@@ -100,6 +103,7 @@ def stepper(args: argparse.Namespace, folder: Path, paged: bool) -> Iterator[Wor
         ]
         seeded = [(Problem(f"{index}" * 10, "0"), index) for index in range(len(groups))]
         rows_in_steps.clear()
+        sent_back.reset_mock()
         start = workload.now(model.device)
         played = duel(rivals[0], rivals[1], Judge([]), GROUP, True, seeded, as_letters)
         sampling_seconds = workload.now(model.device) - start
@@ -115,6 +119,7 @@ def stepper(args: argparse.Namespace, folder: Path, paged: bool) -> Iterator[Wor
             "sampling_seconds": sampling_seconds,
             "decode_steps": len(rows_in_steps),
             "most_in_flight": max(rows_in_steps),
+            "waits_for_room": sent_back.call_count,
             "nearly_empty_steps": sum(rows <= len(drafts) / 8 for rows in rows_in_steps),
         }
 

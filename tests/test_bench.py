@@ -3,6 +3,7 @@
 import json
 
 import bench.sampler
+from bench import gpu_check
 from bench.gpu_check import agon_step
 
 
@@ -20,3 +21,11 @@ def test_the_sampler_benchmark(capsys):
 def test_the_gpu_check_s_agon_step(capsys):
     agon_step("tiny", ["--device", "cpu", "--problems", "1", "--think-tokens", "4", "--work-tokens", "4"])
     assert last_line(capsys)["logprob_gap"] < 0.1
+
+
+def test_the_gpu_check_goes_on_past_a_failure_and_logs_as_it_goes(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_check, "LOG", tmp_path / "log")
+    checks = {"a": ("-c 1/0", 30), "b": ("-c 'print(42); import time; time.sleep(60)'", 2), "c": ("-c 1", 30)}
+    assert not gpu_check.run_checks(checks, 100)
+    log = (tmp_path / "log").read_text()
+    assert "\n42\n" in log and log.split()[-7:] == ["a", "FAILED", "b", "TOO", "SLOW", "c", "ok"]

@@ -269,3 +269,11 @@ def test_attending_from_the_trunk_is_attending_in_rows(seed):
     ours, plain = attend_from_trunk(tree, q, k, v), attend_in_rows(tree, q, k, v)
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad(out, (q, k, v), upstream) for out in (ours, plain)))
+
+
+def test_a_reference_that_is_renewed_follows_the_policy(tiny):
+    policy, kls = policy_for(tiny, work=3), []
+    learner = learner_for(policy, kl=0.1, reference_every=3, lr=1e-2, schedule="constant")
+    for step in range(1, 5):
+        kls.append(learner.update(varied_turns(policy), step)["kl"])
+    assert [kl < 1e-8 for kl in kls] == [True, False, True, False]
