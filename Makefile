@@ -6,7 +6,7 @@ CPU_TORCH := torch==2.13.0
 CPU_INDEX := https://download.pytorch.org/whl/cpu
 PIP := $(BIN)/python -m pip
 
-.PHONY: demo lab lab-marshal lab-agon test test-lowest gpu-check
+.PHONY: demo lab lab-marshal lab-agon lab-latent lab-three test test-lowest gpu-check
 
 demo: .venv/.installed
 	$(BIN)/python train_marshal.py --preset cpu
@@ -17,7 +17,7 @@ lab: .venv/.installed
 	$(BIN)/python -m evaluation.curve runs/lab eval/tictactoe/random/return eval/tictactoe/perfect/return
 	@echo "To play against it: $(BIN)/python -m evaluation.play --model runs/lab"
 
-# The two tables of docs/lab.md. Each goes on where it stopped.
+# The tables of docs/lab.md and docs/beyond.md. Each goes on where it stopped.
 SWEEP := $(BIN)/python -m lab.sweep
 COMPARE := $(BIN)/python -m evaluation.compare
 SEEDS := 0 1 2 3 4
@@ -36,10 +36,27 @@ lab-agon: .venv/.installed
 	for task in search:40 chain:10 digit:10; do \
 	  $(SWEEP) agon --preset lab --seeds $(SEEDS) --out runs/ablate-$${task%:*} \
 	    --data lab-$${task%:*} --steps $${task#*:} \
-	    --ablate steps=0 'method=grpo work-tokens=1' method=grpo method=no-exchange \
-	    method=self-refine method=cooperative method=margin 'method=fixed-roles lr=2e-3' \
+	    --ablate steps=0 'method=grpo work-tokens=1' 'method=grpo lr=8e-3' method=no-exchange \
+	    method=self-refine method=cooperative method=margin method=fixed-roles \
 	  && $(COMPARE) runs/ablate-$${task%:*} || exit; \
 	done
+
+lab-latent: .venv/.installed
+	for task in search:40 chain:10 digit:10 secret:10; do \
+	  $(SWEEP) agon --preset lab --seeds $(SEEDS) --out runs/ablate-$${task%:*} \
+	    --data lab-$${task%:*} --steps $${task#*:} --ablate exchange=latent method=no-exchange \
+	  && $(COMPARE) runs/ablate-$${task%:*} \
+	  && $(BIN)/python -m evaluation.exchange runs/ablate-$${task%:*}/exchange=latent-seed? || exit; \
+	done
+
+lab-three: .venv/.installed
+	$(SWEEP) marshal --preset lab --out runs/kuhn3 --games kuhn3 --ablate shared-baseline=true
+	$(SWEEP) marshal --preset lab --out runs/hanabi3 --games hanabi3
+	$(SWEEP) marshal --preset lab --out runs/public_goods --games public_goods --seeds $(SEEDS)
+	$(COMPARE) runs/kuhn3
+	$(COMPARE) runs/hanabi3
+	$(COMPARE) runs/public_goods $(foreach name,welfare equality gives promises intent_kept \
+	  promises_kept,--metric public_goods/self/$(name))
 
 test: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -22,6 +22,7 @@ from tasks.guessing import constant_answer
 from tasks.hub import from_hub
 from tasks.problem import Problem as Problem
 from tasks.problem import Tests as Tests
+from tasks.problem import question_key as question_key
 from tasks.puzzles import PUZZLES
 from verifier import Judge
 
@@ -124,14 +125,10 @@ def arithmetic(difficulty: int) -> list[Problem]:
     return [Problem(question, str(answer)) for question, answer in answers.items()]
 
 
-def question_key(problem: Problem) -> str:
-    """Questions that differ only in case or spacing are one question."""
-    return "".join(problem.question.casefold().split())
-
-
 def hold_out(problems: Sequence[Problem], validation: int, test: int) -> list[list[Problem]]:
     """Training, validation and test problems. The cut is the same whatever the --seed."""
-    distinct = list({question_key(problem): problem for problem in problems}.values())
+    keys = list(map(question_key, problems))
+    distinct = list(dict(zip(keys, problems, strict=True)).values())
     if len(distinct) <= validation + test:
         raise UserError(
             f"the data has {len(distinct)} distinct problems, so holding out {validation} + {test} "
@@ -140,7 +137,7 @@ def hold_out(problems: Sequence[Problem], validation: int, test: int) -> list[li
         )
     random.Random(0).shuffle(distinct)
     held_out = {question_key(problem) for problem in distinct[: test + validation]}
-    training = [problem for problem in problems if question_key(problem) not in held_out]
+    training = [p for p, key in zip(problems, keys, strict=True) if key not in held_out]
     return [training, distinct[test : test + validation], distinct[:test]]
 
 

@@ -113,8 +113,8 @@ class Episode:
             _, prompt = move_request(position, view=self.view).messages[-1]
             turns.append({"seat": turn.seat, "prompt": prompt} | turn.transcript())
         moves, scores = self.game.history, list(map(float, self.game.scores()))
-        record = {"game": self.name, "moves": moves, "scores": scores, "turns": turns}
-        return record | {"movers": self.movers} if self.game.players > 2 else record
+        movers = {"movers": self.movers} if self.game.players > 2 else {}
+        return {"game": self.name, "moves": moves, "scores": scores, "turns": turns, **movers}
 
 
 def view_of(player: object) -> str:

@@ -42,7 +42,7 @@ def refuse_unsuited(run: StoredRun) -> None:
 
 
 def measure(run: StoredRun, args: argparse.Namespace) -> dict[str, float]:
-    flags = AgonFlags(**field_names(run.flags) | {"out": str(run.folder), "resume": True})
+    flags = replace(AgonFlags(**field_names(run.flags)), out=str(run.folder), resume=True)
     task = task_of(flags, flags.data)
     problems = split_of(flags, task, quiet=True)[0].test[: args.limit]
     if len(problems) < 2 or run.method is None:

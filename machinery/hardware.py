@@ -1,5 +1,6 @@
 """The machine: which device, which dtype, and how much memory."""
 
+import gc
 import os
 import platform
 import re
@@ -8,6 +9,8 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -138,3 +141,15 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )
+
+
+@contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """While millions of lasting objects are made, the collector would keep going through them."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()

@@ -17,6 +17,7 @@ import numpy as np
 
 from forms import boxed_answer
 from machinery.errors import UserError
+from machinery.hardware import no_garbage_collection
 from tasks import layouts, options
 from tasks.doubts import warn_of_doubts
 from tasks.layouts import flattened
@@ -50,6 +51,8 @@ WRONG_OPTION = re.compile(r"incorrectanswer\d")
 QUESTION_NAMES = set(" ".join(QUESTION).split())
 KNOWN = set(" ".join((*QUESTION, *ANSWER, *STORY, *CHOICES, *TESTS)).split())
 KNOWN |= {"rewardmodel", "inputs", "outputs"}
+MAY_BE_WORKED = re.compile("####|ox|answer", re.I)  # "ox" is in every spelling of a box
+NESTED = re.compile(r"""(?:\[\s*)?\{\s*['"]""")  # a text that may be a chat or a dict
 LAST_LINE = re.compile(r"(?:\n|\. )[^\n.]*?\banswer(?: is:?|:) *(\S[^\n]{0,100}?)\.?\Z", re.I)
 
 
@@ -171,6 +174,8 @@ def question_of(row: Row, named: str) -> str:
 
 def final_answer(text: str) -> str:
     """From a worked answer: after ####, in a box, or in a last line such as "The answer is: 42"."""
+    if not MAY_BE_WORKED.search(text):
+        return text.strip()
     text = text.rpartition("####")[2].strip()
     last_line = LAST_LINE.search(". " + text[-300:])
     return boxed_answer(text) or (last_line[1] if last_line else text)
@@ -202,6 +207,40 @@ def problem_of(row: Row, question_column: str, answer_column: str) -> Problem:
     return Problem(question, final_answer(answer))
 
 
+@lru_cache(maxsize=64)
+def only_two_columns(names: tuple[str, ...], *named: str) -> tuple[str, str] | None:
+    """The question's and the answer's, if no other of these columns could mean anything."""
+    known = list(filter(wanted_columns(*named), names))
+    found = []
+    for own, groups in zip(named, (QUESTION, ANSWER), strict=True):
+        fitting = [plain(own)] if own else " ".join(groups).split()
+        found.append([name for name in known if plain(name) in fitting])
+    questions, answers = found
+    is_simple = len(questions) == len(answers) == 1 and sorted(known) == sorted(questions + answers)
+    has_more = layouts.SYSTEM in names or any(plain(n) in (*STORY, *TESTS) for n in known)
+    return (questions[0], answers[0]) if is_simple and not has_more else None
+
+
+def simple_problems(rows: Sequence[Row], *named: str) -> list[Problem]:
+    """Most large files hold just a question and an answer in each row, and are quick to read.
+
+    Empty if any row needs more thought.
+    """
+    problems = []
+    for _, cells in rows:
+        columns = only_two_columns(tuple(cells), *named)
+        if not columns:
+            return []
+        for cell in cells.values():
+            if NESTED.match(cell) if type(cell) is str else isinstance(cell, list | dict | bytes):
+                return []
+        question, answer = text_of(cells[columns[0]]), text_of(cells[columns[1]])
+        if not (question and answer):
+            return []
+        problems.append(Problem(question, final_answer(answer)))
+    return problems
+
+
 def by_own_labels(rows: Sequence[Row], problems: Sequence[Problem]) -> list[int] | None:
     """Which option each answer means, if all are labels of their rows and can be nothing else."""
     rights = []
@@ -218,6 +257,9 @@ def by_own_labels(rows: Sequence[Row], problems: Sequence[Problem]) -> list[int]
 def to_problems(
     rows: Sequence[Row], source: str, question_column: str = "", answer_column: str = ""
 ) -> list[Problem]:
+    if problems := simple_problems(rows, question_column, answer_column):
+        warn_of_doubts(problems, [where for where, _ in rows])
+        return problems
     rows = [row for row in rows if any(map(text_of, row[1].values()))]
     if not rows:
         raise UserError(f"{source} holds no problems. Give it rows with a question and an answer.")
@@ -244,8 +286,9 @@ def to_problems(
 def read_problems(
     path: Path, question_column: str = "", answer_column: str = "", split: str = "train"
 ) -> list[Problem]:
-    rows = read_rows(path, wanted_columns(question_column, answer_column), split)
-    return to_problems(rows, str(path), question_column, answer_column)
+    with no_garbage_collection():
+        rows = read_rows(path, wanted_columns(question_column, answer_column), split)
+        return to_problems(rows, str(path), question_column, answer_column)
 
 
 # Names from the first release.

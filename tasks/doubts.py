@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from notation.latex import readable
 from notation.numbers import answer_key
-from tasks.problem import Problem
+from tasks.problem import Problem, question_key
 
 PLACEHOLDER = re.compile(r"\W*(?:proof|not ?found|n/a|nan|null|tbd|todo|unknown|see \w+)\W*", re.I)
 # 2,5 and 1.234,5, but not 1,200.
@@ -17,12 +17,20 @@ def is_worked_solution(answer: str) -> bool:
     return len(re.findall(r"(?<![\\\w])[^\W\d_]{2,}", answer)) > MOST_WORDS
 
 
+def is_small_number(answer: str) -> bool:
+    return answer.isascii() and answer.isdecimal() and len(answer) < 20
+
+
 def twins(problems: Sequence[Problem], places: Sequence[str]) -> list[str]:
     """The places of each question that has had another answer before."""
+    if len(set(map(question_key, problems))) == len(problems):
+        return []
     first: dict[str, int] = {}
     found = []
     for index, problem in enumerate(problems):
         earlier = first.setdefault(" ".join(problem.question.split()), index)
+        if earlier == index:
+            continue
         answers = problems[earlier].answer, problem.answer
         if answers[0] != answers[1] and answer_key(answers[0]) != answer_key(answers[1]):
             found.append(f"{places[index]}, against {places[earlier]}")
@@ -31,8 +39,8 @@ def twins(problems: Sequence[Problem], places: Sequence[str]) -> list[str]:
 
 def warn_of_doubts(problems: Sequence[Problem], places: Sequence[str]) -> None:
     """The rows are kept, so that a run that began on this file keeps its split."""
-    answers = {where: p.answer for where, p in zip(places, problems, strict=True) if not p.tests}
-    has_points = any(re.fullmatch(r"-?\d+\.\d\d?", answer) for answer in answers.values())
+    answers = {p.answer for p in problems if not p.tests and not is_small_number(p.answer)}
+    has_points = any(re.fullmatch(r"-?\d+\.\d\d?", answer) for answer in answers)
     tests: dict[str, Callable[[str], object]] = {
         "answers are unreadable and will match nothing": lambda answer: not readable(answer),
         'answers are a placeholder such as "proof", which no reply can earn': PLACEHOLDER.fullmatch,
@@ -41,7 +49,11 @@ def warn_of_doubts(problems: Sequence[Problem], places: Sequence[str]) -> None:
             lambda answer: not has_points and DECIMAL_COMMA.fullmatch(answer)
         ),
     }
-    doubts = {text: [w for w, x in answers.items() if test(x)] for text, test in tests.items()}
+    doubts = {}
+    for text, test in tests.items():
+        if doubtful := set(filter(test, answers)):
+            pairs = zip(places, problems, strict=True)
+            doubts[text] = [where for where, p in pairs if p.answer in doubtful and not p.tests]
     doubts["questions come twice, with different answers"] = twins(problems, places)
     for text, found in doubts.items():
         if found:

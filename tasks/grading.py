@@ -28,8 +28,10 @@ def checked_problems(make: Callable[[], list[Problem]]) -> list[Problem]:
     if not problems:
         raise UserError("the task has no problems. Have its function return a list of them.")
     for problem in problems:
-        texts = (problem.question, problem.answer) if isinstance(problem, Problem) else (None,)
-        if not all(isinstance(text, str) for text in texts):
+        is_problem = isinstance(problem, Problem)
+        if not (
+            is_problem and isinstance(problem.question, str) and isinstance(problem.answer, str)
+        ):
             raise UserError(f"the task gave {problem!r:.80}. Make it a Problem of two texts.")
     return problems
 

@@ -6,13 +6,15 @@ from collections.abc import Hashable, Sequence
 from notation.numbers import answer_key
 from tasks.problem import Problem
 
+MOST_SPELLINGS = 10_000  # reading each is slow, and the rarer ones cannot change the outcome much
+
 
 def commonest(answers: Sequence[str]) -> tuple[str, float]:
     """The commonest answer, and its share of them all."""
     spellings = Counter(answers)
     counts: Counter[Hashable] = Counter()
     usual_spelling: dict[Hashable, str] = {}
-    for answer, count in spellings.most_common():
+    for answer, count in spellings.most_common(MOST_SPELLINGS):
         key = answer_key(answer)
         counts[key] += count
         usual_spelling.setdefault(key, answer)

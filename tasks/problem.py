@@ -6,6 +6,8 @@ from string import ascii_uppercase
 from forms import BOX, CHOICE, CODE, AnswerFormat
 
 Tests = tuple[tuple[str, str], ...]  # a program's stdin, and the stdout that is expected
+LOWER_CASE = bytes(range(256)).lower()
+SPACES = bytes(code for code in range(128) if chr(code).isspace())
 
 
 @dataclass(frozen=True)
@@ -43,3 +45,10 @@ class Problem:
     def instruction(self) -> str:
         """The whole system message."""
         return f"{self.system_prompt or 'Solve the problem.'} {self.answer_request}"
+
+
+def question_key(problem: Problem) -> str:
+    """Questions that differ only in case or spacing are one question."""
+    if problem.question.isascii():  # the same, five times as fast
+        return problem.question.encode().translate(LOWER_CASE, SPACES).decode()
+    return "".join(problem.question.casefold().split())

@@ -69,7 +69,7 @@ def rows_of(file: IO[bytes], name: str, wanted: Wanted) -> list[Row]:
         return rows_of(unpacked, name, wanted)
     if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
         return workbook_rows(file, name, wanted)
-    text = io.StringIO(decode(file.read(), name), newline=None).read()
+    text = decode(file.read(), name).replace("\r\n", "\n").replace("\r", "\n")
     is_named_json = re.search(r"\.(?:jsonl?|ndjson)(?:\.gz)?$", name, re.IGNORECASE)
     if is_named_json or re.match(r"\s*(?:\[\s*)?(?:\{|\]|\Z)", text):
         return list(json_rows(text, name))

@@ -70,7 +70,7 @@ def assert_drawn_by_its_own_numbers(model, request, completion):
     assert (above > -1e-5).all() and (above < chances[picked] + 1e-5).all()
 
 
-@pytest.mark.parametrize("seed, burst, cache_tokens", [(0, 1, 500), (1, 16, 500), (2, 5, 800), (3, 16, 1100)])
+@pytest.mark.parametrize("seed, burst, cache_tokens", [(0, 1, 500), (1, 16, 500), (2, 5, 800), (3, 16, 700)])
 def test_a_full_cache_changes_no_token(tiny, seed, burst, cache_tokens):
     sampler = Sampler(loaded(tiny), 6, 500, 300, cache_tokens=cache_tokens)
     sampler.burst, steps = burst, watched(sampler)

@@ -12,7 +12,8 @@ import pyarrow.parquet
 import pytest
 
 from machinery.errors import UserError
-from problems import Problem, arithmetic, batch_for_step, hold_out, load_problems
+from problems import Problem, arithmetic, batch_for_step, hold_out, load_problems, question_key
+from tasks import columns
 from verifier import Judge
 
 CLEAN = [Problem('Zoë’s “3; 4”,\n\nand "more"?', "7"), Problem("Half of 3 €?", "1.5"), Problem("Root?", r"\sqrt{2}")]
@@ -324,3 +325,31 @@ def test_a_doubtful_row_is_named(tmp_path, capsys, last_row, message):
     assert len(load(tmp_path, f"question\tanswer\na\t1,200\n{last_row}")) == 2
     said = capsys.readouterr().out
     assert re.search(f"{message}.*line 3", said) if message else not said
+
+
+def test_the_quick_way_with_simple_rows_reads_what_the_slow_one_does(monkeypatch):
+    rng, quick = random.Random(0), 0
+    names = ["Question", "problem", "answer", "solution", "id", "context", "input", "instruction", "B", "system prompt"]
+    cells = ["x", " 7 ", 2.0, 3, "so #### 4", r"It is \boxed{5}", "Hm. The answer is 6.", "", "[1, 2]", '{"a": 1}', [1]]
+
+    def outcome(rows, named):
+        try:
+            return columns.to_problems(rows, "file", *named)
+        except UserError as error:
+            return str(error)
+
+    for _ in range(3000):
+        header = rng.sample(names[: rng.choice([5, 10])], rng.randint(2, 3))
+        rows = [(f"line {n}", {name: rng.choice(cells) for name in header}) for n in range(2)]
+        named = rng.choice([("", ""), ("", ""), (header[0], ""), (header[0], header[1])])
+        quick += bool(columns.simple_problems(rows, *named))
+        with monkeypatch.context() as patch:
+            patch.setattr(columns, "simple_problems", lambda *_: [])
+            slow = outcome(rows, named)
+        assert outcome(rows, named) == slow
+    assert quick > 100
+
+
+def test_a_question_s_key_ignores_case_and_every_kind_of_space():
+    text = "".join(map(chr, range(128)))
+    assert question_key(Problem(text, "")) + "ss" == question_key(Problem(text + "\u2003ß", ""))

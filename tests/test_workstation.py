@@ -17,8 +17,9 @@ from flags import Flags
 from machinery.chat import Chat
 from machinery.errors import UserError
 from machinery.hardware import pick_device
+from problems import Problem
 from tests.kit import edit_config
-from training.start import ModelSpec
+from training.start import ModelSpec, solver_context
 
 ROOT = Path(__file__).parents[1]
 
@@ -163,3 +164,16 @@ def test_a_prompt_does_not_hold_today_s_date(tiny, tmp_path):
 def test_without_a_system_role_the_rules_open_the_user_s_message(tiny, tmp_path, template):
     text = Chat(with_template(tiny, tmp_path, template)).render((("system", "Rules."), ("user", "Go.")), think=False)
     assert text.startswith("<|im_start|>user\nRules.\n\nGo.<|im_end|>")
+
+
+def test_of_many_problems_only_the_longest_are_tokenised_and_all_fit(tiny_qwen3, monkeypatch):
+    spec = ModelSpec(Flags(model=str(tiny_qwen3), device="cpu", work_tokens=10))
+    dense = Problem("7" * 90, "1")  # fewer bytes than the others, and more tokens
+    problems = [Problem(f"{index} " + "something " * 12, "1") for index in range(3000)] + [dense]
+    context = solver_context(spec, problems)
+    assert spec.chat.prompt.cache_info().misses < 600
+    exact = solver_context(spec, [dense])
+    assert exact <= context <= exact + 512
+    spec.flags.context_tokens = exact - 1
+    with pytest.raises(UserError, match="the problem '777"):
+        solver_context(spec, problems)

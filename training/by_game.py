@@ -7,15 +7,20 @@ CPU_LONGER_GAMES = {"episodes": 16, "adam_beta1": 0.9, "eval_every": 0, "eval_ga
 CPU_BOARDS = {"steps": 120, "lr": 4e-4, "uniform_kl": 0.03}
 CPU_HANABI = {"steps": 24, "lr": 3e-4, "uniform_kl": 0.1}
 
-# A poker's equilibrium is mixed, so it wants large batches and little momentum.
+# A poker's equilibrium is mixed, so it wants large batches and little momentum. In Kuhn, a
+# reference that follows the policy lets the pull towards uniform go almost to nothing.
 LAB: dict[str, dict[str, object]] = {
     "kuhn": {
-        "steps": 900,
+        "steps": 1000,
         "episodes": 512,
         "updates": 1,
-        "lr": 4e-4,
+        "lr": 5e-4,
         "adam_beta1": 0.0,
-        "uniform_kl_decay": 0.12,
+        "kl": 0.25,
+        "reference_every": 100,
+        "uniform_kl": 0.05,
+        "uniform_kl_decay": 0.1,
+        "eval_every": 250,
     },
     "leduc": {
         "steps": 500,

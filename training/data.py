@@ -7,6 +7,7 @@ from typing import Any
 
 from machinery import ranks
 from machinery.errors import UserError
+from machinery.hardware import no_garbage_collection
 from problems import Split, Task, find_task, question_key
 from training import version1
 from training.seen import digest, read_seen, unseen
@@ -18,6 +19,7 @@ def task_of(flags: Any, data: str, part: str = "train") -> Task:
     return replace(task, system_prompt=flags.system_prompt or task.system_prompt)
 
 
+@no_garbage_collection()
 def split_of(flags: Any, task: Task, quiet: bool = False) -> tuple[Split, set[str]]:
     """The split, and the digests of all the questions that the weights will have seen."""
     split = task.split(flags.validation_problems, 0 if flags.test_data else flags.eval_problems)

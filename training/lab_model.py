@@ -45,7 +45,7 @@ PUZZLES_TEMPLATE = (
 
 def fact_words() -> list[str]:
     """The facts and moves that turn up in random play. A rarer one is spelled out in bytes."""
-    rng, words = random.Random(0), set()
+    rng, words = random.Random(0), set[str]()
     for kind, facts in FACTS.items():
         for _ in range(1000):
             game = kind.new(rng)

@@ -26,7 +26,7 @@ def read_seen(folder: Path) -> set[str]:
 
 
 def as_text(digests: Iterable[str]) -> str:
-    return "".join(f"{line}\n" for line in sorted(digests))
+    return "\n".join([*sorted(digests), ""])
 
 
 def unseen(problems: Sequence[Problem], seen: Collection[str], name: str) -> list[Problem]:

@@ -16,6 +16,7 @@ from engine.cpu import speed_up, worth_speeding_up
 from engine.families import PlainSampler
 from engine.families import load_model as load_other_model
 from flags import Flags
+from forms import FORMS
 from games import GAMES
 from machinery import ranks
 from machinery.chat import Chat
@@ -35,7 +36,7 @@ from training.folder import whole_models
 from training.version1 import Version1Policy
 from training.weights import FAMILIES, load_adapter, load_model, locate, read_config
 
-ALWAYS_MEASURED = 4096  # the longest problems, which are tokenised in any case
+ALWAYS_MEASURED = 512  # the longest problems, which are tokenised in any case
 SPARE = 512  # the tokens by which a context may be too long, to spare tokenising the rest
 
 
@@ -264,10 +265,11 @@ def solver_context(spec: ModelSpec, problems: Sequence[Problem]) -> int:
     """
 
     def size(problem: Problem) -> int:
-        return len(f"{problem.instruction}{problem.question}".encode())
+        return len(f"{problem.system_prompt}{problem.request}{problem.question}".encode())
 
     draft, longest, question = draft_room(spec.flags.work_tokens), 0, ""
     template = len(spec.chat.prompt(prompt(Problem("", ""), ""), spec.thinks))
+    template += max(len(form.request) for form in FORMS)
     limit = min(spec.flags.context_tokens or math.inf, spec.config.max_positions)
     for index, problem in enumerate(sorted(problems, key=size, reverse=True)):
         at_most = template + size(problem)
