@@ -43,8 +43,9 @@ LAB: dict[str, dict[str, object]] = {
         "eval_every": 80,
     },
 }
-LAB["kuhn3"] = LAB["leduc"] | {"steps": 700, "uniform_kl": 0.2, "uniform_kl_decay": 0.15}
-LAB["hanabi3"] = LAB["mini_hanabi"]
+LAB["kuhn3"] = LAB["kuhn"] | {"lr": 4e-4, "schedule": "linear", "kl": 0.2, "reference_every": 70}
+LAB["kuhn3"] |= {"uniform_kl": 0.1, "uniform_kl_decay": 0.05}
+LAB["hanabi3"] = LAB["mini_hanabi"] | {"steps": 280, "eval_every": 140}
 LAB["public_goods"] = {"steps": 100, "episodes": 64, "eval_every": 25, "eval_opponents": ""}
 
 
