@@ -1,7 +1,7 @@
 """A whole GRPO step against TRL's GRPOTrainer: sample, score under the reference, backward, update.
 
 Both sides get the same weights, LoRA, prompts and reply lengths, a KL term, and rewards that leave
-no group flat. Neither recomputes layers, unless --checkpointing has both do so.
+no group flat. Neither recomputes layers, as neither needs to, unless a flag says so.
 """
 
 import argparse
@@ -37,7 +37,7 @@ def ours(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
     _, tokens = ENOUGH[model.device.type]
     sampler = Sampler(model, args.rows, context, tokens)
     flags = Flags(kl=KL, lr=LR, temperature=1.0, micro_batch_tokens=tokens)
-    flags.checkpointing = args.checkpointing
+    flags.checkpointing = args.recompute == "both"
     learner = Learner(model, "policy", flags)
 
     def step(work: Sequence[Job]) -> Figures:
@@ -93,7 +93,7 @@ def trl_step(args: argparse.Namespace, folder: Path, model: Any, work: Sequence[
             max_completion_length=args.longest,
             beta=KL,
             learning_rate=LR,
-            gradient_checkpointing=args.checkpointing,
+            gradient_checkpointing=args.recompute != "neither",
             bf16=dtype == torch.bfloat16,
             use_cpu=device.type == "cpu",
             shuffle_dataset=False,
@@ -122,7 +122,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     workload.add_sizes(
         parser, rows=(16, 32, "replies in a step"), longest=(96, 256, "tokens in the longest reply")
     )
-    parser.add_argument("--checkpointing", action="store_true", help="both recompute layers")
+    parser.add_argument(
+        "--recompute",
+        choices=("neither", "trl", "both"),
+        default="neither",
+        help="who has gradient checkpointing; trl is what each does by default",
+    )
     args = workload.parse(parser, argv)
     if args.rows % GROUP:
         raise UserError(f"--rows must be a multiple of {GROUP}, the size of a group.")

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, logging
 
 from bench.random_models import SHAPES, write_model
 from engine.cpu import speed_up, worth_speeding_up
@@ -101,6 +101,7 @@ def our_model(args: argparse.Namespace, folder: Path) -> Model:
 def peer_model(args: argparse.Namespace, folder: Path, trainable: bool = False) -> Any:
     """For sampling, the adapter is merged into the weights, which is transformers' fastest way."""
     device, dtype = hardware(args)
+    logging.disable_progress_bar()
     base = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa")
     if not (trainable and find_spec("peft")):
         return base.to(device)  # merged or not, random weights take the same time

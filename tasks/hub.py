@@ -51,7 +51,7 @@ MOST_TESTS = 30  # of a contest problem: the contest's own come first, then gene
 
 
 def hard_maths(row: dict[str, Any]) -> bool:
-    """Every cache slot is sized for the longest question, so the few very long ones go."""
+    """The first release left out the few very long questions, and the set keeps its meaning."""
     answer = row["final_answer"]
     return (
         row["difficulty"] >= 8
@@ -68,7 +68,7 @@ def maths_between(lowest: float, highest: float, row: dict[str, Any]) -> bool:
     """
     answer = row["final_answer"]
     guessable = not answer or YES_OR_NO.fullmatch(answer) or OPTION_LETTER.fullmatch(answer)
-    return lowest <= row["difficulty"] <= highest and len(row["question"]) <= 1000 and not guessable
+    return lowest <= row["difficulty"] <= highest and not guessable
 
 
 def allows_many_outputs(row: dict[str, Any]) -> bool:

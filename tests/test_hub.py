@@ -5,6 +5,7 @@ import json
 import random
 import re
 import threading
+from dataclasses import replace
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
@@ -16,7 +17,7 @@ from huggingface_hub import HfFileSystem, constants
 
 from machinery.errors import UserError
 from problems import hold_out, load_problems
-from tasks.hub import BENCHMARKS
+from tasks.hub import BENCHMARKS, SETS, cache_file, deepmath_band, filter_of
 from tests.kit import lines
 from verifier import same_answer
 
@@ -198,3 +199,17 @@ def test_a_hub_id_and_its_parts():
 def test_what_the_hub_does_not_give(name, message):
     with pytest.raises(UserError, match=message):
         load_problems(name)
+
+
+def test_a_band_takes_long_questions_and_another_filter_has_another_cache():
+    row = {"question": "x" * 5000, "final_answer": "7", "difficulty": 4}
+    assert SETS["deepmath-easy"].keep(row) and not SETS["deepmath-hard"].keep(row | {"difficulty": 9})
+    band = SETS["deepmath-easy"]
+    variants = [
+        band,
+        deepmath_band(1, 3),
+        replace(band, most=10),
+        replace(band, keep=lambda row: row["difficulty"] < 5),
+    ]
+    variants.append(replace(band, keep=lambda row: row["difficulty"] < 6))
+    assert len({cache_file(source, filter_of(source)) for source in [*variants, deepmath_band(1, 4)]}) == 5
