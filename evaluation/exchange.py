@@ -27,11 +27,13 @@ from training.evals.exchange import AT_ONCE, GIVEN, controls
 from training.folder import field_names
 from training.start import load_policies, solver_context
 from training.stored import ANSWERING, StoredRun
+from training.version1 import method_under
 
 MEASURES = {"pass@1": "pass@1", "copies": "repeats a wrong draft", "tokens": "tokens sampled"}
 
 
 def refuse_unsuited(run: StoredRun) -> None:
+    run.require_plugins()
     if not run.method or run.only or run.flags["work_tokens"] == 0:
         raise UserError(f"{run.folder} has no drafts here. Pass a whole run of train_agon.py.")
     if run.flags["rival_model"] not in ("", run.flags["model"]):
@@ -57,7 +59,8 @@ def measure(run: StoredRun, args: argparse.Namespace) -> dict[str, float]:
     # Twice as many latents, as the noise is made while the true ones are still there.
     policies = load_policies(specs, context, at_once, latents=2 * at_once * flags.work_tokens)
     rivals = run.drafter_first([for_evaluation(policy) for policy in policies])
-    method = replace(run.method, withhold=withholding(run.method, task))
+    method = method_under(flags.rules_version, run.method)
+    method = replace(method, withhold=withholding(method, task))
     return controls(rivals[0], rivals[-1], method, judge, problems, args.seed + flags.seed)
 
 
