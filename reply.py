@@ -23,6 +23,7 @@ from engine.requests import BaseSampler, Completion, Request, Sample, Writer
 from forms import BOX, FORMS, MOVE, MOVE_OPENED, AnswerFormat
 from machinery.chat import Chat, Messages
 from machinery.compat import keep_fields, keep_keywords
+from sampler import Sampler
 from tasks.labels import named_label
 
 OUT_OF_TIME = "\n\nMy time is up, so I will write out what I have.\n"
@@ -144,8 +145,9 @@ class Policy:
 
     @property
     def interleaves(self) -> bool:
-        """May engine/interleave.py call `write`? Not if a subclass has its own way to `reply`."""
-        return type(self).reply is Policy.reply and not self.moves_at_once
+        """May engine/interleave.py call `write`? Not if it has its own way to reply or sample."""
+        is_usual = type(self).reply is Policy.reply and isinstance(self.sampler, Sampler)
+        return is_usual and not self.moves_at_once
 
     def prompt(self, request: ChatRequest) -> Ids:
         if request.ids:

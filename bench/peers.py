@@ -13,7 +13,7 @@ import transformers
 
 from bench import workload
 from bench.race import Worker
-from bench.workload import RANK, Job, longest_prompt, timed
+from bench.workload import LONGEST, RANK, ROWS, Job, longest_prompt, timed
 
 SAMPLING = {"do_sample": True, "top_k": 0, "eos_token_id": None, "pad_token_id": 0}
 
@@ -26,23 +26,25 @@ class EndAt:
         return torch.full((len(ids),), ids.shape[1] >= self.length, device=ids.device)
 
 
-def generate(model: Any, args: argparse.Namespace, cache: str, work: Sequence[Job]) -> None:
+def generate(
+    model: Any, cache: str, work: Sequence[Job], rows: int = ROWS, longest: int = LONGEST
+) -> None:
     """transformers' generate. A batch runs until its longest reply ends."""
     options: dict[str, Any] = {"cache_implementation": cache, "disable_compile": True}
     if cache == "compiled":
         config = transformers.CompileConfig()
         config._compile_all_devices = True  # by itself it compiles only for a GPU
         options = {"cache_implementation": "static", "compile_config": config}
-    for start in range(0, len(work), args.rows):
-        prompts, lengths = zip(*work[start : start + args.rows], strict=True)
+    for start in range(0, len(work), rows):
+        prompts, lengths = zip(*work[start : start + rows], strict=True)
         # When compiling, every batch has one shape, so that it is compiled once.
-        width = longest_prompt(args.longest) if cache == "compiled" else max(map(len, prompts))
+        width = longest_prompt(longest) if cache == "compiled" else max(map(len, prompts))
         padded = [[0] * (width - len(prompt)) + prompt for prompt in prompts]
         ids = torch.tensor(padded, device=model.device)
         out = model.generate(
             input_ids=ids,
             attention_mask=(ids > 0).long(),
-            max_new_tokens=args.longest if cache == "compiled" else max(lengths),
+            max_new_tokens=longest if cache == "compiled" else max(lengths),
             stopping_criteria=[EndAt(width + max(lengths))],
             **SAMPLING,
             **options,
@@ -50,40 +52,42 @@ def generate(model: Any, args: argparse.Namespace, cache: str, work: Sequence[Jo
         assert out.shape[1] == width + max(lengths)
 
 
-def step_seconds(model: Any, args: argparse.Namespace, cache: str, length: int) -> float:
-    """A few decode steps of a full batch whose rows are this long."""
-    marks: list[float] = []
-    hook = model.get_output_embeddings().register_forward_hook(
-        lambda *_: marks.append(workload.now(model.device))
-    )
-    generate(model, args, cache, [([300] * (length - 8), 8)] * args.rows)
-    hook.remove()
-    return marks[-1] - marks[2]
+def best_cache(model: Any, device: torch.device, rows: int = ROWS, longest: int = LONGEST) -> str:
+    """By a few decode steps of a full batch at its mean length. A static cache is read whole."""
+    seconds = {}
+    for cache, written in (("dynamic", longest // 2), ("static", longest)):
+        marks: list[float] = []
+        hook = model.get_output_embeddings().register_forward_hook(
+            lambda *_, marks=marks: marks.append(workload.now(device))
+        )
+        generate(model, cache, [([300] * (longest_prompt(longest) + written - 8), 8)] * rows, rows)
+        hook.remove()
+        seconds[cache] = marks[-1] - marks[2]
+    return min(seconds, key=seconds.__getitem__)
 
 
 @contextmanager
 def plain(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
-    """With whichever of its caches is faster in a short trial. A static one is read whole."""
-    model, prompt = workload.peer_model(args, folder), longest_prompt(args.longest)
-    lengths = {"dynamic": prompt + args.longest // 2, "static": prompt + args.longest}
-    cache = min(lengths, key=lambda cache: step_seconds(model, args, cache, lengths[cache]))
+    model = workload.peer_model(folder, *workload.hardware(args))
+    cache = best_cache(model, model.device, args.rows, args.longest)
     print(f"transformers takes its {cache} cache.", flush=True)
-    yield partial(generate, model, args, cache)
+    yield partial(generate, model, cache, rows=args.rows)
 
 
 @contextmanager
 def compiled(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
-    model = workload.peer_model(args, folder)
-    warm_up = partial(generate, model, args, "compiled", [([300], 4)] * args.rows)
+    model = workload.peer_model(folder, *workload.hardware(args))
+    write = partial(generate, model, "compiled", rows=args.rows, longest=args.longest)
+    warm_up = partial(write, [([300], 4)] * args.rows)
     seconds = sum(timed(warm_up, model.device) for _ in range(2))  # it compiles, then records
     print(f"transformers compiled in {seconds:.0f} s, which is not counted.", flush=True)
-    yield partial(generate, model, args, "compiled")
+    yield write
 
 
 @contextmanager
 def continuous(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
     """transformers' own continuous batching."""
-    model, page = workload.peer_model(args, folder), 32
+    model, page = workload.peer_model(folder, *workload.hardware(args)), 32
     sampling = transformers.GenerationConfig(**SAMPLING | {"eos_token_id": -1})
     batching = transformers.ContinuousBatchingConfig(
         page_size=page,

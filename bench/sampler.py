@@ -16,10 +16,10 @@ import torch
 
 from bench import llama_cpp, peers, race, workload
 from bench.race import Figures, Side, Worker
-from bench.workload import GROUP, Job, jobs, longest_prompt, timed
+from bench.workload import GROUP, ROWS, Job, jobs, longest_prompt, timed
 from decode import Sampling
 from machinery.errors import UserError, one_line_errors
-from model import Config
+from model import Model
 from sampler import Request, Sampler
 from training.weights import read_config
 
@@ -32,17 +32,21 @@ PEERS: dict[str, Side] = {
 }
 
 
+def ours(sampler: Sampler, work: Sequence[Job]) -> None:
+    requests = [Request(ids, length, seed=index) for index, (ids, length) in enumerate(work)]
+    completions = sampler.complete(requests, "policy", Sampling())
+    assert [len(completion.ids) for completion in completions] == [length for _, length in work]
+
+
 @contextmanager
-def ours(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
+def our_side(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
     model, context = workload.our_model(args, folder), 2 * args.longest
     cache_tokens = args.rows * context
     context *= 5 if args.long_prompt else 1  # in the same memory
     sampler = Sampler(model, args.rows, context, fused=args.compile, cache_tokens=cache_tokens)
 
     def write(work: Sequence[Job]) -> Figures:
-        requests = [Request(ids, length, seed=index) for index, (ids, length) in enumerate(work)]
-        completions = sampler.complete(requests, "policy", Sampling())
-        assert [len(completion.ids) for completion in completions] == [n for _, n in work]
+        ours(sampler, work)
         return {"cache_bytes": sampler.kv_cache.cache.nbytes}
 
     # Graphs are recorded once in a whole training run, so a GPU first does such work untimed.
@@ -59,9 +63,11 @@ def hardware_rates(device: torch.device, dtype: torch.dtype) -> tuple[float, flo
     return 2 * n**3 / product, long.nbytes / min(timed(long.sum, device) for _ in range(5))
 
 
-def least_seconds(c: Config, work: Sequence[Job], rows: int, rates: tuple[float, float]) -> float:
+def least_seconds(
+    model: Model, work: Sequence[Job], flops: float, bandwidth: float, rows: int = ROWS
+) -> float:
     """If every step were full, and bound only by arithmetic or by reading 16-bit numbers."""
-    flops, bandwidth = rates
+    c = model.config
     body = c.layers * c.hidden * (2 * (c.heads + c.kv_heads) * c.head_dim + 3 * c.mlp)
     weights = body + c.vocab * c.hidden
     prefilled = sum(map(len, {tuple(prompt) for prompt, _ in work}))
@@ -75,8 +81,9 @@ def least_seconds(c: Config, work: Sequence[Job], rows: int, rates: tuple[float,
 def against_peer(args: argparse.Namespace, folder: Path) -> Figures:
     rates = hardware_rates(*workload.hardware(args))
     results = {"gflops": rates[0] / 1e9, "gb_per_second": rates[1] / 1e9}
-    sides = {"ours": ours} | ({args.peer: PEERS[args.peer]} if args.peer != "none" else {})
-    seeds, config = range(args.seed, args.seed + args.rounds), read_config(folder)
+    sides = {"ours": our_side} | ({args.peer: PEERS[args.peer]} if args.peer != "none" else {})
+    seeds = range(args.seed, args.seed + args.rounds)
+    shapes_only = Model(read_config(folder), torch.device("meta"), torch.float32)
     with race.started(sides, args, folder) as run:
         for prefix, group in (("", 1), ("groups/", GROUP)):
             print(f"Groups of {group}")
@@ -84,9 +91,10 @@ def against_peer(args: argparse.Namespace, folder: Path) -> Figures:
             works = [jobs(args.prompts, group, GROUP * s + group, args.longest) for s in seeds]
             own, *others = run(works)
             for work, *figures in zip(works, own, *others, strict=True):
+                least = least_seconds(shapes_only, work, *rates, args.rows)
                 for each in figures:
                     each["speed"] = sum(length for _, length in work) / each["seconds"]
-                    each["share"] = least_seconds(config, work, args.rows, rates) / each["seconds"]
+                    each["share"] = least / each["seconds"]
             results[f"{prefix}tokens_per_second"] = median(each["speed"] for each in own)
             results[f"{prefix}share_of_limit"] = median(each["share"] for each in own)
             for theirs in others:
@@ -104,7 +112,7 @@ def against_itself(args: argparse.Namespace, folder: Path) -> Figures:
         changed = [(long if prompt is usual[0][0] else prompt, n) for prompt, n in usual]
     else:
         changed = jobs(10 * args.prompts, 1, args.seed, args.longest)
-    with race.started({"ours": ours}, args, folder) as run:
+    with race.started({"ours": our_side}, args, folder) as run:
         [rounds] = run([usual, changed] * args.rounds)
     results = {f"time_{name}": x for name, x in race.ratios(rounds[1::2], rounds[::2]).items()}
     for prefix, work, own in (("1x/", usual, rounds[::2]), ("10x/", changed, rounds[1::2])):
@@ -145,6 +153,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         compare = against_itself if args.scaling or args.long_prompt else against_peer
         workload.report(compare(args, folder), args.json)
 
+
+# Names from the first release.
+EndAt, theirs, best_cache = peers.EndAt, peers.generate, peers.best_cache
 
 if __name__ == "__main__":
     with one_line_errors():

@@ -18,11 +18,12 @@ import torch
 from advantage import group_relative
 from bench import race, workload
 from bench.race import Figures, Side, Worker
-from bench.workload import GROUP, Job, jobs, now
+from bench.workload import GROUP, LONGEST, ROWS, Job, jobs, now
 from decode import Sampling
 from flags import Flags
 from grpo import Learner, set_loss_weights
 from machinery.errors import UserError, one_line_errors
+from machinery.hardware import GIB, peak_memory
 from reply import Sample, Turn
 from sampler import Request, Sampler
 from training.memory import ENOUGH
@@ -32,7 +33,7 @@ REWARDS = [float(index) for index in range(GROUP)]
 
 
 @contextmanager
-def ours(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
+def our_side(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
     model, context = workload.our_model(args, folder), 2 * args.longest
     _, tokens = ENOUGH[model.device.type]
     sampler = Sampler(model, args.rows, context, tokens)
@@ -114,7 +115,9 @@ def trl_step(args: argparse.Namespace, folder: Path, model: Any, work: Sequence[
 
 @contextmanager
 def trl(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
-    yield partial(trl_step, args, folder, workload.peer_model(args, folder, trainable=True))
+    yield partial(
+        trl_step, args, folder, workload.peer_model(folder, *workload.hardware(args), True)
+    )
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -131,7 +134,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = workload.parse(parser, argv)
     if args.rows % GROUP:
         raise UserError(f"--rows must be a multiple of {GROUP}, the size of a group.")
-    sides: dict[str, Side] = {"ours": ours}
+    sides: dict[str, Side] = {"ours": our_side}
     if find_spec("trl"):
         sides["TRL"] = trl
     else:
@@ -148,6 +151,30 @@ def main(argv: Sequence[str] | None = None) -> None:
         results |= race.medians(theirs, "trl/") | race.ratios(theirs, own)
     workload.report(results, args.json)
 
+
+# Names from the first release, which timed one step of each side at one size.
+
+
+def steps(device: torch.device) -> int:
+    return 2 if device.type == "cuda" else 1
+
+
+def outcome(seconds: float, tokens: int, device: torch.device) -> Figures:
+    return {"seconds": seconds, "reply_tokens": tokens, "peak_gib": peak_memory(device) / GIB}
+
+
+def one_step(side: Side, args: argparse.Namespace, folder: Path) -> Figures:
+    args = argparse.Namespace(
+        **vars(args) | {"rows": ROWS, "longest": LONGEST, "recompute": "both"}
+    )
+    device = workload.hardware(args)[0]
+    with side(args, folder) as step:
+        for _ in range(steps(device)):
+            start, figures = now(device), step(jobs(ROWS, GROUP, args.seed)) or {}
+    return outcome(now(device) - start, int(figures["reply_tokens"]), device) | figures
+
+
+ours, theirs = partial(one_step, our_side), partial(one_step, trl)
 
 if __name__ == "__main__":
     with one_line_errors():

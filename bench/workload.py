@@ -24,6 +24,8 @@ from training.command_line import Parser
 from training.weights import load_adapter, load_model, locate, save_adapter
 
 GROUP, RANK, ALPHA = 8, 16, 32
+ROWS, LONGEST = 32, 256  # where a caller gives no others
+CONTEXT = 150 + LONGEST
 Job = tuple[list[int], int]  # a prompt, and the length of its reply
 
 
@@ -98,9 +100,10 @@ def our_model(args: argparse.Namespace, folder: Path) -> Model:
     return model
 
 
-def peer_model(args: argparse.Namespace, folder: Path, trainable: bool = False) -> Any:
+def peer_model(
+    folder: Path, device: torch.device, dtype: torch.dtype, trainable: bool = False
+) -> Any:
     """For sampling, the adapter is merged into the weights, which is transformers' fastest way."""
-    device, dtype = hardware(args)
     logging.disable_progress_bar()
     base = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa")
     if not (trainable and find_spec("peft")):
@@ -114,7 +117,7 @@ def longest_prompt(longest: int) -> int:
     return longest * 150 // 256
 
 
-def jobs(count: int, group: int, seed: int, longest: int) -> list[Job]:
+def jobs(count: int, group: int, seed: int, longest: int = LONGEST) -> list[Job]:
     """Prompts, each `group` times in a row, with replies of up to `longest` tokens.
 
     At 256, prompts have 50 to 150 tokens and replies 16 to 256. Other sizes are in proportion.

@@ -75,11 +75,11 @@ def test_train_returns_the_stored_run_which_answers_through_its_cascade(tiny, tm
     assert run == sparring.load_run(tmp_path) and run.config["flags"]["difficulty"] == 1  # the preset's
     assert [line["step"] for line in run.metrics] == [0, 1, 1]
 
-    def spy(self, requests, reply=Policy.reply):
-        heard.append((self.adapter, requests[0].messages[-1][1], *reply(self, requests)))
-        return [heard[-1][2]]
+    def spy(self, request, write=Policy.write):
+        heard.append((self.adapter, request.messages[-1][1], (yield from write(self, request))))
+        return heard[-1][2]
 
-    monkeypatch.setattr(Policy, "reply", spy)
+    monkeypatch.setattr(Policy, "write", spy)
     capsys.readouterr()
     said = run.ask("What is 2 + 2?", device="cpu")
     (drafter, question, _), (challenger, challenge, turn) = heard

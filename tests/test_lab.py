@@ -14,6 +14,7 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
+import torch
 from huggingface_hub import constants
 from transformers import AutoModelForCausalLM
 
@@ -29,13 +30,14 @@ from reply import Turn
 from rival import METHODS, withhold
 from rollout import move_request
 from tasks.puzzles import PUZZLES, WORK_TOKENS, shifted
-from tests.kit import edit_config, learner_for, lines, policy_for, question, scripted
+from tests.kit import CPU, edit_config, learner_for, lines, policy_for, question, scripted
 from tests.test_games import random_positions
 from tests.test_trainers import contents, refusal
 from training import warm_start
 from training.evals.cascade import evaluate
 from training.evals.intervals import student_margin
 from training.lab_model import games_model, puzzles_model
+from training.weights import load_model
 from verifier import Judge
 
 
@@ -67,7 +69,7 @@ def test_the_facts_are_those_of_the_compact_view_at_one_token_each(name, lab):
 
 
 def test_the_lab_learns_tictactoe_in_seconds(tmp_path):
-    run = sparring.train("marshal", preset="lab", steps=40, episodes=64, eval_games=400, out=tmp_path)
+    run = sparring.train("marshal", preset="lab", steps=60, episodes=64, uniform_kl=0.1, eval_games=400, out=tmp_path)
     before, after = (run.metrics[index]["eval/tictactoe/random/return"] for index in (0, -1))
     assert abs(before) < 0.2 and after > 0.35
 
@@ -112,11 +114,12 @@ def test_the_warm_start_teaches_the_replies_that_guided_decoding_records(tmp_pat
     assert fmean((duel["draft"]["answer"] or "").isdigit() for duel in run.transcripts) > 0.6  # random weights: none
 
     chat, rng = Chat(Path(run.flags["model"])), random.Random(0)
+    model = load_model(Path(run.flags["model"]), CPU, torch.float32)
     for puzzle in PUZZLES.values():
         problem = puzzle.new(rng)
-        turn = warm_start.demonstration(chat, puzzle, problem, rng)
+        [turn] = warm_start.demonstrations(model, chat, puzzle, [problem], rng)
         rationale, _, answer = chat.decode(turn.reply).partition("\nThe result is \\boxed{")
-        assert chat.decode(turn.prompt).endswith(f" problem: {problem.question} reply:")
+        assert chat.decode([id_ for id_ in turn.prompt if id_ >= 0]).endswith(f" {problem.question} reply:")
         assert len(turn.reply) == len(rationale.split()) + 3 and answer == warm_start.answer_of(rationale.split()) + "}"
 
 

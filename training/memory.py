@@ -39,12 +39,13 @@ class Sizes:
     logits: int
     graphs: int = 0  # the CUDA graphs of one batch size
     cached: int = 0  # one token in the paged cache; `slot` has a context's worth of these
+    pair: int = 0  # engine/pairs.py holds both rivals' adapters for sampling
 
     def all_graphs(self, slots: int) -> int:
         return self.graphs * len(row_buckets(slots))
 
     def total(self, slots: int, tokens: int) -> int:
-        fixed = self.weights + self.training + self.logits
+        fixed = self.weights + self.pair + self.training + self.logits
         return fixed + self.all_graphs(slots) + slots * self.slot + tokens * self.token
 
 
@@ -77,8 +78,6 @@ def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context:
     )
     kept = c.layers * (size * c.hidden if flags.checkpointing else layer)
     cache = cache_bytes(c, cache_dtype(torch.device(flags.device), dtype))
-    # engine/pairs.py holds both rivals' adapters for sampling.
-    pair = 2 * working_gradients if learners == 2 and flags.lora_rank else 0
     graphed = flags.graphs and flags.device != "cpu"
     # Training and evaluation sample in different ways.
     graphs = 2 * len(span_buckets(context)) if graphed else 0
@@ -86,10 +85,11 @@ def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context:
         graphs=graphs * c.layers * GRAPH_BYTES_A_LAYER,
         weights=(size + packed) * sum(p.numel() for p in model.parameters()),
         training=learners * trained * (16 + size * bool(flags.kl))
-        + size * (working_gradients + head_gradient + pair),
+        + size * (working_gradients + head_gradient),
         # cache; stops and bans; a step's logits.
         slot=(context + 16) * (cache + 16) + 2 * c.vocab + 16 * c.vocab,
         cached=cache,
+        pair=2 * size * working_gradients if learners == 2 and flags.lora_rank else 0,
         token=kept + 2 * layer,
         # The logits, and the copies that log_softmax and its backward pass make.
         logits=HEAD_CHUNK * c.vocab * 4 * 5,
@@ -98,9 +98,8 @@ def measure(c: Config, dtype: torch.dtype, flags: Flags, learners: int, context:
 
 def together(models: Sequence[Sizes]) -> Sizes:
     """Each model keeps its weights and its cache; only one updates at a time."""
-    weights, training, slot, token, logits, graphs, cached = zip(*map(astuple, models), strict=True)
-    shared = max(token), max(logits)
-    return Sizes(sum(weights), sum(training), sum(slot), *shared, sum(graphs), sum(cached))
+    sums = Sizes(*map(sum, zip(*map(astuple, models), strict=True)))
+    return replace(sums, token=max(m.token for m in models), logits=max(m.logits for m in models))
 
 
 def plan(
@@ -181,7 +180,7 @@ def describe(
     update = sizes.logits + max(tokens, context) * sizes.token
     graphs = f"CUDA graphs {sizes.all_graphs(slots) / GIB:.1f}, " if sizes.graphs else ""
     return (
-        f"Memory plan, of {free / GIB:.1f} GiB: weights {sizes.weights / GIB:.1f}, "
+        f"Memory plan, of {free / GIB:.1f} GiB: weights {(sizes.weights + sizes.pair) / GIB:.1f}, "
         f"optimiser {sizes.training / GIB:.1f}, "
         f"cache {cache / GIB:.1f}{shared} (--slots {slots} --context-tokens {context}), "
         f"{graphs}update {update / GIB:.1f} (--micro-batch-tokens {tokens})"
