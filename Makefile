@@ -28,7 +28,7 @@ lab-marshal: .venv/.installed
 	  --ablate advantage=trajectory advantage=centre-then-sum shared-baseline=true \
 	  opponent=perfect opponent=random games=tictactoe,kuhn,mini_hanabi
 	$(SWEEP) marshal --preset lab --seeds $(SEEDS) --out runs/ablate-hanabi --games mini_hanabi \
-	  --ablate advantage=turn advantage=centre-then-sum
+	  --steps 240 --ablate advantage=turn advantage=centre-then-sum
 	$(COMPARE) runs/ablate-tictactoe
 	$(COMPARE) runs/ablate-hanabi
 

@@ -115,7 +115,7 @@ class Sampler(BaseSampler):
                     else:
                         self.close_gap(slot, rows)
                 left = len(rows) + len(self.waiting)
-                bar.set_postfix_str(f"{left} of {len(writers)} replies left", refresh=False)
+                bar.set_postfix_str(f"{left} of {len(writers)} left", refresh=False)
                 bar.update(written)
 
     def admit(self, rows: list[Row]) -> None:
@@ -190,11 +190,8 @@ class Sampler(BaseSampler):
         vocab, device = self.model.vocab, self.model.device
         cache.ids[slot, : len(prompt)] = torch.tensor(prompt)
         cache.uniforms[slot, len(request.ids) : row.limit] = request.uniforms()
-        cache.length[slot], cache.given[slot], cache.limit[slot] = (
-            row.length,
-            len(prompt),
-            row.limit,
-        )
+        cache.length[slot], cache.given[slot] = row.length, len(prompt)
+        cache.limit[slot] = row.limit
         cache.stops[slot] = as_mask(request.stops, vocab, device)
         if request.choices:
             cache.banned[slot] = ~as_mask(frozenset(request.choices), vocab, device)

@@ -33,14 +33,14 @@ LAB: dict[str, dict[str, object]] = {
     },
     # A hint is worth a fraction of a point, so a strong pull towards uniform would drown it.
     "mini_hanabi": {
-        "steps": 240,
+        "steps": 500,
         "episodes": 192,
         "advantage": "trajectory",  # docs/lab.md compares it with MARSHAL's own
         "lr": 1.5e-3,
         "schedule": "constant",
         "uniform_kl": 0.05,
         "uniform_kl_decay": 0.5,
-        "eval_every": 80,
+        "eval_every": 100,
     },
 }
 LAB["kuhn3"] = LAB["kuhn"] | {"lr": 4e-4, "schedule": "linear", "kl": 0.2, "reference_every": 70}
