@@ -11,7 +11,7 @@ CPU_HANABI = {"steps": 24, "lr": 3e-4, "uniform_kl": 0.1}
 # reference that follows the policy lets the pull towards uniform go almost to nothing.
 LAB: dict[str, dict[str, object]] = {
     "kuhn": {
-        "steps": 1000,
+        "steps": 1300,
         "episodes": 512,
         "updates": 1,
         "lr": 5e-4,
@@ -20,7 +20,7 @@ LAB: dict[str, dict[str, object]] = {
         "reference_every": 100,
         "uniform_kl": 0.05,
         "uniform_kl_decay": 0.1,
-        "eval_every": 250,
+        "eval_every": 260,
     },
     "leduc": {
         "steps": 500,
@@ -43,8 +43,16 @@ LAB: dict[str, dict[str, object]] = {
         "eval_every": 100,
     },
 }
-LAB["kuhn3"] = LAB["kuhn"] | {"lr": 4e-4, "schedule": "linear", "kl": 0.2, "reference_every": 70}
-LAB["kuhn3"] |= {"uniform_kl": 0.1, "uniform_kl_decay": 0.05}
+LAB["kuhn3"] = LAB["kuhn"] | {
+    "steps": 1000,
+    "lr": 4e-4,
+    "schedule": "linear",
+    "kl": 0.2,
+    "reference_every": 70,
+    "uniform_kl": 0.1,
+    "uniform_kl_decay": 0.05,
+    "eval_every": 250,
+}
 LAB["hanabi3"] = LAB["mini_hanabi"] | {"steps": 280, "eval_every": 140}
 LAB["public_goods"] = {"steps": 100, "episodes": 64, "eval_every": 25, "eval_opponents": ""}
 
