@@ -4,12 +4,15 @@ python train_marshal.py --plugin examples/openspiel_games.py --games openspiel_t
 """
 
 import random
+import string
 from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import pyspiel
 
 from games import GAMES, Game
+
+SIGNS = string.ascii_letters + string.digits + string.punctuation  # each is one token in the lab
 
 
 class OpenSpiel(Game):
@@ -60,6 +63,17 @@ class OpenSpiel(Game):
         if kind.provides_information_state_string:  # all that this seat has seen so far
             return f"You are player {self.seat}.\n{self.state.information_state_string()}"
         return f"You are player {self.seat}.\n{self.state.observation_string()}"
+
+    def facts(self) -> str:
+        """The lab's model cannot read a drawn board, so it gets one sign for each true feature."""
+        kind = self.game.get_type()
+        is_open = kind.information == kind.Information.PERFECT_INFORMATION
+        if not (is_open and kind.provides_observation_tensor):
+            return self.view()
+        features = self.state.observation_tensor()
+        if len(features) > len(SIGNS) or not set(features) <= {0, 1}:
+            return self.view()
+        return "".join(sign for sign, is_true in zip(SIGNS, features, strict=False) if is_true)
 
     def scores(self) -> tuple[float, ...]:
         return tuple(self.state.returns())

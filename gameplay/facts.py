@@ -94,7 +94,7 @@ FACTS: dict[type[Game], Callable[[Any], list[str]]] = {
 
 
 def facts_view(game: Game) -> str:
-    """A game with no facts here gets its own view."""
+    """A game with no facts here gets those of its own method `facts`, or else its view."""
     if type(game) not in FACTS:
-        return game.view()
+        return getattr(game, "facts", game.view)()
     return "".join(f" {fact}" for fact in FACTS[type(game)](game))

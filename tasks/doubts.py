@@ -1,6 +1,7 @@
 """Rows that can be read, but are unlikely to mean what they say. Each kind gets one warning."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 
 from notation.latex import readable
@@ -23,14 +24,13 @@ def is_small_number(answer: str) -> bool:
 
 def twins(problems: Sequence[Problem], places: Sequence[str]) -> list[str]:
     """The places of each question that has had another answer before."""
-    if len(set(map(question_key, problems))) == len(problems):
-        return []
+    keys = list(map(question_key, problems))
+    counts = Counter(keys)
     first: dict[str, int] = {}
     found = []
-    for index, problem in enumerate(problems):
+    for index in (index for index, key in enumerate(keys) if counts[key] > 1):
+        problem = problems[index]
         earlier = first.setdefault(" ".join(problem.question.split()), index)
-        if earlier == index:
-            continue
         answers = problems[earlier].answer, problem.answer
         if answers[0] != answers[1] and answer_key(answers[0]) != answer_key(answers[1]):
             found.append(f"{places[index]}, against {places[earlier]}")

@@ -12,11 +12,13 @@ import sparring
 import train_agon
 import train_marshal
 from evaluation import export, games, play, reasoning, report
+from gameplay.facts import facts_view
 from games import GAMES
 from problems import TASKS, Problem
 from reply import Sample, Turn
 from rollout import Episode
 from tests.kit import lines
+from tests.test_games import random_positions
 from tests.test_trainers import contents, refusal, untimed
 from training import plugins
 
@@ -198,6 +200,14 @@ def test_a_plugin_s_estimator_and_method_are_choices_of_the_flags(tiny, tmp_path
 def test_countdown_s_grader(answer, score):
     plugins.load([EXAMPLES / "countdown.py"])
     assert TASKS["countdown"].grade(Problem("Make 20 from 2 3 4 9", ""), answer) == pytest.approx(score)
+
+
+def test_the_lab_sees_openspiel_s_board_as_one_sign_for_each_cell():
+    pytest.importorskip("pyspiel")
+    plugins.load([EXAMPLES / "openspiel_games.py"])
+    positions = list(random_positions(GAMES["openspiel_tic_tac_toe"], random.Random(0), 50))
+    pairs = {(game.view(), facts_view(game)) for game in positions}
+    assert len(pairs) == len(dict(pairs)) == len({facts for _, facts in pairs if len(set(facts)) == 9})
 
 
 def test_countdown_trains_resumes_evaluates_answers_and_exports(tiny, tmp_path, capsys):
