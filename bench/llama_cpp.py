@@ -1,7 +1,6 @@
 """llama.cpp's batched server as a peer, with a slot for each of our rows.
 
-Its weights are stored as ours are, in 16 bits where we pack them so. It has no adapter to compute,
-as if ours had been merged in, and keeps its own default of a 16-bit cache. Both favour it.
+Its weights and its cache have our dtype. It computes no adapter, as if ours had been merged in.
 """
 
 import argparse
@@ -54,13 +53,11 @@ def write_gguf(folder: Path, dtype: torch.dtype) -> Path:
     names = gguf.get_tensor_name_map(architecture, c.layers)
     for name, weight in load_file(folder / "model.safetensors").items():
         name = names.get_name(name, try_suffixes=(".weight", ".bias"))
-        if weight.dim() == 1:
-            writer.add_tensor(name, weight.float().numpy())
-        elif dtype == torch.bfloat16:
+        if dtype == torch.bfloat16 and weight.dim() > 1:
             bf16 = gguf.GGMLQuantizationType.BF16
             writer.add_tensor(name, weight.view(torch.uint8).numpy(), raw_dtype=bf16)
         else:
-            writer.add_tensor(name, weight.half().numpy())
+            writer.add_tensor(name, weight.float().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -82,8 +79,11 @@ def server(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
         "ctx-size": args.rows * 2 * args.longest,
         "gpu-layers": 999 if device.type == "cuda" else 0,
         "cache-ram": 0,
+        "cache-type-k": "bf16" if dtype == torch.bfloat16 else "f32",
+        "cache-type-v": "bf16" if dtype == torch.bfloat16 else "f32",
     }
     command = ["llama-server", *(x for k, v in settings.items() for x in (f"--{k}", str(v)))]
+    command.append("--kv-unified")  # or a batch is split wherever a slot between two is idle
     opener = build_opener(ProxyHandler({}))
 
     def complete(job: Job) -> int:
