@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -31,6 +32,9 @@ def join(device_name: str) -> torch.device:
     """This rank's device. The first call meets the other ranks."""
     device = pick_device(device_name)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        # An optimiser would import this later. It would then keep the group and its threads alive
+        # past `leave`, and they can abort the process as Python shuts down.
+        import_module("torch.distributed.nn")
         # The default timeout is shorter than one rank may wait for another's long rollouts.
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=6)

@@ -116,6 +116,25 @@ def test_a_failing_rank_does_not_wait_for_the_others(failure):
     assert "the cause" in printed and "waiting to part" not in printed
 
 
+THREADS_AT_EXIT = """
+import atexit, pathlib, torch
+from machinery import ranks
+
+names = lambda: [file.read_text().strip() for file in pathlib.Path("/proc/self/task").glob("*/comm")]
+atexit.register(lambda: print(f"at exit: {'pt_gloo_runloop' in names()}"))
+ranks.join("cpu")
+torch.optim.AdamW([torch.zeros(1, requires_grad=True)])
+ranks.all_gather(1)
+print(f"at work: {'pt_gloo_runloop' in names()}")
+"""
+
+
+def test_no_thread_of_the_group_outlives_python():
+    """One that does now and then aborts a run that has ended well."""
+    printed = torchrun("--no-python", sys.executable, "-c", THREADS_AT_EXIT)
+    assert printed.count("at work: True") == printed.count("at exit: False") == 2
+
+
 if __name__ == "__main__":
     ranks.join("cpu")
     torch.save(updates(Path(sys.argv[1])), Path(sys.argv[2], f"{ranks.rank()}.pt"))
