@@ -127,8 +127,7 @@ def arithmetic(difficulty: int) -> list[Problem]:
 
 def hold_out(problems: Sequence[Problem], validation: int, test: int) -> list[list[Problem]]:
     """Training, validation and test problems. The cut is the same whatever the --seed."""
-    keys = list(map(question_key, problems))
-    distinct = list(dict(zip(keys, problems, strict=True)).values())
+    distinct = list({problem.digest: problem for problem in problems}.values())
     if len(distinct) <= validation + test:
         raise UserError(
             f"the data has {len(distinct)} distinct problems, so holding out {validation} + {test} "
@@ -136,8 +135,8 @@ def hold_out(problems: Sequence[Problem], validation: int, test: int) -> list[li
             "problems."
         )
     random.Random(0).shuffle(distinct)
-    held_out = {question_key(problem) for problem in distinct[: test + validation]}
-    training = [p for p, key in zip(problems, keys, strict=True) if key not in held_out]
+    held_out = {problem.digest for problem in distinct[: test + validation]}
+    training = [problem for problem in problems if problem.digest not in held_out]
     return [training, distinct[test : test + validation], distinct[:test]]
 
 

@@ -15,7 +15,7 @@ from tasks.columns import plain
 from tasks.hub import BENCHMARKS, SETS
 from training import version1
 from training.folder import data_checksum
-from training.seen import digest, read_seen, unseen
+from training.seen import read_seen, unseen
 from training.stored import StoredRun
 
 FlagValues = Mapping[str, Any]
@@ -70,7 +70,7 @@ def seen_by(run: StoredRun, args: argparse.Namespace) -> set[str]:
         return set()
     task = task_for(flags["data"], [flags], args, "train")
     split = task.split(flags["validation_problems"], flags["eval_problems"])
-    return set(map(digest, split.training + split.validation))
+    return {problem.digest for problem in split.training + split.validation}
 
 
 def problems_to_test(

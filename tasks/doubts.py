@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from notation.latex import readable
 from notation.numbers import answer_key
-from tasks.problem import Problem, question_key
+from tasks.problem import Problem
 
 PLACEHOLDER = re.compile(r"\W*(?:proof|not ?found|n/a|nan|null|tbd|todo|unknown|see \w+)\W*", re.I)
 # 2,5 and 1.234,5, but not 1,200.
@@ -24,7 +24,7 @@ def is_small_number(answer: str) -> bool:
 
 def twins(problems: Sequence[Problem], places: Sequence[str]) -> list[str]:
     """The places of each question that has had another answer before."""
-    keys = list(map(question_key, problems))
+    keys = [problem.digest for problem in problems]
     counts = Counter(keys)
     first: dict[str, int] = {}
     found = []

@@ -1,6 +1,8 @@
 """One problem: the record that the file readers make and the verifier grades."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+from hashlib import blake2b
 from string import ascii_uppercase
 
 from forms import BOX, CHOICE, CODE, AnswerFormat
@@ -21,6 +23,11 @@ class Problem:
     system_prompt: str = ""  # these two are its task's, if that has its own
     request: str = ""
     drafter_note: str = ""  # told only to the drafter, to test what an exchange can carry
+
+    @cached_property
+    def digest(self) -> str:
+        """A short name for the question, by which repeats are found and runs record it."""
+        return blake2b(question_key(self).encode(errors="replace"), digest_size=8).hexdigest()
 
     @property
     def without_note(self) -> "Problem":

@@ -1,18 +1,13 @@
 """Which questions has a run seen? Those are never scored as its test, whatever file they are in."""
 
 from collections.abc import Collection, Iterable, Sequence
-from hashlib import blake2b
 from pathlib import Path
 
 from machinery import ranks
 from machinery.errors import UserError
-from problems import Problem, question_key
+from problems import Problem
 
 FILE = "seen_questions.txt"
-
-
-def digest(problem: Problem) -> str:
-    return blake2b(question_key(problem).encode(errors="replace"), digest_size=8).hexdigest()
 
 
 def read_seen(folder: Path) -> set[str]:
@@ -30,7 +25,7 @@ def as_text(digests: Iterable[str]) -> str:
 
 
 def unseen(problems: Sequence[Problem], seen: Collection[str], name: str) -> list[Problem]:
-    kept = [problem for problem in problems if digest(problem) not in seen]
+    kept = [problem for problem in problems if problem.digest not in seen]
     if not kept:
         raise UserError(f"every problem of {name} was seen in training. Test on other problems.")
     if left_out := len(problems) - len(kept):
