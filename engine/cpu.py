@@ -38,6 +38,11 @@ def worth_speeding_up(model: Model, device: torch.device) -> bool:
     )
 
 
+def fits_in_fp16(weight: Tensor) -> bool:
+    rounding = (weight.half().float() - weight).abs().max()
+    return bool(rounding < 1e-7)  # about the smallest step that fp16 has
+
+
 def packed(weight: Tensor) -> Any:
     if weight.dtype == torch.bfloat16:
         return torch.ops.mkldnn._reorder_linear_weight(weight, None)
@@ -96,9 +101,8 @@ def attend_from_trunk(tree: PrefixTree, q: Tensor, k: Tensor, v: Tensor) -> Tens
 
     places = tree.places[trunk:]
     branches = attend(tree.rows, trunk).index_select(0, places - trunk * (places // width + 1))
-    return (torch.cat([attend(tree.rows[:1, :trunk], 0), branches]) if trunk else branches).to(
-        dtype
-    )
+    parts = [attend(tree.rows[:1, :trunk], 0), branches] if trunk else [branches]
+    return torch.cat(parts).to(dtype)
 
 
 def speed_up(model: Model) -> None:
@@ -110,6 +114,5 @@ def speed_up(model: Model) -> None:
     # A CPU or a build of PyTorch without the kernel keeps the plain one.
     with suppress(AttributeError, RuntimeError):
         for owner, weight in [*owners, (model, model.head)]:
-            # fp16's step.
-            if model.dtype == torch.bfloat16 or (weight.half().float() - weight).abs().max() < 1e-7:
+            if model.dtype == torch.bfloat16 or fits_in_fp16(weight):
                 owner.product = Packed(weight)

@@ -80,6 +80,8 @@ class GraphedStep:
 
     def __init__(self, kv_cache: KVCache, capture: Capture):
         self.kv_cache, self.capture = kv_cache, capture
+        if kv_cache.model.device.type == "cpu":  # its own attention has no fixed shapes
+            kv_cache.attention = kv_cache.masked_attention
         self.graphs: dict[tuple[int, int, Sampling], Replay] = {}
         self.rows, self.spans = row_buckets(kv_cache.count), span_buckets(kv_cache.context)
         self.enabled = True
@@ -116,17 +118,11 @@ class GraphedStep:
 
         def outcome(step: Step) -> tuple[Tensor, Tensor]:
             kv_cache.ids[:] = (kv_cache.range[: kv_cache.count, None] + 1) % kv_cache.model.vocab
-            (
-                kv_cache.logprobs[:],
-                kv_cache.uniforms[:],
-                kv_cache.length[:],
-                kv_cache.given[:],
-                kv_cache.limit[:],
-            ) = 0, 0.5, 1, 1, 2
+            kv_cache.logprobs[:], kv_cache.uniforms[:] = 0, 0.5
+            kv_cache.length[:], kv_cache.given[:], kv_cache.limit[:] = 1, 1, 2  # one token to write
             step(*key)
-            return torch.cat([kv_cache.ids[:, 1:2], kv_cache.length], dim=1), kv_cache.logprobs[
-                :, 1
-            ].clone()
+            ids_and_lengths = torch.cat([kv_cache.ids[:, 1:2], kv_cache.length], dim=1)
+            return ids_and_lengths, kv_cache.logprobs[:, 1].clone()
 
         (ids, logprobs), (plain_ids, plain_logprobs) = outcome(self), outcome(kv_cache.step)
         if not (

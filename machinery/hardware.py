@@ -26,10 +26,7 @@ def reinstall(build: str) -> str:
 
 
 def why_no_gpu() -> str:
-    """PyTorch finds no GPU.
-
-    If the driver does, the fault is in the installation, and can be mended.
-    """
+    """Why PyTorch finds no GPU. If the driver finds one, the installation can be mended."""
     if not (smi := shutil.which("nvidia-smi")):
         return (
             "this run is set up for a CUDA GPU, and there is no NVIDIA driver here. Install it, "
@@ -47,10 +44,8 @@ def why_no_gpu() -> str:
     name, driver, generation = card[1], int(card[2]), int(card[3])
     build = "cu128" if generation >= 10 else "cu126"  # Blackwell cards need CUDA 12.8
     if driver < DRIVERS[12]:
-        cause, fix = (
-            f"its driver, {driver}, is too old",
-            f"Update the driver to {DRIVERS[13]} or later",
-        )
+        cause = f"its driver, {driver}, is too old"
+        fix = f"Update the driver to {DRIVERS[13]} or later"
     elif torch.version.cuda is None:
         cause, fix = "this is PyTorch's CPU build", f"Run {reinstall(build)}"
     elif driver < (needed := DRIVERS.get(int(torch.version.cuda.partition(".")[0]), 0)):
@@ -59,10 +54,8 @@ def why_no_gpu() -> str:
         )
         fix = f"Update the driver, or run {reinstall(build)}"
     elif "CUDA_VISIBLE_DEVICES" in os.environ:
-        cause, fix = (
-            f"CUDA_VISIBLE_DEVICES is {os.environ['CUDA_VISIBLE_DEVICES']!r}",
-            "Run `unset CUDA_VISIBLE_DEVICES`",
-        )
+        cause = f"CUDA_VISIBLE_DEVICES is {os.environ['CUDA_VISIBLE_DEVICES']!r}"
+        fix = "Run `unset CUDA_VISIBLE_DEVICES`"
     else:
         cause, fix = "CUDA does not start", "Reboot; in a container, pass `--gpus all`"
     return f"PyTorch cannot use your {name}: {cause}. {fix}. Without a GPU, use --preset cpu."
@@ -138,9 +131,8 @@ def peak_memory(device: torch.device) -> int:
     """The most bytes that this process has held so far."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 @contextmanager

@@ -44,10 +44,7 @@ def join(device_name: str) -> torch.device:
 
 
 def leave() -> None:
-    """Parting waits for the other ranks.
-
-    After a failure they are waiting for us, so we go at once.
-    """
+    """Parting waits for the other ranks. After a failure they wait for us, so we go at once."""
     crashed = hasattr(sys, "last_value")  # Python sets it when it prints a traceback
     if status := errors.exit_status or int(crashed):
         with suppress(OSError):

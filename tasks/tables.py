@@ -25,16 +25,8 @@ from tasks.binary_tables import Wanted as Wanted
 LIMIT = 2**30  # bytes of text, or of the columns that are read from a parquet file
 TITLE_LINES = 50  # the header is looked for in this many
 # Unicode, and what Windows saves in the West, in China, Japan and Korea, and in Cyrillic.
-ENCODINGS = [
-    "utf-8",
-    "utf-8-sig",
-    "utf-16",
-    "utf-16-le",
-    "utf-16-be",
-    "utf-32",
-    "utf-32-le",
-    "utf-32-be",
-]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
+ENCODINGS += ["utf-32", "utf-32-le", "utf-32-be"]
 ENCODINGS += ["cp1252", "gb18030", "cp932", "cp949", "cp1251"]
 # In JSON, \frac with one backslash is a form feed and "rac". These escapes are never meant so.
 LATEX_COMMANDS = (
@@ -125,9 +117,8 @@ def json_rows(text: str, name: str) -> Iterator[Row]:
             raise UserError(f"{name}, line {line}: not a JSON object. Write each problem as one.")
         rows.append((f"{name}, line {line}", value))
     inner = unwrap(rows[0][1]) if len(rows) == 1 and not in_list else []
-    yield from [
-        (f"{name}, item {number}", row) for number, row in enumerate(inner, start=1)
-    ] or rows
+    items = [(f"{name}, item {number}", row) for number, row in enumerate(inner, start=1)]
+    yield from items or rows
 
 
 def unique_keys(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:

@@ -61,7 +61,6 @@ def test_no_host_read_no_data_dependent_shape_no_stray_device(tiny, sampling):
 def graphed(model, slots=5, capture=Recording):
     sampler = Sampler(model, slots, 200)
     if model.device.type == "cpu":
-        sampler.kv_cache.attention = sampler.kv_cache.masked_attention  # a CPU's own has no fixed shapes
         sampler.step, sampler.burst = GraphedStep(sampler.kv_cache, capture), 8
     return sampler
 

@@ -32,9 +32,9 @@ def locate(model: str, weights: bool = True) -> Path:
     """
     folder = Path(model).expanduser()
     if not folder.is_dir():
-        patterns = ["*.json", "*.txt", "*.jinja", "tokenizer.model"] + [
-            "model*.safetensors"
-        ] * weights
+        patterns = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
+        if weights:
+            patterns.append("model*.safetensors")
         try:
             with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
                 folder = Path(snapshot_download(model, allow_patterns=patterns))
