@@ -149,7 +149,7 @@ def test_a_right_option_in_a_column_of_its_own_is_shuffled(tmp_path):
         ("question,answer,answer\nq,1,2", "line 1: two columns"),
         ("2+2,4\n3+3,6", "--question-column"),
         (bytes(range(256)) * 4, "Save it as UTF-8"),
-        (gzip.compress(as_csv().encode())[:-9], "that the file is whole"),
+        (gzip.compress(as_csv().encode(), mtime=0)[:-9], "that the file is whole"),
         (
             as_lines([{"messages": [{"role": role, "content": "x"} for role in ("user", "gpt", "user")]}]),
             "one question",
