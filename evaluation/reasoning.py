@@ -222,9 +222,8 @@ def evaluate(args: argparse.Namespace) -> None:
         settings["system prompt"] = sorted(system_prompts)
     if args.plugin:
         settings["plug-ins"] = [record["sha256"] for record in plugins.load(args.plugin)]
-    out = Path(
-        args.out or f"runs/reasoning-{sha256(json.dumps(settings).encode()).hexdigest()[:8]}"
-    ).expanduser()
+    checksum = sha256(json.dumps(settings).encode()).hexdigest()[:8]
+    out = Path(args.out or f"runs/reasoning-{checksum}").expanduser()
 
     items: list[tuple[Record, Problem]] = []
     for model, team, data in product(args.model, teams, sets):

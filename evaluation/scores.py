@@ -44,9 +44,8 @@ def compare(records: Sequence[Record]) -> dict[str, dict[str, float]]:
     """The scores of each model. All have answered the same problems, in the same order."""
     cells: dict[str, dict[tuple[str, str], list[Record]]] = {}
     for record in records:
-        cells.setdefault(record["model"], {}).setdefault(
-            (record["team"], record["data"]), []
-        ).append(record)
+        own = cells.setdefault(record["model"], {})
+        own.setdefault((record["team"], record["data"]), []).append(record)
     first = cells[records[0]["model"]]
     return {model: scores(own, None if own is first else first) for model, own in cells.items()}
 

@@ -56,9 +56,8 @@ def search(games: Sequence[InARow], seeds: Sequence[int], simulations: int) -> l
     """The most visited move in each of these positions of one game."""
     kind, count = type(games[0]), len(games)
     lanes, dice = np.array(list(kind.lanes.values())), np.array(seeds)
-    playout_dice = np.array(
-        [np.random.default_rng(seed).integers(2**63, size=PLAYOUTS) for seed in seeds]
-    ).ravel()
+    generators = map(np.random.default_rng, seeds)
+    playout_dice = np.concatenate([rng.integers(2**63, size=PLAYOUTS) for rng in generators])
     # Node 0 is the root, and simulation n adds node n. Values are for the seat that makes the move.
     children, visits = np.zeros((2, count, simulations + 1, len(lanes)), dtype=np.int32)
     values = np.zeros(visits.shape, dtype=np.float32)

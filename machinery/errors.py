@@ -39,9 +39,8 @@ def explained() -> Iterator[None]:
         sys.exit(130)
     except (MemoryError, RuntimeError) as error:
         # PyTorch has a type for it on a GPU, and only a message on a CPU.
-        if not isinstance(
-            error, MemoryError | torch.OutOfMemoryError
-        ) and "DefaultCPUAllocator" not in str(error):
+        has_the_type = isinstance(error, MemoryError | torch.OutOfMemoryError)
+        if not has_the_type and "DefaultCPUAllocator" not in str(error):
             raise
         sys.exit(
             "error: out of memory. Lower --slots or --micro-batch-tokens; both may change on "

@@ -143,13 +143,11 @@ def provenance() -> dict[str, object]:
     with suppress(Exception):  # no git, or installed from a wheel
         if (here / ".git").exists():
             git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-            commit = subprocess.check_output(
-                git, cwd=here, text=True, stderr=subprocess.DEVNULL
-            ).strip()
+            said = subprocess.check_output(git, cwd=here, text=True, stderr=subprocess.DEVNULL)
+            commit = said.strip()
         else:
-            commit = json.loads(distribution("sparring").read_text("direct_url.json") or "")[
-                "vcs_info"
-            ]["commit_id"]
+            origin = json.loads(distribution("sparring").read_text("direct_url.json") or "")
+            commit = origin["vcs_info"]["commit_id"]
     versions = {name: version(name) for name in ("torch", "transformers")}
     return {"versions": versions, "commit": commit, "code_sha256": code_checksum(here)}
 
