@@ -115,8 +115,8 @@ def test_rivals_that_start_from_one_adapter_differ_by_the_noise(kuhn, tiny, tmp_
 
 def test_starting_from_a_lora_of_only_q_and_v(kuhn, tiny, tmp_path):
     source = shutil.copytree(kuhn / "adapters/policy", tmp_path / "qv")
-    kept = {key: x for key, x in weights(source).items() if "q_proj" in key or "v_proj" in key}
-    save_file(kept, source / "adapter_model.safetensors")
+    kept = {key: x.clone() for key, x in weights(source).items() if "q_proj" in key or "v_proj" in key}
+    save_file(kept, source / "adapter_model.safetensors")  # which the loaded tensors map, hence the clones
     train(train_marshal, tiny, tmp_path / "run", f"{KUHN} --steps 0 --init-from {source}")
     for key, x in weights(tmp_path / "run/adapters/policy").items():
         assert torch.equal(x, kept[key]) if key in kept else bool(x.any()) == ("lora_A" in key)
