@@ -22,7 +22,6 @@ from tasks.guessing import constant_answer
 from tasks.hub import from_hub
 from tasks.problem import Problem as Problem
 from tasks.problem import Tests as Tests
-from tasks.problem import question_key as question_key
 from tasks.puzzles import PUZZLES
 from verifier import Judge
 
@@ -40,6 +39,10 @@ class Split:
     def __str__(self) -> str:
         held_out = f"{len(self.validation)} to validate, {len(self.test)} to test"
         return f"{len(self.training)} problems to train on, {held_out}"
+
+    def seen(self) -> set[str]:
+        """The digests of the questions that a run learns from or is steered by."""
+        return {problem.digest for problem in self.training + self.validation}
 
     @cached_property
     def constant_answer(self) -> tuple[str | None, float]:
@@ -125,9 +128,13 @@ def arithmetic(difficulty: int) -> list[Problem]:
     return [Problem(question, str(answer)) for question, answer in answers.items()]
 
 
+def without_repeats(problems: Sequence[Problem]) -> list[Problem]:
+    return list({problem.digest: problem for problem in problems}.values())
+
+
 def hold_out(problems: Sequence[Problem], validation: int, test: int) -> list[list[Problem]]:
     """Training, validation and test problems. The cut is the same whatever the --seed."""
-    distinct = list({problem.digest: problem for problem in problems}.values())
+    distinct = without_repeats(problems)
     if len(distinct) <= validation + test:
         raise UserError(
             f"the data has {len(distinct)} distinct problems, so holding out {validation} + {test} "

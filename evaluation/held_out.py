@@ -69,8 +69,7 @@ def seen_by(run: StoredRun, args: argparse.Namespace) -> set[str]:
         ranks.say(f"warning: {flags['data']} has changed or gone, so overlap is not checked.")
         return set()
     task = task_for(flags["data"], [flags], args, "train")
-    split = task.split(flags["validation_problems"], flags["eval_problems"])
-    return {problem.digest for problem in split.training + split.validation}
+    return task.split(flags["validation_problems"], flags["eval_problems"]).seen()
 
 
 def problems_to_test(

@@ -12,8 +12,9 @@ import pyarrow.parquet
 import pytest
 
 from machinery.errors import UserError
-from problems import Problem, arithmetic, batch_for_step, hold_out, load_problems, question_key
+from problems import Problem, arithmetic, batch_for_step, hold_out, load_problems
 from tasks import columns
+from tasks.problem import question_key
 from verifier import Judge
 
 CLEAN = [Problem('Zoë’s “3; 4”,\n\nand "more"?', "7"), Problem("Half of 3 €?", "1.5"), Problem("Root?", r"\sqrt{2}")]

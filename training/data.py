@@ -8,7 +8,7 @@ from typing import Any
 from machinery import ranks
 from machinery.errors import UserError
 from machinery.hardware import no_garbage_collection
-from problems import Split, Task, find_task
+from problems import Split, Task, find_task, without_repeats
 from training import version1
 from training.seen import read_seen, unseen
 
@@ -23,7 +23,7 @@ def task_of(flags: Any, data: str, part: str = "train") -> Task:
 def split_of(flags: Any, task: Task, quiet: bool = False) -> tuple[Split, set[str]]:
     """The split, and the digests of all the questions that the weights will have seen."""
     split = task.split(flags.validation_problems, 0 if flags.test_data else flags.eval_problems)
-    own = {problem.digest for problem in split.training + split.validation}
+    own = split.seen()
 
     recorded = read_seen(Path(flags.out)) if flags.resume else set()
     if recorded and not own <= recorded:
@@ -37,7 +37,7 @@ def split_of(flags: Any, task: Task, quiet: bool = False) -> tuple[Split, set[st
     if flags.test_data:
         # They are asked and graded as the training problems are.
         listed = replace(task, problems=task_of(flags, flags.test_data, "test").problems)
-        distinct = list({p.digest: p for p in listed.all_problems}.values())
+        distinct = without_repeats(listed.all_problems)
         test = random.Random(0).sample(distinct, len(distinct))
     test = unseen(test, seen, flags.test_data or "the test")[: flags.eval_problems]
     split = replace(split, test=test)
