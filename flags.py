@@ -6,7 +6,7 @@ Each field is one command-line flag: `think_tokens` is `--think-tokens`.
 import math
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, field, fields
-from typing import Any
+from typing import Any, TypeVar
 
 from machinery.compat import keep_fields
 from machinery.errors import UserError
@@ -18,13 +18,27 @@ SCHEDULES = ("cosine", "linear", "constant")
 DTYPES = ("auto", "bfloat16", "float32")
 
 
+class BySize(int):
+    """A preset's value for a small model, in whose place a large model gets `large`."""
+
+    large = 0
+
+    def __new__(cls, small: int, large: int = 0) -> "BySize":
+        value = super().__new__(cls, small)
+        value.large = large
+        return value
+
+    def __str__(self) -> str:
+        return f"{int(self)}, or {self.large} from 3 billion parameters"
+
+
 def flag(default: Any, help: str, group: str = "method", **rules: Any) -> Any:
     """A field with its help text, its group in --help, and its rules.
 
     The rules are `choices`; the bounds `least`, `above` and `most`; `free`, if the flag may change
     on --resume; and `kw_only`, for a field that is never passed by position.
     """
-    metadata = {"help": help, "group": group, "least": 0} | rules
+    metadata = {"help": help, "group": group, "least": 0, "most": 10**9} | rules
     return field(default=default, kw_only=rules.get("kw_only", False), metadata=metadata)
 
 
@@ -63,7 +77,7 @@ class Flags:
     answer_tokens: int = flag(32, "budget for the answer", "replies", least=1)
     temperature: float = flag(0.6, "of the sampler and of the loss alike", "replies", above=0)
 
-    lora_rank: int = flag(16, "0 trains all weights", "update")
+    lora_rank: int = flag(16, "0 trains all weights", "update", most=4096)
     lora_alpha: float = flag(32.0, "the adapter is scaled by alpha / rank", "update", above=0)
     lr: float = flag(5e-5, "AdamW's peak learning rate", "update", above=0)
     schedule: str = flag("cosine", "how the learning rate decays", "update", choices=SCHEDULES)
@@ -103,6 +117,9 @@ class Flags:
             check(spec, getattr(self, spec.name))
 
 
+AnyFlags = TypeVar("AnyFlags", bound=Flags)
+
+
 def option(name: str) -> str:
     """A field's name as it is typed on the command line."""
     return "--" + name.replace("_", "-")
@@ -114,16 +131,16 @@ def check(spec: Field[Any], value: Any) -> None:
     if "choices" in rules and value not in rules["choices"]:
         needs = "one of " + ", ".join(rules["choices"])
     elif spec.type in (int, float):
-        if not math.isfinite(value):
+        if not -math.inf < value < math.inf:
             needs = "a finite number"
         elif value <= rules.get("above", -math.inf):
             needs = f"above {rules['above']}"
         elif value < rules["least"]:
             needs = f"at least {rules['least']}"
-        elif value > rules.get("most", math.inf):
-            needs = f"at most {rules['most']}"
+        elif value > rules["most"]:
+            needs = f"at most {rules['most']:,}"
     if needs:
-        raise UserError(f"{option(spec.name)} must be {needs}, not {value}.")
+        raise UserError(f"{option(spec.name)} must be {needs}, not {str(value):.40}.")
 
 
 keep_fields(Flags, momentum="adam_beta1")  # a name from the first release

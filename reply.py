@@ -101,8 +101,11 @@ class ChatRequest:
             return self.form.find(text)
         if not self.form.lead:
             return named_label(self.form.find(text) or "", self.labels)
-        *before, after_last_lead = re.split(self.form.lead, text, flags=re.IGNORECASE)
-        return named_label(after_last_lead, self.labels, dict(self.aliases)) if before else None
+        _, *after_leads = re.split(self.form.lead, text, flags=re.IGNORECASE)
+        named = [named_label(after, self.labels, dict(self.aliases)) for after in after_leads]
+        # A move may be taken back. Two different options are a hedge, as two different boxes are.
+        is_hedged = not self.form.is_move and len(set(named) - {None}) > 1
+        return named[-1] if named and not is_hedged else None
 
 
 @dataclass(frozen=True)

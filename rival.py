@@ -16,13 +16,12 @@ from statistics import fmean
 
 from advantage import group_relative
 from engine.interleave import Script, interleave
-from forms import CODE, OPEN_BOX, closing_brace
+from forms import CODE
 from latent import hand_over
 from machinery.chat import Chat, Messages
-from notation.latex import with_plain_boxes
 from problems import Problem, Task
 from reply import ChatRequest, Policy, Turn
-from tasks.mentions import mentions
+from tasks.mentions import without_boxes, without_code, without_mentions
 from verifier import Judge
 
 HIDDEN = "?"
@@ -35,23 +34,13 @@ def withhold(draft: Turn, problem: Problem) -> str:
     >>> withhold(draft, Problem("How many apples?", "7"))
     '3 + 4 = ?, so she has ? apples: ?'
     """
-    text = draft.rationale
-    if problem.form is CODE:  # the program is the answer, so only the plan is shown
-        return re.sub(r"```.*?(?:```|\Z)", HIDDEN, text, flags=re.DOTALL).strip()
-
-    text, answers = with_plain_boxes(text), [draft.answer or ""]
+    if problem.form is CODE:
+        return without_code(draft.rationale, HIDDEN).strip()
+    text, boxed = without_boxes(draft.rationale, HIDDEN)
+    answers = [draft.answer or "", *boxed]
     if draft.answer in problem.letters:
         answers.append(problem.choices[problem.letters.index(draft.answer)])
-    while box := OPEN_BOX.search(text):
-        rest = text[box.end() :]
-        end = closing_brace(rest)
-        if end is None:  # the draft was cut off inside the box
-            end = len(rest)
-        answers.append(rest[:end])
-        text = text[: box.start()] + HIDDEN + rest[end + 1 :]
-    for start, end in reversed(mentions(answers, text, problem.question)):
-        text = text[:start] + HIDDEN + text[end:]
-    return text.strip()
+    return without_mentions(answers, text, problem.question, HIDDEN).strip()
 
 
 # The challenger's bonus, from how correct the draft and the challenge are.

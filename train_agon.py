@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from flags import Flags, Presets, flag
+from flags import BySize, Flags, Presets, flag
 from grpo import set_loss_weights
 from machinery import ranks
 from machinery.compat import keep_fields
@@ -29,9 +29,9 @@ from training.data import split_of, task_of
 from training.evals.cascade import HEADLINES, SUMMARY, evaluate, evaluation_replies
 from training.evals.exchange import AT_ONCE
 from training.lab_model import puzzles_model
-from training.pilot import new_run
+from training.pilot import new_run, with_pilot
 from training.run import Run, evaluations_left
-from training.start import data_for_model, load_solvers
+from training.start import fitted_to_model, load_solvers
 from training.stored import StoredRun
 from verifier import Judge
 
@@ -42,8 +42,8 @@ class AgonFlags(Flags):
 
     method: str = flag("agon", "Agon, or one of the paper's baselines", choices=METHODS)
     rival_model: str = flag("", "another base model for rival b; if empty, both share --model")
-    problems: int = flag(8, "problems in a step", least=1)
-    group_size: int = flag(8, "N: drafts for each problem", least=2)
+    problems: int = flag(8, "problems in a step", least=1, most=4096)
+    group_size: int = flag(8, "N: drafts for each problem", least=2, most=256)
     tiebreak: float = flag(0.0, "reward for a right challenge that is shorter than its right draft")
     drafter_penalty: bool = flag(False, "the drafter loses the bonus that its challenger wins")
     noise: float = flag(1e-3, "deviation of rival b's starting LoRA matrix, where a's is zero")
@@ -56,6 +56,9 @@ class AgonFlags(Flags):
     answer_column: str = flag("", "if it has no usual name", "data")
     eval_problems: int = flag(300, "held out for the first and last evaluation", "data", least=1)
     validation_problems: int = flag(100, "held out to follow the run", "data", least=1)
+    answer_share: float = flag(
+        1.0, "the most of training that one answer may be", "data", above=0, most=1
+    )
     code_tokens: int = flag(512, "--answer-tokens, when the answer is code", "replies", least=1)
     unsafe_code: bool = flag(False, "run programs even without bubblewrap", "machine", free=True)
     test_data: str = flag("", "test problems; if empty, they are held out of --data", "data")
@@ -101,7 +104,8 @@ PRESETS: Presets = {
     "gpu": {
         "steps": 160,
         "data": "deepmath",  # the band of difficulty that suits the model's size
-        "work_tokens": 1024,  # and no thinking: a thought that is cut short is worse than none
+        # A larger model writes more. No thinking: a thought that is cut short is worse than none.
+        "work_tokens": BySize(1024, large=3072),
         "schedule": "linear",
         "warmup": 0.1,
         "eval_every": 40,
@@ -148,11 +152,12 @@ def train_step(
     logs.log_duels(run, groups, drafter.adapter, updates, split.constant_answer)
 
 
+@with_pilot("agon", PRESETS)
 def train(flags: AgonFlags) -> StoredRun | None:
     """Returns the stored run; or None for a pilot, which stores nothing."""
     refuse_contradictions(flags)
     ranks.join(flags.device)  # before any download: it refuses a GPU that is not there
-    flags = replace(flags, data=data_for_model(flags.data, flags))
+    flags = fitted_to_model(flags)
     task = task_of(flags, flags.data)
     split, seen = split_of(flags, task)
     judge = task.judge(flags.unsafe_code, others=split.test)

@@ -30,6 +30,7 @@ from reply import Policy, Turn
 from rollout import EVERY_SEAT, Episode, play
 from training import by_game, logs, players
 from training.command_line import parse
+from training.data import inherited, seen_by
 from training.evals.games import (
     HEADLINES,
     checked_games,
@@ -40,7 +41,7 @@ from training.evals.games import (
 )
 from training.evals.poker import kuhn_table
 from training.lab_model import games_model
-from training.pilot import new_run
+from training.pilot import new_run, with_pilot
 from training.run import Run, evaluations_left
 from training.stored import StoredRun
 
@@ -53,7 +54,7 @@ class MarshalFlags(Flags):
     """Train one model by self-play: on one game for a specialist, on several for a generalist."""
 
     games: str = flag("tictactoe,kuhn,mini_hanabi", f"a comma list of {', '.join(GAMES)}")
-    episodes: int = flag(64, "games of each kind in a step", least=1)
+    episodes: int = flag(64, "games of each kind in a step", least=1, most=10**5)
     opponent: str = flag("self", "or a run's folder, expert, or a game's own, such as random")
     advantage: str = flag("turn", "how a turn is credited", choices=ESTIMATORS)
     shared_baseline: bool = flag(False, "one baseline for all seats")
@@ -62,7 +63,9 @@ class MarshalFlags(Flags):
     format_reward: float = flag(0.0, "for each turn in good format")
     brevity_bonus: float = flag(0.0, "for a legal move in 11 tokens; it falls to 0 at 2,048")
     forfeit_penalty: float = flag(10.0, "for a free reply that names no legal move")
-    eval_games: int = flag(64, "against each opponent in an evaluation", "run", least=2, free=True)
+    eval_games: int = flag(
+        64, "against each opponent in an evaluation", "run", least=2, most=10**6, free=True
+    )
     view: str = flag("compact", "full spells out the rules, position and moves", choices=VIEWS)
     eval_opponents: str = flag(
         "", "a comma list to evaluate against; if empty, all", "run", free=True
@@ -210,16 +213,18 @@ def share_out_loss(trajectories: list[Trajectory], games: int, loss_mean: str) -
         set_loss_weights(turns, share=1 / games, per_token=loss_mean == "token")
 
 
+@with_pilot("marshal", PRESETS)
 def train(flags: MarshalFlags) -> StoredRun | None:
     """Returns the stored run; or None for a pilot, which stores nothing."""
     names = checked_games(flags.games)
     only = opponent_names(flags.eval_opponents)
     flags = replace(flags, model=games_model(flags.model))
+    seen = seen_by(flags.out) if flags.resume else inherited(flags)
     policy, opponents = players.load_match(flags, names)
 
     run = new_run(flags, [policy], evaluation_cost(flags, policy))
     strategies: dict[str, Strategy] = {}
-    with run.open("marshal"):
+    with run.open("marshal", seen):
         for _ in run.steps():
             if run.training_due():
                 train_step(run, flags, policy, opponents)

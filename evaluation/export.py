@@ -16,7 +16,9 @@ from safetensors.torch import load_file, save_file
 from machinery.errors import UserError, first_line, one_line_errors
 from machinery.files import read_json, write_json
 from training.command_line import PluginParser
+from training.data import seen_by
 from training.folder import refuse_used
+from training.seen import write_seen
 from training.stored import StoredRun
 from training.weights import PEFT_PREFIX, copy_small_files, locate, weight_files
 
@@ -137,6 +139,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                     rename_for_serving(run.base_of(name), adapter, partial)
                 else:
                     merge(run.base_of(name), adapter, partial, getattr(torch, args.dtype))
+                write_seen(partial, seen_by(str(run.folder)))
                 if args.out.exists():
                     args.out.rmdir()
                 shutil.move(partial, args.out)

@@ -4,19 +4,14 @@ import argparse
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from machinery import ranks
-from machinery.errors import UserError
-from problems import TASKS, Problem, Task, find_task
+from problems import TASKS, Problem, Task, find_task, without_repeats
 from tasks.columns import plain
 from tasks.hub import BENCHMARKS, SETS
-from training import version1
-from training.folder import data_checksum
-from training.seen import read_seen, unseen
-from training.stored import StoredRun
+from training.data import seen_by
+from training.seen import unseen, with_twins
 
 FlagValues = Mapping[str, Any]
 
@@ -32,8 +27,7 @@ def task_for(name: str, runs: Sequence[FlagValues], args: argparse.Namespace, pa
     stored = own[0] if own else {}
     question = args.question_column or stored.get("question_column", "")
     answer = args.answer_column or stored.get("answer_column", "")
-    data = version1.data_under(stored.get("rules_version", 2), name)
-    task = find_task(data, stored.get("difficulty", args.difficulty), question, answer, part)
+    task = find_task(name, stored.get("difficulty", args.difficulty), question, answer, part)
     if name not in TASKS and stored.get("data") in TASKS:
         task = replace(TASKS[stored["data"]], problems=task.problems)
     trained_with = runs[0].get("system_prompt") if runs else ""
@@ -41,47 +35,17 @@ def task_for(name: str, runs: Sequence[FlagValues], args: argparse.Namespace, pa
     return replace(task, system_prompt=system_prompt)
 
 
-def held_out(name: str, runs: Sequence[FlagValues], args: argparse.Namespace) -> list[Problem]:
-    """A set's test problems, in a fixed random order. A training set is cut as trainers do."""
-    own = runs_on(name, runs)
-    training_sets = ["arithmetic", *TASKS, *(known for known in SETS if known not in BENCHMARKS)]
-    for_training = plain(name) in map(plain, training_sets)
-    part = partial(task_for, name, runs, args)
-    task = part("train" if for_training else "test")
-    problems = task.all_problems
-    if for_training or (own and problems == part("train").all_problems):
-        size = min((run["eval_problems"] for run in own), default=min(300, len(problems) - 1))
-        return task.split(0, size).test
-    return random.Random(0).sample(problems, len(problems))
-
-
-def seen_by(run: StoredRun, args: argparse.Namespace) -> set[str]:
-    """A run of the first release kept no record, so its own file is cut again."""
-    flags, checksum = run.flags, run.config.get("data_sha256")
-    if (recorded := read_seen(run.folder)) or not checksum:
-        return recorded
-    if checksum != data_checksum(flags):
-        if any(runs_on(name, [flags]) for name in args.data):
-            raise UserError(
-                f"{flags['data']} has changed since {run.folder} trained on it, and that run has "
-                "no record of its problems. Restore the file, or test on another."
-            )
-        ranks.say(f"warning: {flags['data']} has changed or gone, so overlap is not checked.")
-        return set()
-    task = task_for(flags["data"], [flags], args, "train")
-    return task.split(flags["validation_problems"], flags["eval_problems"]).seen()
-
-
 def problems_to_test(
-    name: str, runs: Sequence[StoredRun], args: argparse.Namespace
+    name: str, runs: Sequence[FlagValues], args: argparse.Namespace
 ) -> list[Problem]:
-    seen = set().union(*(seen_by(run, args) for run in runs))
-    flags = [run.flags for run in runs]
-    is_edited = any(
-        runs_on(name, [run.flags]) and run.config.get("data_sha256") != data_checksum(run.flags)
-        for run in runs
-    )
-    if is_edited:  # the trainer's cut no longer means anything
-        problems = task_for(name, flags, args, "test").all_problems
-        return unseen(random.Random(0).sample(problems, len(problems)), seen, name)
-    return unseen(held_out(name, flags, args), seen, name)
+    """A set's test problems in a fixed random order, less those that any of the models has seen."""
+    training_sets = ["arithmetic", *TASKS, *(known for known in SETS if known not in BENCHMARKS)]
+    is_for_training = plain(name) in map(plain, training_sets)
+    task = task_for(name, runs, args, "train" if is_for_training else "test")
+    problems = task.all_problems
+    seen = with_twins(set().union(*map(seen_by, args.model)), problems)
+    if is_for_training:  # it is cut as the trainer cuts it
+        sizes = [run["eval_problems"] for run in runs_on(name, runs)]
+        return unseen(task.split(0, min(sizes or [300, len(problems) - 1])).test, seen, name)
+    distinct = without_repeats(problems)
+    return unseen(random.Random(0).sample(distinct, len(distinct)), seen, name)

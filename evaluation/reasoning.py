@@ -18,7 +18,6 @@ from typing import Any
 
 import torch
 
-from evaluation import held_out as held_out_sets
 from evaluation import load
 from evaluation.conversation import Conversation, converse, prompt_room
 from evaluation.held_out import problems_to_test, task_for
@@ -207,7 +206,7 @@ def evaluate(args: argparse.Namespace) -> None:
     labels = [Path(name).stem if Path(name).is_file() else name for name in args.data]
     labels = labels if len(set(labels) - {"mean"}) == len(labels) else args.data
     names = dict(zip(labels, args.data, strict=True))
-    sets = {x: problems_to_test(name, agon_runs, args)[: args.limit] for x, name in names.items()}
+    sets = {x: problems_to_test(name, runs, args)[: args.limit] for x, name in names.items()}
     tasks = {label: task_for(name, runs, args, "test") for label, name in names.items()}
     usual = [problem for label in sets if not tasks[label].grade for problem in sets[label]]
     judge = Judge(usual, args.unsafe_code)
@@ -264,7 +263,6 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 
 # Names from the first release.
-Starts, held_out = Specs, held_out_sets.held_out
 keep_keywords(speakers_of, answer, ask, starts="specs")
 
 if __name__ == "__main__":

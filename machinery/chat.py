@@ -21,6 +21,7 @@ from machinery.files import read_json
 
 Message = tuple[str, str]  # role, text
 Messages = tuple[Message, ...]
+LONGEST = 10**6
 REPLY = "\ufdd1"  # stands in for a reply while the template runs
 # A Unicode non-character, put inside a spelled control token while the template runs.
 BREAK = "\ufdd0"
@@ -143,6 +144,8 @@ class Chat:
         return self.encode(rendered.partition(REPLY)[2])
 
     def defused(self, text: str) -> str:
+        if len(text) > LONGEST:  # tokenising it would take gigabytes
+            raise UserError(f"the text {text[:40]!r} is over {LONGEST:,} characters. Shorten it.")
         return self.control_pattern.sub(lambda match: match[0][0] + BREAK + match[0][1:], text)
 
     def _apply_template(self, messages: Messages, think: bool) -> str:

@@ -19,10 +19,22 @@ def first_line(error: Exception) -> str:
 
 
 @contextmanager
+def system_errors() -> Iterator[None]:
+    """A path that the system refuses, as too long or not ours to read, is bad input too."""
+    try:
+        yield
+    except OSError as error:
+        if not error.filename:
+            raise
+        cause = f"cannot use {error.filename!s:.120} ({error.strerror})"
+        raise UserError(f"{cause}. Check that path.") from error
+
+
+@contextmanager
 def one_line_errors() -> Iterator[None]:
     global exit_status
     try:
-        with explained():
+        with explained(), system_errors():
             yield
     except SystemExit as stop:
         exit_status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)

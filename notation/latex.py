@@ -12,84 +12,13 @@ FONT = re.compile(
     r"|\{\s*\\(?:bf|it|rm|color\{\w+\})(?![a-z])"
 )
 SUPERSCRIPTS, SUBSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻ⁿˣ", "₀₁₂₃₄₅₆₇₈₉ₙ"
-SIGNS = [
-    r"−",
-    r"-",
-    r"–",
-    r"-",
-    r"×",
-    r"\times",
-    r"·",
-    r"\cdot",
-    r"⋅",
-    r"\cdot",
-    r"∙",
-    r"\cdot",
-    r"÷",
-    r"/",
-    r"⁄",
-    r"/",
-    r"∕",
-    r"/",
-    r"±",
-    r"\pm",
-    r"∓",
-    r"\mp",
-    r"≤",
-    r"\le",
-    r"⩽",
-    r"\le",
-    r"≥",
-    r"\ge",
-    r"⩾",
-    r"\ge",
-    r"≠",
-    r"\ne",
-    r"∞",
-    r"\infty",
-    r"∪",
-    r"\cup",
-    r"∩",
-    r"\cap",
-    r"∈",
-    r"\in",
-    r"∣",
-    r"\mid",
-    r"∅",
-    r"\emptyset",
-    r"∠",
-    r"\angle",
-    r"π",
-    r"\pi",
-    r"θ",
-    r"\theta",
-    r"α",
-    r"\alpha",
-    r"β",
-    r"\beta",
-    r"γ",
-    r"\gamma",
-    r"λ",
-    r"\lambda",
-    r"φ",
-    r"\phi",
-    r"ω",
-    r"\omega",
-    r"ℝ",
-    r"\mathbb{R}",
-    r"ℤ",
-    r"\mathbb{Z}",
-    r"ℚ",
-    r"\mathbb{Q}",
-    r"ℕ",
-    r"\mathbb{N}",
-    r"ℂ",
-    r"\mathbb{C}",
-]
-LATEX_OF = {
-    ord(sign): f"{latex} " if latex[-1].isalpha() else latex
-    for sign, latex in zip(SIGNS[::2], SIGNS[1::2], strict=True)
-}
+PLAIN_SIGNS = str.maketrans("−–÷⁄∕", "--///")
+COMMANDS = (
+    "×times ·cdot ⋅cdot ∙cdot ±pm ∓mp ≤le ⩽le ≥ge ⩾ge ≠ne ∞infty ∪cup ∩cap ∈in ∣mid ∅emptyset "
+    "∠angle πpi θtheta αalpha βbeta γgamma λlambda φphi ωomega "
+    "ℝmathbb{R} ℤmathbb{Z} ℚmathbb{Q} ℕmathbb{N} ℂmathbb{C}"
+)
+LATEX_OF = PLAIN_SIGNS | {ord(pair[0]): f"\\{pair[1:]} " for pair in COMMANDS.split()}
 ROOTS = {"√": r"\sqrt", "∛": r"\sqrt[3]", "∜": r"\sqrt[4]"}
 RADICAND = r"\s*(?:\(((?:[^()]|\([^()]*\))*)\)|\{([^{}]*)\}|(\d+(?:\.\d+)?|\\?[A-Za-z]+))"
 SYNONYMS = {
@@ -99,6 +28,7 @@ SYNONYMS = {
     r"\\neq(?![a-z])": r"\\ne ",
     r"\\lt(?![a-z])": "<",
     r"\\gt(?![a-z])": ">",
+    r"\\div(?![a-z])": "/",
     r"\\varnothing": r"\\emptyset",
     r"\\text(?:it|sf|tt|normal)\b": r"\\text",
     r"\{,\}|,\\!": ",",
@@ -194,14 +124,15 @@ def unwrapped(text: str) -> str:
 
 
 def plain_words(text: str) -> str:
-    return " ".join(TEXT.sub(r"\1", text).casefold().split()).strip("()")
+    """In lower case, but for a letter alone: the option C is not the variable c."""
+    words = unwrapped(text).strip("() ")
+    return words.casefold() if len(words) > 1 else words
 
 
-def as_words(text: str) -> str | None:
-    """None unless the text is words. To algebra, "on" and "no" are the same product."""
+def is_words(text: str) -> bool:
     words = plain_words(text)
-    is_spelled = TEXT.fullmatch(text) or words == "no" or re.search(r"[^\W\d_]{3}", words)
-    return words if is_spelled and re.fullmatch(r"[^\W\d_](?:[^\W\d_]|[ '-])*", words) else None
+    is_spelled = TEXT.search(text) or re.search(r"[^\W\d_]{2}", words)
+    return bool(is_spelled and re.fullmatch(r"[^\W\d_](?:[^\W\d_]|[ '-])*", words))
 
 
 def readable(gold: str) -> bool:

@@ -4,51 +4,42 @@ import re
 from collections.abc import Hashable
 from fractions import Fraction
 from functools import lru_cache
+from typing import NamedTuple
 
 from notation.latex import LONGEST, spelling, squeeze, tidy, unwrapped
 from notation.units import measured
 
 DECIMAL = r"(?:[1-9]\d{0,2}(?:,\d{3}){1,20}|\d{1,300})(?:\.\d{0,300})?|\.\d{1,300}"
+POWER_OF_TEN = r"(?:[eE]|\\(?:times|cdot)10\^)\{?(?P<power>[+-]?\d{1,3})\}?"
+FRACTION = rf"(?:\\frac\{{)?(?P<top>-?(?:{DECIMAL}))(?:/|\}}\{{)(?P<bottom>{DECIMAL})\}}?"
 NUMBER = re.compile(
-    rf"(?P<sign>[+-]?)(?:(?P<plain>{DECIMAL})(?:(?:[eE]|\\(?:times|cdot)10\^)\{{?(?P<power>[+-]?\d{{1,3}})\}}?)?"
-    rf"|(?P<whole>\d{{1,300}}(?=\\))?(?:\\frac\{{)?(?P<top>-?(?:{DECIMAL}))(?:/|\}}\{{)(?P<bottom>{DECIMAL})\}}?)",
+    rf"[+-]?(?:(?P<plain>{DECIMAL})(?:{POWER_OF_TEN})?|(?P<whole>\d{{1,300}}(?=\\))?{FRACTION})",
     re.ASCII,
 )
 IN_GROUPS = re.compile(r"(?<![\d.,])(?<!\d )[1-9]\d{0,2}(?:[ ']\d{3})+(?![\d/]| \d)")
-# Such as x, \theta, a_{10}, f'(3), |z|, \angle ABC, (x, y) or \text{Area}. No sum is a name.
+# Such as x, \theta, a_{10}, f'(3), |z|, AB, (x, y) or area. No sum is a name, nor xy, nor sin(x).
+SYMBOL = r"[a-z]|[A-Z]{1,3}|[A-Za-z][a-z]{3,}|\\(?!sqrt|frac|pi\b|sin|cos|tan|l[no])[A-Za-z]+"
 NAME = (
-    r"(?:m?\\angle *)?(?:\\text\{[A-Za-z ]+\}|(?!\\sqrt|\\frac)\\?[A-Za-z]+|\|\w+\|)"
+    rf"(?:m?\\angle *)?(?:\\text\{{[A-Za-z ]+\}}|{SYMBOL}|\|\w+\|)"
     r"(?:_(?:\w|\{[^{}=]{1,12}\}))?(?:'+|\^\{-1\})?(?:\([^()]{1,20}\))?|\([a-z](?: *, *[a-z])+\)"
 )
-NAMED = re.compile(rf"^({NAME})\s*=")
-SMALL = [
-    "zero",
-    "one",
-    "two",
-    "three",
-    "four",
-    "five",
-    "six",
-    "seven",
-    "eight",
-    "nine",
-    "ten",
-    "eleven",
-    "twelve",
-    "thirteen",
-    "fourteen",
-    "fifteen",
-    "sixteen",
-    "seventeen",
-    "eighteen",
-    "nineteen",
-]
-TENS = ["twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety"]
-IN_WORDS = {word: value for value, word in enumerate(SMALL)}
-for tens, word in enumerate(TENS, start=2):
+NAMED = re.compile(rf"(?![A-Z]+ *= *[A-Z]+$)({NAME})\s*=")  # AB = BA is a statement
+SMALL = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
+    "fifteen sixteen seventeen eighteen nineteen"
+)
+TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+IN_WORDS = {word: value for value, word in enumerate(SMALL.split())}
+for tens, word in enumerate(TENS.split(), start=2):
     IN_WORDS[word] = 10 * tens
-    IN_WORDS |= {f"{word} {SMALL[ones]}": 10 * tens + ones for ones in range(1, 10)}
+    IN_WORDS |= {f"{word} {SMALL.split()[ones]}": 10 * tens + ones for ones in range(1, 10)}
 MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
+
+
+class Number(NamedTuple):
+    value: Fraction
+    form: str  # decimal, fraction, mixed, scientific or words
+    is_finished: bool = True  # 84/7 is not, nor is 58 × 10²
 
 
 def without_name(text: str) -> tuple[str, str]:
@@ -63,31 +54,37 @@ def without_name(text: str) -> tuple[str, str]:
 
 
 @lru_cache(maxsize=4096)
-def as_number(text: str) -> Fraction | None:
-    """The value of a tidy text that is written as a number, whatever its name and its unit.
+def read_number(text: str) -> Number | None:
+    """A tidy text that is written as a number, whatever its name and its unit."""
+    text = unwrapped(measured(without_name(text)[1]).value)
+    if (words := text.lower().replace("-", " ")) in IN_WORDS:
+        return Number(Fraction(IN_WORDS[words]), "words")
+    text = IN_GROUPS.sub(lambda digits: re.sub("[ ']", "", digits[0]), text)
+    text = re.sub(r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}", text)  # as in 1 1/2
+    if not (match := NUMBER.fullmatch(squeeze(text))):
+        return None
+    sign = -1 if text.startswith("-") else 1
+    part = {name: Fraction(x.replace(",", "")) for name, x in match.groupdict().items() if x}
+    if "power" in part:
+        value = part["plain"] * Fraction(10) ** int(part["power"])
+        return Number(sign * value, "scientific", 1 <= part["plain"] < 10)
+    if "plain" in part:
+        return Number(sign * part["plain"], "decimal")
+    top, bottom = part["top"], part["bottom"]
+    if not bottom or ("whole" in part and not 0 < top < bottom):  # 58 27/1 is a sum in disguise
+        return None
+    in_lowest_terms = (top / bottom).as_integer_ratio() == (top, bottom) and bottom > 1
+    form = "mixed" if "whole" in part else "fraction"
+    return Number(sign * (part.get("whole", 0) + top / bottom), form, in_lowest_terms)
 
+
+def as_number(text: str) -> Fraction | None:
+    """
     >>> texts = ("x = 1,200", r"2 \\frac{1}{2} \\text{ cm}", "3e-2", "twenty-one", "3 + 4")
     >>> [str(as_number(text)) for text in texts]
     ['1200', '5/2', '3/100', '21', 'None']
     """
-    _, text = without_name(text)
-    text = unwrapped(measured(text).value)
-    if (words := text.lower().replace("-", " ")) in IN_WORDS:
-        return Fraction(IN_WORDS[words])
-    text = IN_GROUPS.sub(lambda digits: re.sub("[ ']", "", digits[0]), text)
-    text = re.sub(r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}", text)  # as in 1 1/2
-    match = NUMBER.fullmatch(squeeze(text))
-    if not match:
-        return None
-    parts = {name: x for name, x in match.groupdict().items() if x and name != "sign"}
-    part = {name: Fraction(x.replace(",", "")) for name, x in parts.items()}
-    if "plain" in part:
-        value = part["plain"] * Fraction(10) ** int(part.get("power", 0))
-    elif part["bottom"]:
-        value = part.get("whole", 0) + part["top"] / part["bottom"]
-    else:
-        return None
-    return -value if match["sign"] == "-" else value
+    return number.value if (number := read_number(text)) else None
 
 
 def answer_key(answer: str) -> Hashable:

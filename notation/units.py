@@ -10,25 +10,35 @@ KNOWN = (
     "in inch inches; ft foot feet; yd yard; mi mile; mg milligram; g gram; kg kilogram kilo; "
     "lb pound; oz ounce; ton tonne; ml milliliter millilitre; l liter litre; gal gallon; "
     "ms millisecond; s sec second; min minute; h hr hour; day; week; month; yr year; "
-    "deg degree; rad radian; percent; dollar usd; cent; euro eur; mph; kph; c celsius; f fahrenheit"
+    "deg degree; rad radian; percent; dollar usd; cent; euro eur; mph; kph; "
+    "c celsius; f fahrenheit; cup; mol mole"
 )
 SHORT_NAME = {name: names.split()[0] for names in KNOWN.split(";") for name in names.split()}
 CURRENCIES = {"€": "euro", "£": "lb"}  # a pound is a pound
-POWERS = {"square": "^2", "sq": "^2", "squared": "^2", "cubic": "^3", "cubed": "^3"}
-SIGNS = {r"\^\{?\\circ\}?|°|\\degree": " degree ", r"\\?%": " percent ", "/": " per "}
+SIGNS = {
+    r"\^\\circ|°|\\degree": " degree ",
+    r"\\?%": " percent ",
+    r"/": " per ",
+    r"\bmph\b": "mi per h",
+    r"\bk[mp]h\b": "km per h",
+    r"\b(?:square|sq)\b\.? (\w+)|(\w*) ?squared": r"\1\2 ^2",
+    r"\bcubic (\w+)|(\w*) ?cubed": r"\1\2 ^3",
+}
 # After a value, these change it or hedge it.
 NOT_A_UNIT = re.compile(
     r"\b(?:or|and|not|no|but|if|least|most|more|less|fewer|than|over|under|above|below|about|plus"
-    r"|minus|negative|to|maybe|perhaps|approx\w*|[eik]|pi|bce?|abc|xyz|sin|cos|tan|log|ln|exp|mod"
+    r"|minus|negative|to|maybe|perhaps|approx\w*|[eik]|pi|bce?|abc\w*|\w*xyz|sin|cos|tan|log|ln|exp|mod"
     r"|sqrt|root|power|factorial|doubled?|tripled?|twice|halved?|half|third|quarter|\w+(?<!mon)th"
     r"|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|\w+[nrfxhe]ty"
     r"|dozen|hundred|thousand|lakh|crore|\w+illion|times \w+|base)s?\b|\b[ap]\.?m\b",
     re.IGNORECASE,
 )
+# These give a value its sign, so they cannot be left out.
+DIRECTION = re.compile(r"profit|loss|gain|(?:in|de)crease|.*wise|.*ward|north|south|east|west")
 UNIT = re.compile(
-    r"(?:\^\{?\\circ\}?|°|\\degree|\\?%|\\(?:text|mbox|mathrm)\{[A-Za-z ./]*\}(?:\^\{?[23]\}?)?)$"
+    r"(?:\^\{?\\circ\}?|°|\\degree|\\?%|\\(?:text|mbox|mathrm)\{[A-Za-z ./-]*\}(?:\^\{?[23]\}?)?)$"
 )
-PLAIN_UNIT = re.compile(r"(?<=[\d})\s])(?<!\\)[A-Za-z][A-Za-z ./]*(?:\^\{?[23]\}?)?$")
+PLAIN_UNIT = re.compile(r"(?<=[\d})\s])(?<!\\)[A-Za-z][A-Za-z ./-]*(?:\^\{?[23]\}?)?$")
 
 
 class Measured(NamedTuple):
@@ -42,18 +52,22 @@ def unit_words(text: str) -> tuple[str, ...] | None:
     >>> unit_words("square inches"), unit_words(r"\text{ in}^2"), unit_words("squared")
     (('in', '^2'), ('in', '^2'), None)
     """
-    text = unwrapped(text).lower()
+    text = unwrapped(text).replace("{", "").replace("per cent ", "percent ")
     for pattern, word in SIGNS.items():
         text = re.sub(pattern, word, text)
-    text = re.sub(r"\bmph\b", "mi per h", re.sub(r"\bk[mp]h\b", "km per h", text))
-    words = re.findall(r"[a-z]+|\^[23]", text.replace("{", "").replace("per cent ", "percent "))
-    powers = [POWERS.get(word, word) for word in words if word in POWERS or word[0] == "^"]
-    names = [word for word in words if word not in POWERS and word[0] != "^"]
-    is_only_a_power = powers and not names and "square" not in words  # as in "6 squared"
-    if NOT_A_UNIT.search(text) or len(names) > 4 or is_only_a_power:
+    words = [short_name(word) for word in re.findall(r"[A-Za-z]+|\^[23]", text)]
+    if NOT_A_UNIT.search(text) or len(words) > 5 or words in (["^2"], ["^3"]):  # as in "6 squared"
         return None
-    singular = [name if name in SHORT_NAME else re.sub("(?<=..)s$", "", name) for name in names]
-    return (*(SHORT_NAME.get(name, name) for name in singular), *powers)
+    return tuple(words)
+
+
+def short_name(word: str) -> str:
+    """A word may be in any case, and in the plural. A symbol may not: mJ is not MJ, nor m M."""
+    lower = word.lower()
+    known = SHORT_NAME.get(lower) or SHORT_NAME.get(lower.removesuffix("s"))
+    if known and not re.fullmatch("M[a-z]?", word):
+        return known
+    return lower.removesuffix("s") if len(word) > 3 else word
 
 
 def plain_unit_start(text: str, is_prose: bool) -> int | None:
@@ -61,12 +75,19 @@ def plain_unit_start(text: str, is_prose: bool) -> int | None:
     letters = PLAIN_UNIT.search(text)
     if not letters or not re.search(r"(?:[\d})%°]|\\pi|\\circ)\s*$", text[: letters.start()]):
         return None
-    first = re.split("[ ./^]", letters[0])[0]
+    first = re.split("[ ./^-]", letters[0].removeprefix("sq "))[0]
     is_known = len(first) > 1 and first.lower().removesuffix("s") in SHORT_NAME
-    is_word = re.fullmatch("(?=.*[aeiouy])[A-Za-z]{3,}", first)
+    is_word = re.fullmatch("(?=.*[aeiouy])[A-Za-z]{4,}", first)  # abh is a product
     is_rate = re.fullmatch(r"m/[sh](?:\^\{?2\}?)?", letters[0])
     is_spaced = text[letters.start() - 1] == " "
     return letters.start() if is_known or (is_spaced and (is_word or is_rate or is_prose)) else None
+
+
+def as_unit(bracketed: re.Match[str]) -> str:
+    """The brackets of 23 (marbles) hold a unit, and those of 2(x) do not."""
+    before = bracketed.string[: bracketed.start()]
+    is_unit = plain_unit_start(f"{before} {unwrapped(bracketed[1])}", is_prose=False)
+    return f" {bracketed[1]}" if is_unit else bracketed[0]
 
 
 def measured(text: str) -> Measured:
@@ -74,6 +95,7 @@ def measured(text: str) -> Measured:
     prose = TEXT.fullmatch(text) if re.search(r"\d", text) else None
     if prose:
         text = prose[1].strip()
+    text = re.sub(r" ?[(\[]((?:\\text\{)?[A-Za-z ./]+\}?)[)\]]$", as_unit, text)
     if text[:1] in CURRENCIES:
         return Measured(text[1:].strip(), (CURRENCIES[text[0]],))
 
@@ -92,15 +114,8 @@ def with_letter_as_unit(answer: str) -> str:
 
 
 def same_unit(first: tuple[str, ...], second: tuple[str, ...]) -> bool:
-    """Units of measure must be the same. Other words need only overlap: 5 apples, 5 red apples."""
-    if not first or not second:
-        return True
-    measures = [
-        [word for word in unit if word in SHORT_NAME or word[0] == "^"] for unit in (first, second)
-    ]
-    if measures[0] or measures[1]:
-        return measures[0] == measures[1]
-    return not set(first).isdisjoint(second)
+    is_left_out = not (first and second) and not any(map(DIRECTION.match, first + second))
+    return first == second or is_left_out
 
 
 def is_other_currency(first: str, second: str) -> bool:

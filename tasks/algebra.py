@@ -10,9 +10,10 @@ import subprocess
 import sys
 from contextlib import suppress
 from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
 
 from machinery.errors import UserError
-from tasks import algebra_worker
 
 
 @cache
@@ -20,7 +21,7 @@ def worker() -> "subprocess.Popen[str]":
     # -P: a file of the user's cannot stand in for a module. Its own session: Ctrl-C is not meant
     # for it.
     process = subprocess.Popen(
-        [sys.executable, "-P", algebra_worker.__file__],
+        [sys.executable, "-P", Path(__file__).with_name("algebra_worker.py")],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -39,16 +40,25 @@ def close(process: "subprocess.Popen[str]") -> None:
 
 
 @lru_cache(maxsize=4096)
-def equivalent(gold: str, answer: str) -> bool:
-    process, verdict = worker(), ""
+def ask(*request: str) -> Any:
+    """What the worker's function of this name returns. None if it fails, or runs out of time."""
+    process, reply = worker(), ""
     assert process.stdin and process.stdout
     try:
         with suppress(BrokenPipeError):
-            print(json.dumps([gold, answer]), file=process.stdin, flush=True)
-            verdict = process.stdout.readline()
+            print(json.dumps(request), file=process.stdin, flush=True)
+            reply = process.stdout.readline()
     finally:
-        # It ran out of time; or we were interrupted, and its verdict would go to the next question.
-        if not verdict:
+        # It ran out of time; or we were interrupted, and its reply would go to the next question.
+        if not reply:
             close(process)
             worker.cache_clear()
-    return verdict == "True\n"
+    return json.loads(reply or "null")
+
+
+def equivalent(gold: str, answer: str) -> bool:
+    return bool(ask("equivalent", gold, answer))
+
+
+def normal_forms(formula: str) -> list[str]:
+    return ask("normal_forms", formula) or []

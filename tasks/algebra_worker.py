@@ -1,7 +1,4 @@
-"""The process behind algebra.py. It is run as a script, and imports nothing of ours.
-
-SymPy takes a second to import, so that is left until a formula is compared.
-"""
+"""The process behind algebra.py. It is run as a script, and imports nothing of ours."""
 
 import json
 import logging
@@ -11,37 +8,35 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+import sympy
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, NormalizationConfig, latex2sympy
+from math_verify import verify
+
 CPU_SECONDS = 2.0
 DIGITS = 1000  # to which two irrational numbers must agree
 MEMORY_BYTES = 4 * 2**30
 
 
-def compare(gold: str, answer: str) -> bool:
-    import sympy
-    from latex2sympy2_extended.latex2sympy2 import (
-        ConversionConfig,
-        NormalizationConfig,
-        latex2sympy,
+def read(text: str) -> Any:
+    # math-verify's own reader falls back on a text's last number, drops "2t"'s t as a unit, and
+    # makes R into r.
+    formula = latex2sympy(
+        text,
+        is_real="i" not in text.replace("\\pi", "").replace("\\in", "").replace("\\sin", ""),
+        normalization_config=NormalizationConfig(malformed_operators=True, nits=True, boxed="none"),
+        conversion_config=ConversionConfig(lowercase_symbols=False),
     )
-    from math_verify import verify
+    # It also rounds decimals to six places. As fractions they stay exact.
+    with sympy.evaluate(False):
+        return formula.xreplace({x: sympy.Rational(str(x)) for x in formula.atoms(sympy.Float)})
 
-    def read(text: str) -> Any:
-        # math-verify's own reader falls back on a text's last number, drops "2t"'s t as a unit, and
-        # makes R into r.
-        formula = latex2sympy(
-            text,
-            is_real="i" not in text.replace("\\pi", "").replace("\\in", "").replace("\\sin", ""),
-            normalization_config=NormalizationConfig(
-                malformed_operators=True, nits=True, boxed="none"
-            ),
-            conversion_config=ConversionConfig(lowercase_symbols=False),
-        )
-        # It also rounds decimals to six places. As fractions they stay exact.
-        with sympy.evaluate(False):
-            return formula.xreplace({x: sympy.Rational(str(x)) for x in formula.atoms(sympy.Float)})
 
-    # And it takes any difference below its precision for none, as between 2^300 and 2^300 - 1.
+def equivalent(gold: str, answer: str) -> bool:
     a, b = read(gold), read(answer)
+    if isinstance(a, sympy.Eq) and isinstance(b, sympy.Eq):  # one must be a multiple of the other
+        ratio = sympy.cancel((a.lhs - a.rhs).doit() / (b.lhs - b.rhs).doit())
+        return bool(a.free_symbols and ratio.is_number and ratio.is_finite and ratio != 0)
+    # math-verify takes any difference below its precision for none, as of 2^300 and 2^300 - 1.
     if all(isinstance(x, sympy.Expr) and x.is_number and x.is_finite for x in (a, b)):
         difference = a.doit() - b.doit()  # whole numbers and fractions are exact from here on
         try:
@@ -51,20 +46,38 @@ def compare(gold: str, answer: str) -> bool:
     return bool(verify(a, b, numeric_precision=300, timeout_seconds=None))
 
 
+def normal_forms(text: str) -> list[str]:
+    formula = read(text)
+    if isinstance(formula, sympy.Eq):  # with whole numbers, or solved for any of its terms
+        whole = sympy.expand((formula.lhs - formula.rhs).doit()).as_content_primitive()[1]
+        forms = [whole / factor for factor in (1, *whole.as_coefficients_dict().values())]
+    else:
+        value = formula.doit()
+        ways = (sympy.expand, sympy.factor, sympy.together, sympy.logcombine)
+        forms = [value, *(way(value) for way in ways)]
+        top, bottom = sympy.fraction(sympy.together(value))
+        if bottom != 1:
+            forms += [
+                sympy.Tuple(sympy.expand(top), sympy.expand(bottom)),
+                1 / value,
+            ]  # 1/√2 is √2/2
+    return [sympy.latex(form, inv_trig_style="full") for form in forms]
+
+
 def serve() -> None:
     logging.disable()
-    # Imports and first calls are not charged to an answer.
-    compare(r"\frac{x}{2} + \sqrt{y}", r"(x + 1)^2")
+    equivalent(r"\frac{x}{2} + \sqrt{y}", r"(x + 1)^2")  # first calls are not charged to an answer
     with suppress(ValueError, OSError):  # macOS has no such limit
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     print("ready", flush=True)
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # unhandled, its signal ends the process
-        verdict = False
+        name, *formulas = json.loads(line)
+        result = None
         with suppress(Exception):  # what cannot be read is not right
-            verdict = compare(*json.loads(line))
+            result = globals()[name](*formulas)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(verdict, flush=True)
+        print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,12 @@
 """Tables that a library reads for us: parquet, a folder from `datasets`, and Excel workbooks."""
 
 import datetime
+import math
 import re
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from fractions import Fraction
 from importlib import import_module
 from pathlib import Path
 from typing import IO, Any
@@ -82,15 +85,22 @@ def shown(cell: Any) -> Any:
         return re.sub(r"(?: 00:00)?:00$", "", str(value))
     if type(value) in (int, float) and "%" in cell.number_format:
         return f"{100 * value:.15g}%"
+    if isinstance(value, float) and re.search(r"[?#]/[?#\d]", cell.number_format):
+        fraction = Fraction(value).limit_denominator(10_000)
+        if math.isclose(fraction, value, rel_tol=1e-6):
+            return str(fraction)
     return float(f"{value:.15g}") if isinstance(value, float) else "" if value is None else value
 
 
-def sheets_of(file: IO[bytes], name: str, check: SizeCheck) -> dict[str, list[list[Any]]]:
+@contextmanager
+def workbook(file: IO[bytes], name: str, check: SizeCheck) -> Iterator[list[Any]]:
+    """Its sheets, which are read as they are asked for."""
     try:
         with zipfile.ZipFile(file) as archive:
             archive.getinfo("xl/workbook.xml")
             check(name, sum(member.file_size for member in archive.infolist()))
-        book = import_module("openpyxl").load_workbook(file, data_only=True)
+        book = import_module("openpyxl").load_workbook(file, read_only=True, data_only=True)
+        yield book.worksheets
     except ImportError as error:
         raise UserError(f"{name} needs openpyxl. Run `pip install openpyxl`.") from error
     except UserError:
@@ -98,4 +108,17 @@ def sheets_of(file: IO[bytes], name: str, check: SizeCheck) -> dict[str, list[li
     except Exception as error:  # a damaged workbook raises many unrelated types
         cause = "is an archive, or a spreadsheet that is not a whole .xlsx file"
         raise UserError(f"{name} {cause}. Save it as CSV, or unpack it.") from error
-    return {sheet.title: [list(map(shown, row)) for row in sheet.rows] for sheet in book.worksheets}
+
+
+def lines_of(
+    sheet: Any, first: int = 1, last: int | None = None, width: int | None = None
+) -> dict[int, list[Any]]:
+    """The rows that hold anything, by their numbers."""
+    sheet.reset_dimensions()  # a file may claim any size
+    lines, blank = {}, None
+    for number, cells in enumerate(sheet.iter_rows(first, last, max_col=width), start=first):
+        if cells is blank or all(cell.value is None for cell in cells):
+            blank = cells  # openpyxl gives the same tuple for every row that the file skips
+        else:
+            lines[number] = list(map(shown, cells))
+    return lines

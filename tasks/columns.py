@@ -1,14 +1,16 @@
 """From rows to Problems: which column is the question, and what does the answer's cell mean?
 
-Nothing is guessed in silence, and no row that holds anything is dropped.
+A row is read as it was meant or refused, and never guessed at.
 """
 
+import json
 import random
 import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import product
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
@@ -18,14 +20,11 @@ import numpy as np
 from forms import boxed_answer
 from machinery.errors import UserError
 from machinery.hardware import no_garbage_collection
-from tasks import layouts, options
-from tasks.doubts import warn_of_doubts
-from tasks.layouts import flattened
-from tasks.layouts import nested as nested
-from tasks.options import Options, in_order, labelled_options
-from tasks.options import multiple_choice as multiple_choice
-from tasks.options import right_options as right_options
+from tasks import layouts
+from tasks.layouts import flattened, nested
+from tasks.options import Options, in_order, labelled_options, right_options, with_options
 from tasks.problem import Problem, Tests
+from tasks.screening import refuse_decimal_comma, screened
 from tasks.tables import Row, Wanted, read_rows
 
 # Names, as `plain` spells them. An earlier group wins; two columns of one group must agree.
@@ -48,11 +47,19 @@ CHOICES = ("choices options",)
 TESTS = ("publictests", "privatetests", "generatedtests", "tests", "testcases", "inputoutput")
 OPTION = re.compile(r"(?:option|choice|answer|op)?([a-j])|(?:option|choice|ending)(\d\d?)")
 WRONG_OPTION = re.compile(r"incorrectanswer\d")
+IMAGE = re.compile(r"(?:decoded|question)?(?:image|img|picture|figure|diagram)s?(?:path|url|\d)?")
 QUESTION_NAMES = set(" ".join(QUESTION).split())
+ANSWER_NAMES = set(" ".join(ANSWER).split())
 KNOWN = set(" ".join((*QUESTION, *ANSWER, *STORY, *CHOICES, *TESTS)).split())
 KNOWN |= {"rewardmodel", "inputs", "outputs"}
 MAY_BE_WORKED = re.compile("####|ox|answer", re.I)  # "ox" is in every spelling of a box
-NESTED = re.compile(r"""(?:\[\s*)?\{\s*['"]""")  # a text that may be a chat or a dict
+NESTED = re.compile(r"""(?:\[\s*)?\{\s*['"]|\[|assert """)  # it may be a chat, a list or tests
+# In JSON, \frac with one backslash is a form feed and "rac". Prose has none of these.
+LOST_BACKSLASH = re.compile(
+    r"[\f\x08](?=[a-z]{2})|\t(?=imes|heta|ext(?:bf)?\{|frac|riangle|an[(^{])"
+    r"|\r(?=ight|ho\b|floor|ceil|angle)|\n(?=(?:eq|abla|otin)[ ^_{][^$\n]*\$)|(?<= )\n(?=eq )"
+)
+LONGEST_QUESTION = 500_000  # characters
 LAST_LINE = re.compile(r"(?:\n|\. )[^\n.]*?\banswer(?: is:?|:) *(\S[^\n]{0,100}?)\.?\Z", re.I)
 
 
@@ -64,7 +71,7 @@ def plain(name: str) -> str:
 def wanted_columns(*named: str) -> Wanted:
     names = KNOWN | {plain(part) for name in named if name for part in (name, name.split(".")[0])}
     return lambda name: (
-        plain(name) in names or any(p.fullmatch(plain(name)) for p in (OPTION, WRONG_OPTION))
+        plain(name) in names or any(p.fullmatch(plain(name)) for p in (OPTION, WRONG_OPTION, IMAGE))
     )
 
 
@@ -78,6 +85,8 @@ def text_of(cell: Any) -> str:
         cell = float(str(np.float32(cell))) if was_float32 else cell
         return "" if cell != cell else repr(cell).removesuffix(".0")
     text = "" if cell is None else str(cell)
+    if not text.isprintable():
+        text = LOST_BACKSLASH.sub(lambda lost: json.dumps(lost[0])[1:-1], text)
     if not text.isascii():  # half of a surrogate pair is no character, and macOS splits accents off
         text = unicodedata.normalize("NFC", re.sub(r"[\ud800-\udfff]", "\ufffd", text))
     return text.replace("\r\n", "\n").replace("\xa0", " ").strip()
@@ -92,9 +101,10 @@ def pick(row: Row, groups: Sequence[str], named: str = "", flag: str = "") -> An
             fix = f"Name one with {flag}" if flag and not named else "Remove one"
             raise UserError(f"{where}: the columns {' and '.join(map(repr, found))} differ. {fix}.")
         for name, cell in found.items():
-            if flag and (not text_of(cell) or isinstance(cell, list | dict | bytes)):
+            if flag and (not text_of(cell) or isinstance(cell, bytes)):
                 raise UserError(
-                    f"{where}: {name!r} holds no text or number. Fill it in, or remove the row."
+                    f"{where}: {name!r} holds no text or number. Fill it in, remove the row, or "
+                    f"name another column with {flag}."
                 )
             return cell
     if flag:
@@ -106,11 +116,36 @@ def pick(row: Row, groups: Sequence[str], named: str = "", flag: str = "") -> An
     return None
 
 
-def tests_of(row: Row) -> Tests:
+def single(cell: Any, where: str) -> str:
+    """An answer's text. It may stand alone in a list."""
+    is_listed = isinstance(cell, str) and re.fullmatch(r"""\[\s*(?:['"].*|[-\d.]+)\]""", cell)
+    cell = nested(cell) if is_listed else cell
+    while isinstance(cell, list) and len(cell) == 1:
+        [cell] = cell
+    if text_of(cell).startswith("assert "):
+        raise UserError(f"{where}: its tests call a function. Give them stdin and stdout.")
+    if isinstance(cell, list | dict) or re.match(r"""\{\s*['"].*['"]\s*:""", text_of(cell)):
+        raise UserError(f"{where}: the answer is not one text or number, nor tests. Make it so.")
+    return text_of(cell)
+
+
+def tests_in_answer(row: Row, named: str) -> Any:
+    """verl keeps a program's tests where another problem has its answer."""
+    for group in [plain(named)] if named else ANSWER[:3]:
+        cell = nested(pick(row, [group]))
+        first = cell[0] if isinstance(cell, list) and cell else cell
+        if isinstance(first, dict) and first.keys() & {"input", "inputs"}:
+            return cell
+    return []
+
+
+def tests_of(row: Row, answer_column: str = "") -> Tests:
     cells = [nested(pick(row, [group])) or [] for group in TESTS]
     two_lists = {name: nested(pick(row, [name])) for name in ("inputs", "outputs")}
     if all(isinstance(cell, list) for cell in two_lists.values()):
         cells.append(two_lists)
+    if not any(cells):
+        cells.append(tests_in_answer(row, answer_column))
     tests: list[tuple[Any, Any]] = []
     for cell in cells:
         try:
@@ -126,7 +161,8 @@ def tests_of(row: Row) -> Tests:
             raise UserError(f"{row[0]}: write tests as {example}.") from error
 
     def text(part: Any) -> str:
-        return "\n".join(map(str, part)) if isinstance(part, list) else str(part)
+        lines = part if isinstance(part, list) else [part]
+        return "\n".join("" if line is None else str(line) for line in lines)
 
     return tuple(dict.fromkeys((text(given), text(expected)) for given, expected in tests))
 
@@ -167,7 +203,10 @@ def question_of(row: Row, named: str) -> str:
         parts = dict.fromkeys(text_of(cells[name]) for name in ("instruction", "input"))
         if any(parts):
             return "\n".join(filter(None, parts))
-    question = text_of(pick(row, QUESTION, named, "--question-column"))
+    cell = pick(row, QUESTION, named, "--question-column")
+    if isinstance(cell, list | dict):
+        raise UserError(f"{row[0]}: the question is not one text. Make it so.")
+    question = text_of(cell)
     stories = [text_of(cells[name]) for name in STORY if isinstance(cells.get(name), str)]
     return "\n".join([*(story for story in stories if story not in question), question])
 
@@ -184,13 +223,18 @@ def final_answer(text: str) -> str:
 def problem_of(row: Row, question_column: str, answer_column: str) -> Problem:
     """Options are left as they are: reading their answer takes the whole file."""
     question = question_of(row, question_column)
-    if tests := tests_of(row):
+    pictures = (cell for name, cell in row[1].items() if IMAGE.fullmatch(plain(name)))
+    if any(
+        cell and text_of(cell).lower() not in ("", "[]", "no", "none", "false") for cell in pictures
+    ):
+        return Problem(f"<image> {question}", "")  # which is left out, like any that says so itself
+    if tests := tests_of(row, answer_column):
         if not any(expected.strip() for _, expected in tests):
             raise UserError(
                 f"{row[0]}: no test expects any output, so an empty program would pass. Add one."
             )
         return Problem(question, "", tests=tests)
-    answer = text_of(pick(row, ANSWER, answer_column, "--answer-column"))
+    answer = single(pick(row, ANSWER, answer_column, "--answer-column"), row[0])
     cells = [
         text_of(x) for name, x in sorted(row[1].items()) if WRONG_OPTION.fullmatch(plain(name))
     ]
@@ -221,24 +265,31 @@ def only_two_columns(names: tuple[str, ...], *named: str) -> tuple[str, str] | N
     return (questions[0], answers[0]) if is_simple and not has_more else None
 
 
-def simple_problems(rows: Sequence[Row], *named: str) -> list[Problem]:
-    """Most large files hold just a question and an answer in each row, and are quick to read.
+def simple_problem(row: Row, *named: str) -> Problem | None:
+    """Most large files hold just a question and an answer in each row, and are quick to read."""
+    _, cells = row
+    if not (columns := only_two_columns(tuple(cells), *named)):
+        return None
+    for cell in cells.values():
+        if NESTED.match(cell) if type(cell) is str else isinstance(cell, list | dict | bytes):
+            return None
+    question, answer = text_of(cells[columns[0]]), text_of(cells[columns[1]])
+    return Problem(question, final_answer(answer)) if question and answer else None
 
-    Empty if any row needs more thought.
-    """
-    problems = []
-    for _, cells in rows:
-        columns = only_two_columns(tuple(cells), *named)
-        if not columns:
-            return []
-        for cell in cells.values():
-            if NESTED.match(cell) if type(cell) is str else isinstance(cell, list | dict | bytes):
-                return []
-        question, answer = text_of(cells[columns[0]]), text_of(cells[columns[1]])
-        if not (question and answer):
-            return []
-        problems.append(Problem(question, final_answer(answer)))
-    return problems
+
+def is_blank(cell: Any) -> bool:
+    return not (cell.strip() if isinstance(cell, str) else text_of(cell))
+
+
+def without_blanks(rows: Sequence[Row]) -> list[Row]:
+    """Without empty rows, or an answer's column that no row fills while another is filled."""
+    rows = [row for row in rows if not all(map(is_blank, row[1].values()))]
+    answers = [name for _, cells in rows[:1] for name in cells if plain(name) in ANSWER_NAMES]
+    empty = {name for name in answers if all(is_blank(row[1].get(name)) for row in rows)}
+    if len(empty) < len(answers):
+        for (_, cells), name in product(rows, empty):
+            cells.pop(name, None)
+    return rows
 
 
 def by_own_labels(rows: Sequence[Row], problems: Sequence[Problem]) -> list[int] | None:
@@ -255,32 +306,47 @@ def by_own_labels(rows: Sequence[Row], problems: Sequence[Problem]) -> list[int]
 
 
 def to_problems(
-    rows: Sequence[Row], source: str, question_column: str = "", answer_column: str = ""
+    rows: Sequence[Row], source: str, columns: tuple[str, str] = ("", ""), is_editable: bool = True
 ) -> list[Problem]:
-    if problems := simple_problems(rows, question_column, answer_column):
-        warn_of_doubts(problems, [where for where, _ in rows])
-        return problems
-    rows = [row for row in rows if any(map(text_of, row[1].values()))]
-    if not rows:
+    """A row that cannot be read stops the run; or is left out, if the user cannot edit it."""
+    if not (rows := without_blanks(rows)):
         raise UserError(f"{source} holds no problems. Give it rows with a question and an answer.")
-    asking = QUESTION_NAMES | {plain(question_column)}
-    rows = [flattened(row, lambda name: plain(name) in asking) for row in rows]
-    problems = [problem_of(row, question_column, answer_column) for row in rows]
+    asking = QUESTION_NAMES | {plain(columns[0])}
+    problems, refusals = {}, []
+    for index, row in enumerate(rows):
+        try:
+            if not (problem := simple_problem(row, *columns)):
+                row = rows[index] = flattened(row, lambda name: plain(name) in asking)
+                system_prompt = text_of(row[1].get(layouts.SYSTEM))
+                problem = replace(problem_of(row, *columns), system_prompt=system_prompt)
+            if len(problem.question) > LONGEST_QUESTION:
+                limit = f"{LONGEST_QUESTION:,} characters"
+                raise UserError(f"{row[0]}: the question is over the limit of {limit}. Shorten it.")
+            refuse_decimal_comma(problem, row[0])
+            problems[index] = problem
+        except UserError as refusal:
+            if is_editable:
+                raise
+            refusals.append(refusal)
+    if not problems:
+        raise refusals[0]
 
-    keyed = [index for index, problem in enumerate(problems) if problem.choices]
-    rights = by_own_labels([rows[i] for i in keyed], [problems[i] for i in keyed])
-    if rights is None:
-        rights = right_options(
-            [(rows[i][0], problems[i].answer, problems[i].choices) for i in keyed]
-        )
-    for index, right in zip(keyed, rights, strict=True):
-        problems[index] = multiple_choice(problems[index].question, problems[index].choices, right)
-
-    for index, (_, cells) in enumerate(rows):
-        if system_prompt := text_of(cells.get(layouts.SYSTEM)):
-            problems[index] = replace(problems[index], system_prompt=system_prompt)
-    warn_of_doubts(problems, [where for where, _ in rows])
-    return problems
+    keyed = {index: problem for index, problem in problems.items() if problem.choices}
+    keys = [(rows[index][0], problem.answer, problem.choices) for index, problem in keyed.items()]
+    labelled_rights = by_own_labels([rows[index] for index in keyed], list(keyed.values()))
+    is_like_mmlu = all(
+        type(rows[i][1].get("answer")) is int and "choices" in rows[i][1] for i in keyed
+    )
+    rights = labelled_rights or right_options(keys, counts_from_zero=is_like_mmlu)
+    for (index, problem), right in zip(keyed.items(), rights, strict=True):
+        if right is not None:
+            problems[index] = with_options(problem, right)
+        elif is_editable:
+            cause = f"the answer {problem.answer[:30]!r} names no option as the other rows do"
+            raise UserError(f"{rows[index][0]}: {cause}. Use its letter.")
+        else:
+            del problems[index]
+    return screened(problems, rows, source, is_editable)
 
 
 def read_problems(
@@ -288,8 +354,4 @@ def read_problems(
 ) -> list[Problem]:
     with no_garbage_collection():
         rows = read_rows(path, wanted_columns(question_column, answer_column), split)
-        return to_problems(rows, str(path), question_column, answer_column)
-
-
-# Names from the first release.
-QUOTED, Reading, READINGS = layouts.QUOTED, options.Reading, options.READINGS
+        return to_problems(rows, str(path), (question_column, answer_column))

@@ -1,5 +1,6 @@
 """The kinds of answer that algebra would misread. Each test gives a verdict, or None to pass."""
 
+import re
 from collections.abc import Callable, Sequence
 
 from notation.compounds import Compound, as_compound, as_point, as_region
@@ -7,6 +8,22 @@ from notation.latex import unwrapped
 from notation.numbers import as_date, in_a_base, same_time, times_of_day, without_name
 
 Same = Callable[[str, str], bool]  # for the parts
+ORDER = re.compile(
+    r"\b(?:in (?!any )(?:\w+ ){0,2}order\b(?! to| for)|[ad]e?scending|sort|arrange|rank\b|first\b"
+    r"|\w+st to \w+st\b|respectively|sequence|system|simultaneous|(?:in|de)creasing order)",
+    re.IGNORECASE,
+)
+A_SET = re.compile(
+    r"\b(?:all|every|any order|possible|which|set|list|name|solve|solutions|roots|zeroe?s|\w*values"
+    r"(?! of \W*\w\W*(?:,|and))|factors|divisors|primes|numbers|integers|points|\w*cepts)\b",
+    re.IGNORECASE,
+)
+
+
+def order_counts(question: str) -> bool:
+    """In a list it does, as in "the mean and the median", unless the question asks for a set."""
+    has_words = len(question.split()) > 2
+    return bool(ORDER.search(question)) or (has_words and not A_SET.search(question))
 
 
 def same_in_order(golds: Sequence[str], answers: Sequence[str], same: Same) -> bool:
@@ -40,7 +57,7 @@ def same_label(gold: str, answer: str) -> bool | None:
     return None
 
 
-def same_compound(gold: str, answer: str, same: Same) -> bool | None:
+def same_compound(gold: str, answer: str, same: Same, in_order: bool) -> bool | None:
     """Intervals, lists and tuples are compared part by part."""
     regions = as_region(gold), as_region(answer)
     if regions[0] and regions[1]:
@@ -48,10 +65,10 @@ def same_compound(gold: str, answer: str, same: Same) -> bool | None:
         if len({gold_variable, variable} - {""}) > 1:
             return False
         return same_in_any_order(golds, answers, lambda a, b: bool(same_items(a, b, same)))
-    return same_items(gold, answer, same)
+    return same_items(gold, answer, same, in_order)
 
 
-def same_items(gold: str, answer: str, same: Same) -> bool | None:
+def same_items(gold: str, answer: str, same: Same, in_order: bool = True) -> bool | None:
     golds, answers = as_compound(gold), as_compound(answer)
     if not golds and not answers:
         return None
@@ -73,7 +90,9 @@ def same_items(gold: str, answer: str, same: Same) -> bool | None:
         return is_tuple and same_in_order(*ordered, same)
     if bool(points[0]) != bool(points[1]) and "_" not in gold + answer:  # x_1 and x_2 are roots
         return same_in_order(points[0] or golds.items, points[1] or answers.items, same)
-    return same_in_any_order(golds.items, answers.items, same)
+    is_a_set = re.search(r"\\\{|\\pm|\bor\b|=", gold)  # or its names tell its parts apart
+    compare = same_in_order if in_order and not is_a_set else same_in_any_order
+    return compare(golds.items, answers.items, same)
 
 
 def names_repeat(compound: Compound) -> bool:

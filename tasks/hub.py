@@ -140,20 +140,11 @@ SETS = {
     "mmlu-stem": Source("TIGER-Lab/MMLU-STEM"),
     "gpqa-diamond": Source("Idavidrein/gpqa", r"gpqa_diamond\."),
 }
-# The first release's cut, for the runs that began on it.
-EARLIER_SETS = {
-    "codecontests-easy-1": Source("deepmind/code_contests", "data/", easy_code, ("cf_rating",))
-}
 BENCHMARKS = [name for name, source in SETS.items() if not source.keep]  # MARSHAL's seven
 
 
-def deepmath_for(parameters: int) -> str:
-    """The band that a model of this size should get right some of the time, without thinking."""
-    return "deepmath-easy" if parameters < 3e9 else "deepmath-medium"
-
-
 def find_source(name: str) -> Source:
-    for known, source in (SETS | EARLIER_SETS).items():
+    for known, source in SETS.items():
         if plain(known) == plain(name):
             return source
     hub_id = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", name)
@@ -192,6 +183,13 @@ def choose_files(paths: list[str], source: Source, split: str) -> list[str]:
     )
 
 
+def is_kept(row: Row, source: Source) -> bool:
+    try:
+        return not source.keep or source.keep(row[1])
+    except (UserError, TypeError, KeyError):  # an empty or broken cell
+        return False
+
+
 def fetch(source: Source, columns: tuple[str, str], split: str) -> list[Row]:
     hub, root = HfFileSystem(), f"datasets/{source.repository}/"
     rows, wanted = [], wanted_columns(*columns, *source.needs)
@@ -203,7 +201,7 @@ def fetch(source: Source, columns: tuple[str, str], split: str) -> list[Row]:
                 # No reading ahead into other columns.
                 with hub.open(root + path, "rb", cache_type="none") as file:
                     read = rows_of(file, f"{source.repository}/{path}", wanted)
-                rows += [row for row in read if not source.keep or source.keep(row[1])]
+                rows += [row for row in read if is_kept(row, source)]
                 bar.update()
     except UserError:
         raise
@@ -256,7 +254,8 @@ def from_hub(name: str, question_column: str, answer_column: str, split: str) ->
     if problems := read_cache(cache):
         return problems
     try:
-        problems = to_problems(fetch(source, columns, split), source.repository, *columns)
+        rows = fetch(source, columns, split)
+        problems = to_problems(rows, source.repository, columns, is_editable=False)
     except UserError:
         # The first release kept its two filtered sets under that name, and its runs must go on.
         if source.keep in (hard_maths, easy_code) and (problems := read_cache(unfiltered)):

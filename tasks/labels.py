@@ -18,7 +18,12 @@ END_OF_CLAUSE = re.compile(r"[.;!](?:\s|$)|\s[-–—]\s|\b(?:because|since|so t
 DOUBT = re.compile(
     r"\b(?:not|no|never|cannot|instead|rather|either|maybe|perhaps|avoid|if)\b|n['’]t\b|\?", re.I
 )
-HEDGE = re.compile(r"\W{0,4}(?:or|and|/|,)\W{0,4}(?:(?:maybe|perhaps|else) )?", re.IGNORECASE)
+# Between two labels: no word at all, or one that offers the second as well.
+HEDGE = re.compile(
+    r"\W*|(?:(?!because|since).)*"
+    r"\b(?:or|and|maybe|perhaps|possibly|probably|else|also|otherwise|alternatively|could|might)\b.*",
+    re.IGNORECASE,
+)
 ASIDES = re.compile(r"\b(?:my|your|the|card|a (?=hint))\b ?", re.IGNORECASE)
 
 
@@ -29,8 +34,9 @@ def named_label(text: str, labels: Sequence[str], aliases: Mapping[str, str] = {
     """
     if not all(re.fullmatch(WORD, label) for label in labels) or differ_by_case(labels):
         return named_phrase(text, labels)
-    lines = MARKUP.sub("", text[:400]).strip().splitlines()
-    line = lines[0] if lines else ""
+    text = MARKUP.sub("", text[:400]).strip()
+    line = re.split(r"\n(?!\s*(?:[Oo]r\b|\W*\w\W*(?:\n|$)))", text)[0]  # a hedge may go on below
+    line = line.replace("\n", " ")
     if aliases:
         line = ASIDES.sub("", line)
         for phrase, label in aliases.items():
@@ -41,11 +47,10 @@ def named_label(text: str, labels: Sequence[str], aliases: Mapping[str, str] = {
     # A reply that opens with its label may go on to say anything, but for a second choice.
     if words and words[0][0].lower() in legal and not re.search(r"\w", line[: words[0].start()]):
         first = words[0]
-        hedge = HEDGE.match(line, first.end())
-        rivals = [word[0] for word in words[1:] if hedge and word.start() == hedge.end()]
-        return (
-            None if any(could_be_label(word, legal) for word in rivals) else legal[first[0].lower()]
-        )
+        others = (word for word in words if word[0].lower() != first[0].lower())
+        rival = next((word for word in others if could_be_label(word[0], legal)), None)
+        is_hedged = rival and HEDGE.fullmatch(line, first.end(), rival.start())
+        return None if is_hedged else legal[first[0].lower()]
 
     # Otherwise its first clause must name one label, and cast no doubt on it.
     clause = END_OF_CLAUSE.split(line)[0]

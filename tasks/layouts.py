@@ -26,6 +26,10 @@ def nested(cell: Any) -> Any:
     return cell
 
 
+def is_image(part: dict[str, Any]) -> bool:
+    return "image" in str(part.get("type"))
+
+
 def as_chat(cell: Any, where: str) -> list[tuple[str, Any]]:
     """Each message's role and text. Empty if the cell is no chat."""
     if isinstance(cell, str) and re.match(r"""\[\s*\{\s*['"](?:role|content|from)""", cell):
@@ -39,9 +43,11 @@ def as_chat(cell: Any, where: str) -> list[tuple[str, Any]]:
         if not role:
             return []
         if isinstance(text, list):  # in parts
-            if not all(isinstance(part, dict) and part.get("type") == "text" for part in text):
+            if not all(
+                isinstance(x, dict) and (x.get("type") == "text" or is_image(x)) for x in text
+            ):
                 raise UserError(f"{where}: a message holds more than text. Remove the row.")
-            text = "\n".join(part.get("text") or "" for part in text)
+            text = "\n".join(part.get("text") or "<image>" * is_image(part) for part in text)
         chat.append((ROLES.get(role, role), text))
     return chat
 

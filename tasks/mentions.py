@@ -1,7 +1,7 @@
-r"""Where does a draft give its answer away? rival.withhold hides the places that this file finds.
+"""Where does a draft give its answer away? rival.withhold hides those places with this file.
 
-An answer is found by its value, so 1200 is also `1,200`, and 3/8 is also `\dfrac{3}{8}` and
-`0.375`. How much is hidden depends on whether the value has other business in the draft:
+An answer is found by its value, in any spelling. How much is hidden depends on whether the value
+has other business in the draft:
 
     a telling value, such as 48, can only be there because the draft reached it: every mention goes
     a commonplace value (0, 1, 2, or one that the question gives) goes from the last sentence, and
@@ -11,35 +11,16 @@ An answer is found by its value, so 1200 is also `1,200`, and 3/8 is also `\dfra
 Hiding a commonplace value everywhere would ruin the draft, and the gaps would tell what it was.
 """
 
+import ast
 import re
+import warnings
 from collections.abc import Iterable, Iterator
-from fractions import Fraction
-from functools import lru_cache
 from itertools import islice, pairwise
 
-from forms import closing_brace
-from notation.latex import LONGEST, TEXT, tidy
+from notation.latex import LONGEST, OPEN_BOX, closing_brace, plain_words, tidy, with_plain_boxes
 from notation.numbers import as_number
+from tasks.spellings import Span, formula_spans, number_spans
 
-Span = tuple[int, int]
-
-DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|,\\!|\\,)\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<!\w)\.\d+"
-FRACTION = (
-    rf"(?:\d+ ?)?\\[dt]?frac\s*(?:\{{ *-?\d+ *\}}|\d)\s*(?:\{{ *\d+ *\}}|\d)|(?:{DIGITS}) ?/ ?\d+"
-)
-UNITS = (
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen "
-    "fifteen sixteen"
-)
-WORD_VALUES = {
-    word: n for n, word in enumerate(f"{UNITS} seventeen eighteen nineteen twenty".split())
-}
-NUMBER_WORD = rf"(?i:\b(?:{'|'.join(WORD_VALUES)})\b(?!-))"
-# A fraction is read twice, whole and by its parts, since either may be the answer.
-SPELLINGS = (re.compile(rf"(?<!\d)(?:{FRACTION})"), re.compile(f"{DIGITS}|{NUMBER_WORD}"))
-
-# Changes only a formula's look.
-SPACE = r"(?:[\s{}]|\\[,;! ]|\\left|\\right|\\displaystyle|\\text(?:bf)?)"
 # Between "is" or "=" and the value.
 DRESSING = r"(?:[\s$*&]|\\[$(\[]|\\(?:text|textbf|mathbf)\{){0,12}"
 OPERATOR = r"(?:[-+/^×÷<>≤≥]|(?<!\*)\*(?!\*)|\\(?:times|cdot|div|pm|[lg]eq?|neq?|to)\b)"
@@ -61,61 +42,30 @@ LIST_NUMBER = re.compile(r"(?:^|\n)[ #*]*(?:(?:Step|Case) )?\Z")
 MOST_VALUES = 16  # of a draft's boxes, and of the items in one; a reply with more is babble
 NEARBY = 80  # characters that are read to each side of a mention
 
-
-@lru_cache(maxsize=4096)
-def value_of(spelling: str) -> Fraction | None:
-    if spelling.lower() in WORD_VALUES:
-        return Fraction(WORD_VALUES[spelling.lower()])
-    spelling = tidy(spelling.replace("\\,", ""))
-    value = as_number(spelling)
-    if value is not None and re.search("/|frac", spelling):
-        divisor = re.findall(r"\d+", spelling)[-1]
-        if divisor != str(value.denominator):  # like 48 + 24, 50/10 is a step still to be worked
-            return None
-    return value
+# Every option's letter goes, or the one gap among them would tell which it was.
+OPTION = re.compile(
+    r"(?<![\w')])\(([a-jA-J])\)|(?<![\w(] )(?<![\w(])([a-jA-J])\)|\*\*([a-jA-J])\*\*"
+    r"|(?i:option|choice|answer(?: is|:)?) \W?([a-jA-J])\b(?! (?!is|and|or|because)[a-z])"
+    r"|\b([A-J]) (?:is|must be|looks|seems) (?:the |in)?(?:correct|right|best|wrong|answer|true)"
+)
+FENCED = re.compile(r"(```|~~~).*?(?:\1|\Z)|<(?:code|pre)>.*?(?:</(?:code|pre)>|\Z)", re.DOTALL)
+# Between backticks, or from the first call in a line to its last bracket. O(n) is no call.
+INLINE = re.compile(r"`(?!O\()[^`\n(=]*[(=][^`\n]*`|(?<![\w.\\])[a-z_][\w.]+\((?!s\)).{0,500}\)")
+INDENTED = re.compile(r"(?: {4}|\t)\s*(?![-*\s]|\d+[.)] ).*[=(\[:]")
 
 
-def number_spans(text: str, value: Fraction) -> Iterator[Span]:
-    """Each place where `text` spells this value or its negative.
-
-    The sign is left outside the span.
-    """
-    either_sign = (value, -value)
-    for spelling in SPELLINGS:
-        for match in spelling.finditer(text):
-            if value_of(match[0]) in either_sign:
-                yield match.span()
-
-
-def formula_spans(text: str, formula: str) -> Iterator[Span]:
-    """Each place where `text` has these symbols in order, however they are spaced or braced."""
-    symbols = re.findall(r"\\[a-zA-Z]+|[^\s{}]", TEXT.sub(r"\1", formula))
-    if not symbols:
-        return
-    parts = [r"\\[dt]?frac" if symbol == r"\frac" else re.escape(symbol) for symbol in symbols]
-    start = r"(?<![\w\\])" if symbols[0].isalnum() else ""
-    end = r"(?!\w)" if symbols[-1][-1].isalnum() else ""
-    # words, not symbols.
-    case = re.IGNORECASE if re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2}", formula) else re.NOFLAG
-    for match in re.finditer(start + f"{SPACE}*+".join(parts) + end, text, case):
-        unclosed = match[0].count("{") - match[0].count("}")
-        closers = re.match(rf"(?:\s*\}}){{0,{max(unclosed, 0)}}}", text[match.end() :])
-        yield match.start(), match.end() + (closers.end() if closers else 0)
-
-
-def script_spans(text: str) -> list[Span]:
+def in_scripts(text: str) -> set[int]:
     """Subscripts, exponents and roots: a number there is part of a symbol, not a statement."""
-    spans = [match.span(1) for match in re.finditer(r"[_^](\w)", text)]
+    places = {match.start(1) for match in re.finditer(r"(?:[_^]|√)(\w)", text)}
     for match in re.finditer(r"(?:[_^]|\\sqrt)\{", text):
         length = closing_brace(text[match.end() : match.end() + NEARBY])
-        if length is not None:
-            spans.append((match.end(), match.end() + length))
-    return spans
+        places.update(range(match.end(), match.end() + (length or 0)))
+    return places
 
 
 def conclusion_start(text: str) -> int:
     """Where the last sentence begins, not counting a bare answer that may follow it."""
-    starts = [0, *(match.end() for match in re.finditer(r"[.!?]\**\s+|\n(?=[A-Z])", text))]
+    starts = [0, *(match.end() for match in re.finditer(r"[.!?]\*{0,3}\s+|\n(?=[A-Z])", text))]
     for start, end in reversed(list(pairwise([*starts, len(text)]))):
         if re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2,} ", text[start:end]):
             return start
@@ -151,10 +101,10 @@ def places_of(answer: str, text: str, question: str, is_part: bool = False) -> I
         spans = list(number_spans(text, number))
         is_small, is_given = abs(number) in (0, 1, 2), any(number_spans(question, number))
     is_telling = not (is_small or is_given or is_part)
-    scripts, conclusion = script_spans(text), conclusion_start(text)
+    scripts, conclusion = in_scripts(text), conclusion_start(text)
     for start, end in spans:
         before, after = text[max(start - NEARBY, 0) : start], text[end : end + NEARBY]
-        in_script = any(first <= start and end <= last for first, last in scripts)
+        in_script = start in scripts and end - 1 in scripts
         numbers_a_step = (
             number is not None and LIST_NUMBER.search(before) and re.match(r"[.):]\** +\S", after)
         )
@@ -167,22 +117,56 @@ def places_of(answer: str, text: str, question: str, is_part: bool = False) -> I
             yield start, end
 
 
-def mentions(answers: Iterable[str], text: str, question: str) -> list[Span]:
-    """Where `text` gives away any of these answers: spans in order, none overlapping."""
+def without_boxes(text: str, hidden: str) -> tuple[str, list[str]]:
+    """The text with `hidden` for each box, and what the boxes held."""
+    start, *rests = OPEN_BOX.split(with_plain_boxes(text))
+    kept, contents = [start], []
+    for rest in rests:
+        end = closing_brace(rest)  # None if the draft was cut off inside the box
+        contents.append(rest[:end])
+        kept.append("" if end is None else rest[end + 1 :])
+    return hidden.join(kept), contents
+
+
+def without_mentions(answers: Iterable[str], text: str, question: str, hidden: str) -> str:
+    """The text with `hidden` wherever it gives away any of these answers."""
     spans: list[Span] = []
     for answer in islice(dict.fromkeys(answers), MOST_VALUES):
         answer = tidy(answer[:LONGEST])
         value = answer.rpartition("=")[2].strip()  # "y = 2x + 3" is given away by "2x + 3"
+        if re.fullmatch("[A-J]", plain_words(value)):  # an option's letter
+            value = plain_words(value)
+            spans += (match.span(match.lastindex or 0) for match in OPTION.finditer(text))
         spans += places_of(value, text, question)
         # And the point (3, 4) by "x = 3" and "y = 4".
         if as_number(value) is None and "," in answer:
             items = answer.strip("()[]").removeprefix("\\{").removesuffix("\\}").split(",")
             for item in islice(dict.fromkeys(items), MOST_VALUES):
                 spans += places_of(item.rpartition("=")[2].strip(), text, question, is_part=True)
-    merged: list[Span] = []
+    kept, position = [], 0
     for start, end in sorted(spans):
-        if merged and start < merged[-1][1]:
-            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
-        else:
-            merged.append((start, end))
-    return merged
+        if start >= position:
+            kept.append(text[position:start])
+        position = max(position, end)
+    return hidden.join([*kept, text[position:]])
+
+
+def is_statement(line: str) -> bool:
+    """Is this line Python? A word alone is too, and so is "Plan: sort", but they do not count."""
+    code = re.sub(r"^(?:elif\b.*|else|try|except\b.*|finally):", "if 1:", line.strip())
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            statements = ast.parse(code + " pass" * code.endswith(":")).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    return any(not isinstance(x, ast.Expr | ast.AnnAssign) for x in statements)
+
+
+def without_code(text: str, hidden: str) -> str:
+    """A program is the answer, however it is set out, so only the plan is left."""
+    lines: list[str] = []
+    for line in FENCED.sub(hidden, text).split("\n"):
+        line = hidden if INDENTED.match(line) or is_statement(line) else INLINE.sub(hidden, line)
+        if line != hidden or lines[-1:] != [hidden]:
+            lines.append(line)
+    return "\n".join(lines)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from string import ascii_uppercase
 from typing import Any
 
@@ -37,6 +38,8 @@ def labelled_options(cell: Any) -> Options | None:
             return in_order(list(zip(labels, texts, strict=True)))
         # In parquet, every row has the keys of the row with the most.
         return in_order([(label, text) for label, text in cell.items() if text is not None])
+    if isinstance(cell, str):
+        return options_in_text(cell)
     if not isinstance(cell, list):
         return None
     if all(isinstance(item, dict) for item in cell):
@@ -51,34 +54,49 @@ def labelled_options(cell: Any) -> Options | None:
     return in_order(marked)
 
 
-def right_options(keys: Sequence[tuple[str, str, Sequence[str]]]) -> list[int]:
-    """Which option each (where, answer, options) means, by the one reading that fits all."""
-    fitting: dict[str, list[int]] = {name: [] for name in READINGS}
-    for where, key, options in keys:
-        for name in list(fitting):
-            try:
-                fitting[name].append(range(len(options)).index(READINGS[name](key, options)))
-            except ValueError:
-                del fitting[name]
-        if not fitting:
-            raise UserError(
-                f"{where}: the answer {key[:30]!r} names no option as the other rows do. Use its "
-                "letter."
-            )
-    if list(fitting) == ["an index from 0", "an index from 1"]:
-        print(
-            f"{keys[0][0]} and on: numbers are read as counting the options from 0. If they count "
-            "from 1, use letters."
-        )
-    elif "a letter" not in fitting and len(set(map(tuple, fitting.values()))) > 1:
+def options_in_text(text: str) -> Options | None:
+    """
+    >>> options_in_text("(a) 4, (b) 19"), options_in_text("A. x B. y B. z")
+    ({'A': '4', 'B': '19'}, None)
+    """
+    first = re.match(r"(\(?)([Aa1])( ?[).:])", text)
+    if not first:
+        return None
+    kind = {"A": "[A-Z]", "a": "[a-z]", "1": r"\d\d?"}[first[2]]
+    mark = rf"(?:^|[,;|]?\s+|[,;|]){re.escape(first[1])}({kind}){re.escape(first[3])}"
+    _, *parts = re.split(mark + r"(?!\d)" * (first[0] == "1."), text)
+    options = in_order(list(zip(parts[::2], map(str.strip, parts[1::2]), strict=True)))
+    return options if options and all(options.values()) else None
+
+
+def right_options(
+    keys: Sequence[tuple[str, str, Sequence[str]]], counts_from_zero: bool
+) -> list[int | None]:
+    """Which option each (where, answer, options) means, by the reading that fits the most rows."""
+
+    def read(reading: Reading, key: str, options: Sequence[str]) -> int | None:
+        try:
+            return range(len(options)).index(reading(key, options))
+        except ValueError:
+            return None
+
+    rights = {
+        name: [read(reading, key, options) for _, key, options in keys]
+        for name, reading in READINGS.items()
+    }
+    fewest_misses = min(found.count(None) for found in rights.values())
+    fitting = {name: x for name, x in rights.items() if x.count(None) == fewest_misses}
+    if counts_from_zero and "an index from 0" in fitting:
+        fitting.pop("an index from 1", None)
+    if "a letter" not in fitting and len(set(map(tuple, fitting.values()))) > 1:
         raise UserError(
             f"{keys[0][0]}: the answer {keys[0][1]!r} could be {' or '.join(fitting)}. Use letters."
         )
     return next(iter(fitting.values()))
 
 
-def multiple_choice(question: str, options: Sequence[str], right: int) -> Problem:
-    lines = [
-        f"{letter}) {option}" for letter, option in zip(ascii_uppercase, options, strict=False)
-    ]
-    return Problem("\n".join([question, *lines]), ascii_uppercase[right], tuple(options))
+def with_options(problem: Problem, right: int) -> Problem:
+    """Its options go under its question, and its answer becomes the right one's letter."""
+    lines = map("{}) {}".format, problem.letters, problem.choices)
+    question = "\n".join([problem.question, *lines])
+    return replace(problem, question=question, answer=problem.letters[right])

@@ -1,5 +1,7 @@
 """One problem: the record that the file readers make and the verifier grades."""
 
+import re
+import unicodedata
 from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import blake2b
@@ -9,7 +11,11 @@ from forms import BOX, CHOICE, CODE, AnswerFormat
 
 Tests = tuple[tuple[str, str], ...]  # a program's stdin, and the stdout that is expected
 LOWER_CASE = bytes(range(256)).lower()
-SPACES = bytes(code for code in range(128) if chr(code).isspace())
+NO_PART = bytes(code for code in range(128) if chr(code).isspace()) + b"$"
+MATHS_MARKS = re.compile(rb"\\[()\[\]]")
+TYPOGRAPHY = str.maketrans(
+    "‘’‚ʼ′´“”„«»‐‑‒–—−", "'" * 6 + '"' * 5 + "-" * 6, "\u00ad\u200b\u200c\u200d\u2060\ufeff"
+)
 
 
 @dataclass(frozen=True)
@@ -24,10 +30,29 @@ class Problem:
     request: str = ""
     drafter_note: str = ""  # told only to the drafter, to test what an exchange can carry
 
+    @property
+    def stem(self) -> str:
+        """The question without its options."""
+        return self.question.rsplit("\nA) ", 1)[0] if self.choices else self.question
+
+    @property
+    def answer_text(self) -> str:
+        """For multiple choice, the right option in place of its letter."""
+        return dict(zip(self.letters, self.choices, strict=True)).get(self.answer, self.answer)
+
+    @cached_property
+    def stem_key(self) -> bytes:
+        return digest_of(self.stem)
+
     @cached_property
     def digest(self) -> str:
-        """A short name for the question, by which repeats are found and runs record it."""
-        return blake2b(question_key(self).encode(errors="replace"), digest_size=8).hexdigest()
+        """A short name that twins share, by which repeats are found and runs record them.
+
+        Twins differ only in case, spacing or typography, or in their wrong options and their order.
+        """
+        return (
+            digest_of(self.stem_key.hex() + self.answer_text) if self.choices else self.stem_key
+        ).hex()
 
     @property
     def without_note(self) -> "Problem":
@@ -54,8 +79,13 @@ class Problem:
         return f"{self.system_prompt or 'Solve the problem.'} {self.answer_request}"
 
 
-def question_key(problem: Problem) -> str:
-    """Questions that differ only in case or spacing are one question."""
-    if problem.question.isascii():  # the same, five times as fast
-        return problem.question.encode().translate(LOWER_CASE, SPACES).decode()
-    return "".join(problem.question.casefold().split())
+def plain_text(text: str) -> str:
+    """With one spelling for each accent, quote and dash."""
+    return text if text.isascii() else unicodedata.normalize("NFKC", text.translate(TYPOGRAPHY))
+
+
+def digest_of(text: str) -> bytes:
+    folded = text if text.isascii() else plain_text(text).casefold()
+    letters = folded.encode(errors="replace").translate(LOWER_CASE, NO_PART)
+    letters = MATHS_MARKS.sub(b"", letters).rstrip(b".?:")
+    return blake2b(letters, digest_size=10).digest()

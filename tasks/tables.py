@@ -24,17 +24,8 @@ from tasks.binary_tables import Wanted as Wanted
 
 LIMIT = 2**30  # bytes of text, or of the columns that are read from a parquet file
 TITLE_LINES = 50  # the header is looked for in this many
-# Unicode, and what Windows saves in the West, in China, Japan and Korea, and in Cyrillic.
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]
-ENCODINGS += ["utf-32", "utf-32-le", "utf-32-be"]
-ENCODINGS += ["cp1252", "gb18030", "cp932", "cp949", "cp1251"]
-# In JSON, \frac with one backslash is a form feed and "rac". These escapes are never meant so.
-LATEX_COMMANDS = (
-    r"[fb][a-z]{2}|t(?:imes|heta|ext(?:bf)?\{|frac|riangle|an[(^{])"
-    r"|r(?:ight|ho\b|floor|ceil|angle)|n(?:eq|abla|otin)[ ^_{]"
-)
-NO_ESCAPE = r'[^"/bfnrtu]|u(?![0-9a-fA-F]{4})'
-LOST_BACKSLASH = re.compile(rf"\\\\|\\(?={LATEX_COMMANDS}|{NO_ESCAPE})")  # a doubled one is skipped
+# LaTeX that was typed into JSON with single backslashes. No valid JSON has one of these.
+LONE_BACKSLASH = re.compile(r'\\\\|\\(?=[^"/bfnrtu]|u(?![0-9a-fA-F]{4}))')  # a doubled one stays
 
 
 def read_rows(path: Path, wanted: Wanted, split: str = "train") -> list[Row]:
@@ -54,7 +45,7 @@ def rows_of(file: IO[bytes], name: str, wanted: Wanted) -> list[Row]:
     start, size = file.read(4), file.seek(0, io.SEEK_END)
     file.seek(0)
     if start == b"PAR1":
-        return parquet_rows(file, name, wanted)
+        return binary_tables.parquet_rows(file, name, wanted, refuse_if_large)
     refuse_if_large(name, size)
     if start.startswith(b"\x1f\x8b"):
         unpacked = io.BytesIO(gzip.GzipFile(fileobj=file).read(LIMIT + 1))
@@ -75,30 +66,16 @@ def refuse_if_large(name: str, size: int) -> None:
 
 
 def decode(data: bytes, name: str) -> str:
-    detected = chardet.detect(data, include_encodings=ENCODINGS, max_bytes=LIMIT)
-    encoding = detected["encoding"] or "utf-8"
     try:
-        text = data.decode(encoding)
-    except UnicodeError as error:
+        return data.decode(chardet.detect(data, max_bytes=LIMIT)["encoding"] or "")
+    except (UnicodeError, LookupError) as error:
         raise UserError(f"{name} is not text in any usual encoding. Save it as UTF-8.") from error
-    if not text.isascii() and not encoding.lower().startswith("utf"):
-        print(f"{name} is read as {encoding}. If that is wrong, save it as UTF-8.")
-    return text
-
-
-def with_backslashes(text: str, name: str) -> str:
-    """LaTeX that was typed into JSON without doubling its backslashes, as it was meant."""
-    lost = [match.start() for match in LOST_BACKSLASH.finditer(text) if len(match[0]) == 1]
-    if lost:
-        line = text.count("\n", 0, lost[0]) + 1
-        print(f"{name}, line {line}: a single backslash is read as LaTeX's, and not as JSON's.")
-    return LOST_BACKSLASH.sub(r"\\\\", text) if lost else text
 
 
 def json_rows(text: str, name: str) -> Iterator[Row]:
     """Objects one after another, in a list or not; or one object that wraps the rows."""
     decoder, gap = json.JSONDecoder(object_pairs_hook=unique_keys), re.compile(r"[\s,\ufeff\x1a]*")
-    text = with_backslashes(text, name)
+    text = LONE_BACKSLASH.sub(r"\\\\", text)
     body = text.strip()
     in_list = body.startswith("[") and body.endswith("]")
     position, end = (text.index("[") + 1, text.rindex("]")) if in_list else (0, len(text))
@@ -170,8 +147,6 @@ def csv_rows(text: str, name: str, wanted: Wanted) -> Iterator[Row]:
         for delimiter in ",;\t|"
     ]
     header, above, delimiter = max(candidates, key=lambda c: how_like_a_header(c[0], c[1], wanted))
-    if any(line.strip(",;\t| \n") for line in lines[:above]):
-        print(f"{name}: the header is on line {above + 1}. What is above it is taken for a title.")
 
     def body() -> Iterator[tuple[str, list[str]]]:
         rest = islice(io.StringIO(text.rstrip("\x1a")), above + 1, None)
@@ -195,19 +170,22 @@ def csv_rows(text: str, name: str, wanted: Wanted) -> Iterator[Row]:
 
 def workbook_rows(file: IO[bytes], name: str, wanted: Wanted) -> list[Row]:
     """From the one sheet that has a header with two columns that we know."""
-    found = {}
-    for sheet, lines in binary_tables.sheets_of(file, name, refuse_if_large).items():
-        texts = [list(map(str, cells)) for cells in lines[:TITLE_LINES]] or [[]]
-        likeness = [how_like_a_header(cells, line, wanted) for line, cells in enumerate(texts)]
-        above = likeness.index(max(likeness))
-        places = [f"{name}, sheet {sheet}, row {number + 1}" for number in range(len(lines) + 1)]
-        body = list(zip(places, lines, strict=False))[above + 1 :]
-        found[sheet] = max(likeness)[0], under_header(texts[above], body, places[above], wanted)
-    best = [sheet for sheet, (known, _) in found.items() if known == 2] or list(found)[:1]
-    if len(best) > 1:
-        raise UserError(f"{name}: the sheets {' and '.join(best)} all hold problems. Keep one.")
-    return list(found[best[0]][1])
-
-
-def parquet_rows(file: IO[bytes], name: str, wanted: Wanted) -> list[Row]:
-    return binary_tables.parquet_rows(file, name, wanted, refuse_if_large)
+    found = []
+    with binary_tables.workbook(file, name, refuse_if_large) as sheets:
+        for sheet in sheets:
+            top = binary_tables.lines_of(sheet, last=TITLE_LINES) or {1: []}
+            texts = {number: list(map(str, cells)) for number, cells in top.items()}
+            likeness = {n: how_like_a_header(cells, n, wanted) for n, cells in texts.items()}
+            above = max(likeness, key=lambda number: likeness[number])
+            found.append((likeness[above][0], sheet, above, texts[above]))
+        best = [each for each in found if each[0] == 2] or found[:1]
+        if len(best) > 1:
+            titles = " and ".join(sheet.title for _, sheet, _, _ in best)
+            raise UserError(f"{name}: the sheets {titles} all hold problems. Keep one.")
+        [(_, sheet, above, header)] = best
+        # A stray cell can make a sheet 16,384 columns wide.
+        width = max((n for n, cell in enumerate(header, start=1) if wanted(cell)), default=1)
+        lines = binary_tables.lines_of(sheet, first=above + 1, width=width)
+    place = f"{name}, sheet {sheet.title}, row "
+    body = [(f"{place}{number}", cells) for number, cells in lines.items()]
+    return list(under_header(header[: max(width, 50)], body, f"{place}{above}", wanted))

@@ -66,7 +66,7 @@ def test_grpo_has_one_group_of_2n():
 def test_a_choice_and_a_program_are_withheld_too():
     choice = Problem("Which?", "B", ("red", "deep blue"))
     draft = Turn((), rationale="A is wrong. It is (B), so option B) deep blue.\n**Answer: B**", answer="B")
-    assert withhold(draft, choice) == "A is wrong. It is (?), so option ?) ?.\n**Answer: ?**"
+    assert withhold(draft, choice) == "? is wrong. It is (?), so option ?) ?.\n**Answer: ?**"
     draft = Turn((), rationale="Sort it.\n```python\nprint(1)\n```\nOr:\n```python\nprint(")
     assert withhold(draft, Problem("Sort.", "", tests=(("", "1"),))) == "Sort it.\n?\nOr:\n?"
 
@@ -81,7 +81,7 @@ def test_a_choice_and_a_program_are_withheld_too():
         ("x = 2 + 0, y = 25, z = 2.5", "2", "x = 2 + 0, y = 25, z = 2.5"),
         ("The answer is $2$.\n\n$$\n2\n$$", "2", "The answer is $?$.\n\n$$\n?\n$$"),
         ("45", "45", "?"),
-        (r"a = \1 (", r"\1 (", "a = ?"),
+        (r"a = \1 (", r"\1 (", "a = ? ("),
     ],
 )
 def test_the_answer_is_withheld_and_the_working_kept(working, answer, shown):

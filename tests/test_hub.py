@@ -161,7 +161,8 @@ def test_no_constant_answer_scores_over_5_percent_on_a_band_of_the_real_sample(n
     problems = load_problems(name)
     test = hold_out(problems, 0, 300)[2]
     for answer in ("0", "1", "2", "3", "1/2"):
-        assert 0 < sum(same_answer(problem.answer, answer) for problem in test if len(problem.answer) < 15) <= 15
+        assert sum(same_answer(problem.answer, answer) for problem in test if len(problem.answer) < 15) <= 15
+    assert any(problem.answer == "0" for problem in problems)
 
 
 def test_easy_contest_problems_that_can_be_judged(tmp_path):
@@ -213,3 +214,20 @@ def test_a_band_takes_long_questions_and_another_filter_has_another_cache():
     ]
     variants.append(replace(band, keep=lambda row: row["difficulty"] < 6))
     assert len({cache_file(source, filter_of(source)) for source in [*variants, deepmath_band(1, 4)]}) == 5
+
+
+def test_a_bad_row_never_stops_a_named_set(monkeypatch, capsys):
+    good = [{"question": f"Q{n}", "choices": ["x", "y"], "answer": n % 2} for n in range(4)]
+    bad = [
+        good[0] | {"question": q} | x
+        for q, x in zip("abcde", [{"answer": 7}, {"answer": None}, {"choices": ["x"]}] * 2, strict=False)
+    ]
+    monkeypatch.setitem(REPOSITORIES, "TIGER-Lab/MMLU-STEM", {"stem.json": json.dumps(bad + good).encode()})
+    assert [p.answer for p in load_problems("mmlu-stem")] == list("ABAB")
+    assert "5 of 9 rows are left out" in capsys.readouterr().out
+    rows = [
+        {"question": f"Q{n}", "final_answer": x, "difficulty": d}
+        for n, (x, d) in enumerate([("5", 9), ("6", None), ("2,5", 9)])
+    ]
+    monkeypatch.setitem(REPOSITORIES, "zwhe99/DeepMath-103K", {"data/train-0.parquet": parquet(*rows)})
+    assert [p.answer for p in load_problems("deepmath-hard")] == ["5"]

@@ -23,7 +23,7 @@ from tests.test_runs import FIXTURES
 from tests.test_trainers import train
 from training import version1
 from training.command_line import parse
-from training.start import ModelSpec
+from training.start import ModelSpec, fitted_to_model
 from verifier import Judge
 
 END, ENDLESS = "<|im_end|>", "and so on " * 3000
@@ -102,9 +102,9 @@ def test_the_default_band_follows_the_model_s_size(
     shutil.copyfile(qwen3_files / f"Qwen3-{size}/config.json", tmp_path / "model/config.json")
     flags = preset_of(train_agon, "--model", str(tmp_path / "model"), "--device", "cpu")
     assert ModelSpec(flags).parameters() == pytest.approx(parameters, rel=0.01)
-    monkeypatch.setattr("training.data.find_task", lambda name, *_: pytest.skip(name))
-    with pytest.raises(pytest.skip.Exception, match=f"deepmath-{band}"):
-        train_agon.train(flags)
+    fitted = fitted_to_model(flags)
+    assert (fitted.data, fitted.work_tokens) == (f"deepmath-{band}", 3072 if size == "4B" else 1024)
+    assert fitted_to_model(replace(flags, work_tokens=1024)).work_tokens == 1024
 
 
 def test_the_constant_answer_is_the_training_set_s_and_is_scored_on_the_test():
@@ -145,16 +145,45 @@ def test_every_evaluation_gives_the_constant_answer(tiny, tmp_path):
             r"Set $g(t) = 0$, so $t^2 - 4 = 0$. As $t \to 0$ it is ?.",
         ),
         (r"We get $2 \sqrt {3}$ and $y=2\sqrt3$.", r"y = 2\sqrt{3}", "We get $?$ and $y=?$."),
-        ("Then x = 3. Next y = -4. The point is (3,-4).", "(3, -4)", "Then x = ?. Next y = ?. The point is ?."),
+        ("Then x = 3. Next y = -4. The point is (3,-4).", "(3, -4)", "Then x = ?. Next y = ?. The point is (?)."),
         ("Solving gives x = 0. That is all we need.", "0", "Solving gives x = ?. That is all we need."),
         (r"Setting $f(x) = 0$ as $n \to \infty$ leaves 0.", "0", r"Setting $f(x) = 0$ as $n \to \infty$ leaves ?."),
         (r"As $n \to \infty$ the sum is $\infty$.", r"\infty", r"As $n \to \infty$ the sum is $?$."),
+        ("It is 2√3, or 2*sqrt(3), and not 12√3.", r"2\sqrt{3}", "It is ?, or ?, and not 12√3."),
+        (
+            r"So π/2, that is $\dfrac{\pi}{2}$, and x²+1 is left.",
+            r"\frac{\pi}{2}",
+            "So ?, that is $?$, and x²+1 is left.",
+        ),
+        ("We get x² + 1 then.", "x^2+1", "We get ? then."),
+        ("Forty-two, and not forty or forty-three.", "42", "?, and not forty or forty-three."),
+        ("That is one hundred and five in all.", "105", "That is ? in all."),
+        ("So ¾ is left, or three quarters.", "0.75", "So ? is left, or ?."),
+        ("Not (a), as f(a) is 3. It is (b). We are done.", "B", "Not (?), as f(a) is 3. It is (?). We are done."),
         ("That makes it tuesday.", r"\text{Tuesday}", "That makes it ?."),
         (r"Either 31: \boxed{31}, or 47: \boxed{47}", None, "Either ?: ?, or ?: ?"),
     ],
 )
 def test_the_answer_goes_in_any_spelling_and_the_working_stays(working, answer, shown):
     assert withhold(Turn((), rationale=working, answer=answer), PROBLEM) == shown
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "    n = int(input())\n    if n:\n        print(n * 2)",
+        "import sys\nfor line in sys.stdin:\n  total += 1\nelse:\n  print(total)",
+        "~~~\nprint(2)\n~~~",
+        "`print(2 * int(input()))`",
+        "print(2 * int(input()))",
+    ],
+)
+def test_a_program_is_hidden_however_it_is_set_out(program):
+    draft = Turn(
+        (), rationale=f"Plan: read `n`, in O(1).\n{program}\nThen we use {program.splitlines()[-1].strip('~ ')} it."
+    )
+    shown = withhold(draft, Problem("Double it.", "", tests=(("1", "2"),)))
+    assert shown.replace("\n  ?", "").startswith("Plan: read `n`, in O(1).\n?\nThen we use") and "print" not in shown
 
 
 def test_a_value_that_the_question_gives_stays_where_it_is_used():

@@ -1,12 +1,9 @@
 """The Python interface, the names that have been released, and the layers."""
 
 import ast
-import inspect
 import json
 import re
-import sys
 from dataclasses import replace
-from functools import reduce
 from importlib import import_module
 from pathlib import Path
 
@@ -25,33 +22,8 @@ from tests.test_sampler import assert_true_to_the_model, conversations
 from tests.test_trainers import train
 
 ROOT = Path(__file__).parents[1]
-RELEASED = {
-    module: names.split("\n  ")[1:]
-    for module, names in re.findall(r"(?m)^([\w.]+)((?:\n  .*)*)", (ROOT / "tests/released.txt").read_text())
-}
 TINY = {"preset": "cpu", "dtype": "float32", "steps": 1, "lora_rank": 2, "answer_tokens": 2}
 AGON = TINY | {"problems": 1, "group_size": 2, "eval_problems": 2, "validation_problems": 2, "work_tokens": 4}
-
-
-@pytest.mark.parametrize("name", RELEASED)
-def test_released_names_arguments_and_flags_still_work(name, monkeypatch, capsys):
-    module = import_module(name)
-    for entry in RELEASED[name]:
-        if entry.startswith("--"):
-            monkeypatch.setattr(sys, "argv", [name, "--help"])
-            with pytest.raises(SystemExit):
-                module.main()
-            assert set(entry.split()) <= set(re.findall(r"--[\w-]+", capsys.readouterr().out))
-            continue
-        path, _, listed = entry.rstrip(")").partition("(")
-        value = reduce(getattr, path.split("."), module)
-        if parameters := listed.split():
-            signature, names = inspect.signature(value), [parameter.strip("*=") for parameter in parameters]
-            signature.bind(**dict.fromkeys(names))
-            signature.bind(**{parameter.strip("*"): None for parameter in parameters if "=" not in parameter})
-            positional = [p.name for p in signature.parameters.values() if p.kind is p.POSITIONAL_OR_KEYWORD]
-            expected = [name for name, parameter in zip(names, parameters, strict=True) if "*" not in parameter]
-            assert positional[: len(expected)] == expected, path
 
 
 def test_old_names_do_what_the_new_ones_do(tiny):

@@ -190,7 +190,7 @@ def test_training_problems_are_never_scored_as_a_test(has_record, tiny, tmp_path
     if has_record:
         assert golds_scored(tmp_path, "--model", run, "--data", data) == own | {"12", "13"}
     else:
-        assert "has changed since" in refusal(reasoning, ["--model", str(run), "--data", str(data)])
+        assert "was seen in training" in refusal(reasoning, ["--model", str(run), "--data", str(data)])
 
 
 def test_separate_test_data_and_a_system_prompt(tiny, tmp_path, monkeypatch, capsys):

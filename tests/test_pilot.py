@@ -1,8 +1,10 @@
 """--pilot, and the warnings of a run that goes wrong. A stand-in writes the replies; the update is real."""
 
 import json
+import math
 import random
 import re
+import shlex
 
 import pytest
 
@@ -41,8 +43,11 @@ def model_writes(tiny, monkeypatch):
 
 def solver(skill):
     def write(prompt, rng):
-        n = int(re.findall(r"Twice (\d+)", prompt)[-1])
-        answer = 2 * n + (rng.random() >= skill)
+        if sums := re.findall(r"What is ([-+\d ]+)", prompt):  # it gets half of --data arithmetic right
+            n, answer = 0, sum(map(int, re.findall(r"-?\d+", sums[-1].replace(" ", "")))) + (rng.random() < 0.5)
+        else:
+            n = int(re.findall(r"Twice (\d+)", prompt)[-1])
+            answer = 2 * n + (rng.random() >= skill)
         return f"{answer}}}" if prompt.endswith("{") else rf"We add {n} + {n} and get \boxed{{{answer}}}{END}"
 
     return write
@@ -56,11 +61,18 @@ def agon_arguments(tiny, tmp_path, extra, numbers=range(1, 60)):
 
 
 def unhealthy(trainer, argv, capsys):
-    """Each unhealthy figure's name, and its fix."""
+    """Each unhealthy figure's name with its fix, and the last line."""
     with pytest.raises(SystemExit) as stop:
         trainer.main(argv)
     assert stop.value.code == 3
-    return dict(re.findall(r"(?m)^  (\S.*?)  .*\n +\^ unhealthy: (.*)", capsys.readouterr().out))
+    printed = capsys.readouterr().out
+    return dict(re.findall(r"(?m)^  (\S.*?)  .*\n +\^ unhealthy: (.*)", printed)), printed.splitlines()[-1]
+
+
+def passes_its_pilot(trainer, command, capsys):
+    python, script, *argv = shlex.split(command)
+    trainer.main(argv)
+    return (python, script) == ("python", f"{trainer.__name__}.py") and "looks healthy" in capsys.readouterr().out
 
 
 def test_a_healthy_pilot_prints_every_figure_and_stores_nothing(tiny, tmp_path, capsys, model_writes):
@@ -81,7 +93,7 @@ def test_a_healthy_pilot_prints_every_figure_and_stores_nothing(tiny, tmp_path, 
 @pytest.mark.parametrize(
     "skill, extra, numbers, figure, flag",
     [
-        (0.5, "", [0] * 50 + [*range(9)], "constant answer", "--data"),
+        (0.5, "", [0] * 50 + [*range(30)], "constant answer", "--data"),
         (0.5, "--work-tokens 9", range(1, 60), "cut off in the rationale", "--work-tokens"),
         (0.0, "", range(1, 60), "accuracy", "easier --data"),
         (1.0, "", range(1, 60), "groups with a signal", "harder --data"),
@@ -90,19 +102,35 @@ def test_a_healthy_pilot_prints_every_figure_and_stores_nothing(tiny, tmp_path, 
 )
 def test_the_pilot_stops_a_wasted_night(tiny, tmp_path, capsys, model_writes, skill, extra, numbers, figure, flag):
     model_writes(solver(skill))
-    found = unhealthy(train_agon, agon_arguments(tiny, tmp_path, f"--pilot {extra}", numbers), capsys)
+    found, command = unhealthy(train_agon, agon_arguments(tiny, tmp_path, f"--pilot {extra}", numbers), capsys)
     assert flag in found[figure] and len(found) == 1 + (skill == 0)
+    assert passes_its_pilot(train_agon, command, capsys)
     assert not (tmp_path / "run").exists()
+
+
+def test_with_replies_of_qwen3_4b_s_published_lengths_the_default_pilot_is_healthy(
+    tiny, tmp_path, capsys, model_writes, monkeypatch
+):
+    def write(prompt, rng):  # half pass 1,024 tokens and a fifth pass 2,048
+        return "so " * int(rng.lognormvariate(math.log(1024), 0.86) / 3) + solver(0.5)(prompt, rng)
+
+    model_writes(lambda prompt, rng: (solver(0.5) if prompt.endswith("{") else write)(prompt, rng))
+    monkeypatch.setattr("training.start.ModelSpec.parameters", lambda _: 4e9)
+    monkeypatch.setattr("grpo.Learner.update", lambda *_: {"logprob_gap": 0.0})
+    agon_arguments(tiny, tmp_path, "", range(1, 500))
+    train_agon.main(f"--model {tiny} --device cpu --data {tmp_path / 'p.json'} --pilot".split())
+    printed = capsys.readouterr().out
+    assert "looks healthy" in printed and int(re.search(r"in the rationale +(\d+)%", printed)[1]) < 20
 
 
 def test_marshal_s_pilot(tiny, tmp_path, capsys):
     argv = arguments(train_marshal, tiny, tmp_path / "run", "--games kuhn --episodes 16 --pilot")
     train_marshal.main(argv)
     assert "looks healthy" in capsys.readouterr().out
-    assert (
-        "--think-tokens" in unhealthy(train_marshal, [*argv, "--think-tokens", "3"], capsys)["cut off in the thought"]
-    )
-    assert "--decoding guided" in unhealthy(train_marshal, [*argv, "--decoding", "free"], capsys)["forfeits"]
+    found, _ = unhealthy(train_marshal, [*argv, "--think-tokens", "3"], capsys)
+    assert "--think-tokens" in found["cut off in the thought"]
+    found, command = unhealthy(train_marshal, [*argv, "--decoding", "free"], capsys)
+    assert "--decoding guided" in found["forfeits"] and passes_its_pilot(train_marshal, command, capsys)
     assert "Leave out --resume" in refusal(train_marshal, [*argv, "--resume"]) and not (tmp_path / "run").exists()
 
 

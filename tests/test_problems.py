@@ -1,6 +1,7 @@
 """Problem sets, and files as people really save them."""
 
 import csv
+import datetime
 import gzip
 import io
 import json
@@ -14,7 +15,6 @@ import pytest
 from machinery.errors import UserError
 from problems import Problem, arithmetic, batch_for_step, hold_out, load_problems
 from tasks import columns
-from tasks.problem import question_key
 from verifier import Judge
 
 CLEAN = [Problem('Zoë’s “3; 4”,\n\nand "more"?', "7"), Problem("Half of 3 €?", "1.5"), Problem("Root?", r"\sqrt{2}")]
@@ -83,7 +83,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_in_every_encoding_gives_the_same_problems(tmp_path, layout):
     for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"):
-        for ending in ("\n", "\r\n", "\r"):
+        for ending in ("\n", "\r\n", "\r")[: 2 if encoding == "cp1252" else 3]:  # Windows has no bare \r
             assert load(tmp_path, LAYOUTS[layout].replace("\n", ending).encode(encoding)) == CLEAN
 
 
@@ -95,7 +95,7 @@ def test_seeded_text_survives_every_format(tmp_path):
     rng = random.Random(0)
     for _ in range(60):
         texts = ["x" + "".join(rng.choices('a1 ,;|\t\n"\\{[é数\u2028', k=rng.randrange(12))) + "y" for _ in range(6)]
-        problems = list(map(Problem, texts[:3], texts[3:]))
+        problems = [Problem(f"{n} {texts[n]}", re.sub("[{\\\\]", "", texts[n + 3])) for n in range(3)]
         rows = [{"question": p.question, "answer": p.answer} for p in problems]
         assert load(tmp_path, as_lines(rows)) == problems
         assert load(tmp_path, as_csv(rng.choice(",;\t"), rows=map(dict.values, rows))) == problems
@@ -141,12 +141,21 @@ def test_a_right_option_in_a_column_of_its_own_is_shuffled(tmp_path):
         (json.dumps(ROWS, indent=1)[:-1], "not JSON"),
         ('{"question": "q", "answer": 1, "answer": 2}', "line 1: .*twice"),
         (as_lines([ROWS[0], {"question": "q"}]), "line 2: no column 'answer'.*--answer-column"),
-        (as_lines([{"question": "q", "answer": [1, 2]}]), "line 1: 'answer' holds no text"),
+        (as_lines([{"question": "q", "answer": [1, 2]}]), "line 1: the answer is not one text"),
         (as_lines([{"question": "q", "problem": "p", "answer": 1}]), "line 1: .* differ.*--question-column"),
         (as_csv() + "last,\n", "line 7: 'answer' holds no text"),
         (as_csv() + "a,b,c\n", "line 7: more cells"),
         (as_csv() + '"open,1\nnext,2\n', "line 7: a quote"),
         ("question;answer\nq;1,5", "line 2: the comma in '1,5' is ambiguous"),
+        ("question\tanswer\nq\t1.5\nHalf of 5?\t2,5 kg", "line 3: the comma in '2,5 kg' is ambiguous"),
+        ("question,options,answer\nq,\"['x', 'y', 'z']\",1", "line 2: .*from 0 or an index from 1"),
+        (as_lines([{"question": "q", "ground_truth": "assert f(1) == 2"}]), "call a function"),
+        (as_lines([{"question": "q", "ground_truth": '{"functional": "f()"}'}]), "not one text or number, nor tests"),
+        ("question,answer\nq,\"['1', '2']\"", "not one text"),
+        (as_lines([{"question": "q", "options": "A) 1 B) 2 B) 3", "answer": "B"}]), "write the options as a list"),
+        (as_lines([ROWS[0], {"question": "q", "answer": None, "label": "algebra"}]), "line 2: .*--answer-column"),
+        pytest.param(as_lines([{"question": "long " * 10**5 + "?", "answer": 1}]), "over the limit", id="long"),
+        ("question,answer\na,1\nb,\\frac{1\nc,?", "only 1 of 3 rows can be graded.*line 3"),
         ("question,answer,answer\nq,1,2", "line 1: two columns"),
         ("2+2,4\n3+3,6", "--question-column"),
         (bytes(range(256)) * 4, "Save it as UTF-8"),
@@ -178,9 +187,9 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
         load_problems(tmp_path / "huge.csv")
 
 
-def test_an_unreadable_answer_is_kept_and_reported(tmp_path, capsys):
-    assert len(load(tmp_path, "question,answer\na,1\nb,\\frac{1\nc,?")) == 3
-    assert re.search("2 answers are unreadable.*line 3", capsys.readouterr().out)
+def letters_of(problem):
+    """A looser notion of twins than ours: the stem's and the answer's letters and digits."""
+    return re.sub(r"\W", "", f"{problem.stem}{problem.answer_text}".lower())
 
 
 def test_every_public_file_loads_and_every_gold_answer_verifies(public_data):
@@ -188,7 +197,9 @@ def test_every_public_file_loads_and_every_gold_answer_verifies(public_data):
     assert len(files) == 8
     for path in files:
         problems = load_problems(path)
-        assert len(problems) == len(path.read_bytes().splitlines())
+        assert len(problems) > (0.75 if "contests" in path.name else 0.98) * len(path.read_bytes().splitlines())
+        training, validation, test = hold_out(problems, 1, min(300, len(problems) // 2))
+        assert not set(map(letters_of, test)) & set(map(letters_of, training + validation))
         assert all(p.tests for p in problems) or all(Judge([])(problems, [p.answer for p in problems]))
 
 
@@ -199,6 +210,10 @@ def test_every_public_file_loads_and_every_gold_answer_verifies(public_data):
         ("cp932", "りんごは何個？"),
         ("cp949", "사과는 몇 개입니까?"),
         ("cp1251", "Сколько?"),
+        ("cp1250", "Łucja kupiła pięć książek i dostała dwie."),
+        ("cp1253", "Πόσα μήλα έχει ο Γιάννης τώρα;"),
+        ("cp1254", "Ayşe'nin kaç şekeri kaldığını bulun."),
+        ("big5", "小明有五個蘋果，又買了兩個。"),
     ],
 )
 def test_other_alphabets_as_windows_saves_them(tmp_path, encoding, question):
@@ -315,17 +330,77 @@ def test_float32_answers(tmp_path):
 @pytest.mark.parametrize(
     "last_row, message",
     [
-        ("b\tProof.", "placeholder"),
-        ("b\t" + "we go on and on " * 4, "worked solutions"),
-        ("b\t2,5", "comma"),
-        ("a\t3", "different answers"),
+        *((f"b\t{text}", "placeholder") for text in ("Proof.", "N/A", r"\text{proof omitted}", "See the solution")),
+        *((f"b\t{text}", "spreadsheet's error") for text in ("#REF!", "#DIV/0!", "#N/A", "#WERT!", "=B2*2")),
+        ("#NAME?\t3", "spreadsheet's error"),
+        *((f"b\t{text}", "worked solution") for text in ("we go on " * 5, "We add them to get 42.", "6*7=42")),
+        *((f"Half of 1?\t{text}", "a date") for text in ("2-Jan", "1/2/2026", "2026-01-02")),
+        ("<image>How long is it?\t3", "image"),
+        ("How long is ![](side.png)?\t3", "image"),
+        ("b\t-", "cannot be read"),
+        ("C  ?\t4", ""),
+        ("on what date?\t2026-01-02", ""),
+        ("Find all roots.\t2,5", ""),
+        ("Which element?\tNa", ""),
         ("a\t1200.0", ""),
     ],
 )
-def test_a_doubtful_row_is_named(tmp_path, capsys, last_row, message):
-    assert len(load(tmp_path, f"question\tanswer\na\t1,200\n{last_row}")) == 2
+def test_a_row_that_cannot_be_graded_is_left_out_and_named(tmp_path, capsys, last_row, message):
+    assert len(load(tmp_path, f"question\tanswer\na\t1,200\n{last_row}")) == 1 + (not message)
     said = capsys.readouterr().out
-    assert re.search(f"{message}.*line 3", said) if message else not said
+    assert re.search(f"1 of 2 rows are left out.*{message}.*line 3", said) if message else not said
+
+
+def test_a_question_with_two_answers_is_left_out_whatever_its_spelling_or_its_options_order(tmp_path):
+    rows = [
+        {"question": q, "answer": a} for q, a in [("Zoë’s age?", 3), ("zoe\u0308's  age ?", 4), ("R?", 1), ("r?", 2)]
+    ]
+    rows += [{"question": "Pick", "options": list(x), "answer": "A"} for x in ("xy", "yx", "uv", "pq")]
+    assert [p.answer_text for p in load(tmp_path, as_lines(rows))] == ["1", "2", "u", "p"]
+
+
+def test_twins_are_never_in_two_parts(tmp_path):
+    def spellings(n):
+        yield {"question": f"Zoë’s “pick” – ${n}$?", "options": ["x", "y", "z"], "answer": "A"}
+        yield {"question": f'ZOE\u0308\'s "pick" - \\({n}\\)', "options": ["z", "x", "y"], "answer": "B"}
+        yield {"question": f"Zoë’s\u200b “pick” – {n} ?", "options": ["v", "w", "x"], "answer": "C"}
+
+    parts = hold_out(load(tmp_path, as_lines(row for n in range(9) for row in spellings(n))), 2, 3)
+    assert [len({re.search(r"\d", p.question)[0] for p in part}) for part in parts] == [4, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "row, problem",
+    [
+        ({"answer": ["12"]}, Problem("Q", "12")),
+        ({"answer": "['1/3']"}, Problem("Q", "1/3")),
+        ({"answer": "[1, 3]"}, Problem("Q", "[1, 3]")),
+        ({"answer": "", "label": "7"}, Problem("Q", "7")),
+        ({"answer": 7, "image": None}, Problem("Q", "7")),
+        ({"ground_truth": '[{"input": "1", "output": "2"}]'}, Problem("Q", "", tests=(("1", "2"),))),
+        (
+            {"tests": [{"input": "a\neq \tan(\frac", "output": "\times"}]},
+            Problem("Q", "", tests=(("a\neq \tan(\frac", "\times"),)),
+        ),
+        *(
+            ({"options": text, "answer": "b"}, Problem("Q\nA) 1.5\nB) 2 m", "B", ("1.5", "2 m")))
+            for text in ("A) 1.5 B) 2 m", "a ) 1.5 , b ) 2 m", "(A) 1.5\n(B) 2 m", "A. 1.5; B. 2 m")
+        ),
+    ],
+)
+def test_a_row_is_never_misread(tmp_path, row, problem):
+    assert load(tmp_path, as_lines([{"question": "Q"} | row])) == [problem]
+
+
+def test_a_workbook_s_fractions_dates_and_stray_cells(tmp_path, capsys):
+    book = pytest.importorskip("openpyxl").Workbook()
+    for row in (["question", "answer"], ["a", 1 / 3], ["b", 2.3125], ["Half of 1?", datetime.date(2026, 1, 2)]):
+        book.active.append(row)
+    for place in ("B2", "B3", "XFD1048576"):
+        book.active[place].number_format = "# ?/?"
+    book.save(tmp_path / "p.xlsx")
+    assert [problem.answer for problem in load_problems(tmp_path / "p.xlsx")] == ["1/3", "37/16"]
+    assert "a date" in capsys.readouterr().out
 
 
 def test_the_quick_way_with_simple_rows_reads_what_the_slow_one_does(monkeypatch):
@@ -335,7 +410,7 @@ def test_the_quick_way_with_simple_rows_reads_what_the_slow_one_does(monkeypatch
 
     def outcome(rows, named):
         try:
-            return columns.to_problems(rows, "file", *named)
+            return columns.to_problems([(where, dict(cells)) for where, cells in rows], "file", named)
         except UserError as error:
             return str(error)
 
@@ -343,14 +418,9 @@ def test_the_quick_way_with_simple_rows_reads_what_the_slow_one_does(monkeypatch
         header = rng.sample(names[: rng.choice([5, 10])], rng.randint(2, 3))
         rows = [(f"line {n}", {name: rng.choice(cells) for name in header}) for n in range(2)]
         named = rng.choice([("", ""), ("", ""), (header[0], ""), (header[0], header[1])])
-        quick += bool(columns.simple_problems(rows, *named))
+        quick += all(columns.simple_problem(row, *named) for row in rows)
         with monkeypatch.context() as patch:
-            patch.setattr(columns, "simple_problems", lambda *_: [])
+            patch.setattr(columns, "simple_problem", lambda *_: None)
             slow = outcome(rows, named)
         assert outcome(rows, named) == slow
     assert quick > 100
-
-
-def test_a_question_s_key_ignores_case_and_every_kind_of_space():
-    text = "".join(map(chr, range(128)))
-    assert question_key(Problem(text, "")) + "ss" == question_key(Problem(text + "\u2003ß", ""))

@@ -23,6 +23,7 @@ from machinery import ranks
 from machinery.errors import UserError, first_line
 from machinery.files import read_lines
 from training.folder import FORMAT, LOGS, refuse_newer
+from training.seen import read_seen, write_seen
 from training.weights import copy_small_files, save_adapter
 
 LATEST, SPARE = "checkpoint.safetensors", "checkpoint.previous.safetensors"
@@ -55,11 +56,15 @@ def weights_of(learners: Collection[Learner]) -> dict[str, Tensor]:
 
 def save_weights(folder: Path, learners: Collection[Learner]) -> None:
     """Each learner's adapter in PEFT's format, or its whole model in transformers'."""
+    record = read_seen(folder)
     for learner in learners:
         model, name = learner.model, learner.adapter
-        save_adapter(model, name, folder / ("adapters" if model.rank else "model") / name)
+        target = folder / ("adapters" if model.rank else "model") / name
+        target.mkdir(parents=True, exist_ok=True)
         if not model.rank and not (folder / LATEST).exists():
-            copy_small_files(model.source, folder / "model" / name)
+            copy_small_files(model.source, target)
+        write_seen(target, record)
+        save_adapter(model, name, target)
 
 
 def save(folder: Path, learners: Collection[Learner], progress: Progress) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from flags import Flags, Presets, option
-from machinery.errors import UserError
+from machinery.errors import UserError, system_errors
 from rival import METHODS
 from tasks.binary_tables import is_saved_dataset
 from training import plugins
@@ -36,12 +36,19 @@ PLUGIN_HELP = "a file that adds games, tasks, estimators or methods; it may repe
 TrainerFlags = TypeVar("TrainerFlags", bound=Flags)
 
 
+def whole_number(text: str) -> int:
+    if abs(number := int(text)) > 2**32:
+        raise argparse.ArgumentTypeError(f"{text:.20} is past the limit of {2**32:,}")
+    return number
+
+
 class Parser(argparse.ArgumentParser):
     """argparse, with its errors as one line."""
 
     def __init__(self, description: str | None, **options: Any):
         # An abbreviation that works today would break when a later flag starts the same way.
         super().__init__(description=description, allow_abbrev=False, **options)
+        self.register("type", int, whole_number)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
@@ -165,6 +172,7 @@ def parse(
     return resolve(kind, trainer, presets, given_flags(kind, presets, argv))
 
 
+@system_errors()
 def resolve(
     kind: type[TrainerFlags], trainer: str, presets: Presets, given: Mapping[str, Any]
 ) -> TrainerFlags:

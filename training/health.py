@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from flags import Flags
+from flags import Flags, option
 from machinery.hardware import GIB
 from reply import Turn
 from rival import Duel
@@ -50,6 +50,7 @@ class Figure:
     name: str
     value: str
     fix: str = ""  # empty if the figure is healthy
+    remedy: str = ""  # what pilot.py is to change
 
 
 @dataclass
@@ -61,8 +62,14 @@ class Checkup:
     # Each warning, and whether this step gives cause for it.
     alarms: dict[str, bool] = field(default_factory=dict)
 
-    def add(self, name: str, value: str, sick: bool = False, fix: str = "") -> None:
-        self.figures.append(Figure(name, value, fix if sick else ""))
+    @property
+    def is_healthy(self) -> bool:
+        return not any(figure.fix for figure in self.figures)
+
+    def add(
+        self, name: str, value: str, sick: bool = False, fix: str = "", remedy: str = ""
+    ) -> None:
+        self.figures.append(Figure(name, value, fix, remedy) if sick else Figure(name, value))
 
 
 @dataclass(frozen=True)
@@ -101,25 +108,26 @@ def shows_work(turn: Turn) -> bool:
     return len(re.findall(r"\w+|[-+*/=]", text)) >= 5
 
 
-def check_replies(checkup: Checkup, flags: Flags, answer_flag: str | None) -> None:
-    """What both trainers check. `answer_flag` sets a written answer's budget; a move has none."""
+def check_replies(checkup: Checkup, flags: Flags, answer_budget: str | None) -> None:
+    """What both trainers check. A move has no `answer_budget`."""
     turns = checkup.turns
     thinks = any(turn.thought for turn in turns)
-    fixes = {}  # for each part that the replies have
+    budgets = {}  # the flag for each part that the replies have
     if flags.decoding == "free":
-        fixes["reply"] = "raise --think-tokens" if thinks else "raise --work-tokens"
+        budgets["reply"] = "think_tokens" if thinks else "work_tokens"
     else:
         if thinks:
-            fixes["thought"] = "raise --think-tokens, or turn thinking off with --think-tokens 0"
+            budgets["thought"] = "think_tokens"
         if flags.work_tokens:
-            fixes["rationale"] = "raise --work-tokens"
-        if answer_flag:
-            fixes["answer"] = f"raise {answer_flag}"
-    for part, fix in fixes.items():
+            budgets["rationale"] = "work_tokens"
+        if answer_budget:
+            budgets["answer"] = answer_budget
+    for part, budget in budgets.items():
         share = fmean(part in turn.cut_off for turn in turns)
         is_meant = flags.preset == "lab"  # its budget is there to cut a search short
         sick = share > MOST_CUT_OFF and not is_meant
-        checkup.add(f"cut off in the {part}", f"{share:.0%} of replies", sick, fix)
+        fix = f"raise {option(budget)}"
+        checkup.add(f"cut off in the {part}", f"{share:.0%} of replies", sick, fix, budget)
 
     if thinks or flags.work_tokens:
         checkup.alarms[NO_WORK] = fmean(not shows_work(turn) for turn in turns) >= COLLAPSED
@@ -150,19 +158,20 @@ def check_duels(
     too_hard = accuracy == 0 or (accuracy <= constant_share and not guessable)
     by_role = [fmean(turn.correct for turn in replies) for replies in (drafts, challenges)]
     shown = f"{by_role[0]:.0%} of drafts, {by_role[1]:.0%} of challenges"
-    checkup.add("accuracy", shown, too_hard, easier)
+    checkup.add("accuracy", shown, too_hard, easier, "easier")
     if answer is not None:
         shown = f"{constant_share:.0%} for always answering {answer[:20]!r}"
-        fix = "guessing pays: pick --data whose answers vary, or drop rows that have this answer"
-        checkup.add("constant answer", shown, guessable, fix)
+        fix = "guessing pays: pick --data whose answers vary, or lower --answer-share"
+        checkup.add("constant answer", shown, guessable, fix, "answer_share")
 
     is_code = any(duel.problem.tests for duel in duels)
-    check_replies(checkup, flags, "--code-tokens" if is_code else "--answer-tokens")
+    check_replies(checkup, flags, "code_tokens" if is_code else "answer_tokens")
 
     signals = [any(duel.draft.advantage for duel in group) for group in groups]
     signals += [any(duel.challenge.advantage for duel in group) for group in groups]
     fix = f"{'pick harder --data' if accuracy > 0.5 else easier}, or raise --group-size"
-    checkup.add("groups with a signal", f"{fmean(signals):.0%}", fmean(signals) < LEAST_SIGNAL, fix)
+    shown, remedy = f"{fmean(signals):.0%}", "harder" if accuracy > 0.5 else "easier"
+    checkup.add("groups with a signal", shown, fmean(signals) < LEAST_SIGNAL, fix, remedy)
 
     checkup.alarms[FLAT_GROUPS] = not any(signals)
     either_rival = has_collapsed(drafts) or has_collapsed(challenges)
@@ -176,8 +185,8 @@ def check_games(episodes: Sequence[Episode], flags: Flags) -> Checkup:
     fix = "use --decoding guided"
     if any(position.free_text for episode in episodes for position in episode.positions):
         fix = "have the game's read() take more, or pick a larger --model"
-    checkup.add("forfeits", f"{forfeits:.0%} of games", forfeits > MOST_FORFEITS, fix)
-    check_replies(checkup, flags, answer_flag=None)
+    checkup.add("forfeits", f"{forfeits:.0%} of games", forfeits > MOST_FORFEITS, fix, "decoding")
+    check_replies(checkup, flags, answer_budget=None)
 
     by_game: dict[str, list[Turn]] = {}
     for episode in episodes:
@@ -188,7 +197,7 @@ def check_games(episodes: Sequence[Episode], flags: Flags) -> Checkup:
             signals.append(any(turn.advantage for turn in turns if turn.seat == seat))
         checkup.alarms[ONE_MOVE.format(game=name)] = len(turns) >= 20 and has_collapsed(turns)
     shown, fix = f"{fmean(signals):.0%}", "raise --episodes, --temperature or --uniform-kl"
-    checkup.add("groups with a signal", shown, fmean(signals) < LEAST_SIGNAL, fix)
+    checkup.add("groups with a signal", shown, fmean(signals) < LEAST_SIGNAL, fix, "episodes")
     checkup.alarms[FLAT_SEATS] = not any(signals)
     return checkup
 

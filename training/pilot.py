@@ -1,17 +1,34 @@
-"""--pilot: the trainer's own loop, for one step, with no folder and no evaluation."""
+"""--pilot: the trainer's own loop, for one step, with no folder and no evaluation.
 
+If that step is unhealthy, other flags are tried on the same batch until one is not. The last line
+is then the command that has them.
+"""
+
+import gc
+import io
+import shlex
 import sys
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import fields, replace
+from functools import wraps
+from pathlib import Path
+from typing import Any
 
-from flags import Flags
+import torch
+
+from flags import AnyFlags, Flags, Presets, option
 from machinery import ranks
+from machinery.errors import UserError
 from reply import Policy
 from training.health import Checkup, overflowed
+from training.remedies import BUDGETS, enough_for, remedies
 from training.run import Metrics, Run
+from training.stored import StoredRun
 
 UNHEALTHY = 3  # the exit status
+MOST_TRIALS = 5
 
 
 class Pilot(Run):
@@ -26,9 +43,6 @@ class Pilot(Run):
         self.step, self.lap = 1, time.monotonic()
         yield 1
 
-    def evaluation_due(self) -> bool:
-        return False
-
     def log_step(
         self, metrics: Metrics, transcripts: Sequence[Mapping[str, object]], shown: Sequence[str]
     ) -> None:
@@ -37,18 +51,13 @@ class Pilot(Run):
 
     def check(self, checkup: Checkup) -> None:
         if self.overflowed:
-            checkup.add("the gradient", "not finite", sick=True, fix="try --dtype float32")
+            checkup.add("the gradient", "not finite", True, "try --dtype float32", "dtype")
         ranks.say(self.checkup_table(checkup))
-        if any(figure.fix for figure in checkup.figures):
-            ranks.say("Mend what is unhealthy, and try the pilot again.")
-            sys.exit(UNHEALTHY)
-        ranks.say("This looks healthy. Leave out --pilot to train.")
+        raise Landed(self.flags, checkup)
 
-    def summarise(self, shown: str) -> None:
-        """There are no evaluations to compare."""
 
-    def stored(self) -> None:
-        return None
+class Landed(Exception):
+    """Takes a pilot's flags and checkup out of the trainer, which lets go of its model."""
 
 
 def new_run(
@@ -56,3 +65,83 @@ def new_run(
 ) -> Run:
     kind = Pilot if flags.pilot else Run
     return kind(flags, policies, evaluation_batches, final_metric)
+
+
+def fly(train: Callable[[AnyFlags], object], flags: AnyFlags) -> tuple[AnyFlags, Checkup]:
+    gc.collect()  # the last trial's memory is needed
+    torch.cuda.empty_cache()
+    try:
+        train(flags)
+    except Landed as landed:
+        return landed.args
+    raise AssertionError("a pilot ends with its checkup")
+
+
+def mended(train: Callable[[AnyFlags], object], flags: AnyFlags, checkup: Checkup) -> AnyFlags:
+    """Flags whose pilot is healthy, or else the nearest that were found."""
+    first = flags
+    for _ in range(MOST_TRIALS):
+        if checkup.is_healthy or not (changes := remedies(checkup, flags)):
+            break
+        ranks.say(f"Trying {shlex.join(as_words(changes))}")
+        try:
+            with redirect_stdout(io.StringIO()):
+                flags, checkup = fly(train, replace(flags, **changes))
+        except UserError as error:
+            ranks.say(f"That cannot run here: {error}")
+            break
+    if not checkup.is_healthy:
+        ranks.say("No flags were found that mend all of it. Mend the rest as it says above.")
+        return flags
+    raised = [name for name in BUDGETS if getattr(flags, name, 0) > getattr(first, name, 0)]
+    budgets: dict[str, Any] = {x: enough_for(x, checkup.turns, getattr(flags, x)) for x in raised}
+    return replace(flags, **budgets)
+
+
+def as_words(values: Mapping[str, Any]) -> list[str]:
+    words = []
+    for name, value in values.items():
+        if isinstance(value, bool):
+            words.append(option(name if value else f"no_{name}"))
+        else:
+            for each in map(str, value if isinstance(value, tuple) else [value]):
+                words += [f"{option(name)}={each}"] if each[:1] == "-" else [option(name), each]
+    return words
+
+
+def command_for(trainer: str, flags: Flags, presets: Presets) -> str:
+    """The shortest command that gives these flags."""
+    values = {spec.name: getattr(flags, spec.name) for spec in fields(flags)}
+    usual = {spec.name: spec.default for spec in fields(flags)} | dict(presets[flags.preset])
+    usual |= flags.adjustments(values)
+    if Path(flags.out).parent == Path("runs") and flags.out.startswith(f"runs/{trainer}-2"):
+        usual["out"] = flags.out  # it was made up
+    if flags.work_tokens == usual["work_tokens"] and type(usual["work_tokens"]) is not int:
+        usual["work_tokens"] = None  # the preset's depends on the model
+    script = sys.argv[0] if "--pilot" in sys.argv and sys.argv[0].endswith(".py") else ""
+    own = f"train_{trainer}"
+    program = [script] if script else [f"{own}.py"] if Path(f"{own}.py").is_file() else ["-m", own]
+    changed = {name: x for name, x in values.items() if x != usual[name] and name != "pilot"}
+    return shlex.join(["python", *program, *as_words(changed), "--pilot"])
+
+
+Train = Callable[[AnyFlags], StoredRun | None]
+
+
+def with_pilot(trainer: str, presets: Presets) -> Callable[[Train[AnyFlags]], Train[AnyFlags]]:
+    def decorate(train: Train[AnyFlags]) -> Train[AnyFlags]:
+        @wraps(train)
+        def train_or_try(flags: AnyFlags) -> StoredRun | None:
+            if not flags.pilot:
+                return train(flags)
+            flags, checkup = fly(train, flags)
+            if checkup.is_healthy:
+                ranks.say("This looks healthy. Leave out --pilot to train.")
+                return None
+            command = command_for(trainer, mended(train, flags, checkup), presets)
+            ranks.say(f"Run this next, and then again without --pilot:\n{command}")
+            sys.exit(UNHEALTHY)
+
+        return train_or_try
+
+    return decorate

@@ -26,7 +26,7 @@ from flags import Flags
 from grpo import Learner
 from machinery import ranks
 from machinery.errors import UserError
-from machinery.files import append_lines, cut_log, read_lines, write_json, write_text
+from machinery.files import append_lines, cut_log, read_lines, write_json
 from machinery.hardware import peak_memory
 from reply import Policy, Turn
 from training import checkpoint, plugins, seen
@@ -98,9 +98,7 @@ class Run:
                 if ranks.rank() == 0:
                     self.folder.mkdir(parents=True, exist_ok=True)
                     stack.enter_context(locked(self.folder))
-                self.prepare(trainer)
-                if ranks.rank() == 0 and questions:
-                    write_text(self.folder / seen.FILE, seen.as_text(questions))
+                self.prepare(trainer, questions)
                 if ranks.rank() == 0 and self.flags.tensorboard:
                     self.board = stack.enter_context(closing(Board(self.folder)))
             self.catch_signals(stack)
@@ -133,7 +131,7 @@ class Run:
         if 0 < step < self.flags.steps:
             ranks.say(f"To end it there, with the final evaluation: {resume} --steps {step}")
 
-    def prepare(self, trainer: str) -> None:
+    def prepare(self, trainer: str, questions: Collection[str]) -> None:
         """Restore the checkpoint, write config.json, and cut the logs back to the checkpoint."""
         if self.flags.resume:
             self.done = self.saved = checkpoint.restore(self.folder, self.learners.values())
@@ -154,6 +152,7 @@ class Run:
                 "plugins": plugins.records_of(self.flags.plugin),
             }
             write_json(self.folder / "config.json", config | provenance())
+            seen.write_seen(self.folder, questions)
             sizes = {name: cut_log(self.folder / name, self.done.log_bytes[name]) for name in LOGS}
             self.done = replace(self.done, log_bytes=sizes)
             self.save()  # if the logs were shorter than the checkpoint says

@@ -1,33 +1,59 @@
-"""Which questions has a run seen? Those are never scored as its test, whatever file they are in."""
+"""Which questions have these weights seen? Those are never scored as their test.
+
+The record is a file of digests. It lies beside every copy of the weights that we write, so it
+goes wherever they go, and a run that starts from them adds to it.
+"""
 
 from collections.abc import Collection, Iterable, Sequence
+from hashlib import blake2b
 from pathlib import Path
 
 from machinery import ranks
 from machinery.errors import UserError
+from machinery.files import write_text
 from problems import Problem
 
 FILE = "seen_questions.txt"
+SHORT = 16  # characters in a digest of the exact wording, as the first records have
 
 
 def read_seen(folder: Path) -> set[str]:
-    """Empty for a run that kept no record. A snapshot or an adapter has its run's."""
-    for run in (folder, folder.resolve().parent.parent):
-        if (run / FILE).is_file():
-            return set((run / FILE).read_text().split())
-        if folder.resolve().parent.name not in ("snapshots", "adapters", "model"):
-            break
-    return set()
+    """Empty if there is no record. Weights that are still inside a run have that run's."""
+    if (folder / FILE).is_file():
+        return set((folder / FILE).read_text(encoding="utf-8").split())
+    above = folder.resolve().parent
+    return read_seen(above.parent) if above.name in ("snapshots", "adapters", "model") else set()
 
 
-def as_text(digests: Iterable[str]) -> str:
-    return "\n".join([*sorted(digests), ""])
+def write_seen(folder: Path, digests: Iterable[str]) -> None:
+    if lines := sorted(digests):
+        write_text(folder / FILE, "\n".join([*lines, ""]))
 
 
-def unseen(problems: Sequence[Problem], seen: Collection[str], name: str) -> list[Problem]:
+def has_short_digests(record: Collection[str]) -> bool:
+    return any(len(digest) == SHORT for digest in record)
+
+
+def with_twins(record: set[str], problems: Iterable[Problem]) -> set[str]:
+    """A record of exact wordings, with today's digests of those among `problems` that it names."""
+    if not has_short_digests(record):
+        return record
+
+    def short_digest(problem: Problem) -> str:
+        wording = "".join(problem.question.casefold().split())
+        return blake2b(wording.encode(errors="replace"), digest_size=SHORT // 2).hexdigest()
+
+    return record | {problem.digest for problem in problems if short_digest(problem) in record}
+
+
+def unseen(problems: Sequence[Problem], record: set[str], name: str) -> list[Problem]:
+    seen = with_twins(record, problems)
     kept = [problem for problem in problems if problem.digest not in seen]
     if not kept:
-        raise UserError(f"every problem of {name} was seen in training. Test on other problems.")
+        raise UserError(
+            f"every problem of {name} was seen in training. Test on other problems, which a "
+            "trainer takes as --test-data."
+        )
     if left_out := len(problems) - len(kept):
         ranks.say(f"{name}: {left_out} of {len(problems)} were seen in training, and are left out.")
     return kept

@@ -15,7 +15,7 @@ from decode import Sampling
 from engine.cpu import speed_up, worth_speeding_up
 from engine.families import PlainSampler
 from engine.families import load_model as load_other_model
-from flags import Flags
+from flags import AnyFlags, BySize, Flags
 from forms import FORMS
 from games import GAMES
 from machinery import ranks
@@ -29,13 +29,13 @@ from reply import Policy, reply_room
 from rival import draft_room, prompt
 from rollout import move_request
 from sampler import BaseSampler, Sampler
-from tasks.hub import deepmath_for
 from training import families, memory
 from training.evals.poker import POKERS
 from training.folder import whole_models
 from training.version1 import Version1Policy
 from training.weights import FAMILIES, load_adapter, load_model, locate, read_config
 
+LARGE = 3e9  # parameters
 ALWAYS_MEASURED = 512  # the longest problems, which are tokenised in any case
 SPARE = 512  # the tokens by which a context may be too long, to spare tokenising the rest
 
@@ -300,12 +300,20 @@ def load_solvers(
     return load_policies(adapters, context, replies, noise, latents)
 
 
-def data_for_model(data: str, flags: Flags) -> str:
-    """`deepmath` stands for the band that suits the model's size.
-
-    Any other name stands for itself.
-    """
-    return deepmath_for(ModelSpec(flags).parameters()) if data == "deepmath" else data
+def fitted_to_model(flags: AnyFlags) -> AnyFlags:
+    """The band of DeepMath and the budget that suit the model's size, where a preset left them."""
+    is_band, budget = getattr(flags, "data", "") == "deepmath", flags.work_tokens
+    if not is_band and not isinstance(budget, BySize):
+        return flags
+    models = {flags.model, getattr(flags, "rival_model", "")} - {"", "lab"}
+    sizes = [ModelSpec(replace(flags, model=model)).parameters() for model in models]
+    is_large = max(sizes, default=0) >= LARGE
+    changes: dict[str, Any] = {}
+    if is_band:
+        changes["data"] = "deepmath-medium" if is_large else "deepmath-easy"
+    if isinstance(budget, BySize):
+        changes["work_tokens"] = budget.large if is_large else int(budget)
+    return replace(flags, **changes)
 
 
 # Names from the first release.

@@ -22,7 +22,6 @@ from machinery.compat import keep_keywords
 from problems import Problem
 from reply import ChatRequest, Policy, Turn
 from rival import Method
-from tasks.columns import plain
 
 
 class Version1Turn(Turn):
@@ -80,12 +79,6 @@ def withhold(draft: Turn, problem: Problem) -> str:
 
 def method_under(rules_version: int, method: Method) -> Method:
     return replace(method, withhold=withhold) if rules_version == 1 else method
-
-
-def data_under(rules_version: int, data: str) -> str:
-    """Today's filter keeps out more contest problems, which would change a run's split."""
-    is_contests = plain(data) == plain("codecontests-easy")
-    return "codecontests-easy-1" if rules_version == 1 and is_contests else data
 
 
 keep_keywords(Version1Policy, ask="request", asks="requests")

@@ -1,0 +1,71 @@
+"""The test stays unseen: wherever the weights go, and whenever the run began."""
+
+import json
+import shutil
+from hashlib import blake2b
+from pathlib import Path
+
+import pytest
+
+import train_agon
+import train_marshal
+from evaluation import export, reasoning
+from problems import Problem
+from tests.kit import lines
+from tests.test_runs import FIXTURES, resume
+from tests.test_trainers import refusal, train
+from training import data
+
+
+def write_quiz(path, count=20):
+    path.write_text("".join(json.dumps({"question": f"What’s {n}?", "answer": n}) + "\n" for n in range(count)))
+    return path
+
+
+def scored(model, quiz, out):
+    reasoning.main(
+        f"--model {model} --data {quiz} --out {out} --think-tokens 0 --work-tokens 1 --answer-tokens 1".split()
+    )
+    return {line["question"] for line in lines(out / "transcripts.jsonl")}
+
+
+def test_the_record_goes_wherever_the_weights_do(tiny, tmp_path):
+    quiz, run = write_quiz(tmp_path / "quiz.jsonl"), tmp_path / "run"
+    train(train_agon, tiny, run, f"--data {quiz} --method grpo --steps 1 --snapshot-every 1")
+    export.main([str(run), "--out", str(tmp_path / "merged")])
+    export.main([str(run), "--out", str(tmp_path / "lora"), "--lora"])
+    shutil.copytree(run / "adapters/policy", tmp_path / "copied")
+    shutil.copytree(run / "snapshots/1", tmp_path / "snapshot")
+    train(train_marshal, tmp_path / "merged", tmp_path / "games", "--games kuhn --steps 0")
+    train(train_marshal, tiny, tmp_path / "onward", f"--games kuhn --steps 0 --init-from {tmp_path / 'copied'}")
+    test = scored(run, quiz, tmp_path / "scores")
+    assert len(test) == 3
+    for name in ("merged", "lora", "copied", "snapshot", "games", "onward"):
+        assert scored(tmp_path / name, quiz, tmp_path / f"scores-{name}") == test, name
+    again = train(train_agon, tmp_path / "merged", tmp_path / "again", f"--data {quiz} --steps 0 --eval-problems 9")
+    assert again[0]["eval/pass@1_high"] == pytest.approx(0.56, abs=0.01)  # as for 0 of 3
+
+
+def test_a_stored_run_whose_cut_has_moved_goes_by_its_record(tiny, tmp_path, monkeypatch):
+    quiz, run = write_quiz(tmp_path / "quiz.jsonl", 40), tmp_path / "run"
+    quiz.write_text(quiz.read_text() + quiz.read_text().replace("\\u2019", "'"))  # twins, once taken for others
+    with monkeypatch.context() as patch:
+        exact = property(lambda p: blake2b("".join(p.question.casefold().split()).encode(), digest_size=8).hexdigest())
+        patch.setattr(Problem, "digest", exact)
+        train(train_agon, tiny, run, f"--data {quiz} --steps 1 --eval-problems 25")
+    splits = []
+    monkeypatch.setattr(train_agon, "split_of", lambda *args: splits.append(data.split_of(*args)) or splits[-1])
+    record = set((run / "seen_questions.txt").read_text().split())
+    for steps in "23":
+        resume(train_agon, run, "--steps", steps)
+    (first, _), (second, _) = splits
+    trained_on = {p.answer for p in first.training + first.validation + first.test if exact.fget(p) in record}
+    assert first == second and first.test and not {p.answer for p in first.test} & trained_on
+    assert {p.answer for p in first.training} <= trained_on
+
+
+def test_a_run_with_no_record_is_not_resumed_on_another_cut(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "copy"))
+    monkeypatch.setattr("problems.ARITHMETIC_SIZE", 2999)
+    assert "--init-from agon" in refusal(train_agon, ["--resume", "--out", "agon", "--steps", "3"])
+    assert not Path("agon/seen_questions.txt").exists()
