@@ -30,7 +30,8 @@ class Adapted(nn.Module):
         super().__init__()
         self.vocab = vocab  # lowered to the tokenizer's size when the head has spare rows
         self.device, self.dtype, self.rank, self.alpha = device, dtype, rank, alpha
-        self.source = ""  # the hub id or folder that it came from
+        self.source, self.fingerprint = "", ""  # the hub id or folder that it came from
+        self.revision: str | None = None
         self.trained: dict[str, Block] = {}  # under their names in a Hugging Face or PEFT file
         self.adapters: dict[str, dict[str, Tensor]] = {}
 

@@ -12,6 +12,7 @@ changes one part of this: see METHODS.
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 
 from advantage import group_relative
@@ -19,6 +20,7 @@ from engine.interleave import Script, interleave
 from forms import CODE
 from latent import hand_over
 from machinery.chat import Chat, Messages
+from machinery.errors import text_from
 from problems import Problem, Task
 from reply import ChatRequest, Policy, Turn
 from tasks.mentions import without_boxes, without_code, without_mentions
@@ -85,8 +87,8 @@ METHODS = {
 def withholding(method: Method, task: Task | None) -> Callable[[Turn, Problem], str]:
     """A task may know better than the method where its answers show."""
     if task and (own := task.withhold):
-        return lambda draft, problem: own(problem, draft.rationale, draft.answer or "")
-    return method.withhold
+        return lambda draft, problem: text_from(own, problem, draft.rationale, draft.answer or "")
+    return partial(text_from, method.withhold)
 
 
 @dataclass

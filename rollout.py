@@ -12,9 +12,11 @@ from typing import Protocol
 from engine.interleave import Script, interleave
 from forms import FREE_TEXT, MOVE
 from gameplay.facts import facts_view
+from gameplay.trial import MOST_MOVES
 from gameplay.views import full_request, full_rules, full_view
 from games import GAMES, Game
 from machinery.compat import keep_attributes, keep_keywords
+from machinery.errors import UserError, text_from
 from opponents import Opponent
 from reply import ChatRequest, Policy, Turn
 
@@ -36,7 +38,7 @@ def move_request(
     elif view == "facts":
         rules, position = game.rules, facts_view(game)
     else:
-        rules, position = f"{game.rules}\n{MOVE.request}", game.view()
+        rules, position = f"{game.rules}\n{MOVE.request}", text_from(game.view)
     messages = (("system", rules), ("user", position))
     if game.free_text:
         return ChatRequest(messages, seed, FREE_TEXT, (), earlier)
@@ -100,6 +102,8 @@ class Episode:
 
     def move(self, move: str) -> None:
         """Make a move, and give each seat's change in score to that seat's latest turn."""
+        if len(self.movers) == MOST_MOVES:
+            raise UserError(f"the game {self.name} does not end in {MOST_MOVES} moves. Limit it.")
         before = self.game.scores()
         self.movers.append(self.game.seat)
         self.game = self.game.after(move)

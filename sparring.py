@@ -16,7 +16,7 @@ from typing import Any
 
 import train_agon
 import train_marshal
-from machinery.errors import UserError
+from machinery.errors import UserError, user_errors
 from training import plugins
 from training.command_line import resolve
 from training.stored import StoredRun
@@ -24,6 +24,7 @@ from training.stored import StoredRun
 __all__ = ["StoredRun", "UserError", "load_run", "train"]
 
 
+@user_errors()
 def train(trainer: str, **flags: Any) -> StoredRun | None:
     """Train as the command would with these flags. Returns the stored run, or None for a pilot."""
     if trainer == "agon":

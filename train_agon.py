@@ -25,7 +25,7 @@ from reply import Policy, Turn
 from rival import METHODS, Method, duel, reward, withholding
 from training import logs, version1
 from training.command_line import parse
-from training.data import split_of, task_of
+from training.data import fingerprint_of, split_of, task_of
 from training.evals.cascade import HEADLINES, SUMMARY, evaluate, evaluation_replies
 from training.evals.exchange import AT_ONCE
 from training.lab_model import puzzles_model
@@ -169,7 +169,7 @@ def train(flags: AgonFlags) -> StoredRun | None:
     baseline = {"constant_answer": split.constant_score(judge)}
 
     run = new_run(flags, rivals, evaluation_cost(flags), final_metric="eval/pass@1")
-    with run.open("agon", seen):
+    with run.open("agon", seen, fingerprint_of(split)):
         for step in run.steps():
             if run.training_due():
                 train_step(run, flags, method, judge, a, b, split)

@@ -15,7 +15,7 @@ from training.command_line import Parser
 from training.folder import refuse_used
 from training.random_model import CONTROLS, WORDS, shape, write_weights, write_word_tokenizer
 from training.random_model import MOVES as MOVES
-from training.weights import copy_small_files
+from training.weights import locate, write_small_files
 
 SHAPES = {
     "tiny": shape(64, 128, 2, 4, vocab_size=512, num_key_value_heads=2, head_dim=32),
@@ -69,7 +69,7 @@ def main() -> None:
         write_model(args.out, config, torch.bfloat16)
         return
     args.out.mkdir(parents=True, exist_ok=True)
-    copy_small_files(args.tokenizer, args.out)
+    write_small_files(locate(args.tokenizer, weights=False), args.out, torch.bfloat16)
     write_weights(
         args.out,
         config | {"vocab_size": read_json(args.out / "config.json")["vocab_size"]},

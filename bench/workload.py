@@ -20,8 +20,9 @@ from machinery.errors import UserError
 from machinery.files import read_json
 from machinery.hardware import pick_device, pick_dtype
 from model import Model
+from training.adapter_files import load_adapter, save_adapter
 from training.command_line import Parser
-from training.weights import load_adapter, load_model, locate, save_adapter
+from training.weights import load_model, locate
 
 GROUP, RANK, ALPHA = 8, 16, 32
 ROWS, LONGEST = 32, 256  # where a caller gives no others

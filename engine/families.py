@@ -4,10 +4,9 @@ The same interface as model.py and sampler.py, and none of their speed: equal st
 a batch waits for its longest reply, and each part of a guided reply reads its prompt again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,8 +18,7 @@ from adapters import ALL, Adapted, recomputed
 from decode import Sampling, draw
 from engine.requests import BaseSampler, Completion, Request, Writer, as_mask
 from machinery import ranks
-from machinery.errors import UserError, first_line
-from prefixes import PrefixTree, pack
+from prefixes import PrefixTree
 
 
 class LoRA(nn.Module):
@@ -35,24 +33,17 @@ class LoRA(nn.Module):
 
 
 class OtherModel(Adapted):
-    """LoRA on every projection in the text decoder's layers.
+    """A model of transformers' own, with a LoRA on each of the projections in `targets`."""
 
-    Towers for images and sound are left alone.
-    """
-
-    def __init__(self, whole: Any, rank: int, alpha: float):
+    def __init__(self, whole: Any, rank: int, alpha: float, targets: Collection[str]):
         text = whole.config.get_text_config()
         super().__init__(text.vocab_size, whole.device, whole.dtype, rank, alpha)
         self.whole, self.decoder = whole.requires_grad_(False).eval(), whole.get_decoder()
         self.softcap = getattr(text, "final_logit_softcapping", None)
-        inside = set(self.decoder.layers.modules())
-        for name, module in list(whole.named_modules()):
-            if module in inside and type(module) is nn.Linear:
-                whole.set_submodule(name, lora := LoRA(module, rank, alpha / rank))
-                self.trained |= {
-                    f"{name}.lora_A.weight": (lora.a, (ALL,)),
-                    f"{name}.lora_B.weight": (lora.b, (ALL,)),
-                }
+        for name in targets:
+            whole.set_submodule(name, lora := LoRA(whole.get_submodule(name), rank, alpha / rank))
+            self.trained[f"{name}.lora_A.weight"] = (lora.a, (ALL,))
+            self.trained[f"{name}.lora_B.weight"] = (lora.b, (ALL,))
         self.recompute = False
         for layer in self.decoder.layers:
             layer.forward = partial(self.run_layer, layer.forward)
@@ -71,36 +62,6 @@ class OtherModel(Adapted):
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.whole.get_output_embeddings()(hidden)[:, : self.vocab].float()
         return self.softcap * (logits / self.softcap).tanh() if self.softcap else logits
-
-
-def load_model(
-    folder: Path, device: torch.device, dtype: torch.dtype, rank: int, alpha: float
-) -> OtherModel:
-    try:
-        options = {"trust_remote_code": False, "use_safetensors": True, "output_loading_info": True}
-        whole, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=dtype, **options
-        )
-    except Exception as error:
-        raise UserError(
-            f"cannot load the model in {folder} ({first_line(error)}). Download it again."
-        ) from error
-    if report["missing_keys"]:
-        raise UserError(
-            f"the weights in {folder} lack {min(report['missing_keys'])}. Download the model again."
-        )
-    model, tree = OtherModel(whole.to(device), rank, alpha), pack([range(10, 18)], device)
-    with torch.no_grad():  # a family may do more to its logits than we know of
-        ours, theirs = (
-            model.logits(model.hidden(tree)),
-            whole(input_ids=tree.tokens[None]).logits[0].float(),
-        )
-    if (ours - theirs).norm() > 0.05 * theirs.norm():
-        raise UserError(
-            f"the model in {folder} scales its logits in a way that is not supported. Pick "
-            "another --model."
-        )
-    return model
 
 
 class PlainSampler(BaseSampler):

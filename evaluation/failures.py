@@ -10,13 +10,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from hashlib import sha256
 from pathlib import Path
 
 from decode import Sampling
 from evaluation import faults, load
-from evaluation.store import Record, Store, read_settings
+from evaluation.store import Record, Store, read_settings, with_code
 from forms import AnswerFormat, word_after
+from machinery import fingerprint
 from machinery.errors import UserError, one_line_errors
 from machinery.ranks import progress
 from reply import ChatRequest, Policy
@@ -176,19 +176,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(summary, flush=True)
 
         by_model: dict[str, list[Mapping[str, bool]]] = {}
-        way = {
-            "judge": args.judge,
-            "weights": load.fingerprint(args.judge),
-            "budgets": list(spec.budgets),
-        }
-        way |= {
-            key: x for key, x in load.fingerprints(args.judge).items() if key.startswith("files")
-        }
-        way["transcript_tokens"] = args.transcript_tokens
+        way = {"judge": args.judge, "weights": load.fingerprint_of({name: spec})}
+        settings = {"budgets": list(spec.budgets), "transcript_tokens": args.transcript_tokens}
+        way = with_code(way | settings, args.plugin)
         for folder, records in chosen.items():
-            with Store.open(
-                folder / f"marks-{sha256(json.dumps(way).encode()).hexdigest()[:8]}", way
-            ) as store:
+            with Store.open(folder / f"marks-{fingerprint.of_value(way)[:8]}", way) as store:
                 todo = [record for record in records if record not in store]
                 with progress("marking", len(todo), " transcripts") as bar:
                     for batch in (

@@ -13,6 +13,7 @@ from training.evals.games import checked_games, evaluate, game_names, opponent_n
 from training.evals.games import match as match
 from training.evals.poker import Uniform
 from training.players import as_opponent, is_stored, label_of, load_as_trained
+from training.stored import step_of
 
 PAPER_TRAINING_GAMES = "tictactoe,kuhn,mini_hanabi"
 PAPER_GAMES = f"{PAPER_TRAINING_GAMES},connect_four,leduc,simple_hanabi"
@@ -97,7 +98,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             if part := [name for name in names if (name in trained) == inside]:
                 ranks.say(f"\n{title}, {args.episodes} games a row\n{table(metrics, part)}")
         if args.json:
-            ranks.say(json.dumps(metrics))
+            ranks.say(json.dumps(metrics | step_of(args.model)))
 
 
 if __name__ == "__main__":

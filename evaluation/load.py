@@ -8,12 +8,14 @@ from typing import Any
 
 from flags import Flags
 from gameplay.views import VIEWS
+from machinery import fingerprint
 from reply import Policy
+from training import weights
 from training.command_line import Parser, PluginParser, add_flag
-from training.folder import read_run
 from training.players import MACHINE as MACHINE
 from training.players import WAYS as WAYS
 from training.players import load_as_trained
+from training.start import ModelSpec, adapter_folder
 from training.stored import StoredRun
 from training.stored import specs_of as specs_of
 
@@ -30,20 +32,15 @@ def given(args: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(args, name, None)) is not None}
 
 
-def fingerprint(model: str) -> list[int]:
-    """It changes when a run is trained further, so that old answers are not taken for new ones."""
-    weights = sorted(Path(model).expanduser().glob("*/*/*.safetensors"))
-    return [path.stat().st_mtime_ns for path in weights]
-
-
-def fingerprints(model: str) -> dict[str, object]:
-    """As `fingerprint`, and the same for the files of a plain model's or an adapter's folder."""
-    folder = Path(model).expanduser()
-    found: dict[str, object] = {f"weights of {model}": fingerprint(model)}
-    if folder.is_dir() and not read_run(folder):
-        files = sorted(path for path in folder.iterdir() if path.is_file())
-        found[f"files of {model}"] = [path.stat().st_mtime_ns for path in files]
-    return found
+def fingerprint_of(specs: Mapping[str, ModelSpec]) -> str:
+    """Of all the weights that these specs would load, and of how they would compute."""
+    parts = []
+    for name, spec in specs.items():
+        source = spec.flags.init_from
+        adapter = adapter_folder(Path(source), name).glob("adapter_*") if source else ()
+        base = spec.revision or weights.fingerprint_of(spec.folder)
+        parts.append([name, base, fingerprint.of_files(adapter), spec.dtype, spec.device.type])
+    return fingerprint.of_value(parts)
 
 
 def games_of(model: str | None) -> str:

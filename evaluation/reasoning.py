@@ -11,7 +11,6 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from hashlib import sha256
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -24,21 +23,20 @@ from evaluation.held_out import problems_to_test, task_for
 from evaluation.play import printable
 from evaluation.sampling import cost_table
 from evaluation.scores import compare, table
-from evaluation.store import Record, Store
+from evaluation.store import Record, Store, with_code
 from evaluation.tables import as_text
 from evaluation.teams import TEAMS
-from machinery import ranks
+from machinery import fingerprint, ranks
 from machinery.compat import keep_keywords
 from machinery.errors import UserError, one_line_errors
 from problems import TASKS, Problem, Task
 from reply import Policy
 from rival import Method, withholding
 from tasks.hub import BENCHMARKS
-from training import plugins
 from training.command_line import PluginParser
 from training.evals.cascade import for_evaluation
 from training.start import ModelSpec, load_policies
-from training.stored import ANSWERING, StoredRun
+from training.stored import ANSWERING, StoredRun, named_with_step, step_of
 from verifier import Judge
 
 WAY = ANSWERING
@@ -78,13 +76,14 @@ def answer(
     """Each batch of finished records. A set in `tasks` may grade and withhold in its own way."""
     teams, problems = [*{item["team"] for item, _ in todo}], [*{problem for _, problem in todo}]
     speakers = speakers_of(model, specs, teams, problems)
+    method = (run.method if (run := StoredRun.find(model)) else None) or Method()
     judges = {data: task.judge() for data, task in tasks.items() if task.grade}
     talks, items = [], {}
     for item, problem in todo:
         # A seed does not depend on the model, so all models meet the same luck.
         luck = f"{seed}/{item['team']}/{item['index']}/{problem.question}"
         luck += f"/{item['sample']}" if item.get("sample") else ""
-        hide = withholding(Method(), tasks.get(item["data"]))
+        hide = withholding(method, tasks.get(item["data"]))
         talks.append(Conversation(item["team"], problem, luck, withhold=hide))
         items[id(talks[-1])] = item
 
@@ -108,7 +107,9 @@ def ask(
     run = StoredRun.find(model)
     problem = run.as_problem(question) if run else Problem(question, "")
     problem = replace(problem, system_prompt=system_prompt or problem.system_prompt)
-    hide = withholding(Method(), TASKS.get(run.flags.get("data", "")) if run else None)
+    hide = withholding(
+        (run and run.method) or Method(), TASKS.get(run.flags.get("data", "")) if run else None
+    )
     talk = Conversation(team, problem, str(seed), withhold=hide)
     list(converse([talk], speakers_of(model, specs, [team], [talk.problem]), 1))
     if talk.error:
@@ -214,21 +215,21 @@ def evaluate(args: argparse.Namespace) -> None:
         way["answer_tokens"] = runs[0]["code_tokens"] if runs else 512
     # Refuses before any model runs.
     specs = {model: load.specs_of(model, way | machine) for model in args.model}
-    settings = way | {"seed": args.seed}
+    settings = with_code(way | {"seed": args.seed}, args.plugin)
     for model in args.model:
-        settings |= load.fingerprints(model)
-    if system_prompts := {task.system_prompt for task in tasks.values()} - {""}:
-        settings["system prompt"] = sorted(system_prompts)
-    if args.plugin:
-        settings["plug-ins"] = [record["sha256"] for record in plugins.load(args.plugin)]
-    checksum = sha256(json.dumps(settings).encode()).hexdigest()[:8]
+        settings[f"weights or --dtype of {model}"] = load.fingerprint_of(specs[model])
+    settings["system prompt"] = args.system_prompt or (
+        runs[0].get("system_prompt", "") if runs else ""
+    )
+    checksum = fingerprint.of_value(settings)[:8]
     out = Path(args.out or f"runs/reasoning-{checksum}").expanduser()
 
     items: list[tuple[Record, Problem]] = []
     for model, team, data in product(args.model, teams, sets):
         for (index, problem), sample in product(enumerate(sets[data]), range(args.samples)):
             item = {"model": model, "team": team, "data": data, "index": index, "sample": sample}
-            items.append((item | {"question": problem.question, "gold": problem.answer}, problem))
+            item |= {"question": problem.question, "gold": problem.answer}
+            items.append((item | {"problem": fingerprint.of_value(problem.content)[:16]}, problem))
     with Store.open(out, settings) as store:
         # One that failed is tried again, as --context-tokens may have been raised.
         left = [
@@ -242,9 +243,10 @@ def evaluate(args: argparse.Namespace) -> None:
                 gc.collect()  # the next model needs this one's memory
                 torch.cuda.empty_cache()
     by_model = compare([store[item] for item, _ in items])
-    ranks.say(
-        "\n" + table(by_model, teams, {data: len(problems) for data, problems in sets.items()})
-    )
+    for model, metrics in by_model.items():
+        metrics |= step_of(model)
+    named = {named_with_step(model): metrics for model, metrics in by_model.items()}
+    ranks.say("\n" + table(named, teams, {data: len(problems) for data, problems in sets.items()}))
     if args.samples > 1:
         ranks.say("\n" + as_text(cost_table(by_model, teams, list(sets), args.samples)))
     if args.json:

@@ -17,6 +17,7 @@ from evaluation.replays import Html, Line, replays, table, tag
 from evaluation.settings import deciding_flags, pooled
 from flags import option
 from machinery.errors import UserError, first_line, one_line_errors
+from machinery.files import write_text
 from training.command_line import PluginParser
 from training.stored import StoredRun
 
@@ -158,6 +159,8 @@ def results(groups: Groups, pattern: str) -> Iterator[Html]:
         if not lines:
             return "-"
         line = lines[index]
+        if index and line["step"] != run.flags["steps"]:
+            return f"{line[key]:.3f} at step {line['step']}"
         if f"{key}_low" in line:
             return f"{line[key]:.3f} ({line[key + '_low']:.2f} to {line[key + '_high']:.2f})"
         return f"{line[key]:.3f}" + (
@@ -260,7 +263,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                     f"{out} exists, and is not one of these reports. Choose another --out."
                 )
             out.parent.mkdir(parents=True, exist_ok=True)
-            out.write_text(text, encoding="utf-8", errors="replace")
+            write_text(out, text)
         except OSError as error:
             raise UserError(
                 f"cannot write {out} ({first_line(error)}). Choose another --out."

@@ -8,10 +8,14 @@ from dataclasses import dataclass, field, fields
 
 from flags import Flags, option
 from training.folder import field_names
+from training.history import changes_in
 from training.stored import StoredRun
 
 # These do not change what a run learns.
-IGNORED = {"seed"} | {spec.name for spec in fields(Flags) if spec.metadata.get("free")} - {"steps"}
+IGNORED = {"seed"} | {spec.name for spec in fields(Flags) if spec.metadata.get("free")} - {
+    "steps",
+    "dtype",
+}
 IGNORED |= {"eval_opponents"}
 
 
@@ -21,10 +25,15 @@ class Setting:
     runs: dict[int, StoredRun] = field(default_factory=dict)  # by seed
 
 
-def code_of(run: StoredRun) -> str | None:
-    ours = run.config.get("code_sha256") or run.config.get("commit")
-    plugins = sorted(record["sha256"] for record in run.config.get("plugins", ()))
-    return " ".join([str(ours), *plugins]) if plugins else ours
+def code_of(run: StoredRun) -> Hashable:
+    """Each code that trained it, from which step, and on which schedule."""
+    history = run.config["history"]
+    return tuple((x["first_step"], x["code"], len(history) > 1 and x["steps"]) for x in history)
+
+
+def inputs_of(run: StoredRun) -> Hashable:
+    bases = tuple(base["fingerprint"] for base in run.config.get("bases", {}).values())
+    return bases, *(run.config.get(x) for x in ("problems", "data_sha256", "test_data_sha256"))
 
 
 def deciding_flags(run: StoredRun) -> dict[str, object]:
@@ -36,10 +45,9 @@ def pooled(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
     groups: dict[Hashable, list[StoredRun]] = {}
     for run in runs:
         flags = tuple(sorted(deciding_flags(run).items()))
-        data = run.config.get("data_sha256"), run.config.get("test_data_sha256")
         repeat = 0
         while True:
-            group = groups.setdefault((flags, data, code_of(run), repeat), [])
+            group = groups.setdefault((flags, inputs_of(run), code_of(run), repeat), [])
             if all(other.flags["seed"] != run.flags["seed"] for other in group):
                 group.append(run)
                 break
@@ -58,11 +66,14 @@ def settings_of(runs: Sequence[StoredRun]) -> list[Setting]:
             for name, value in deciding_flags(run).items()
             if usual.get(name) != value
         ]
-        if code_of(run) != code_of(runs[0]):
+        if not changes and inputs_of(run) != inputs_of(runs[0]):
+            changes.append("(other data or base)")
+        if run.config["history"][0]["code"] != runs[0].config["history"][0]["code"]:
             changes.append("(other code)")
         name = " ".join(changes)
         if not name or name in [setting.name for setting in settings]:
             name = f"{name} {run.folder.resolve().name}".strip()
             name = name.removesuffix(f"-seed{run.flags['seed']}") if not settings else name
+        name += "".join(f" ({change})" for change in changes_in(run.config))
         settings.append(Setting(name, {each.flags["seed"]: each for each in group}))
     return settings

@@ -5,9 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from machinery import fingerprint
 from machinery.errors import UserError
 from machinery.files import append_lines, cut_log, read_json, read_lines, write_json
-from training.folder import FORMAT, locked, provenance, refuse_newer, refuse_used
+from training import plugins
+from training.folder import FORMAT, locked, refuse_newer, refuse_used
 
 Record = dict[str, Any]
 IDENTITY = ("model", "team", "data", "index", "question", "gold")
@@ -24,10 +26,11 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return config.get("evaluation", {})
 
 
-def differences(stored: Mapping[str, Any], settings: Mapping[str, Any]) -> list[str]:
-    changed = [name for name, value in settings.items() if stored.get(name, value) != value]
-    is_asked_otherwise = stored.get("system prompt") != settings.get("system prompt")
-    return changed + ["system prompt"] * is_asked_otherwise
+def with_code(settings: Mapping[str, Any], plugin: Sequence[str] | None) -> dict[str, Any]:
+    """Verdicts are reused only while the code that gave them is the same."""
+    theirs = plugins.fingerprints([record["path"] for record in plugins.load(plugin or ())])
+    code = [fingerprint.of_code((*fingerprint.TRAINING, "evaluation/")), fingerprint.versions()]
+    return {"code": fingerprint.of_value([*code, *theirs]), **settings}
 
 
 class Store:
@@ -40,7 +43,11 @@ class Store:
         )
 
     def __contains__(self, item: Record) -> bool:
-        return identity(item) in self.records
+        """Not if the problem has changed since, in its tests or in how it is asked."""
+        stored = self.records.get(identity(item))
+        return stored is not None and all(
+            stored.get(x) == item.get(x) for x in ("problem", "messages") if x in item
+        )
 
     def __getitem__(self, item: Record) -> Record:
         return self.records[identity(item)]
@@ -55,17 +62,21 @@ class Store:
         """A setting that is new to the folder, such as another model's weights, is added."""
         if not (stored := read_settings(folder)):
             refuse_used(folder, resumable=False)
-        elif changed := differences(stored, settings):
+        elif changed := [
+            name for name, x in settings.items() if ({"code": ""} | stored).get(name, x) != x
+        ]:
             raise UserError(
                 f"{folder} holds an evaluation with other {changed[0]}. Choose another --out."
             )
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with locked(folder):
-                write_json(
-                    folder / "config.json",
-                    {"format": FORMAT, "evaluation": {**stored, **settings}} | provenance(),
-                )
+                config = {"format": FORMAT, "evaluation": {**stored, **settings}}
+                config |= {
+                    "versions": fingerprint.versions(),
+                    "commit": fingerprint.commit_and_edits()[0],
+                }
+                write_json(folder / "config.json", config)
                 cut_log(folder / "transcripts.jsonl")  # a kill may have left half a line
                 yield cls(folder / "transcripts.jsonl")
         except OSError as error:

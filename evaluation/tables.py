@@ -11,11 +11,28 @@ LATEX = {
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
     "±": r"$\pm$",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # after a row's end, these two would be read as its options
+    "*": "{*}",
     "--": "-{}-",  # or it would be one long dash
 }
 
 
+def on_one_line(rows: Rows) -> list[list[str]]:
+    return [["".join(x if x.isprintable() else " " for x in cell) for cell in row] for row in rows]
+
+
+def no_formula(cell: str) -> str:
+    """A spreadsheet runs a cell that starts with one of these signs, unless it is a number."""
+    cell = cell.removeprefix("--")
+    is_formula = re.match(r"\s*[=+@-]", cell) and not re.fullmatch(r"[+-]?[\d.]*", cell)
+    return f"'{cell}" if is_formula else cell
+
+
 def as_text(rows: Rows) -> str:
+    rows = on_one_line(rows)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
     for name, *cells in rows:
@@ -25,7 +42,10 @@ def as_text(rows: Rows) -> str:
 
 
 def as_markdown(rows: Rows) -> str:
-    escaped = [[re.sub(r"[\\|*<`\[]", r"\\\g<0>", cell) for cell in row] for row in rows]
+    escaped = [
+        [re.sub(r"[\\|*<`\[&~$]|\b_|_\b", r"\\\g<0>", cell) for cell in row]
+        for row in on_one_line(rows)
+    ]
     header, *body = (f"| {' | '.join(row)} |" for row in escaped)
     return "\n".join([header, "|" + "---|" * len(rows[0]), *body])
 
@@ -41,21 +61,21 @@ def as_csv(rows: Rows) -> str:
         cells = []
         for cell, is_estimate in zip(row, has_margin, strict=True):
             if not is_estimate:
-                cells.append(cell.removeprefix("--"))  # a spreadsheet would take it for a formula
+                cells.append(cell)
             elif row is header:
                 cells += [cell, f"{cell} ±"]
             else:
                 mean, _, margin = cell.partition(" ± ")
                 cells += ["" if mean in ("-", "baseline") else mean, margin]
-        writer.writerow(cells)
+        writer.writerow(map(no_formula, cells))
     return text.getvalue().rstrip()
 
 
 def as_latex(rows: Rows) -> str:
     def escape(cell: str) -> str:
-        return re.sub(r"--|[\\~^±&%$#_{}]", lambda m: LATEX.get(m[0], "\\" + m[0]), cell)
+        return re.sub(r"--|[\\~^±&%$#_{}<>|\[*]", lambda m: LATEX.get(m[0], "\\" + m[0]), cell)
 
-    header, *body = (" & ".join(map(escape, row)) + r" \\" for row in rows)
+    header, *body = (" & ".join(map(escape, row)) + r" \\" for row in on_one_line(rows))
     begin = r"\begin{tabular}{l" + "r" * (len(rows[0]) - 1) + "}"
     return "\n".join([begin, header, r"\hline", *body, r"\end{tabular}"])
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from games import ConnectFour, Game, Kuhn, Leduc, MiniHanabi, SimpleHanabi, TicTacToe
+from machinery.errors import text_from
 from multiplayer import Hanabi3, Kuhn3, PublicGoods
 
 
@@ -96,5 +97,5 @@ FACTS: dict[type[Game], Callable[[Any], list[str]]] = {
 def facts_view(game: Game) -> str:
     """A game with no facts here gets those of its own method `facts`, or else its view."""
     if type(game) not in FACTS:
-        return getattr(game, "facts", game.view)()
+        return text_from(getattr(game, "facts", game.view))
     return "".join(f" {fact}" for fact in FACTS[type(game)](game))

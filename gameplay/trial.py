@@ -20,7 +20,7 @@ def check_game(name: str, kind: type[Game]) -> None:
     rng, game = random.Random(0), None
     try:
         check_class(name, kind)
-        for _ in range(GAMES_TO_TRY):
+        for trial in range(GAMES_TO_TRY):
             game = kind.new(rng)
             if not game.moves():
                 raise Fault("it is over before any move. Have moves() offer one at the start")
@@ -29,9 +29,11 @@ def check_game(name: str, kind: type[Game]) -> None:
                 if not game.moves():
                     break
                 check_turn(game, rng)
-                game = game.after(rng.choice(game.moves()))
+                odd_move = game.read("?") if game.free_text and trial == 0 else None
+                game = game.after(rng.choice(game.moves()) if odd_move is None else odd_move)
             else:
-                raise Fault(f"it does not end in {MOST_MOVES} moves. Have moves() return () then")
+                fix = "Have moves() return () at some point, and read() None for a bad move"
+                raise Fault(f"it does not end in {MOST_MOVES} moves. {fix}")
     except Exception as error:
         cause = str(error)
         if not isinstance(error, Fault):

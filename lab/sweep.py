@@ -10,9 +10,10 @@ import re
 import shlex
 import signal
 import sys
+import threading
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from hashlib import sha256
 from itertools import product
 from multiprocessing.process import BaseProcess
@@ -22,11 +23,16 @@ import torch
 
 import train_agon
 import train_marshal
+from evaluation.settings import deciding_flags
 from flags import Flags, option
 from machinery import ranks
 from machinery.errors import UserError, one_line_errors
 from training.command_line import Parser, parse
+from training.folder import refuse_busy
+from training.history import code_now
+from training.start import fitted_to_model
 from training.stored import StoredRun
+from training.weights import fingerprint_of
 
 TRAINERS = {
     "marshal": (train_marshal, train_marshal.MarshalFlags),
@@ -98,6 +104,22 @@ def name_of(setting: Setting) -> str:
     return safe if safe == text else f"{safe}-{sha256(text.encode()).hexdigest()[:6]}"
 
 
+def refuse_other_run(run: StoredRun, wanted: Flags) -> None:
+    """A stored run stands in for a new one only if the new one would be the same."""
+    stored, values = deciding_flags(run), asdict(fitted_to_model(wanted))
+    if values["model"] == "lab" and Path(run.flags["model"]).name.startswith("lab-"):
+        values["model"] = run.flags["model"]
+    other = [f"{option(name)} {was}" for name, was in stored.items() if values[name] != was]
+    if [entry["code"] for entry in run.config["history"]] != [code_now(wanted.plugin)]:
+        other.append("other code")
+    for base in run.config.get("bases", {}).values():
+        folder = Path(base["model"])
+        if folder.is_dir() and fingerprint_of(folder) != base["fingerprint"]:
+            other.append(f"other weights in {folder}")
+    if other:
+        raise UserError(f"{run.folder} was trained with {other[0]}. Choose another --out.")
+
+
 def plan(
     trainer: str, shared: list[str], settings: Sequence[Setting], seeds: Sequence[int], out: Path
 ) -> list[Job]:
@@ -108,7 +130,10 @@ def plan(
         folder = out / f"{name_of(setting)}-seed{seed}"
         argv = shared + [word for change in setting for word in as_flags(change, kind, shared)]
         argv += ["--seed", str(seed), "--out", str(folder)]
-        argv += ["--resume"] if StoredRun.find(folder) else []
+        if run := StoredRun.find(folder):
+            refuse_busy(folder, patience=30)  # the runs of a sweep that was killed are saving
+            refuse_other_run(run, parse(kind, trainer, module.PRESETS, [*argv, "--out", ""]))
+            argv += ["--resume"]
         jobs.append(Job(folder, argv, parse(kind, trainer, module.PRESETS, argv)))
     if any(job.flags.pilot for job in jobs):
         raise UserError("a pilot stores nothing to compare. Leave out --pilot.")
@@ -124,9 +149,17 @@ def workers_for(device: str, count: int, jobs: int) -> list[tuple[str, int]]:
     return [(devices[index % len(devices)], max(1, cores // count)) for index in range(count)]
 
 
+def stop_with_parent() -> None:
+    """If the sweep is killed, its runs save and stop."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        signal.raise_signal(signal.SIGTERM)
+
+
 def train(trainer: str, job: Job, device: str, threads: int) -> None:
     """What a run's own process does."""
     os.setsid()  # so it gets one signal from us, and none from the terminal
+    threading.Thread(target=stop_with_parent, daemon=True).start()
     with open(job.log, "ab") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())

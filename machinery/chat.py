@@ -8,7 +8,7 @@ import json
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,20 @@ BREAK = "\ufdd0"
 FIXED_DATE = "{% macro strftime_now(format) %}26 Jul 2024{% endmacro %}"
 # Qwen's, and Gemma 4's.
 THOUGHTS = (("<think>\n", "</think>", "\n\n"), ("<|channel>thought\n", "<channel|>", ""))
+OPENS_THOUGHT = re.compile(
+    r"(?:[<\[]\|?\w*(?:think|thought|reason)\w*\|?[>\]]|>thought)\s*\Z", re.I
+)
+
+
+def without_prefix(spec: Any) -> Any:
+    """A tokenizer that puts no ▁ before a text, for what goes on from earlier text."""
+    if isinstance(spec, list):
+        return [without_prefix(step) for step in spec]
+    if not isinstance(spec, dict):
+        return spec
+    changes = {"prepend": "", "prepend_scheme": "never", "add_prefix_space": False}
+    steps = ("normalizer", "normalizers", "pre_tokenizer", "pretokenizers")
+    return {k: without_prefix(x) if k in steps else changes.get(k, x) for k, x in spec.items()}
 
 
 class Chat:
@@ -61,8 +75,13 @@ class Chat:
         self.whole.no_truncation()
         self.whole.no_padding()
         self.plain = Tokenizer.from_str(json.dumps(spec | {"added_tokens": []}))  # knows no control
-        known = [t for t in THOUGHTS if t[1] in self.controls and t[1] in self.template]
+        in_template = [
+            t for t in THOUGHTS if t[0].strip() in self.template or t[1] in self.template
+        ]
+        known = [tags for tags in in_template if tags[1] in self.controls]
         self.knows_thoughts = bool(known)
+        bare = without_prefix(spec)
+        self.after_text = self.whole if bare == spec else Tokenizer.from_str(json.dumps(bare))
         self.open_thought, self.close_thought, self.after_thought = (known or THOUGHTS)[0]
 
         # Three files may each name end tokens, and they need not agree: Qwen3 has two.
@@ -70,22 +89,47 @@ class Chat:
         for file in (folder / "config.json", folder / "generation_config.json"):
             named = read_json(file).get("eos_token_id") if file.is_file() else None
             model_ends.update(named if isinstance(named, list) else [named])
-        ends = model_ends | {self.tokenizer.eos_token_id}
-        self.end_ids = frozenset(id_ for id_ in ends if id_ is not None and id_ < self.vocab)
         # A batch of games asks for the same few prompts, openers and labels thousands of times.
         self.prompt = lru_cache(maxsize=8192)(self._prompt)
         self.labels = lru_cache(maxsize=1024)(self._labels)
         self.spellings = lru_cache(maxsize=1024)(self._spellings)
         self.are_single_tokens = lru_cache(maxsize=1024)(self._are_single_tokens)
-        self.encode = lru_cache(maxsize=1024)(self._encode)
+        self.encode = lru_cache(maxsize=1024)(partial(self._encode, self.after_text))
         self.tokens_with = cache(self._tokens_with)
 
+        self.wants_parts = False
+        self.wants_parts = not self._holds_question()
+        if not self._holds_question():
+            raise UserError(f"the chat template in {folder} drops the question. Mend the template.")
         self.has_system_role = self._takes_system_role()
-        self.can_think = (
-            self.knows_thoughts
-            and self._offers_thought()
-            and self._is_chat_model(model_ends - {None})
-        )
+        # And the template may end a turn with yet another.
+        turn_end = self._turn_end()
+        ends = model_ends | {self.tokenizer.eos_token_id, turn_end}
+        self.end_ids = frozenset(id_ for id_ in ends if id_ is not None and id_ < self.vocab)
+
+        thinking, direct = (self._apply_template((("user", "?"),), x) for x in (True, False))
+        # Qwen3-Base has the chat template, but never learned the token that ends a turn.
+        is_chat_model = model_ends <= {None} or turn_end in model_ends
+        # A template may mention thoughts only to strip them, as Qwen3-Instruct-2507's did.
+        self.must_think = bool(OPENS_THOUGHT.search(direct))
+        self.offers_thought = self.must_think or (thinking != direct and is_chat_model)
+        self.can_think = self.offers_thought and self.knows_thoughts
+
+    def _holds_question(self) -> bool:
+        """Some templates want each message as a list of parts, and drop a plain text."""
+        try:
+            question = f"<{REPLY}>"
+            return question in self._apply_template((("user", question),), think=False)
+        except UserError:
+            return False
+
+    def _turn_end(self) -> int | None:
+        try:
+            after_reply = self.render((("user", "?"), ("assistant", REPLY), ("user", "?")), False)
+        except UserError:  # it takes only one turn
+            return None
+        control = self.control_pattern.match(after_reply.partition(REPLY)[2].lstrip())
+        return self.controls.get(control[0]) if control else None
 
     def _takes_system_role(self) -> bool:
         """Some templates refuse a system message, and some drop it."""
@@ -94,21 +138,10 @@ class Chat:
         except UserError:
             return False
 
-    def _offers_thought(self) -> bool:
-        """A template may mention thoughts only to strip them, as Qwen3-Instruct-2507's did."""
-        thinking, direct = (
-            self._apply_template((("user", "?"),), think) for think in (True, False)
-        )
-        return thinking != direct or thinking.rstrip().endswith(self.open_thought.rstrip())
-
-    def _is_chat_model(self, model_ends: set[int | None]) -> bool:
-        """Qwen3-Base has the chat template, but never learned the token that ends a turn."""
-        return not model_ends or not model_ends.isdisjoint(self.follow_up("?", think=False)[:2])
-
-    def _encode(self, text: str) -> tuple[int, ...]:
+    def _encode(self, tokenizer: Tokenizer, text: str) -> tuple[int, ...]:
         """Control tokens are read as such, so this is only for our own or defused text."""
         if BREAK not in text:
-            return tuple(self.whole.encode(text, add_special_tokens=False).ids)
+            return tuple(tokenizer.encode(text, add_special_tokens=False).ids)
         ids = []
         for piece in self.control_pattern.split(text):
             if piece in self.controls:
@@ -132,7 +165,7 @@ class Chat:
 
     def _prompt(self, messages: Messages, think: bool) -> tuple[int, ...]:
         """The ids up to where the model starts to write: inside a thought, if it is to think."""
-        return self._encode(self.render(messages, think))
+        return self._encode(self.whole, self.render(messages, think))
 
     def follow_up(self, text: str, think: bool) -> tuple[int, ...]:
         """The ids that end a reply, and add one more user message to its chat.
@@ -141,7 +174,7 @@ class Chat:
         old thoughts.
         """
         rendered = self.render((("user", "?"), ("assistant", REPLY), ("user", text)), think)
-        return self.encode(rendered.partition(REPLY)[2])
+        return self._encode(self.whole, rendered.partition(REPLY)[2])
 
     def defused(self, text: str) -> str:
         if len(text) > LONGEST:  # tokenising it would take gigabytes
@@ -149,7 +182,12 @@ class Chat:
         return self.control_pattern.sub(lambda match: match[0][0] + BREAK + match[0][1:], text)
 
     def _apply_template(self, messages: Messages, think: bool) -> str:
-        defused = [{"role": role, "content": self.defused(text)} for role, text in messages]
+        defused: list[dict[str, Any]] = []
+        for role, text in messages:
+            parts = [{"type": "text", "text": self.defused(text)}]
+            defused.append(
+                {"role": role, "content": parts if self.wants_parts else parts[0]["text"]}
+            )
         try:
             return self.tokenizer.apply_chat_template(
                 defused,
@@ -158,7 +196,7 @@ class Chat:
                 enable_thinking=think,
                 chat_template=self.template,
             )
-        except TemplateError as error:
+        except (TemplateError, TypeError) as error:
             raise UserError(
                 f"the chat template refused a prompt ({first_line(error)}). Try another --model."
             ) from error
@@ -168,7 +206,7 @@ class Chat:
             (_, system), (role, first), *rest = messages
             messages = ((role, f"{system}\n\n{first}"), *rest)
         text = self._apply_template(messages, think)
-        # Some templates do so whatever they are told.
+        # Some templates open a thought whatever they are told.
         opened = text.rstrip().endswith(self.open_thought.rstrip())
         if think and not opened:
             text += self.open_thought

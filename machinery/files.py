@@ -1,9 +1,10 @@
 """JSON files and logs that a kill or a full disk cannot leave unreadable."""
 
 import json
+import shutil
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,28 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def write_text(path: Path, text: str) -> None:
     """A rename is atomic, so neither a kill nor a full disk leaves half a file."""
-    path.with_suffix(".partial").write_text(text)
-    path.with_suffix(".partial").replace(path)
+    unfinished = path.with_name(f"{path.name}.partial")
+    try:
+        unfinished.write_text(text, encoding="utf-8", errors="replace", newline="\n")
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+@contextmanager
+def whole_or_absent(folder: Path) -> Iterator[Path]:
+    """A folder to fill, which then takes this name. What a kill leaves goes at the next try."""
+    folder = folder.resolve()
+    unfinished = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(unfinished, ignore_errors=True)
+    unfinished.mkdir(parents=True)
+    try:
+        yield unfinished
+        if folder.exists():
+            folder.rmdir()
+        unfinished.rename(folder)
+    finally:
+        shutil.rmtree(unfinished, ignore_errors=True)
 
 
 def write_json(path: Path, value: Mapping[str, object]) -> None:
@@ -31,7 +52,7 @@ def write_json(path: Path, value: Mapping[str, object]) -> None:
 
 def append_lines(path: Path, lines: Iterable[Mapping[str, object]]) -> int:
     """Returns the log's new size in bytes."""
-    with open(path, "a", encoding="utf-8", errors="replace") as log:
+    with open(path, "a", encoding="utf-8", errors="replace", newline="\n") as log:
         log.writelines(json.dumps(line, ensure_ascii=False) + "\n" for line in lines)
         return log.tell()
 

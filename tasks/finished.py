@@ -50,7 +50,7 @@ def symbols(formula: str) -> Counter[str]:
 def operands(formula: str) -> Counter[str]:
     """Its numbers, letters and functions. 0.25 counts as 1/4 does, and a root as its power."""
     found: Counter[str] = Counter()
-    for symbol in symbols(re.sub(r"[=<>] ?0$", "", formula)).elements():
+    for symbol in symbols(re.sub(r"= ?0$", "", formula)).elements():
         if "." in symbol:
             found.update(str(part) for part in Fraction(symbol).as_integer_ratio() if part != 1)
         elif symbol not in ("/", "^", "^-"):

@@ -12,17 +12,15 @@ import re
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 from functools import partial
-from hashlib import sha256
-from inspect import iscode
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfFileSystem, constants
 from huggingface_hub.errors import GatedRepoError
 
-from machinery import ranks
-from machinery.errors import UserError, first_line
-from tasks.columns import plain, tests_of, to_problems, wanted_columns
+from machinery import fingerprint, ranks
+from machinery.errors import UserError, first_line, patiently
+from tasks.columns import plain, tests_of, text_of, to_problems, wanted_columns
 from tasks.guessing import thinned
 from tasks.problem import Problem
 from tasks.tables import Row, rows_of
@@ -51,7 +49,7 @@ MOST_TESTS = 30  # of a contest problem: the contest's own come first, then gene
 
 
 def hard_maths(row: dict[str, Any]) -> bool:
-    """The first release left out the few very long questions, and the set keeps its meaning."""
+    """The paper's cut, less a few very long questions."""
     answer = row["final_answer"]
     return (
         row["difficulty"] >= 8
@@ -193,15 +191,19 @@ def is_kept(row: Row, source: Source) -> bool:
 def fetch(source: Source, columns: tuple[str, str], split: str) -> list[Row]:
     hub, root = HfFileSystem(), f"datasets/{source.repository}/"
     rows, wanted = [], wanted_columns(*columns, *source.needs)
+
+    def read(path: str) -> list[Row]:
+        with hub.open(root + path, "rb", cache_type="none") as file:  # so, no other columns
+            return rows_of(file, f"{source.repository}/{path}", wanted)
+
     try:
-        paths = choose_files([path.removeprefix(root) for path in hub.find(root)], source, split)
+        paths = choose_files(
+            [path.removeprefix(root) for path in patiently(partial(hub.find, root))], source, split
+        )
         ranks.say(f"Fetching {source.repository}, once.")
         with ranks.progress("fetching", len(paths), " files") as bar:
             for path in paths:
-                # No reading ahead into other columns.
-                with hub.open(root + path, "rb", cache_type="none") as file:
-                    read = rows_of(file, f"{source.repository}/{path}", wanted)
-                rows += [row for row in read if is_kept(row, source)]
+                rows += [row for row in patiently(partial(read, path)) if is_kept(row, source)]
                 bar.update()
     except UserError:
         raise
@@ -223,19 +225,10 @@ def fetch(source: Source, columns: tuple[str, str], split: str) -> list[Row]:
 
 
 def cache_file(source: Source, *key: object) -> Path:
-    digest = sha256(repr((source.repository, source.files, source.needs, *key)).encode())
-    name = f"{plain(source.repository)}-{digest.hexdigest()[:12]}.json"
-    return Path(constants.HF_HOME, "sparring", name)
-
-
-def filter_of(source: Source) -> list[object]:
-    """What decides which rows are kept, so that a changed filter is not given the old rows."""
-    keep = source.keep
-    function, bounds = (keep.func, keep.args) if isinstance(keep, partial) else (keep, ())
-    code = getattr(function, "__code__", None)
-    constants_used = [x for x in code.co_consts[1:] if not iscode(x)] if code else []
-    steps = (code.co_code, code.co_names) if code else ()
-    return [steps, constants_used, bounds, source.most, source.largest_share]
+    """Its name changes with the code that picks and reads the rows."""
+    code = fingerprint.of_code(("tasks/", "notation/", "forms.py"))
+    digest = fingerprint.of_value([source.repository, source.files, code, *key])
+    return Path(constants.HF_HOME, "sparring", f"{plain(source.repository)}-{digest[:12]}.json")
 
 
 def read_cache(file: Path) -> list[Problem]:
@@ -249,24 +242,19 @@ def read_cache(file: Path) -> list[Problem]:
 
 def from_hub(name: str, question_column: str, answer_column: str, split: str) -> list[Problem]:
     source, columns = find_source(name), (question_column, answer_column)
-    unfiltered = cache_file(source, columns, split)
-    cache = cache_file(source, columns, split, filter_of(source)) if source.keep else unfiltered
+    cache = cache_file(source, plain(name), columns, split)
     if problems := read_cache(cache):
         return problems
-    try:
-        rows = fetch(source, columns, split)
-        problems = to_problems(rows, source.repository, columns, is_editable=False)
-    except UserError:
-        # The first release kept its two filtered sets under that name, and its runs must go on.
-        if source.keep in (hard_maths, easy_code) and (problems := read_cache(unfiltered)):
-            ranks.say(f"warning: the hub cannot be reached, so {name} is read from {unfiltered}.")
-            return problems
-        raise
+    rows = fetch(source, columns, split)
+    problems = to_problems(rows, source.repository, columns, is_editable=False)
     if source.keep:
-        problems = list(
-            {p.question: replace(p, tests=p.tests[:MOST_TESTS]) for p in problems}.values()
+        # The order is drawn before any row is left out, so that leaving one out moves no other.
+        asked = dict.fromkeys(
+            text_of(cells.get("question", cells.get("description"))) for _, cells in rows
         )
-        problems = random.Random(0).sample(problems, len(problems))
+        distinct = {p.question: replace(p, tests=p.tests[:MOST_TESTS]) for p in problems}
+        order = random.Random(0).sample(list(asked), len(asked))
+        problems = [distinct[question] for question in order if question in distinct]
         if source.most and source.largest_share:
             problems = thinned(problems, source.most, source.largest_share)
         problems = problems[: source.most]

@@ -55,6 +55,19 @@ class Problem:
         ).hex()
 
     @property
+    def content(self) -> tuple[object, ...]:
+        """All that is asked, and all that it is graded by."""
+        return (
+            self.question,
+            self.answer,
+            self.choices,
+            self.tests,
+            self.system_prompt,
+            self.request,
+            self.drafter_note,
+        )
+
+    @property
     def without_note(self) -> "Problem":
         return replace(self, drafter_note="") if self.drafter_note else self
 

@@ -89,7 +89,10 @@ def why_not(wrapper: list[str]) -> tuple[str, str]:
             "kernel.apparmor_restrict_unprivileged_userns=0`"
         )
     else:
-        fix = "It needs user namespaces, which many containers lack: enable them"
+        fix = (
+            "It needs user namespaces: enable them. In Docker, that takes `--security-opt "
+            "seccomp=unconfined --security-opt apparmor=unconfined`"
+        )
     return f"cannot start here ({said})", fix
 
 

@@ -1,11 +1,14 @@
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from bench.random_models import SHAPES, write_model, write_weights
 from machinery.errors import UserError
+from training import plugins
 from training.weights import locate
 
 SHARED = Path(__file__).parents[2] / "shared/data"
@@ -51,3 +54,12 @@ def smollm():
         return locate("HuggingFaceTB/SmolLM2-135M-Instruct")
     except UserError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture
+def own_tables():
+    """What a plug-in adds is gone again after the test."""
+    with ExitStack() as stack:
+        for table in (*plugins.TABLES.values(), plugins.LOADED):
+            stack.enter_context(patch.dict(table))
+        yield

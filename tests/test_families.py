@@ -20,7 +20,7 @@ from sampler import Request
 from tests.kit import CPU, all_logits, edit_config, question, random_ids, scripted, varied_turns
 from tests.test_trainers import arguments, lenient_judge, refusal, train  # noqa: F401
 from training import families as planning
-from training.weights import save_adapter
+from training.adapter_files import save_adapter
 
 TEXT = {"vocab_size": 512, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "head_dim": 16}
 TEXT |= {"num_key_value_heads": 1, "initializer_range": 0.1, "eos_token_id": 509}
@@ -67,7 +67,7 @@ def folder(request, tmp_path_factory):
 
 
 def policy_of(folder, device=CPU):
-    model = families.load_model(folder, device, torch.float32, rank=2, alpha=4)
+    model = planning.load_model(folder, device, torch.float32, rank=2, alpha=4)
     model.add_adapter("a", noise=0.05)
     return Policy(families.PlainSampler(model, 5, 400, 4096), Chat(folder), "a", Sampling(0.6), 9, 20, 3)
 

@@ -5,7 +5,6 @@ import json
 import random
 import re
 import threading
-from dataclasses import replace
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
@@ -16,8 +15,9 @@ import pytest
 from huggingface_hub import HfFileSystem, constants
 
 from machinery.errors import UserError
+from machinery.fingerprint import SOURCE
 from problems import hold_out, load_problems
-from tasks.hub import BENCHMARKS, SETS, cache_file, deepmath_band, filter_of
+from tasks.hub import BENCHMARKS, SETS
 from tests.kit import lines
 from verifier import same_answer
 
@@ -202,18 +202,23 @@ def test_what_the_hub_does_not_give(name, message):
         load_problems(name)
 
 
-def test_a_band_takes_long_questions_and_another_filter_has_another_cache():
+def test_a_band_takes_long_questions():
     row = {"question": "x" * 5000, "final_answer": "7", "difficulty": 4}
     assert SETS["deepmath-easy"].keep(row) and not SETS["deepmath-hard"].keep(row | {"difficulty": 9})
-    band = SETS["deepmath-easy"]
-    variants = [
-        band,
-        deepmath_band(1, 3),
-        replace(band, most=10),
-        replace(band, keep=lambda row: row["difficulty"] < 5),
-    ]
-    variants.append(replace(band, keep=lambda row: row["difficulty"] < 6))
-    assert len({cache_file(source, filter_of(source)) for source in [*variants, deepmath_band(1, 4)]}) == 5
+
+
+def test_the_cache_is_not_used_after_an_edit_to_the_reader(hub, monkeypatch):
+    for edited, is_fetched in (("", True), ("rival.py", False), (next(x for x in SOURCE if "columns" in x), True)):
+        monkeypatch.setitem(SOURCE, edited, "edited")
+        hub.sent = 0
+        assert load_problems("amc23") and bool(hub.sent) == is_fetched
+
+
+def test_a_busy_hub_is_asked_again(monkeypatch):
+    statuses, answer = [429, 503], Hub.answer
+    monkeypatch.setattr(Hub, "answer", lambda self, *args: answer(self, *((statuses.pop(), b"") if statuses else args)))
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    assert load_problems("amc23") and not statuses
 
 
 def test_a_bad_row_never_stops_a_named_set(monkeypatch, capsys):

@@ -22,8 +22,8 @@ from sampler import Request, Sampler
 from tests.kit import learner_for, loaded, policy_for, random_ids, scripted
 from tests.test_sampler import assert_true_to_the_model
 from tests.test_trainers import refusal, train
+from training.adapter_files import save_adapter
 from training.evals.exchange import GIVEN, as_noise, chunks_of
-from training.weights import save_adapter
 from verifier import Judge
 
 PROBLEM = Problem("How many?", "7")

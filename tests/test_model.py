@@ -13,7 +13,8 @@ from machinery.errors import UserError
 from prefixes import pack
 from sampler import Request, Sampler
 from tests.kit import CPU, all_logits, chat_of, edit_config, loaded, random_ids
-from training.weights import load_adapter, load_model, read_config, save_adapter
+from training.adapter_files import load_adapter, save_adapter
+from training.weights import load_model, read_config
 
 LLAMA3 = {
     "rope_type": "llama3",

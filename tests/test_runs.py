@@ -94,7 +94,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_spare(finished, tmp_path, capsys,
     assert "is damaged" in refusal(train_marshal, ["--resume", "--out", str(finished)]) and contents(finished) == before
 
 
-@pytest.mark.parametrize("where", ["checkpoint.save_file", "weights.save_file", "run.append_lines"])
+@pytest.mark.parametrize("where", ["checkpoint.save_file", "adapter_files.save_file", "run.append_lines"])
 def test_a_full_disk_leaves_the_last_checkpoint_whole(finished, tmp_path, monkeypatch, where):
     whole, before = shutil.copytree(finished, tmp_path / "whole"), (finished / checkpoint.LATEST).read_bytes()
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+from games import GAMES
+
 # Kuhn has 12 prompts, however many hands are dealt. In the other games most turns are new.
 CPU_LONGER_GAMES = {"episodes": 16, "adam_beta1": 0.9, "eval_every": 0, "eval_games": 32}
 CPU_BOARDS = {"steps": 120, "lr": 4e-4, "uniform_kl": 0.03}
@@ -59,7 +61,11 @@ LAB["public_goods"] = {"steps": 100, "episodes": 64, "eval_every": 25, "eval_opp
 
 def settings_for(preset: str, games: str) -> Mapping[str, object]:
     if preset == "lab":
-        return LAB.get(games, {})
+        own = [
+            label for name in games.split(",") if name in GAMES for label in GAMES[name].opponents
+        ]
+        opponents = {"eval_opponents": ",".join(["random", "perfect", *own])} if own else {}
+        return opponents | LAB.get(games, {})
     if preset == "cpu" and games != "kuhn":
         return CPU_LONGER_GAMES | (CPU_HANABI if "hanabi" in games else CPU_BOARDS)
     return {}

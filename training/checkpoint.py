@@ -22,9 +22,10 @@ from grpo import Learner
 from machinery import ranks
 from machinery.errors import UserError, first_line
 from machinery.files import read_lines
+from training.adapter_files import is_saved, save_adapter
 from training.folder import FORMAT, LOGS, refuse_newer
 from training.seen import read_seen, write_seen
-from training.weights import copy_small_files, save_adapter
+from training.weights import locate, write_small_files
 
 LATEST, SPARE = "checkpoint.safetensors", "checkpoint.previous.safetensors"
 
@@ -54,15 +55,15 @@ def weights_of(learners: Collection[Learner]) -> dict[str, Tensor]:
     }
 
 
-def save_weights(folder: Path, learners: Collection[Learner]) -> None:
+def save_weights(folder: Path, learners: Collection[Learner], anew: bool = False) -> None:
     """Each learner's adapter in PEFT's format, or its whole model in transformers'."""
     record = read_seen(folder)
     for learner in learners:
         model, name = learner.model, learner.adapter
         target = folder / ("adapters" if model.rank else "model") / name
         target.mkdir(parents=True, exist_ok=True)
-        if not model.rank and not (folder / LATEST).exists():
-            copy_small_files(model.source, target)
+        if not model.rank and (anew or not (folder / LATEST).exists()):
+            write_small_files(locate(model.source, False, model.revision), target, torch.float32)
         write_seen(target, record)
         save_adapter(model, name, target)
 
@@ -143,10 +144,29 @@ def refuse_lost_checkpoint(folder: Path) -> None:
         )
 
 
+def new_attic(folder: Path) -> Path:
+    attic = folder / "superseded" / str(len(list(folder.glob("superseded/*"))) + 1)
+    attic.mkdir(parents=True)
+    return attic
+
+
+def match_folder(folder: Path, learners: Collection[Learner], progress: Progress) -> None:
+    """After a resume, the folder's weights must be the checkpoint's, and no snapshot past them."""
+    later = [path for path in folder.glob("snapshots/*") if path.name.isdigit()]
+    if later := [path for path in later if int(path.name) > progress.trained]:
+        attic = new_attic(folder)
+        for path in later:
+            path.rename(attic / f"snapshot-{path.name}")
+    for learner in learners if progress.evaluated >= 0 else ():
+        model, name = learner.model, learner.adapter
+        target = folder / ("adapters" if model.rank else "model") / name
+        if not is_saved(model, name, target):
+            save_weights(folder, [learner], anew=True)
+
+
 def keep_copy(folder: Path) -> Path:
     """Set aside the weights and logs, before the run goes back to an older checkpoint."""
-    kept = folder / "superseded" / str(len(list(folder.glob("superseded/*"))) + 1)
-    kept.mkdir(parents=True)
+    kept = new_attic(folder)
     for path in (folder / name for name in ("adapters", "model", *LOGS)):
         if path.is_dir():
             shutil.copytree(path, kept / path.name)

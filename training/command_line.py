@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from flags import Flags, Presets, option
-from machinery.errors import UserError, system_errors
+from machinery.errors import UserError, user_errors
 from rival import METHODS
 from tasks.binary_tables import is_saved_dataset
 from training import plugins
@@ -172,7 +172,7 @@ def parse(
     return resolve(kind, trainer, presets, given_flags(kind, presets, argv))
 
 
-@system_errors()
+@user_errors()
 def resolve(
     kind: type[TrainerFlags], trainer: str, presets: Presets, given: Mapping[str, Any]
 ) -> TrainerFlags:

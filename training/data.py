@@ -6,12 +6,13 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from machinery import ranks
+from machinery import fingerprint, ranks
 from machinery.errors import UserError
 from machinery.files import read_json, read_lines
 from machinery.hardware import no_garbage_collection
 from problems import Problem, Split, Task, batch_for_step, find_task, hold_out, without_repeats
 from tasks.guessing import thinned
+from training.adapter_files import is_adapter
 from training.folder import data_checksum, read_run
 from training.seen import has_short_digests, read_seen, unseen, with_twins
 from training.weights import locate
@@ -25,7 +26,7 @@ def task_of(flags: Any, data: str, part: str = "train") -> Task:
 def seen_by(source: str) -> set[str]:
     """The record of a run, an adapter or a model, with that of the base under it."""
     folder = Path(source).expanduser()
-    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+    if is_adapter(folder):
         above = folder.resolve().parent
         if above.name == "adapters" and read_run(above.parent):
             return seen_by(str(above.parent))
@@ -78,6 +79,11 @@ def split_by_record(flags: Any, problems: list[Problem], record: set[str]) -> Sp
         )
     training, validation, _ = hold_out(known, flags.validation_problems, 0)
     return Split(training, validation, test)
+
+
+def fingerprint_of(split: Split) -> str:
+    problems = (*split.training, *split.validation, *split.test)
+    return fingerprint.of_value([problem.content for problem in problems])
 
 
 @no_garbage_collection()

@@ -1,5 +1,8 @@
-"""What the memory plan needs to know of a model from another family: see engine/families.py."""
+"""Loading a model of another family, and checking that it runs here as it does in transformers."""
 
+import re
+import sys
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,10 +11,18 @@ import torch
 import transformers
 from torch import nn
 
+from engine.families import OtherModel
 from flags import Flags
 from machinery.errors import UserError, first_line
 from model import Config
+from prefixes import pack
 from training import memory
+from training.adapter_files import module_of
+from training.weights import refuse_leftovers, stored_shapes
+
+NOT_TEXT = (
+    "vision|visual|audio|multi_modal|mtp"  # other towers, and heads that draft further tokens
+)
 
 
 def skeleton(folder: Path) -> Any:
@@ -19,6 +30,14 @@ def skeleton(folder: Path) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     with torch.device("meta"):
         return transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+
+
+def rope_switch(text: dict[str, Any]) -> int:
+    """Past this length LongRoPE turns every position anew, which a cache cannot follow."""
+    rope = text.get("rope_parameters") or {}
+    if rope.get("rope_type") != "longrope":
+        return sys.maxsize
+    return (text | rope)["original_max_position_embeddings"]
 
 
 def read_config(folder: Path, flags: Flags) -> Config:
@@ -43,7 +62,7 @@ def read_config(folder: Path, flags: Flags) -> Config:
         text.get("num_key_value_heads") or heads,
         text.get("head_dim") or hidden // heads,
     )
-    positions = text.get("max_position_embeddings") or 2**15
+    positions = min(text.get("max_position_embeddings") or 2**15, rope_switch(text))
     return Config(
         text["vocab_size"],
         hidden,
@@ -73,3 +92,56 @@ def measure(
         slot=2 * (plain.slot + prefill),
     )
     return replace(sizes, token=2 * plain.token, logits=2 * plain.logits, graphs=0)
+
+
+def targets_in(whole: Any, folder: Path, trained_before: Collection[str]) -> list[str]:
+    """The projections in the text decoder's layers that can be exported, and that peft accepts."""
+    stored = {module_of(name): shape for name, shape in stored_shapes(folder).items()}
+    inside, targets = set(whole.get_decoder().layers.modules()), []
+    for name, module in whole.named_modules():
+        if module in inside and type(module) is nn.Linear:
+            # A state-space layer's fused kernel reads this weight, and never calls its module.
+            owner = type(whole.get_submodule(name.rpartition(".")[0])).__name__
+            is_bypassed = name.endswith("out_proj") and ("Mamba" in owner or "Mixer" in owner)
+            is_stored = stored.get(module_of(name)) == list(module.weight.shape)
+            if (is_stored and not is_bypassed) or module_of(name) in trained_before:
+                targets.append(name)
+    if not targets:
+        raise UserError(
+            f"transformers renames the weights in {folder}, so an adapter could not be exported. "
+            "Pick another --model."
+        )
+    return targets
+
+
+def load_model(
+    folder: Path,
+    device: torch.device,
+    dtype: torch.dtype,
+    rank: int,
+    alpha: float,
+    trained_before: Collection[str] = (),
+) -> OtherModel:
+    stored_shapes(folder)  # which refuses quantised weights
+    options = {"trust_remote_code": False, "use_safetensors": True, "output_loading_info": True}
+    try:
+        whole, report = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, **options
+        )
+    except Exception as error:
+        raise UserError(
+            f"cannot load the model in {folder} ({first_line(error)}). Download it again."
+        ) from error
+    unused = {key for key in report["unexpected_keys"] if not re.search(NOT_TEXT, key)}
+    refuse_leftovers(folder, set(report["missing_keys"]), unused)
+    model = OtherModel(whole.to(device), rank, alpha, targets_in(whole, folder, trained_before))
+    tree = pack([range(10, 18)], device)
+    with torch.no_grad():  # a family may do more to its logits than we know of
+        ours = model.logits(model.hidden(tree))
+        theirs = whole(input_ids=tree.tokens[None]).logits[0].float()
+    if (ours - theirs).norm() > (1e-3 if dtype == torch.float32 else 0.03) * theirs.norm():
+        raise UserError(
+            f"the model in {folder} scales its logits in a way that is not supported. Pick "
+            "another --model."
+        )
+    return model

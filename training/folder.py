@@ -7,20 +7,19 @@ checkpoint.safetensors   see checkpoint.py
 adapters/NAME/           each adapter in PEFT's format (model/NAME/ when all weights train)
 seen_questions.txt       a digest of each question that Agon trained or validated on
 snapshots/STEP/          with --snapshot-every: a config and the weights, which open as a run does
+edits/                   how the code that ran differs from its commit, if it does
 tensorboard/             with --tensorboard
 """
 
-import fcntl
 import hashlib
-import json
-import os
-import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from importlib.metadata import distribution, version
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
+from machinery import fingerprint, ranks
 from machinery.errors import UserError
 from machinery.files import read_json
 from tasks.binary_tables import is_saved_dataset
@@ -30,10 +29,7 @@ FORMAT = 1
 PATH_FLAGS = ("model", "rival_model", "init_from", "data", "test_data", "opponent")
 FILE_FLAGS = ("data", "test_data")  # the others are folders
 RELEASED_NAMES = {"adam_beta1": "momentum"}  # a renamed flag is still stored under its first name
-SOURCE = (
-    "*.py",
-    *(f"{name}/**/*.py" for name in ("engine", "gameplay", "notation", "tasks", "training")),
-)
+LOCK = ".lock"
 LOGS = ("metrics.jsonl", "transcripts.jsonl")
 
 
@@ -53,6 +49,14 @@ def read_run(folder: Path) -> dict[str, Any]:
     refuse_newer(config["format"], folder)
     flags = config["flags"]
     flags.setdefault("rules_version", 1)  # the first release did not store it
+    if "history" not in config:
+        code = [
+            config.get("code_sha256"),
+            config.get("commit"),
+            *(p["sha256"] for p in config.get("plugins", ())),
+        ]
+        first = {"first_step": 1, "steps": flags["steps"], "code": fingerprint.of_value(code)}
+        config["history"] = [first | {"commit": config.get("commit")}]
     for name in flags.keys() & PATH_FLAGS:
         flags[name] = followed(flags[name], folder, is_file=name in FILE_FLAGS)
     return config
@@ -102,60 +106,36 @@ def refuse_used(folder: Path, resumable: bool = True) -> None:
         raise UserError(
             f"{folder} already holds a run. Add --resume to go on with it, or choose another --out."
         )
+    leftovers = (LOCK, "config.partial", "config.json.partial")  # of a start that was killed
     if folder.exists() and (
-        not folder.is_dir() or any(path.name != "config.partial" for path in folder.iterdir())
+        not folder.is_dir() or any(path.name not in leftovers for path in folder.iterdir())
     ):
         raise UserError(f"{folder} exists and is not an empty folder. Choose another --out.")
 
 
 @contextmanager
-def locked(folder: Path, mode: int = fcntl.LOCK_EX) -> Iterator[None]:
+def locked(folder: Path, patience: float = 0) -> Iterator[None]:
     """The system lets go of the lock when the process ends, however it ends."""
-    descriptor = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
-        except OSError as error:  # any other failure is a file system with no locks
-            if isinstance(error, BlockingIOError):
-                raise UserError(
-                    f"another run is writing in {folder}. Stop it, or choose another --out."
-                ) from error
+        lock = FileLock(folder / LOCK).acquire(timeout=patience)
+    except Timeout as error:
+        fix = "Stop it, or choose another --out"
+        raise UserError(f"another run is writing in {folder}. {fix}.") from error
+    with lock:
         yield
-    finally:
-        os.close(descriptor)
 
 
-def refuse_busy(folder: Path) -> None:
-    if folder.is_dir() and os.access(folder, os.R_OK):
-        with locked(folder, fcntl.LOCK_SH):  # shared, as every rank asks at once
+def refuse_busy(folder: Path, patience: float = 0) -> None:
+    if ranks.rank() == 0 and (folder / LOCK).is_file():
+        with locked(folder, patience):
             pass
 
 
 def data_checksum(flags: Mapping[str, Any], flag: str = "data") -> str | None:
-    """Of the user's own file of problems, if the run has one."""
-    with suppress(KeyError, OSError), open(flags[flag], "rb") as file:
+    """Of the user's own file or folder of problems, if the run has one."""
+    path = Path(flags.get(flag) or "")
+    if flags.get(flag) and is_saved_dataset(path):
+        return fingerprint.of_files(path.rglob("data-*.arrow"))
+    with suppress(OSError), open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
     return None
-
-
-def provenance() -> dict[str, object]:
-    here, commit = Path(__file__).parents[1], None
-    with suppress(Exception):  # no git, or installed from a wheel
-        if (here / ".git").exists():
-            git = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-            said = subprocess.check_output(git, cwd=here, text=True, stderr=subprocess.DEVNULL)
-            commit = said.strip()
-        else:
-            origin = json.loads(distribution("sparring").read_text("direct_url.json") or "")
-            commit = origin["vcs_info"]["commit_id"]
-    versions = {name: version(name) for name in ("torch", "transformers")}
-    return {"versions": versions, "commit": commit, "code_sha256": code_checksum(here)}
-
-
-def code_checksum(root: Path) -> str:
-    """Of the source that training runs. A commit tells nothing of edits that are not committed."""
-    digest = hashlib.sha256()
-    for pattern in SOURCE:
-        for path in sorted(root.glob(pattern)):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()

@@ -7,18 +7,18 @@ have a token for every byte, and for every word of the games or the puzzles.
 
 import random
 import re
-import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 from huggingface_hub import constants
 
 from forms import BOX, MOVE
 from gameplay.facts import FACTS
 from machinery import ranks
 from machinery.errors import UserError
+from machinery.files import whole_or_absent
 from tasks import puzzles
 from training.random_model import WORDS, shape, write_weights, write_word_tokenizer
 from training.warm_start import warm_start
@@ -92,15 +92,14 @@ def puzzles_model(model: str) -> str:
 
 
 def made(folder: Path, write: Callable[[Path], None]) -> str:
-    """The folder, which is written if it is missing, and then kept."""
+    """The folder, which is written if it is missing, and then kept. A sweep's runs take turns."""
     if not folder.is_dir():
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:  # whole or absent
-                (unfinished := Path(scratch, folder.name)).mkdir()
-                write(unfinished)
-                with suppress(OSError):  # another run of a sweep has got there first
-                    unfinished.rename(folder)
+            with FileLock(folder.with_name(f".{folder.name}.lock")):
+                if not folder.is_dir():
+                    with whole_or_absent(folder) as unfinished:
+                        write(unfinished)
         except OSError as error:
             raise UserError(
                 f"cannot write the lab's model in {folder.parent} ({error.strerror}). "

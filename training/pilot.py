@@ -35,7 +35,9 @@ class Pilot(Run):
     """A run that ends after one step with its checkup, and writes nothing."""
 
     @contextmanager
-    def open(self, trainer: str, questions: Collection[str] = ()) -> Iterator[None]:
+    def open(
+        self, trainer: str, questions: Collection[str] = (), problems: str = ""
+    ) -> Iterator[None]:
         ranks.say("Pilot: one step on training data. Nothing is stored.")
         yield
 

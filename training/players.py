@@ -11,9 +11,9 @@ from machinery.errors import UserError
 from opponents import Opponent, find_opponent, opponents_for
 from reply import Policy
 from rollout import move_request
+from training.adapter_files import load_adapter
 from training.start import ModelSpec, adapter_folder, load_player, prompt_room
 from training.stored import StoredRun, specs_of
-from training.weights import load_adapter
 
 WAYS = ("decoding", "think_tokens", "work_tokens", "answer_tokens", "temperature")
 MACHINE = ("device", "dtype", "memory_gb", "slots", "context_tokens", "graphs", "compile")
@@ -49,6 +49,8 @@ def load_as_trained(
 def can_share(other: Policy, spec: ModelSpec, games: Sequence[str], view: str) -> bool:
     model, flags = other.sampler.model, spec.flags
     lora = (flags.model, flags.lora_rank, flags.lora_alpha)
+    if spec.revision != model.revision:
+        return False
     if not flags.init_from or (model.source, model.rank, model.alpha) != lora:
         return False
     tokens, _ = prompt_room(games, spec.chat, False, spec.thinks, view, flags.answer_tokens)

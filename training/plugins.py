@@ -3,10 +3,14 @@
 A run records its plug-ins, but opening it never runs them. Only --plugin does.
 """
 
+import math
 import shlex
+import site
 import sys
-import traceback
-from collections.abc import Iterable, Mapping, Sequence
+import sysconfig
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import wraps
 from hashlib import sha256
 from pathlib import Path
 from types import ModuleType
@@ -14,7 +18,8 @@ from typing import Any
 
 from advantage import ESTIMATORS
 from games import GAMES, Game
-from machinery.errors import UserError, first_line
+from machinery import fingerprint
+from machinery.errors import PLUGIN_FILES, UserError, place_of, user_errors
 from problems import TASKS, Task
 from rival import METHODS, Method
 
@@ -26,6 +31,7 @@ TABLES: dict[str, dict[str, Any]] = {
     "METHODS": METHODS,
 }
 LOADED: dict[tuple[str, str], dict[str, dict[str, Any]]] = {}  # (path, sha256) -> what it added
+IMPORTED: dict[str, list[str]] = {}  # a plug-in's path -> the fingerprints of its own modules
 
 
 def load(files: Iterable[str | Path]) -> list[Record]:
@@ -50,20 +56,44 @@ def records_of(paths: Sequence[str]) -> list[Record]:
     return [{"path": path, "sha256": latest[path]} for path in paths if path in latest]
 
 
+def fingerprints(paths: Sequence[str]) -> list[str]:
+    """Of the user's code: these plug-ins, what they import, and a script that adds to a table."""
+    digests = [record["sha256"] for record in records_of(paths)]
+    digests += [digest for path in paths for digest in IMPORTED.get(path, ())]
+    script = vars(sys.modules["__main__"])
+    is_recipe = any(script.get(name) is table for name, table in TABLES.items())
+    if is_recipe and (file := own_file(sys.modules["__main__"])):
+        digests.append(fingerprint.of_source(file))
+    return sorted(digests)
+
+
+def own_file(module: ModuleType | None) -> Path | None:
+    """A module's source, unless it is ours or an installed package's."""
+    file = Path(getattr(module, "__file__", None) or "").resolve()
+    libraries = [*sysconfig.get_paths().values(), site.getusersitepackages()]
+    libraries.remove(sysconfig.get_path("data"))
+    is_installed = any(file.is_relative_to(Path(folder).resolve()) for folder in libraries)
+    is_ours = any(file == fingerprint.ROOT / name for name in fingerprint.SOURCE)
+    return (
+        file if file.suffix == ".py" and file.is_file() and not (is_installed or is_ours) else None
+    )
+
+
 def additions_of(path: Path, source: bytes, module_name: str) -> dict[str, dict[str, Any]]:
     before = {name: dict(table) for name, table in TABLES.items()}
     # Under torchrun, ranks send each other games, whose classes are found through this name.
     module = sys.modules[module_name] = ModuleType(module_name)
-    module.__file__ = str(path)
+    module.__file__, known = str(path), set(sys.modules)
+    PLUGIN_FILES.add(str(path))
     try:
-        exec(compile(source, path, "exec"), vars(module))
-    except Exception as error:
-        lines = [
-            f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == str(path)
-        ]
-        where = f"{path}, line {lines[-1]}" if lines else str(path)
-        fix = "Install it" if isinstance(error, ModuleNotFoundError) else "Mend the plug-in"
-        raise UserError(f"{where}: {described(error)}. {fix}.") from error
+        code = compile(source, path, "exec")
+    except (SyntaxError, ValueError) as error:
+        raise UserError(f"{path}: {type(error).__name__}: {error}. Mend the plug-in.") from error
+    with user_errors():
+        exec(code, vars(module))
+    files = list(filter(None, (own_file(sys.modules[name]) for name in set(sys.modules) - known)))
+    IMPORTED.setdefault(str(path), []).extend(map(fingerprint.of_source, files))
+    PLUGIN_FILES.update(map(str, files))
 
     added = {}
     for name, table in TABLES.items():
@@ -71,6 +101,8 @@ def additions_of(path: Path, source: bytes, module_name: str) -> dict[str, dict[
         for key, value in added[name].items():
             if needed := what_it_must_be(name, value):
                 raise UserError(f"{path}: {name}[{key!r}] must be {needed}, not {value!r:.60}.")
+    for key, estimator in added["ESTIMATORS"].items():
+        added["ESTIMATORS"][key] = checked_estimator(estimator)
     if not any(added.values()):
         raise UserError(f"{path} adds nothing. Have it add to one of {', '.join(TABLES)}.")
     return added
@@ -87,8 +119,20 @@ def what_it_must_be(table: str, value: object) -> str:
     return "" if suits else needed
 
 
-def described(error: Exception) -> str:
-    return f"{type(error).__name__}: {first_line(error)}"
+def checked_estimator(estimator: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(estimator)
+    def checked(rewards: Sequence[Sequence[float]], *others: Any, **named: Any) -> Any:
+        rows = estimator(rewards, *others, **named)
+        with suppress(TypeError):
+            is_finite = all(math.isfinite(value) for row in rows for value in row)
+            if is_finite and list(map(len, rows)) == list(map(len, rewards)):
+                return rows
+        raise UserError(
+            f"{place_of(estimator)} gave {rows!r:.60}. Have it return a list for each trajectory, "
+            "with a finite number for each turn."
+        )
+
+    return checked
 
 
 def require(recorded: Sequence[Record], folder: Path) -> None:
@@ -102,4 +146,4 @@ def require(recorded: Sequence[Record], folder: Path) -> None:
             f"it, add {flags}"
         )
     for path in other_text:  # it may have been mended, which must not cost the run
-        print(f"warning: {path.name} has changed since {folder} last trained.", file=sys.stderr)
+        print(f"{path.name} has changed since {folder} last trained.", file=sys.stderr)

@@ -24,7 +24,7 @@ from typing import Any
 
 from flags import Flags
 from grpo import Learner
-from machinery import ranks
+from machinery import fingerprint, ranks
 from machinery.errors import UserError
 from machinery.files import append_lines, cut_log, read_lines, write_json
 from machinery.hardware import peak_memory
@@ -36,11 +36,12 @@ from training.folder import (
     LOGS,
     data_checksum,
     locked,
-    provenance,
+    read_run,
     refuse_used,
     stored_names,
 )
 from training.health import NO_ANSWERS, OVERFLOW, Checkup, Costs, overflowed, table
+from training.history import code_now, extended
 from training.snapshots import save_snapshot
 from training.stored import StoredRun
 
@@ -87,11 +88,15 @@ class Run:
         self.board: Board | None = None
 
     @contextmanager
-    def open(self, trainer: str, questions: Collection[str] = ()) -> Iterator[None]:
+    def open(
+        self, trainer: str, questions: Collection[str] = (), problems: str = ""
+    ) -> Iterator[None]:
         """Take the folder. If the block ends early, save what is whole and say how to go on.
 
-        `questions` are the digests of those that the weights will have seen.
+        `questions` are the digests of those that the weights will have seen, and `problems` is
+        the fingerprint of the run's own.
         """
+        self.problems = problems
         with ExitStack() as stack:
             ranks.all_gather(None)  # no rank is still looking at the folder when rank 0 takes it
             with self.writing():
@@ -141,25 +146,49 @@ class Run:
             if not self.flags.resume:
                 # Another run may have come and gone while the model was loading.
                 refuse_used(self.folder)
-            flags = stored_names(asdict(self.flags))
-            del flags["plugin"]
-            config = {
-                "format": FORMAT,
-                "trainer": trainer,
-                "flags": flags,
-                "data_sha256": data_checksum(flags),
-                "test_data_sha256": data_checksum(flags, "test_data"),
-                "plugins": plugins.records_of(self.flags.plugin),
-            }
-            write_json(self.folder / "config.json", config | provenance())
+            write_json(self.folder / "config.json", self.config(trainer))
             seen.write_seen(self.folder, questions)
             sizes = {name: cut_log(self.folder / name, self.done.log_bytes[name]) for name in LOGS}
             self.done = replace(self.done, log_bytes=sizes)
             self.save()  # if the logs were shorter than the checkpoint says
+            if self.flags.resume:
+                checkpoint.match_folder(self.folder, self.learners.values(), self.done)
         if any(ranks.all_gather(ranks.rank() == 0 and self.lacks_final_evaluation())):
             self.done = replace(self.done, evaluated=self.done.evaluated - 1)
         doing = f"Resuming after step {self.done.trained}" if self.flags.resume else "Writing"
         ranks.say(f"{doing} in {self.folder}")
+
+    def config(self, trainer: str) -> dict[str, object]:
+        """All that decides the run's result: its settings, data, weights and code."""
+        flags, stored = stored_names(asdict(self.flags)), read_run(self.folder)
+        code, history = code_now(flags.pop("plugin")), stored.get("history", [])
+        has_other_problems = stored.get("problems", self.problems) != self.problems
+        if has_other_problems and history[-1]["code"] == code:
+            raise UserError(
+                f"the problems have changed since {self.folder} began. Restore them, or start a "
+                f"new run with --init-from {self.folder}."
+            )
+        if not history or self.done.evaluated < self.flags.steps:
+            history = extended(history, self.done.trained, self.flags.steps, code, self.folder)
+        bases = {}
+        for name, learner in self.learners.items():
+            model = learner.model
+            bases[name] = {"model": model.source, "revision": model.revision}
+            bases[name]["fingerprint"] = model.fingerprint
+        return {
+            "format": FORMAT,
+            "trainer": trainer,
+            "flags": flags,
+            "data_sha256": data_checksum(flags),
+            "test_data_sha256": data_checksum(flags, "test_data"),
+            "problems": self.problems,
+            "bases": bases,
+            "plugins": plugins.records_of(self.flags.plugin),
+            "history": history,
+            "versions": fingerprint.versions(),
+            "commit": history[-1]["commit"],
+            "code_sha256": history[-1]["code"],
+        }
 
     def lacks_final_evaluation(self) -> bool:
         """A run may be told to end on a step that had only one of the smaller evaluations."""
@@ -209,7 +238,11 @@ class Run:
                 bar.update(step - bar.n)
                 self.snapshot_if_due()
                 minutes = (time.monotonic() - self.saved_at) / 60
-                if step in (0, self.flags.steps) or minutes >= self.flags.checkpoint_minutes:
+                if (
+                    self.done.evaluated == step
+                    or step == self.flags.steps
+                    or minutes >= self.flags.checkpoint_minutes
+                ):
                     self.save()
                 if self.stop_signal:
                     sys.exit(128 + self.stop_signal)

@@ -6,23 +6,23 @@ from pathlib import Path
 from typing import Any
 
 from grpo import Learner
-from machinery.files import append_lines, read_json, write_json
+from machinery.files import append_lines, read_json, whole_or_absent, write_json
 from training.checkpoint import save_weights
+from training.seen import read_seen, write_seen
 
 
 def save_snapshot(
     run: Path, step: int, learners: Collection[Learner], evaluations: Sequence[Mapping[str, Any]]
 ) -> None:
     """It keeps the last evaluation so far, which says which of two rivals is to draft."""
-    folder, unfinished = run / "snapshots" / str(step), run / "snapshots" / "unfinished"
-    shutil.rmtree(unfinished, ignore_errors=True)
-    unfinished.mkdir(parents=True)
-    save_weights(unfinished, learners)
-    write_json(unfinished / "config.json", read_json(run / "config.json") | {"snapshot": step})
-    append_lines(unfinished / "metrics.jsonl", evaluations[-1:])
-    append_lines(unfinished / "transcripts.jsonl", [])
-    shutil.rmtree(folder, ignore_errors=True)  # a resumed run does some steps again
-    unfinished.rename(folder)
+    folder = run / "snapshots" / str(step)
+    shutil.rmtree(folder, ignore_errors=True)  # a resumed run does its first step again
+    with whole_or_absent(folder) as unfinished:
+        write_seen(unfinished, read_seen(run))
+        save_weights(unfinished, learners)
+        write_json(unfinished / "config.json", read_json(run / "config.json") | {"snapshot": step})
+        append_lines(unfinished / "metrics.jsonl", evaluations[-1:])
+        append_lines(unfinished / "transcripts.jsonl", [])
 
 
 def snapshots_of(run: Path) -> list[Path]:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,30 +15,55 @@ import torch
 from decode import Sampling
 from engine.cpu import speed_up, worth_speeding_up
 from engine.families import PlainSampler
-from engine.families import load_model as load_other_model
+from engine.requests import Request, Sample
 from flags import AnyFlags, BySize, Flags
 from forms import FORMS
 from games import GAMES
+from grpo import token_logprobs
 from machinery import ranks
 from machinery.chat import Chat
 from machinery.compat import keep_keywords
 from machinery.errors import UserError
 from machinery.files import read_json
 from machinery.hardware import GIB, free_memory, pick_dtype
+from model import Model
 from problems import Problem
-from reply import Policy, reply_room
+from reply import Policy, Turn, reply_room
 from rival import draft_room, prompt
 from rollout import move_request
 from sampler import BaseSampler, Sampler
 from training import families, memory
+from training.adapter_files import (
+    CONFIG,
+    WEIGHTS,
+    load_adapter,
+    module_of,
+    read_tensors,
+    refuse_other_base,
+)
 from training.evals.poker import POKERS
-from training.folder import whole_models
+from training.folder import read_run, whole_models
+from training.lab_model import GAMES_MODEL
 from training.version1 import Version1Policy
-from training.weights import FAMILIES, load_adapter, load_model, locate, read_config
+from training.weights import FAMILIES, fingerprint_of, load_model, locate, read_config
 
 LARGE = 3e9  # parameters
 ALWAYS_MEASURED = 512  # the longest problems, which are tokenised in any case
 SPARE = 512  # the tokens by which a context may be too long, to spare tokenising the rest
+
+
+def recorded_bases(flags: Flags) -> dict[str, dict[str, Any]]:
+    """For each adapter of the run that is resumed, the model that it began on."""
+    return read_run(Path(flags.out)).get("bases", {}) if flags.resume else {}
+
+
+def pinned_revision(flags: Flags) -> str | None:
+    """A hub id's files can change, so an adapter's base is the revision that it was trained on."""
+    pins = [(base["model"], base["revision"]) for base in recorded_bases(flags).values()]
+    for pattern in (CONFIG, f"adapters/*/{CONFIG}") if flags.init_from else ():
+        for lora in map(read_json, Path(flags.init_from).glob(pattern)):
+            pins.append((lora.get("base_model_name_or_path"), lora.get("revision")))
+    return next((revision for model, revision in pins if model == flags.model), None)
 
 
 class ModelSpec:
@@ -47,7 +73,8 @@ class ModelSpec:
         self.flags = flags
         self.device = ranks.join(flags.device)
         self.dtype = pick_dtype(flags.dtype, self.device)
-        self.folder = locate(flags.model, weights=False)
+        self.folder = locate(flags.model, False, pinned_revision(flags))
+        self.revision = None if Path(flags.model).expanduser().is_dir() else self.folder.name
         self.native = read_json(self.folder / "config.json").get("model_type") in FAMILIES
         if self.native:
             self.config = read_config(self.folder)
@@ -56,9 +83,32 @@ class ModelSpec:
         self.chat = Chat(self.folder)
         can_think = self.chat.knows_thoughts if flags.rules_version == 1 else self.chat.can_think
         self.thinks = flags.think_tokens > 0 and can_think
+        self.refuse_other_prompts()
         think_tokens = flags.think_tokens if self.thinks else 0
         self.budgets = (think_tokens, flags.work_tokens, flags.answer_tokens)
         self.reply_tokens = reply_room(self.chat, *self.budgets)
+
+    def refuse_other_prompts(self) -> None:
+        """What would give the model another prompt than its makers meant."""
+        flags, chat = self.flags, self.chat
+        is_stored = flags.resume or bool(
+            flags.init_from and not flags.out
+        )  # such a run keeps its own flags
+        wants_thought = chat.must_think or (flags.think_tokens and chat.offers_thought)
+        if wants_thought and not chat.knows_thoughts and not is_stored:
+            raise UserError(
+                f"{flags.model} ends a thought with a tag that is unknown, or is several tokens. "
+                "Pick a model whose </think> is one token."
+            )
+        if chat.must_think and not flags.think_tokens and not is_stored:
+            raise UserError(f"{flags.model} can only think. Give it --think-tokens, such as 4096.")
+        used = [*chat.prompt((("user", "?"),), self.thinks), *chat.end_ids]
+        used += [chat.controls[chat.close_thought]] if self.thinks else []
+        if max(*used, chat.whole.get_vocab_size(with_added_tokens=False) - 1) >= self.config.vocab:
+            raise UserError(
+                f"the tokenizer of {flags.model} has tokens that its embedding, of "
+                f"{self.config.vocab}, lacks. Use the tokenizer that it was trained with."
+            )
 
     def parameters(self) -> int:
         """About how many the model has: those of its projections and its embedding."""
@@ -72,9 +122,10 @@ class ModelSpec:
         limit = min(self.flags.context_tokens or most, most)
         if needed > limit:
             fix = "Raise --context-tokens" if needed <= most else "Shorten it"
+            why = "" if self.native or needed <= most else ", up to which its RoPE stays the same"
             raise UserError(
                 f"{source} takes up to {prompt_tokens} tokens and its reply {self.reply_tokens}, "
-                f"past the context limit of {limit}. {fix}, or lower --think-tokens and "
+                f"past the context limit of {limit}{why}. {fix}, or lower --think-tokens and "
                 "--work-tokens."
             )
         return limit if self.flags.context_tokens else min(turns * needed, limit)
@@ -94,18 +145,18 @@ class ModelSpec:
         pair: tuple[str, ...] = (),
     ) -> BaseSampler:
         """Fetch and load the weights, and put a sampler around them."""
-        flags, folder = self.flags, locate(self.flags.model)
-        how = (self.device, self.dtype, flags.lora_rank, flags.lora_alpha)
+        flags, folder = self.flags, locate(self.flags.model, True, self.revision)
+        how = (folder, self.device, self.dtype, flags.lora_rank, flags.lora_alpha)
         if flags.think_tokens and not self.thinks:
             ranks.say(f"{flags.model} has no thinking mode, so --think-tokens is not used.")
-        if not self.native:
+        model = load_model(*how) if self.native else families.load_model(*how, trained_in(flags))
+        model.source, model.revision = flags.model, self.revision
+        model.fingerprint = fingerprint_of(folder)
+        model.vocab = min(model.vocab, self.chat.vocab)
+        if not isinstance(model, Model):
             slower = "which is slower than Qwen3 or Llama"
             ranks.say(f"{flags.model} runs through transformers' own classes, {slower}.")
-            other = load_other_model(folder, *how)
-            other.source, other.vocab = flags.model, min(other.vocab, self.chat.vocab)
-            return PlainSampler(other, slots, context, tokens)
-        model = load_model(folder, *how)
-        model.source, model.vocab = flags.model, min(model.vocab, self.chat.vocab)
+            return refuse_disagreement(PlainSampler(model, slots, context, tokens))
         if worth_speeding_up(model, model.device):
             speed_up(model)
         return Sampler(
@@ -117,6 +168,37 @@ class ModelSpec:
         kind = Version1Policy if self.flags.rules_version == 1 else Policy
         sampling, guided = Sampling(self.flags.temperature), self.flags.decoding == "guided"
         return kind(sampler, self.chat, adapter, sampling, *self.budgets, guided=guided, **others)
+
+
+def trained_in(flags: Flags) -> set[str]:
+    """The projections that the adapters to be loaded have."""
+    source, modules = flags.out if flags.resume else flags.init_from, set[str]()
+    patterns = (WEIGHTS, f"adapters/*/{WEIGHTS}") if source else ()
+    for file in (file for pattern in patterns for file in Path(source).glob(pattern)):
+        with suppress(UserError):  # a damaged one is dealt with where it is loaded
+            modules.update(map(module_of, read_tensors(file)[0]))
+    return modules
+
+
+def refuse_disagreement(sampler: BaseSampler) -> BaseSampler:
+    """Training is right only if a cached, padded pass gives the log-probs that a plain one does."""
+    model, prompts = sampler.model, [list(range(20, 20 + length)) for length in (3, 12)]
+    model.add_adapter("trial")
+    completions = sampler.complete([Request(ids, 4) for ids in prompts], "trial", Sampling())
+    del model.adapters["trial"]
+    turns = []
+    for ids, new in zip(prompts, completions, strict=True):
+        samples = map(Sample, count(len(ids)), new.ids, new.logprobs)
+        turns.append(Turn(tuple(ids), new.ids, list(samples)))
+    with torch.no_grad():
+        scored = token_logprobs(model, turns, 1.0)[:, 0].cpu()
+    gap = (scored - torch.tensor([s.logprob for turn in turns for s in turn.samples])).abs().mean()
+    if not gap < (2e-3 if model.dtype == torch.float32 else 0.3):
+        raise UserError(
+            f"with its cache, {model.source} gives other log-probs than without, by {gap:.2g}. Try "
+            "--dtype float32, or pick another --model."
+        )
+    return sampler
 
 
 def load_policies(
@@ -154,6 +236,9 @@ def load_policies(
     policies = []
     for index, (name, spec) in enumerate(adapters.items()):
         sampler = samplers[spec]
+        began_on = recorded_bases(flags).get(name, {}).get("fingerprint")
+        if Path(spec.flags.model).name != GAMES_MODEL:  # that one is made anew if it has gone
+            refuse_other_base(began_on, sampler.model.fingerprint, spec.flags.model, flags.out)
         sampler.model.add_adapter(name, flags.seed * len(adapters) + index, noise.get(name, 0.0))
         source = Path(flags.init_from)
         if flags.init_from and not resumed and not whole_models(source):  # those are the bases

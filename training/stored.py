@@ -9,12 +9,14 @@ from typing import Any
 import torch
 
 from flags import Flags
+from machinery import ranks
 from machinery.errors import UserError
-from machinery.files import read_json, read_lines
+from machinery.files import read_lines
 from problems import TASKS, Problem, Task
 from reply import Policy
 from rival import METHODS, Method, draft_room, duel, prompt, solve, withholding
 from training import plugins
+from training.adapter_files import is_adapter, read_lora_config
 from training.checkpoint import read_progress
 from training.evals.cascade import for_evaluation
 from training.folder import read_run, whole_models
@@ -43,11 +45,22 @@ def specs_of(model: str, settings: Mapping[str, Any]) -> dict[str, ModelSpec]:
     if run := StoredRun.find(model):
         return run.specs(settings)
     folder = Path(model).expanduser()
-    if (folder / "adapter_config.json").is_file():
-        lora = read_json(folder / "adapter_config.json")
+    if is_adapter(folder):
+        lora = read_lora_config(folder)
         settings = {**settings, "lora_rank": lora["r"], "lora_alpha": lora["lora_alpha"]}
         settings["init_from"], model = str(folder), lora["base_model_name_or_path"]
     return specs_for({"policy": model}, settings)
+
+
+def step_of(model: str | None) -> dict[str, int]:
+    """For a result's JSON: the step of a run that has not finished."""
+    run = StoredRun.find(model) if model else None
+    step = run.unfinished_step if run else None
+    return {} if step is None else {"step": step}
+
+
+def named_with_step(model: str) -> str:
+    return "".join([model, *(f" (at step {step})" for step in step_of(model).values())])
 
 
 @dataclass
@@ -68,8 +81,8 @@ class StoredRun:
         if config:
             return cls(folder, config)
         inside = folder.resolve()
-        is_adapter = inside.is_dir() and inside.parent.name in ("adapters", "model")
-        config = read_run(inside.parent.parent) if is_adapter else {}
+        is_weights = inside.is_dir() and inside.parent.name in ("adapters", "model")
+        config = read_run(inside.parent.parent) if is_weights else {}
         return cls(inside.parent.parent, config, only=inside.name) if config else None
 
     @classmethod
@@ -97,6 +110,12 @@ class StoredRun:
         """The last step that its checkpoint has trained, and has evaluated."""
         progress = read_progress(self.folder)
         return (progress.trained, progress.evaluated) if progress else None
+
+    @property
+    def unfinished_step(self) -> int | None:
+        """The step that its weights are from, if that is not its last."""
+        step = self.config.get("snapshot", (self.saved_steps or [None])[0])
+        return None if step == self.flags["steps"] else step
 
     @property
     def transcripts(self) -> list[dict[str, Any]]:
@@ -140,6 +159,8 @@ class StoredRun:
     def specs(self, settings: Mapping[str, Any]) -> dict[str, ModelSpec]:
         """Each adapter on its base, ready for load_policies. `settings` are flags for sampling."""
         self.require_plugins()
+        if self.unfinished_step is not None:
+            ranks.say(f"{named_with_step(str(self.folder))} has not finished.")
         if self.flags["lora_rank"]:
             lora = {name: self.flags[name] for name in ("lora_rank", "lora_alpha")}
             settings = {**settings, **lora, "init_from": str(self.folder)}
