@@ -1,0 +1,84 @@
+"""Did my edit do anything? Train a few steps on the working tree and on a commit, and compare.
+
+A run is the same bit for bit each time, so the first difference is the edit's. Flags that are not
+listed here go to the trainer.
+"""
+
+import io
+import json
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from machinery.errors import UserError, one_line_errors
+from machinery.fingerprint import ROOT
+from training.command_line import Parser
+
+Step = dict[str, Any]  # what lab/probe.py records
+
+
+def check_out(commit: str, folder: Path) -> None:
+    command = ["git", "archive", "--end-of-options", commit]
+    done = shutil.which("git") and subprocess.run(command, cwd=ROOT, capture_output=True)
+    if not done or done.returncode:
+        raise UserError(f"git has no commit {commit!r} in {ROOT}. Use a clone, or check --against.")
+    with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
+        archive.extractall(folder, filter="data")
+
+
+def record(tree: Path, trainer: str, flags: Sequence[str], out: Path, name: str) -> list[Step]:
+    """Each step of a run on the code in `tree`. A plug-in that is in the tree is the tree's."""
+    flags = [str(tree / x) if x.endswith(".py") and (tree / x).is_file() else x for x in flags]
+    probe = [sys.executable, "-P", Path(__file__).with_name("probe.py"), tree, trainer]
+    print(f"Training on {name}.", flush=True)
+    done = subprocess.run([*probe, "--steps", "3", *flags, "--out", out], capture_output=True)
+    if done.returncode:
+        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise UserError(f"on {name}, the trainer stopped: {last_line.removeprefix('error: ')}")
+    return json.loads((out / "probe.json").read_bytes())
+
+
+def first_difference(old: Step, new: Step) -> str:
+    """In the order of cause and effect. Empty if there is none."""
+    if (old["prompts"], old["replies"]) != (new["prompts"], new["replies"]):
+        # A prompt may hold an earlier reply, so the turns are taken in the order they began in.
+        for before, after in zip(old["began"], new["began"], strict=False):
+            for part in ("prompts", "replies"):
+                if old[part][before] != new[part][after]:
+                    return part
+        return "prompts"  # one run has more of them
+    return next((x for x in ("rewards", "advantages", "weights") if old[x] != new[x]), "")
+
+
+def verdict(old: Sequence[Step], new: Sequence[Step]) -> str:
+    for number, (before, after) in enumerate(zip(old, new, strict=False), start=1):
+        if part := first_difference(before, after):
+            norms = f"The gradient's norm was {before['norms']}, and is {after['norms']}.\n"
+            return f"{norms * (part == 'weights')}First to differ, in step {number}: {part}"
+    hint = "The edit is idle under these flags. The trainer's first lines say what a preset skips."
+    if [step["wording"] for step in old] != [step["wording"] for step in new]:
+        hint = "The wording differs, but this model's chat template drops it. Try --preset cpu."
+    return f"{hint}\nIn {len(new)} steps, what differs is: nothing"
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser(__doc__)
+    parser.add_argument("trainer", choices=("marshal", "agon"))
+    parser.add_argument("--against", default="HEAD", metavar="COMMIT", help="[HEAD]")
+    with one_line_errors(), tempfile.TemporaryDirectory() as scratch:
+        args, flags = parser.parse_known_args(argv)
+        if odd := {"--out", "--resume", "--pilot", "--hours"} & {x.split("=")[0] for x in flags}:
+            raise UserError(f"this makes two short runs of its own. Leave out {min(odd)}.")
+        check_out(args.against, tree := Path(scratch, "tree"))
+        new = record(ROOT, args.trainer, flags, Path(scratch, "new"), "the working tree")
+        old = record(tree, args.trainer, flags, Path(scratch, "old"), args.against)
+        print(verdict(old, new))
+
+
+if __name__ == "__main__":
+    main()
