@@ -33,7 +33,7 @@ class Game(ABC):
     reward_scale: ClassVar[float] = 1  # for training only; results are reported unscaled
     # Phrases by which a free reply may also name a move.
     aliases: ClassVar[tuple[tuple[str, str], ...]] = ()
-    # Fixed players of its own, by name: (game, rng) -> move. opponents.py has those of our games.
+    # Fixed players of its own, by name: (game, rng) -> move. Ours are in sparring/game_tools/.
     opponents: ClassVar[Mapping[str, Callable[[Any, random.Random], str]]] = {}
 
     @classmethod

@@ -14,40 +14,17 @@ is then cut into micro-batches or dealt to GPUs.
 """
 
 import math
+import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from adapters import Adapted
-from engine.logprobs import HEAD_CHUNK, logprobs_of_samples
-from machinery import ranks
-from prefixes import batches
 from reply import Turn
-
-
-class Hyperparameters(Protocol):
-    """The flags that the update reads. flags.py explains each."""
-
-    temperature: float
-    clip: float  # ε
-    dual_clip: float  # c
-    kl: float  # β
-    reference_every: int
-    uniform_kl: float  # u
-    uniform_kl_decay: float
-    lr: float
-    schedule: str
-    warmup: float
-    steps: int
-    updates: int
-    adam_beta1: float
-    weight_decay: float
-    max_grad_norm: float
-    micro_batch_tokens: int
-    checkpointing: bool
+from sampler import Sampler
+from sparring.system import ranks
+from sparring.system.flags import Flags
 
 
 def set_loss_weights(turns: Sequence[Turn], share: float = 1.0, per_token: bool = False) -> None:
@@ -75,16 +52,7 @@ def k3(logprob: Tensor, reference: Tensor) -> Tensor:
     return (log_ratio.exp() - log_ratio - 1).clamp(max=10)
 
 
-def token_logprobs(
-    model: Adapted, turns: Sequence[Turn], temperature: float, recompute: bool = False
-) -> Tensor:
-    """[samples, 2]: each sampled token's log-prob, and the KL from uniform over its choices."""
-    contexts = [turn.context for turn in turns]
-    samples = [turn.samples for turn in turns]
-    return logprobs_of_samples(model, contexts, samples, temperature, recompute, HEAD_CHUNK)
-
-
-def learning_rate(flags: Hyperparameters, step: int) -> float:
+def learning_rate(flags: Flags, step: int) -> float:
     """For steps 1, 2, ...: a linear warm-up, then a decay that reaches 0 a step after the last."""
     warmup_steps = round(flags.warmup * flags.steps)
     if step <= warmup_steps:
@@ -97,31 +65,20 @@ def learning_rate(flags: Hyperparameters, step: int) -> float:
     return flags.lr
 
 
-def micro_batches_of(turns: Sequence[Turn], tokens: int) -> list[list[Turn]]:
-    """Cut the turns into forward passes of about `tokens` tokens. Equal turns count only once."""
-    equal_turns: dict[tuple[int, ...], list[Turn]] = {}
-    for turn in turns:
-        equal_turns.setdefault(turn.context, []).append(turn)
-
-    def order(context: tuple[int, ...]) -> tuple[object, ...]:
-        """Neighbours then share a prefix, and are of much the same length."""
-        return equal_turns[context][0].prompt, len(context), context
-
-    contexts = sorted(equal_turns, key=order)
-    micro_batches = []
-    for cut in batches(map(len, contexts), tokens):
-        micro_batches.append([turn for context in contexts[cut] for turn in equal_turns[context]])
-    return micro_batches
+def alike(turn: Turn) -> tuple[object, ...]:
+    """An order in which neighbours start alike and are of much the same length."""
+    return turn.prompt, turn.samples[-1].position, turn.context
 
 
 class Learner:
     """Trains one adapter. Read `loss`, then `backward`, then `update`: each calls the one above."""
 
-    def __init__(self, model: Adapted, adapter: str, flags: Hyperparameters):
-        self.model, self.adapter, self.flags = model, adapter, flags
+    def __init__(self, sampler: Sampler, adapter: str, flags: Flags):
+        self.sampler, self.model, self.adapter, self.flags = sampler, sampler.model, adapter, flags
+        self.seconds = 0.0  # spent in updates
         self.changed_at = 0  # the last step in which the weights moved
         self.uniform_kl = flags.uniform_kl
-        weights = model.adapters[adapter]
+        weights = self.model.adapters[adapter]
 
         self.reference = f"{adapter}_start"
         if flags.kl:
@@ -129,7 +86,7 @@ class Learner:
 
         # All gradients are views of one buffer, so the norm and the all-reduce are one call each.
         sizes = [weight.numel() for weight in weights.values()]
-        self.gradient = torch.zeros(sum(sizes), device=model.device)
+        self.gradient = torch.zeros(sum(sizes), device=self.model.device)
         for weight, part in zip(weights.values(), self.gradient.split(sizes), strict=True):
             weight.grad = part.view_as(weight)
         self.optimizer = torch.optim.AdamW(
@@ -146,13 +103,16 @@ class Learner:
         copies = {key: weight.to(model.dtype, copy=True) for key, weight in weights.items()}
         model.adapters[self.reference] = copies
 
+    def logprobs(self, turns: Sequence[Turn]) -> tuple[Tensor, Tensor]:
+        contexts, samples = [turn.context for turn in turns], [turn.samples for turn in turns]
+        return self.sampler.logprobs(contexts, samples, self.flags.temperature)
+
     def loss(
         self, turns: Sequence[Turn], reference: Tensor | None
     ) -> tuple[Tensor, dict[str, float]]:
         """The formula at the top of this file, and sums for the log. Each tensor is [samples]."""
         flags = self.flags
-        scores = token_logprobs(self.model, turns, flags.temperature, flags.checkpointing)
-        logprob, kl_from_uniform = scores.T
+        logprob, kl_from_uniform = self.logprobs(turns)
         rows = [(s.logprob, turn.advantage, turn.weight) for turn in turns for s in turn.samples]
         old_logprob, advantage, weight = torch.tensor(rows, device=self.model.device).T
 
@@ -173,14 +133,16 @@ class Learner:
     def backward(self, turns: Sequence[Turn], scale: float = 1) -> dict[str, float]:
         """Leave the gradient of these turns' loss, times `scale`, in self.gradient."""
         model, flags = self.model, self.flags
-        micro_batches = ranks.shard(micro_batches_of(turns, flags.micro_batch_tokens))
+        turns = sorted(turns, key=alike)
+        cuts = self.sampler.micro_batches([turn.context for turn in turns])
+        micro_batches = ranks.shard([turns[cut] for cut in cuts])
 
         references: list[Tensor | None] = [None] * len(micro_batches)
         if flags.kl:
             model.use(self.reference)
             with torch.no_grad():
                 for index, batch in enumerate(micro_batches):
-                    references[index] = token_logprobs(model, batch, flags.temperature)[:, 0]
+                    references[index], _ = self.logprobs(batch)
 
         model.use(self.adapter)  # and it must stay in use: recomputed layers read it again
         self.gradient.zero_()
@@ -204,7 +166,7 @@ class Learner:
 
     def update(self, turns: Sequence[Turn], step: int) -> dict[str, float]:
         """Learn from one batch, in `--updates` optimiser steps on a minibatch each."""
-        lr = learning_rate(self.flags, step)
+        started, lr = time.monotonic(), learning_rate(self.flags, step)
         self.optimizer.param_groups[0]["lr"] = lr
         # The pull towards uniform also keeps play off the equilibrium, so it may be let go slowly.
         progress = step / max(self.flags.steps, 1)
@@ -228,6 +190,7 @@ class Learner:
                 self.changed_at = step
                 self.optimizer.step()
 
+        self.seconds += time.monotonic() - started
         total, before_any_step = summed(minibatch_sums), minibatch_sums[0]
         return {
             "loss": total["loss"] / updates,
@@ -242,7 +205,3 @@ class Learner:
 
 def summed(parts: Sequence[dict[str, float]] | Sequence[Counter[str]]) -> dict[str, float]:
     return {name: sum(part[name] for part in parts) for name in parts[0]}
-
-
-# Names from the first release.
-weigh, clipped_gain, score = set_loss_weights, clipped_objective, token_logprobs

@@ -5,8 +5,8 @@
     logits = head(norm(x))
     a projection with LoRA:  y = W x + (alpha / rank) · B A x
 
-Tokens are a flat list with their positions; there is no batch axis. The `attend` function that is
-passed in decides who may look at whom, so training, prefill and decoding share every line here.
+The `attend` function that is passed in decides who may look at whom, so training, prefill and
+decoding share every line here. A shape's `...` stands for the tokens, as rows or as one flat list.
 """
 
 import math
@@ -17,13 +17,13 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-from adapters import ALL, Adapted, Block, recomputed
-from prefixes import PrefixTree
+from torch.utils.checkpoint import checkpoint
 
 Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]  # (layer, q, k, v) -> the shape of q
-# (x, W) -> x Wᵀ; engine/cpu.py has a faster one for CPUs.
-Product = Callable[[Tensor, Tensor], Tensor]
+Block = tuple[Tensor, tuple[slice, ...]]  # a parameter, and the part that files store under a name
+ALL = slice(None)
+# Gradient checkpointing: keep a function's inputs, and run it again in the backward pass.
+recomputed = partial(checkpoint, use_reentrant=False, preserve_rng_state=False)
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Linear(nn.Module):
     ):
         super().__init__()
         self.outputs, self.rank, self.scale = outputs, rank, scale
-        self.product: Product = F.linear
+        self.product: Callable[[Tensor, Tensor], Tensor] = F.linear  # an engine may have a faster
         width = sum(outputs.values())
         self.weight = nn.Parameter(torch.empty(width, inputs))
         self.bias = nn.Parameter(torch.empty(width)) if bias else None
@@ -69,7 +69,7 @@ class Linear(nn.Module):
         # Its scale is not add_'s alpha, which torch.compile gets wrong here.
         change = None
         if self.rank:
-            low_rank = self.scale * F.linear(x, self.lora_a)  # [tokens, rank × projections]
+            low_rank = self.scale * F.linear(x, self.lora_a)  # [..., rank × projections]
             change = F.linear(low_rank, self.lora_b)
         y = self.product(x, self.weight)
         if change is not None:
@@ -109,16 +109,13 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, halves_swapped, sin)  # x·cos + halves_swapped·sin
 
 
-def attend_in_rows(tree: PrefixTree, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Causal attention with no cache, for training. q, k and v are [nodes, heads, head_dim].
-
-    Rows are right-padded, unmasked and have equal head counts: every fused kernel takes this case.
-    """
-    group = q.shape[1] // k.shape[1]  # query heads that share one KV head
-    k, v = k.repeat_interleave(group, dim=1), v.repeat_interleave(group, dim=1)
-    q, k, v = (tree.to_rows(x).transpose(1, 2) for x in (q, k, v))  # [rows, heads, width, dim]
-    attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-    return tree.to_nodes(attended.transpose(1, 2))
+def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None) -> Tensor:
+    """Each is [rows, tokens, heads, head_dim]. With no [rows, queries, keys] mask, it is causal."""
+    group = q.shape[2] // k.shape[2]  # query heads that share one KV head
+    k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # [rows, heads, tokens, head_dim]
+    mask = None if visible is None else visible[:, None]
+    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).transpose(1, 2)
 
 
 class Layer(nn.Module):
@@ -141,20 +138,20 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Callable[..., Tensor]) -> Tensor:
         q, k, v = self.before_attention(x, cos, sin)
-        attended = attend(q, k, v).flatten(1)  # [tokens, heads × head_dim]
+        attended = attend(q, k, v).flatten(-2)  # [..., heads × head_dim]
         return self.after_attention(x, attended)
 
     def before_attention(
         self, x: Tensor, cos: Tensor, sin: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         c = self.config
-        qkv = self.qkv(self.attention_norm(x)).unflatten(1, (-1, c.head_dim))
-        q, k, v = qkv.split([c.heads, c.kv_heads, c.kv_heads], dim=1)  # [tokens, heads, head_dim]
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (-1, c.head_dim))
+        q, k, v = qkv.split([c.heads, c.kv_heads, c.kv_heads], dim=-2)  # [..., heads, head_dim]
         return rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin), v
 
     def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = x + self.out(attended)  # [tokens, hidden]
-        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=1)  # [tokens, mlp]
+        x = x + self.out(attended)  # [..., hidden]
+        gate, up = self.gate_up(self.mlp_norm(x)).chunk(2, dim=-1)  # [..., mlp]
         return x + self.down(F.silu(gate) * up)
 
     def blocks(self) -> Iterator[tuple[str, Block]]:
@@ -171,8 +168,64 @@ class Layer(nn.Module):
                 yield f"{name}.weight", (norm.weight, (ALL,))
 
 
+class Adapted(nn.Module):
+    """Several policies on one model, and all that the rest of the code asks of it.
+
+    It holds one live set of weights, in the dtype that it computes in. An *adapter* is a named fp32
+    copy of those that train: LoRA's A and B, or everything when the rank is 0. `use` copies one in.
+    So small updates are not rounded away, and the base never changes.
+    """
+
+    def __init__(
+        self, vocab: int, device: torch.device, dtype: torch.dtype, rank: int, alpha: float
+    ):
+        super().__init__()
+        self.vocab = vocab  # lowered to the tokenizer's size when the head has spare rows
+        self.device, self.dtype, self.rank, self.alpha = device, dtype, rank, alpha
+        self.source, self.fingerprint = "", ""  # the hub id or folder that it came from
+        self.revision: str | None = None
+        self.trained: dict[str, Block] = {}  # under their names in a Hugging Face or PEFT file
+        self.adapters: dict[str, dict[str, Tensor]] = {}
+
+    def hidden(self, ids: Tensor, recompute: bool = False) -> Tensor:
+        """[rows, width] -> [rows, width, hidden], with no cache."""
+        raise NotImplementedError
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[tokens, hidden] -> [tokens, vocab] in fp32."""
+        raise NotImplementedError
+
+    def add_adapter(self, name: str, seed: int = 0, noise: float = 0.0) -> None:
+        """An adapter that changes nothing yet; or a little, if B starts as `noise`."""
+        generator = torch.Generator().manual_seed(seed)
+        self.adapters[name] = {}
+        for key, (weight, part) in self.trained.items():
+            shape = weight[part].shape
+            if "lora_A" in key:  # uniform, as in PEFT
+                start = (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[1])
+            elif "lora_B" in key:
+                start = noise * torch.randn(shape, generator=generator)
+            else:  # all weights train, and start from the base's
+                start = weight[part].detach()
+            self.adapters[name][key] = start.to(self.device, torch.float32, copy=True)
+
+    @torch.no_grad()
+    def use(self, name: str) -> None:
+        """Make this adapter the one that the model computes with."""
+        for key, (weight, part) in self.trained.items():
+            weight[part] = self.adapters[name][key]
+
+    def collect_gradients(self, name: str) -> None:
+        """Move what a backward pass left on the live weights to the adapter's fp32 gradient."""
+        for key, (weight, part) in self.trained.items():
+            total = self.adapters[name][key].grad
+            if weight.grad is not None and total is not None:
+                total += weight.grad[part]
+        self.zero_grad()
+
+
 class Model(Adapted):
-    """The whole decoder. It is built with all weights zero, and training/weights.py fills them."""
+    """The whole decoder. Its weights are all zero until they are loaded."""
 
     def __init__(
         self, c: Config, device: torch.device, dtype: torch.dtype, rank: int = 0, alpha: float = 0
@@ -188,8 +241,7 @@ class Model(Adapted):
         self.to(dtype).to_empty(device=device).requires_grad_(False)
         for parameter in self.parameters():
             parameter.zero_()
-        self.product: Product = F.linear
-        self.attend_in_tree = attend_in_rows  # engine/cpu.py has a faster one for CPUs
+        self.product: Callable[[Tensor, Tensor], Tensor] = F.linear
         self.frequencies = rope_frequencies(c).to(device)
 
         # Every weight under the name that it has in a Hugging Face or PEFT file.
@@ -209,19 +261,16 @@ class Model(Adapted):
     def head(self) -> Tensor:
         return self.embedding if self.untied_head is None else self.untied_head
 
-    def route(self, is_second: Tensor) -> None:
-        """A model has one live adapter. That of engine/pairs.py has two, and is told here which."""
-
     def angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """[tokens] -> RoPE's cos and sin, each [tokens, 1, head_dim]"""
-        angles = positions[:, None, None] * self.frequencies
+        """[...] -> RoPE's cos and sin, each [..., 1, head_dim]"""
+        angles = positions[..., None, None] * self.frequencies
         cos, sin = angles.cos().to(self.dtype), angles.sin().to(self.dtype)
         return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
     def forward(
         self, tokens: Tensor, positions: Tensor, attend: Attend, recompute: bool = False
     ) -> Tensor:
-        """[tokens] ids and positions -> [tokens, hidden]"""
+        """[...] ids and positions -> [..., hidden]"""
         x = F.embedding(tokens, self.embedding)
         cos, sin = self.angles(positions)
         for index, layer in enumerate(self.layers):
@@ -229,11 +278,9 @@ class Model(Adapted):
             x = recomputed(layer, *inputs) if recompute else layer(*inputs)
         return self.norm(x)
 
-    def hidden(self, tree: PrefixTree, recompute: bool = False) -> Tensor:
-        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            return self.attend_in_tree(tree, q, *tree.with_latents(layer, k, v))
-
-        return self(tree.tokens, tree.positions, attend, recompute)
+    def hidden(self, ids: Tensor, recompute: bool = False) -> Tensor:
+        positions = torch.arange(ids.shape[1], device=self.device)
+        return self(ids, positions, lambda _, q, k, v: attention(q, k, v), recompute)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.product(hidden, self.head)

@@ -14,15 +14,14 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from machinery.errors import UserError
-from tasks.binary_tables import is_saved_dataset
-from tasks.columns import read_problems
-from tasks.grading import Grade, checked_problems
-from tasks.guessing import constant_answer
-from tasks.hub import from_hub
-from tasks.problem import Problem as Problem
-from tasks.problem import Tests as Tests
-from tasks.puzzles import PUZZLES
+from sparring.answers.grading import Grade, checked_problems
+from sparring.answers.problem import Problem
+from sparring.data.binary_tables import is_saved_dataset
+from sparring.data.columns import read_problems
+from sparring.data.guessing import constant_answer
+from sparring.data.hub import from_hub
+from sparring.data.puzzles import PUZZLES
+from sparring.system.errors import UserError
 from verifier import Judge
 
 ARITHMETIC_SIZE = 3000

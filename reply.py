@@ -11,23 +11,19 @@ scored, even from a tiny model at step 0. Forced tokens carry no loss. A free re
 papers, gets no help.
 """
 
-import math
 import random
 import re
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from decode import Sampling
-from engine.logprobs import logprobs_of_choices
-from engine.requests import BaseSampler, Completion, Request, Sample, Writer
-from forms import BOX, FORMS, MOVE, MOVE_OPENED, AnswerFormat
-from machinery.chat import Chat, Messages
-from machinery.compat import keep_fields, keep_keywords
-from sampler import Sampler
-from tasks.labels import named_label
+from sampler import Ids, Request, Sample, Sampler, Sampling, Writer
+from sparring.answers.forms import BOX, FORMS, MOVE_OPENED, AnswerFormat
+from sparring.answers.labels import named_label
+from sparring.system.chat import Chat, Messages
 
 OUT_OF_TIME = "\n\nMy time is up, so I will write out what I have.\n"
-Ids = tuple[int, ...]
+Labels = tuple[str, ...]
 
 
 @dataclass
@@ -41,8 +37,11 @@ class Turn:
     rationale: str = ""
     answer: str | None = None
     well_formed: bool = True  # it has an answer, and no part was cut off
+    adapter: str = ""  # who wrote it
+    shown: str | None = None  # for a challenge: what it read of the draft
     correct: float = False  # for a problem: True or False, or partial credit between them
-    seat: int = 0  # for a game
+    seat: int = 0  # these two are for a move
+    game: Any = None  # as it stood
     reward: float = 0.0
     advantage: float = 0.0
     weight: float = 0.0  # of each sample in the loss
@@ -69,18 +68,6 @@ class Turn:
         """The ids that the model had read when it chose its last token."""
         return (*self.prompt, *self.reply)[: self.samples[-1].position]
 
-    def transcript(self) -> dict[str, object]:
-        return {
-            "thought": self.thought,
-            "working": self.rationale,  # its key in stored runs
-            "answer": self.answer,
-            "well_formed": self.well_formed,
-            "cut_off": self.cut_off,
-            "reward": self.reward,
-            "advantage": self.advantage,
-            "tokens": len(self.samples),
-        }
-
 
 @dataclass(frozen=True)
 class ChatRequest:
@@ -89,11 +76,11 @@ class ChatRequest:
     messages: Messages
     seed: int
     form: AnswerFormat = BOX
-    labels: tuple[str, ...] = ()  # the legal moves or the options' letters; none for free text
+    labels: Labels = ()  # the legal moves or the options' letters; none for free text
     earlier: Turn | None = None  # the seat's previous turn in this game
     insist: bool = True  # if False, a reply with no answer is left without one
     aliases: tuple[tuple[str, str], ...] = ()  # other phrases for a label, each with that label
-    ids: Ids = ()  # the prompt itself, if it holds latents, which no message can spell
+    ids: Ids = ()  # the prompt itself, if a method has one that no message can spell
 
     def answer_in(self, text: str) -> str | None:
         """The answer that a text gives, if it clearly gives one."""
@@ -110,18 +97,14 @@ class ChatRequest:
 
 @dataclass(frozen=True)
 class Policy:
-    """One adapter, and the way that it is to reply.
+    """One adapter, and the way that it is to reply. Its write methods are sampler.py's writers."""
 
-    The write_ methods are generators. Each `yield from self.sample(...)` hands a request to the
-    sampler and waits for its tokens, so many replies are written at once by code that reads as one.
-    """
-
-    sampler: BaseSampler
+    sampler: Sampler
     chat: Chat
     adapter: str
     sampling: Sampling
     think_tokens: int
-    work_tokens: int  # for the rationale
+    rationale_tokens: int
     answer_tokens: int
     guided: bool = True
     growing_chat: bool = False  # a seat reads its own earlier turns, thoughts included
@@ -129,32 +112,25 @@ class Policy:
 
     def reply(self, requests: Sequence[ChatRequest]) -> list[Turn]:
         """One turn for each request, all sampled in one batch."""
-        if self.moves_at_once and all(map(self.has_one_token_moves, requests)):
-            return list(map(self.draw_move, requests, self.move_logprobs(requests)))
         turns = {}
 
-        def writer(index: int) -> Writer:
+        def writer(index: int) -> Writer[None]:
             turns[index] = yield from self.write(requests[index])
 
         indices = range(len(requests))
-        self.sampler.generate(list(map(writer, indices)), self.adapter, self.sampling)
+        self.run([writer(index) for index in indices])
         return [turns[index] for index in indices]
 
-    def write(self, request: ChatRequest) -> Generator[Request, Completion, Turn]:
-        turn = Turn(self.prompt(request))
+    def run(self, writers: Sequence[Writer[None]]) -> None:
+        self.sampler.generate(writers, self.adapter, self.sampling)
+
+    def write(self, request: ChatRequest) -> Writer[Turn]:
+        turn = Turn(self.prompt(request), adapter=self.adapter)
         write = self.write_guided if self.guided else self.write_free
         yield from write(turn, request)
         return turn
 
-    @property
-    def interleaves(self) -> bool:
-        """May engine/interleave.py call `write`? Not if it has its own way to reply or sample."""
-        is_usual = type(self).reply is Policy.reply and isinstance(self.sampler, Sampler)
-        return is_usual and not self.moves_at_once
-
     def prompt(self, request: ChatRequest) -> Ids:
-        if request.ids:
-            return request.ids
         thinks = self.think_tokens > 0
         if self.growing_chat and request.earlier:
             _, new_message = request.messages[-1]
@@ -162,19 +138,19 @@ class Policy:
             ids = so_far + self.chat.follow_up(new_message, thinks)
             if len(ids) + self.reply_tokens <= self.sampler.context:
                 return ids  # otherwise the chat starts again: the view alone is enough to play on
-        return self.chat.prompt(request.messages, thinks)
+        return request.ids or self.chat.prompt(request.messages, thinks)
 
     @property
     def reply_tokens(self) -> int:
-        return reply_room(self.chat, self.think_tokens, self.work_tokens, self.answer_tokens)
+        return reply_room(self.chat, self.think_tokens, self.rationale_tokens, self.answer_tokens)
 
-    def write_guided(self, turn: Turn, request: ChatRequest) -> Writer:
+    def write_guided(self, turn: Turn, request: ChatRequest) -> Writer[None]:
         """The three parts in turn. A part with no budget is skipped."""
         rng = random.Random(request.seed)
         if self.think_tokens:
             yield from self.write_thought(turn, rng)
         is_opened = False  # whether the model has itself begun its answer
-        if self.work_tokens:
+        if self.rationale_tokens:
             is_opened = yield from self.write_rationale(turn, request, rng)
             turn.answer = request.answer_in(turn.rationale)
             # A move is always written below, since --uniform-kl acts on its restricted tokens.
@@ -190,7 +166,7 @@ class Policy:
         else:
             yield from self.write_answer(turn, request, rng)
 
-    def write_thought(self, turn: Turn, rng: random.Random) -> Writer:
+    def write_thought(self, turn: Turn, rng: random.Random) -> Writer[None]:
         chat = self.chat
         close = chat.controls[chat.close_thought]
         ids = yield from self.sample(turn, rng, self.think_tokens, stops=chat.end_ids | {close})
@@ -203,12 +179,10 @@ class Policy:
         if ids[-1] not in chat.end_ids:
             turn.cut_off += ("thought",)
 
-    def write_rationale(
-        self, turn: Turn, request: ChatRequest, rng: random.Random
-    ) -> Generator[Request, Completion, bool]:
+    def write_rationale(self, turn: Turn, request: ChatRequest, rng: random.Random) -> Writer[bool]:
         """Returns True if the model wrote "Move:" itself. The rationale then ends right there."""
         chat, reply_start, samples_start = self.chat, len(turn.reply), len(turn.samples)
-        ids = yield from self.sample(turn, rng, self.work_tokens, stops=chat.end_ids)
+        ids = yield from self.sample(turn, rng, self.rationale_tokens, stops=chat.end_ids)
         kept = chat.tokens_until(MOVE_OPENED, ids) if request.form.is_move else None
         turn.rationale = chat.decode(ids[:kept])
         if kept is not None:  # what it wrote next is dropped, to be drawn again from legal moves
@@ -219,7 +193,7 @@ class Policy:
         turn.rationale_span = range(reply_start, len(turn.reply))
         return kept is not None
 
-    def write_label(self, turn: Turn, labels: tuple[str, ...], rng: random.Random) -> Writer:
+    def write_label(self, turn: Turn, labels: Labels, rng: random.Random) -> Writer[None]:
         """Spell one of the labels. Each token is picked from those that still lead to one."""
         left = self.chat.spellings(labels)  # label -> the ids that it still needs
         while True:
@@ -234,7 +208,7 @@ class Policy:
                 turn.reply += rest
                 return
 
-    def write_answer(self, turn: Turn, request: ChatRequest, rng: random.Random) -> Writer:
+    def write_answer(self, turn: Turn, request: ChatRequest, rng: random.Random) -> Writer[None]:
         """Finish an answer that has been opened for the model, as with `\\boxed{`."""
         chat, form = self.chat, request.form
         stops = chat.end_ids | chat.tokens_with(form.closer)
@@ -251,10 +225,10 @@ class Policy:
         if ids[-1] not in chat.end_ids:
             turn.cut_off += ("answer",)
 
-    def write_free(self, turn: Turn, request: ChatRequest) -> Writer:
+    def write_free(self, turn: Turn, request: ChatRequest) -> Writer[None]:
         """One completion with the three budgets together, taken apart afterwards."""
         chat = self.chat
-        budget = self.think_tokens + self.work_tokens + self.answer_tokens
+        budget = self.think_tokens + self.rationale_tokens + self.answer_tokens
         ids = yield from self.sample(turn, random.Random(request.seed), budget, chat.end_ids)
         if ids[-1] not in chat.end_ids:
             turn.cut_off = ("reply",)
@@ -276,49 +250,16 @@ class Policy:
         budget: int,
         stops: frozenset[int] = frozenset(),
         choices: Ids = (),
-    ) -> Generator[Request, Completion, list[int]]:
+    ) -> Writer[list[int]]:
         """Let the model add to the turn, and record what it chose."""
         context = [*turn.prompt, *turn.reply]
-        new = yield Request(context, budget, stops, choices, rng.getrandbits(32), self.adapter)
+        new = yield Request(context, budget, stops, choices, rng.getrandbits(32))
+        self.sampler.sampled[self.adapter] += len(new.ids)
         for offset, (token, logprob) in enumerate(zip(new.ids, new.logprobs, strict=True)):
             turn.samples.append(Sample(len(context) + offset, token, logprob, choices))
         # To stop is a choice, so an end token is trained. But nothing may follow one in a chat.
         turn.reply += [token for token in new.ids if token not in self.chat.end_ids]
         return new.ids
-
-    # With nothing to write before a move, one forward pass gives the whole distribution over moves.
-    # That is faster than the sampler, and it is what makes exact exploitability possible.
-
-    @property
-    def moves_at_once(self) -> bool:
-        return self.guided and self.think_tokens == self.work_tokens == 0
-
-    def has_one_token_moves(self, request: ChatRequest) -> bool:
-        return request.form is MOVE and self.chat.are_single_tokens(request.labels)
-
-    def tokens_of(self, labels: Sequence[str]) -> Ids:
-        return self.chat.labels(tuple(labels))
-
-    def next_token_logprobs(self, queries: Sequence[tuple[Ids, Ids]]) -> list[list[float]]:
-        """For each context and its choices of token, the log-probability of each choice."""
-        model, temperature = self.sampler.model, self.sampling.temperature
-        model.use(self.adapter)
-        return logprobs_of_choices(model, queries, temperature, self.sampler.batch_tokens)
-
-    def move_logprobs(self, requests: Sequence[ChatRequest]) -> list[list[float]]:
-        """The log-probability of each legal move."""
-        opener = self.chat.encode(MOVE.opener)
-        queries = [(self.prompt(r) + opener, self.tokens_of(r.labels)) for r in requests]
-        return self.next_token_logprobs(queries)
-
-    def draw_move(self, request: ChatRequest, logprobs: list[float]) -> Turn:
-        """The turn that `write_guided` would have made, from the moves' log-probabilities."""
-        probabilities = [math.exp(logprob) for logprob in logprobs]
-        [index] = random.Random(request.seed).choices(range(len(logprobs)), probabilities)
-        prompt, opener = self.prompt(request), self.chat.encode(MOVE.opener)
-        choices = self.tokens_of(request.labels)
-        sample = Sample(len(prompt) + len(opener), choices[index], logprobs[index], choices)
-        return Turn(prompt, [*opener, sample.token], [sample], answer=request.labels[index])
 
 
 def reply_room(chat: Chat, *budgets: int) -> int:
@@ -326,9 +267,3 @@ def reply_room(chat: Chat, *budgets: int) -> int:
     end_of_thought = chat.encode(OUT_OF_TIME + chat.close_thought + chat.after_thought)
     longest_opener = max(len(chat.encode("\n" + form.opener)) for form in FORMS)
     return sum(budgets) + len(end_of_thought) + longest_opener
-
-
-# Names from the first release.
-Ask = ChatRequest
-keep_fields(Turn, working="rationale")
-keep_keywords(Policy, ask="request", asks="requests")

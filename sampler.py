@@ -1,269 +1,268 @@
-"""Continuous batching: many replies of unequal length, written side by side on one paged KV cache.
+"""The plain engine: sample with a KV cache, and score with one forward pass.
 
-    until every reply is done:
-        1. give each free slot to a waiting request
-        2. prefill the new prompts, less any prefix that some slot has already cached
-        3. find each row the blocks for its next tokens; if they run out, the shortest row waits
-        4. decode a few steps, over only the live rows
-        5. hand back what has finished, and close the gaps that nobody is waiting for
+    prefill   read all the prompts at once, and keep each layer's keys and values
+    decode    draw a token for each row, read only that token against the cache, and repeat
+    score     read prompt and reply whole, and gather the log-prob of each token that was sampled
 
-A row that had to wait is prefilled again, with what it had written. Each of its positions has its
-own random number, so it goes on to the same tokens.
-
-A reply is made by a *writer*: a Python generator that yields a Request and is sent its Completion.
-It may then yield a longer request, which goes on in the same slot. That is how reply.py guides a
-reply while the decode loop knows only stop ids and budgets.
+`--engine plain` runs this file. The default engine, in sparring/fast/, has the same methods and
+gives the same results sooner.
 """
 
-from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import math
+import random
+from bisect import bisect
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from blocks import BlockTables
-from decode import BLOCK, KVCache, Sampling, blocks_for
-from engine.fastest import fastest_step
-from engine.pairs import PairedModel
-from engine.requests import BaseSampler, Completion, Request, Writer, as_mask
-from machinery.compat import keep_attributes
-from machinery.ranks import progress
-from model import Model
-from prefixes import batches, common_prefix_length
+from model import Adapted, attention
+from sparring.system.errors import UserError
 
-WORTH_A_PREFILL = 24  # fewer new tokens than this ride along in decode steps, which run anyway
-LOOKAHEAD = 2 * BLOCK  # a row comes in only if every row then has room for this many more tokens
+Ids = tuple[int, ...]
+PADDING = -1
 
 
-@dataclass
-class Row:
-    """One reply in the batch, with the request that it is now on."""
+@dataclass(frozen=True)
+class Sampling:
+    """How a token is drawn from the logits."""
 
-    writer: Writer
-    request: Request
-    length: int = 0  # the host's copy of KVCache.length; 0 until the request is loaded
-    earlier: Completion = field(default_factory=lambda: Completion([], []))  # before it had to wait
-
-    @property
-    def prompt(self) -> list[int]:
-        return [*self.request.ids, *self.earlier.ids]
-
-    @property
-    def limit(self) -> int:
-        return len(self.request.ids) + self.request.budget
+    temperature: float = 1.0  # 0 takes the likeliest token
+    top_k: int = 0  # these two are for evaluation: the loss knows nothing of them
+    top_p: float = 1.0
 
 
-class Sampler(BaseSampler):
-    """The scheduler: it decides which request is in which slot. decode.py does the computing."""
+class Request(NamedTuple):
+    """Token ids to continue, and when to stop."""
 
-    def __init__(
-        self,
-        model: Model,
-        slots: int,
-        context: int,
-        batch_tokens: int = 2048,
-        graphs: bool = True,
-        fused: bool = False,
-        cache_tokens: int = 0,
-        pair: tuple[str, ...] = (),
-    ):
-        """With no `cache_tokens`, every slot has room for the whole context.
+    ids: Sequence[int]
+    budget: int  # tokens to write, at most
+    stops: frozenset[int] = frozenset()  # a stop token ends the completion, and is its last token
+    choices: Ids = ()  # if there are any, the completion is just one of these tokens
+    seed: int = 0  # 32 random bits; the completion depends on these, and not on its batch
 
-        The two adapters of a `pair` can write in one batch.
-        """
-        super().__init__(model, context, batch_tokens, pair)
-        needed = blocks_for(cache_tokens) if cache_tokens else slots * blocks_for(context)
-        blocks = max(needed, blocks_for(context), slots) + 2  # block 0, and one to copy into
-        self.paired = PairedModel(model) if pair else None
-        self.kv_cache = KVCache(self.paired or model, slots, context, blocks)
-        self.step = fastest_step(self.kv_cache, graphs, fused)
-        # Decode steps between two looks at which rows have finished. Each makes a GPU wait.
-        self.burst = 16 if model.device.type == "cuda" else 1
-        self.start_afresh("")
+    def uniforms(self) -> Tensor:
+        """[budget] the random number behind each token."""
+        generator = torch.Generator().manual_seed(random.Random(self.seed).getrandbits(32))
+        return torch.rand(self.budget, generator=generator)
 
-    def start_afresh(self, adapter: str) -> None:
-        """What other weights have computed is of no use now."""
-        self.adapter, self.blocks = adapter, BlockTables(self.kv_cache)
-        self.waiting: deque[Row] = deque()
-        self.is_full = False  # a row has found no room, and none has finished since
-        # For each slot, the ids whose keys and values it holds, and the adapter that made them.
-        self.cached: list[Sequence[int]] = [()] * self.kv_cache.count
-        self.cached_by = [adapter] * self.kv_cache.count
-        self.kv_cache.limit.zero_()
+
+class Completion(NamedTuple):
+    ids: list[int]
+    logprobs: list[float]
+
+
+class Sample(NamedTuple):
+    """One token that the model chose."""
+
+    position: int  # it was chosen after reading this many ids
+    token: int
+    logprob: float
+    choices: Ids = ()  # what it was restricted to, if anything
+
+
+# A writer is a Python generator that stands for one reply, or for one whole game. It stops at each
+# `completion = yield request`, until the sampler has served the request and sends it the result.
+# So a writer reads as if it were alone, while the sampler puts many writers' requests in one batch.
+Result = TypeVar("Result")
+Writer = Generator[Request, Completion, Result]
+
+
+def draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+    """[rows, vocab] logits and [rows, 1] numbers in [0, 1) -> [rows, 1] tokens and log-probs."""
+    p = (logits / (sampling.temperature or 1.0)).softmax(dim=1)
+    if sampling.temperature == 0:
+        tokens = p.argmax(dim=1, keepdim=True)
+    elif sampling.top_k or sampling.top_p < 1:
+        vocab = p.shape[1]
+        best, ids = p.topk(min(sampling.top_k or vocab, vocab))  # [rows, k], likeliest first
+        totals = best.cumsum(dim=1)
+        in_nucleus = totals - best < sampling.top_p * totals[:, -1:]
+        tokens = ids.gather(1, invert_cdf(best * in_nucleus, uniform))
+    else:
+        tokens = invert_cdf(p, uniform)
+    return tokens, p.gather(1, tokens).log()
+
+
+def invert_cdf(p: Tensor, uniform: Tensor) -> Tensor:
+    """The first index whose running total reaches a point in (0, total]: never one with p = 0."""
+    totals = p.cumsum(dim=1)
+    return torch.searchsorted(totals, (1 - uniform) * totals[:, -1:]).clamp(max=p.shape[1] - 1)
+
+
+def pick(request: Request, logprobs: Sequence[float]) -> Completion:
+    """Draw one of the request's choices, from their log-probs."""
+    totals = list(accumulate(map(math.exp, logprobs)))
+    index = bisect(totals, request.seed / 2**32 * totals[-1])
+    return Completion([request.choices[index]], [logprobs[index]])
+
+
+class KVCache:
+    """Each layer's keys and values for a batch. Prompts are padded on the left, so all rows end at
+    the same place, and each step appends one column."""
+
+    def __init__(self, model: Any, is_token: Tensor):
+        self.model, self.is_token = model, is_token  # [rows, room], False where it is padding
+        self.length = 0  # the places that have been read
+        c, (rows, room) = model.config, is_token.shape
+        shape = (2, c.layers, rows, room, c.kv_heads, c.head_dim)
+        self.keys, self.values = torch.zeros(shape, dtype=model.dtype, device=model.device)
+
+    def read(self, ids: Tensor) -> Tensor:
+        """[rows, new] further ids -> [rows, hidden], the state at the last of them."""
+        start, end = self.length, self.length + ids.shape[1]
+        self.length = end
+        positions = self.is_token[:, :end].cumsum(dim=1)[:, start:] - 1  # [rows, new]
+
+        # A token sees the tokens up to itself. Padding sees itself, as a softmax needs something.
+        places = torch.arange(end, device=ids.device)
+        is_earlier, is_itself = places < places[start:, None], places == places[start:, None]
+        visible = is_earlier & self.is_token[:, None, :end] | is_itself  # [rows, new, end]
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            self.keys[layer, :, start:end], self.values[layer, :, start:end] = k, v
+            return attention(q, self.keys[layer, :, :end], self.values[layer, :, :end], visible)
+
+        return self.model(ids, positions, attend)[:, -1]
+
+
+class Sampler:
+    """Writes with a model, and scores what it wrote."""
+
+    def __init__(self, model: Adapted, slots: int = 1, context: int = 0, batch_tokens: int = 2048):
+        self.model = model
+        self.slots = slots  # replies in one batch
+        self.context = context  # the longest prompt and reply
+        self.batch_tokens = batch_tokens  # in one forward pass that has no cache
+        self.recompute = False  # gradient checkpointing, if memory is short
+        self.new_cache: Callable[[Any, Tensor], Any] = KVCache  # other families bring their own
+        self.sampled: Counter[str] = Counter()  # the tokens that each adapter has written
 
     @torch.inference_mode()
-    def generate(self, writers: Sequence[Writer], adapter: str, sampling: Sampling) -> None:
-        self.start_afresh(adapter)
-        self.waiting.extend(Row(writer, self.checked(next(writer))) for writer in writers)
+    def generate(self, writers: Sequence[Writer[Any]], adapter: str, sampling: Sampling) -> None:
+        """Run every writer to its end: serve some requests, hand back the results, and repeat."""
         self.model.use(adapter)
-        if self.paired:
-            self.paired.use_both(adapter, next(name for name in self.pair if name != adapter))
-        rows: list[Row] = []  # rows[i] is in slot i, so the live rows are always the first ones
-        with progress("sampling") as bar:
-            while rows or self.waiting:
-                self.admit(rows)  # 1.
-                self.load(rows)  # 2.
-                self.make_room(rows)  # 3.
-                finished, written = self.decode(rows, sampling) if rows else ([], 0)  # 4.
-                for slot in reversed(finished):  # 5.
-                    self.is_full = False
-                    wants_more = self.hand_over(slot, rows[slot])
-                    if wants_more:
-                        continue
-                    if self.waiting:
-                        rows[slot] = self.waiting.popleft()
-                    else:
-                        self.close_gap(slot, rows)
-                left = len(rows) + len(self.waiting)
-                bar.set_postfix_str(f"{left} of {len(writers)} left", refresh=False)
-                bar.update(written)
+        waiting = self.resume(dict.fromkeys(writers))
+        while waiting:
+            choosers = [writer for writer, request in waiting.items() if request.choices]
+            batch = choosers or list(waiting)[: self.slots]
+            serve = self.choose if choosers else self.write
+            completions = serve([waiting.pop(writer) for writer in batch], sampling)
+            waiting |= self.resume(dict(zip(batch, completions, strict=True)))
 
-    def admit(self, rows: list[Row]) -> None:
-        if self.is_full and rows:
-            return
-        while self.waiting and len(rows) < self.kv_cache.count:
-            rows.append(self.waiting.popleft())
+    def resume(self, results: Mapping[Writer[Any], Any]) -> dict[Writer[Any], Request]:
+        """Send each writer its completion, or None to start it. Returns what they ask for next."""
+        requests = {}
+        for writer, completion in results.items():
+            try:
+                request = requests[writer] = writer.send(completion)
+            except StopIteration:  # it has finished
+                continue
+            if len(request.ids) + request.budget > self.context:
+                raise UserError(
+                    f"a prompt of {len(request.ids)} tokens and a reply of {request.budget} do not "
+                    f"fit the context of {self.context}. Raise --context-tokens."
+                )
+        return requests
 
-    def load(self, rows: list[Row]) -> None:
-        """Get each new request's prompt into the cache. Those that find no room go back to wait."""
-        new_slots = [slot for slot, row in enumerate(rows) if row.length == 0]
-        if not new_slots:
-            return
-        for slot, row in enumerate(rows):  # those that are under way come first
-            if row.length:
-                self.blocks.grow(slot, min(row.length + LOOKAHEAD, row.limit))
-        for adapter in dict.fromkeys(self.adapter_of(rows[slot]) for slot in new_slots):
-            own_slots = [slot for slot in new_slots if self.adapter_of(rows[slot]) == adapter]
-            for batch in batches((len(rows[slot].prompt) for slot in own_slots), self.batch_tokens):
-                if not self.prefill({slot: rows[slot] for slot in own_slots[batch]}, adapter):
-                    break
-        left_out = [slot for slot in new_slots if rows[slot].length == 0]
-        for slot in reversed(left_out):
-            self.send_back(slot, rows)
-        self.is_full = len(left_out) == len(new_slots)
+    def write(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        """Prefill, and then decode until every row has met a stop token or its budget."""
+        device, steps = self.model.device, max(request.budget for request in requests)
+        ids = padded([request.ids for request in requests], device, on_left=True)  # [rows, width]
+        is_token = F.pad(ids != PADDING, (0, steps), value=True)  # [rows, width + steps]
+        uniforms = pad_sequence([r.uniforms() for r in requests], batch_first=True).to(device)
+        cache, ids = self.new_cache(self.model, is_token), ids.clamp(min=0)
 
-    def adapter_of(self, row: Row) -> str:
-        return row.request.adapter if self.paired and row.request.adapter else self.adapter
-
-    def prefill(self, rows: dict[int, Row], adapter: str) -> bool:
-        """Reuse what some slot holds, and compute the rest in one pass. False if room ran out."""
-        prompts = {}
-        for slot, row in rows.items():
-            prompt = row.prompt[:-1]  # the last id is left for the decode step
-            if self.cached_by[slot] != adapter:
-                self.cached[slot], self.cached_by[slot] = (), adapter
-            self.reuse_cache(slot, prompt)
-            if not self.blocks.grow(slot, min(len(prompt) + LOOKAHEAD, row.limit)):
+        completions = [Completion([], []) for _ in requests]
+        live = set(range(len(requests)))
+        for step in range(steps):
+            logits = self.model.logits(cache.read(ids))  # the first time, this is the prefill
+            ids, logprobs = draw(logits, uniforms[:, step, None], sampling)  # [rows, 1]
+            tokens, token_logprobs = ids[:, 0].tolist(), logprobs[:, 0].tolist()
+            for row in sorted(live):  # a finished row stays in the batch, and is ignored
+                completions[row].ids.append(tokens[row])
+                completions[row].logprobs.append(token_logprobs[row])
+                if tokens[row] in requests[row].stops or step + 1 == requests[row].budget:
+                    live.remove(row)
+            if not live:
                 break
-            prompts[slot] = prompt
+        return completions
 
-        todo = {slot: ids for slot, ids in prompts.items() if len(ids) > len(self.cached[slot])}
-        starts = [len(self.cached[slot]) for slot in todo]
-        new_tokens = sum(map(len, todo.values())) - sum(starts)
-        has_latents = any(min(ids) < 0 for ids in todo.values())  # a decode step cannot read one
-        self.kv_cache.is_second[list(prompts)] = adapter != self.adapter
-        if new_tokens >= WORTH_A_PREFILL or has_latents:
-            self.blocks.upload()
-            self.kv_cache.prefill(list(todo), list(todo.values()), starts)
-            self.blocks.merge_equal(todo)
-            for slot, prompt in todo.items():
-                self.cached[slot] = prompt
-        for slot in prompts:
-            rows[slot].length = len(self.cached[slot]) + 1
-            self.write_request(slot, rows[slot])
-        return len(prompts) == len(rows)
+    def choose(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        return list(map(pick, requests, self.choice_logprobs(requests, sampling.temperature)))
 
-    def reuse_cache(self, slot: int, prompt: Sequence[int]) -> None:
-        """Prefix caching: begin with the longest prefix of `prompt` that any slot holds."""
-        source, longest = slot, common_prefix_length(prompt, self.cached[slot])
-        for other, ids in enumerate(self.cached):
-            may_be_longer = longest < len(ids) and longest < len(prompt)
-            if may_be_longer and ids[longest] == prompt[longest]:
-                shared = common_prefix_length(prompt, ids)
-                if shared > longest and self.cached_by[other] == self.cached_by[slot]:
-                    source, longest = other, shared
-        self.cached[slot] = prompt[: self.blocks.fork(source, slot, longest)]
+    @torch.inference_mode()
+    def choice_logprobs(self, requests: Sequence[Request], temperature: float) -> list[list[float]]:
+        """For each request, the log-prob of each of its choices. One token needs no cache."""
+        found = []
+        for cut in batches([len(request.ids) for request in requests], self.batch_tokens):
+            ids = padded([request.ids for request in requests[cut]], self.model.device)
+            for request, hidden in zip(requests[cut], self.model.hidden(ids), strict=True):
+                logits = self.model.logits(hidden[None, len(request.ids) - 1])[0]  # [vocab]
+                allowed = logits[list(request.choices)] / max(temperature, 1e-6)
+                found.append(allowed.log_softmax(dim=0).tolist())
+        return found
 
-    def write_request(self, slot: int, row: Row) -> None:
-        """Copy a request into the tensors that the decode step reads."""
-        cache, request, prompt = self.kv_cache, row.request, row.prompt
-        vocab, device = self.model.vocab, self.model.device
-        cache.ids[slot, : len(prompt)] = torch.tensor(prompt)
-        cache.uniforms[slot, len(request.ids) : row.limit] = request.uniforms()
-        cache.length[slot], cache.given[slot] = row.length, len(prompt)
-        cache.limit[slot] = row.limit
-        cache.stops[slot] = as_mask(request.stops, vocab, device)
-        if request.choices:
-            cache.banned[slot] = ~as_mask(frozenset(request.choices), vocab, device)
+    def logprobs(
+        self, contexts: Sequence[Ids], samples: Sequence[Sequence[Sample]], temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        """Each sample's log-prob, and KL(uniform ‖ π) over its choices: both are [samples].
+
+        `samples[i]` were drawn along `contexts[i]`. The loss's gradient flows through this.
+        """
+        device, flat = self.model.device, [sample for own in samples for sample in own]
+        hidden = self.model.hidden(padded(contexts, device), self.recompute)  # [rows, width, dim]
+        rows = [row for row, own in enumerate(samples) for _ in own]
+        logits = self.model.logits(hidden[rows, [s.position - 1 for s in flat]])  # [samples, vocab]
+
+        # A token that was picked among choices is scored among the same choices.
+        banned = torch.zeros_like(logits, dtype=torch.bool)
+        for index, sample in enumerate(flat):
+            if sample.choices:
+                banned[index] = True
+                banned[index, list(sample.choices)] = False
+        logprobs = (logits / temperature).masked_fill(banned, -math.inf).log_softmax(dim=1)
+        tokens = torch.tensor([sample.token for sample in flat], device=device)
+        logprob = logprobs.gather(1, tokens[:, None])[:, 0]
+
+        allowed = (~banned).sum(dim=1)  # [samples]
+        kl_from_uniform = -allowed.log() - logprobs.masked_fill(banned, 0).sum(dim=1) / allowed
+        return logprob, kl_from_uniform * banned.any(dim=1)
+
+    def micro_batches(self, contexts: Sequence[Ids]) -> list[slice]:
+        """Runs of these contexts that are small enough to score in one pass."""
+        return batches(map(len, contexts), self.batch_tokens)
+
+
+def padded(
+    sequences: Sequence[Sequence[int]], device: torch.device, on_left: bool = False
+) -> Tensor:
+    """[rows, longest]. Padding on the right is never attended to, so any token will do there."""
+    rows = [torch.tensor(ids) for ids in sequences]
+    filler, side = (PADDING, "left") if on_left else (0, "right")
+    return pad_sequence(rows, True, filler, side).to(device)
+
+
+def batches(lengths: Iterable[int], limit: int) -> list[slice]:
+    """Cut a list into runs whose padded size, rows × longest row, is at most `limit` tokens.
+
+    >>> batches([3, 2, 3, 9, 1], limit=6)
+    [slice(0, 2, None), slice(2, 3, None), slice(3, 4, None), slice(4, 5, None)]
+    """
+    runs: list[slice] = []
+    longest = 0
+    for index, length in enumerate(lengths):
+        longest = max(longest, length)
+        fits_last_run = runs and (index + 1 - runs[-1].start) * longest <= limit
+        if fits_last_run:
+            runs[-1] = slice(runs[-1].start, index + 1)
         else:
-            cache.banned[slot] = False
-
-    def make_room(self, rows: list[Row]) -> None:
-        """Preemption. The shortest row is the cheapest to compute again."""
-
-        def has_room(slot: int, row: Row) -> bool:
-            return self.blocks.grow(slot, min(row.length + self.burst - 1, row.limit))
-
-        while not all(has_room(slot, row) for slot, row in enumerate(rows)):
-            self.send_back(min(range(len(rows)), key=lambda slot: rows[slot].length), rows)
-            self.is_full = True
-
-    def send_back(self, slot: int, rows: list[Row]) -> None:
-        """Free a row's blocks, and put it first among the waiting."""
-        row = rows[slot]
-        self.waiting.appendleft(Row(row.writer, row.request, 0, self.written(slot, row)))
-        self.close_gap(slot, rows)
-
-    def decode(self, rows: list[Row], sampling: Sampling) -> tuple[list[int], int]:
-        """A burst of steps. Returns the slots that have finished, and the tokens added."""
-        cache = self.kv_cache
-        steps = min(self.burst, max(row.limit - row.length for row in rows))
-        span = min(max(row.length for row in rows) + steps - 1, cache.context)
-        self.blocks.upload()
-        for _ in range(steps):
-            self.step(len(rows), span, sampling)
-
-        state = torch.cat([cache.length, cache.limit], dim=1)[: len(rows)]  # [rows, 2]
-        lengths, limits = state.T.tolist()  # the one read from the device
-        written = sum(lengths) - sum(row.length for row in rows)
-        for slot, row in enumerate(rows):
-            if row.length < len(row.request.ids):  # it was still reading its prompt
-                self.cached[slot] = row.request.ids[: lengths[slot] - 1]
-            row.length = lengths[slot]
-        finished = [slot for slot in range(len(rows)) if lengths[slot] >= limits[slot]]
-        return finished, written
-
-    def written(self, slot: int, row: Row) -> Completion:
-        """All that a row has written for its request so far."""
-        new = slice(len(row.request.ids) + len(row.earlier.ids), row.length)
-        ids, logprobs = self.kv_cache.ids[slot, new], self.kv_cache.logprobs[slot, new]
-        return Completion(row.earlier.ids + ids.tolist(), row.earlier.logprobs + logprobs.tolist())
-
-    def hand_over(self, slot: int, row: Row) -> bool:
-        """Send a finished request's completion to its writer. True if the writer asks for more."""
-        completion = self.written(slot, row)
-        self.cached[slot] = [*row.request.ids, *completion.ids[:-1]]
-        try:
-            request = row.writer.send(completion)
-        except StopIteration:
-            return False
-        row.request, row.length, row.earlier = self.checked(request), 0, Completion([], [])
-        return True
-
-    def close_gap(self, slot: int, rows: list[Row]) -> None:
-        """Move the last row into a slot that nobody is waiting for, so that the batch shrinks."""
-        last_slot = len(rows) - 1
-        last_row = rows.pop()
-        if slot < last_slot:
-            self.kv_cache.move(last_slot, slot, last_row.length)
-            self.blocks.assign(slot, self.blocks.tables[last_slot])
-            rows[slot], self.cached[slot] = last_row, self.cached[last_slot]
-            self.cached_by[slot] = self.cached_by[last_slot]
-        self.blocks.assign(last_slot, [])
-        self.cached[last_slot] = ()
-        self.kv_cache.park(last_slot)
-
-
-# Names from the first release.
-Scribe, shared_start = BaseSampler, common_prefix_length
-keep_attributes(Sampler, slots="kv_cache")
+            runs.append(slice(index, index + 1))
+            longest = length
+    return runs

@@ -2,29 +2,30 @@
 
     a choice    the same letter
     a number    the same number, exactly, and written as a number: 3 + 4 is not yet an answer
-    a list      the same parts; so too a tuple, an interval, a date     tasks/comparing.py
+    a list      the same parts; so too a tuple, an interval, a date     comparing.py
     words       the same words
-    a formula   equal by algebra, under a time limit                    tasks/algebra.py
-    a program   it passes every test                                    tasks/sandbox.py
+    a formula   equal by algebra, under a time limit                    algebra.py
+    a program   it passes every test                                    sandbox.py
 
-It must also be worked out, so that boxing the question earns nothing: see tasks/finished.py. A name
-before the value and a unit after it may be left out, but two that are given must agree. When in
-doubt, the answer is no.
+Those files are in sparring/answers/. An answer must also be worked out, so that boxing the question
+earns nothing: see finished.py. A name before the value and a unit after it may be left out, but two
+that are given must agree. When in doubt, the answer is no.
 """
 
 import re
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
-from notation.latex import is_words, plain_words, readable, spelling, tidy
-from notation.numbers import read_number, without_name
-from notation.units import is_other_currency, measured, same_unit, with_letter_as_unit
-from tasks.algebra import equivalent
-from tasks.comparing import order_counts, same_compound, same_label
-from tasks.finished import is_finished_formula, is_finished_number
-from tasks.grading import Grade, Grader
-from tasks.problem import Problem
-from tasks.sandbox import Sandbox
+from sparring.answers.algebra import equivalent
+from sparring.answers.comparing import order_counts, same_compound, same_label
+from sparring.answers.finished import is_finished_formula, is_finished_number
+from sparring.answers.grading import Grade, Grader
+from sparring.answers.latex import is_words, plain_words, readable, spelling, tidy
+from sparring.answers.numbers import read_number, without_name
+from sparring.answers.problem import Problem
+from sparring.answers.sandbox import Sandbox
+from sparring.answers.units import is_other_currency, measured, same_unit, with_letter_as_unit
 
 
 def same_answer(gold: str, answer: str | None, question: str | None = None) -> bool:
@@ -97,11 +98,12 @@ class Judge:
         runs_code = not grade and any(problem.tests for problem in problems)
         self.sandbox = Sandbox(unsafe_code) if runs_code else None
 
-    def __call__(self, problems: Sequence[Problem], answers: Sequence[str | None]) -> list[float]:
-        """True or False for each answer, unless the task's own grader gives partial credit."""
-        pairs = list(zip(problems, answers, strict=True))
+    def __call__(self, problems: Sequence[Problem], replies: Sequence[Any]) -> list[float]:
+        """For each Turn or bare answer: True or False, or a task's own grader's partial credit."""
         if self.grader:
-            return [self.grader(*pair) for pair in pairs]
+            return list(map(self.grader, problems, replies))
+        answers = [getattr(reply, "answer", reply) for reply in replies]
+        pairs = list(zip(problems, answers, strict=True))
         # Programs are slow to run, so all go to the sandbox together.
         jobs = {(answer, problem.tests) for problem, answer in pairs if problem.tests and answer}
         passed = self.sandbox.passing(jobs) if self.sandbox else set()

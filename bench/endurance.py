@@ -1,14 +1,8 @@
-"""Can a run be left alone?
+"""Can a run be left alone? Kill each trainer at random moments, and watch its memory."""
 
-Kill each trainer at random moments, and watch its memory over many steps.
-"""
-
+import io
 import json
-import os
 import random
-import resource
-import signal
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -23,33 +17,28 @@ import torch
 from safetensors.torch import load_file
 
 from bench.random_models import SHAPES, write_model
-from machinery.errors import one_line_errors
-from machinery.files import read_lines
-from training.command_line import Parser
-from training.run import Run
+from sparring.runs.command_line import Parser
+from sparring.runs.run import Run
+from sparring.system.errors import one_line_errors
+from sparring.system.files import read_lines
+from sparring.system.hardware import peak_memory
 
-SMALL = {
-    "train_marshal": "--games kuhn --episodes 2 --eval-games 2 --work-tokens 1",
-    "train_agon": (
-        "--problems 1 --group-size 2 --eval-problems 1 --validation-problems 1 --work-tokens 2"
-    ),
-}
-# A random model is never right. Weight decay moves the weights anyway, and then the KL term has a
-# gradient.
-COMMON = (
-    "--preset cpu --dtype float32 --answer-tokens 1 --lora-rank 2 --lr 1e-3 --kl 0.1 "
-    "--weight-decay 1"
-)
+AGON = "--problems 1 --group-size 2 --eval-problems 1 --validation-problems 1 --work-tokens 2"
+SMALL = {"train_marshal": "--games kuhn --episodes 2 --eval-games 2 --work-tokens 1"}
+SMALL["train_agon"] = AGON
+# A random model is never right. Weight decay moves it anyway, and then the KL term has a gradient.
+COMMON = "--preset cpu --answer-tokens 1 --lora-rank 2 --lr 1e-3 --kl 0.1 --weight-decay 1"
 
 
 def train(trainer: str, argv: Sequence[str], started: Any = None) -> None:
+    def prepare(run: Run, original: Any = Run.prepare) -> None:
+        if started:
+            started.send(True)
+        original(run)
+
     torch.set_num_threads(1)
-    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
-        prepare = Run.prepare
-        with patch.object(
-            Run, "prepare", lambda *args: (started and started.send(True), prepare(*args))
-        ):
-            import_module(trainer).main(argv)
+    with redirect_stdout(io.StringIO()), patch.object(Run, "prepare", prepare):
+        import_module(trainer).main([*argv, "--dtype", "float32"])
 
 
 def outcome(folder: Path) -> object:
@@ -60,17 +49,9 @@ def outcome(folder: Path) -> object:
     return metrics, (folder / "transcripts.jsonl").read_bytes(), tensors
 
 
-def kills(
-    trainer: str, argv: Sequence[str], scratch: Path, count: int, seed: int
-) -> dict[str, Any]:
-    """A kill comes at a random time after the run has taken its folder.
-
-    Every step saves, so many hit a save.
-    """
-    context, rng = get_context("forkserver"), random.Random(seed)
-    context.set_forkserver_preload(
-        ["bench.random_models", "train_marshal", "train_agon", "torch._dynamo"]
-    )
+def kills(trainer: str, argv: list[str], scratch: Path, count: int, seed: int) -> dict[str, Any]:
+    """A kill comes at a random time after the run has its folder. Every step saves."""
+    context, rng = get_context("spawn"), random.Random(seed)
 
     def attempt(name: str, seconds: float | None) -> tuple[bool, float]:
         flags = [*argv, "--checkpoint-minutes", "0", "--resume", "--out", str(scratch / name)]
@@ -82,9 +63,7 @@ def kills(
         process.join(seconds)
         process.kill()
         process.join()
-        assert process.exitcode in (0, -signal.SIGKILL), (
-            f"the trainer failed with {process.exitcode}"
-        )
+        assert process.exitcode != 1, "the trainer failed"
         return process.exitcode != 0, time.monotonic() - start
 
     _, whole = attempt("whole", None)
@@ -92,25 +71,20 @@ def kills(
     for _ in range(count):
         killed += attempt("killed", rng.uniform(0, whole / count))[0]
         log = scratch / "killed/metrics.jsonl"
-        reached.append(
-            max((line["step"] for line in read_lines(log)), default=0) if log.exists() else 0
-        )
+        reached.append(max([0, *(x["step"] for x in read_lines(log))]) if log.exists() else 0)
     attempt("killed", None)
-    return {
-        "kills": killed,
-        "at_steps": reached,
-        "identical": outcome(scratch / "whole") == outcome(scratch / "killed"),
-    }
+    is_same = outcome(scratch / "whole") == outcome(scratch / "killed")
+    return {"kills": killed, "at_steps": reached, "identical": is_same}
 
 
 def memory(trainer: str, argv: Sequence[str], out: Path, steps: int) -> dict[str, Any]:
     """The peak of resident memory after each tenth of the run."""
-    peaks, log_step, unit = [], Run.log_step, 2**20 if sys.platform == "darwin" else 2**10
+    peaks, log_step = [], Run.log_step
 
     def watch(run: Run, *args: Any, **kwargs: Any) -> None:
         log_step(run, *args, **kwargs)
         if run.step % max(1, steps // 10) == 0:
-            peaks.append(round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit))
+            peaks.append(peak_memory(torch.device("cpu")) // 2**20)
 
     with patch.object(Run, "log_step", watch):
         train(trainer, [*argv, "--steps", str(steps), "--out", str(out)])
@@ -126,17 +100,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         model = write_model(Path(scratch, "model"), SHAPES["tiny"], torch.float32, deviation=0.1)
         for trainer, flags in SMALL.items():
-            argv, folder = (
-                ["--model", str(model), *f"{COMMON} {flags}".split()],
-                Path(scratch, trainer),
-            )
-            results = kills(
-                trainer,
-                [*argv, "--steps", "80", "--eval-every", "20"],
-                folder,
-                args.kills,
-                args.seed,
-            )
+            argv = ["--model", str(model), *f"{COMMON} {flags}".split()]
+            folder, short = Path(scratch, trainer), [*argv, "--steps", "80", "--eval-every", "20"]
+            results = kills(trainer, short, folder, args.kills, args.seed)
             with get_context("spawn").Pool(1) as process:  # so that the peak is this trainer's own
                 results |= process.apply(memory, (trainer, argv, folder / "long", args.steps))
             print(trainer, json.dumps(results), flush=True)

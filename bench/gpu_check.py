@@ -15,25 +15,27 @@ import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import torch
 
 import train_agon
-from bench.agon import CARD_GIB
+from bench.lengths import CARD_GIB
 from bench.random_models import SHAPES, write_model
-from machinery.errors import UserError, one_line_errors
-from machinery.hardware import GIB
+from sparring.system.errors import UserError, one_line_errors
+from sparring.system.files import read_lines
+from sparring.system.hardware import GIB
 
-CAP_GIB = CARD_GIB
 LOG, SECONDS = Path("runs/gpu-check.log"), 570
 SAMPLER = "-m bench.sampler --model qwen3-0.6b --json"
 STEP = "from bench.gpu_check import agon_step; agon_step"
+FULL = "--problems 1"  # of the longest rows that there can be, which set the peak of memory
 SHORT = "--problems 2 --work-tokens 128"
 CHECKS = {  # each with its most seconds
     "CUDA tests": ("-m pytest -q -m cuda", 120),
     "our sampler, and the limit": (f"{SAMPLER} --peer none", 60),
-    "Qwen3-4B in 24 GB": (f"-c \"{STEP}('qwen3-4b')\"", 200),
+    "Qwen3-4B in 24 GB": (f"-c \"{STEP}('qwen3-4b', '{FULL}'.split())\"", 300),
     "latent exchange": (f"-c \"{STEP}('qwen3-0.6b', '{SHORT} --exchange latent'.split())\"", 60),
     "our sampler, with --compile": (f"{SAMPLER} --peer none --compile", 90),
     "an Agon step": ("-m bench.agon --model qwen3-0.6b --rounds 1 --json", 150),
@@ -43,29 +45,17 @@ CHECKS = {  # each with its most seconds
 
 
 def agon_step(shape: str, extra: Sequence[str] = ()) -> None:
-    """One step of the gpu preset.
-
-    Random weights never stop early, so every reply uses its whole budget.
-    """
+    """One step of the gpu preset. Random weights never stop, so every budget is used up."""
     with tempfile.TemporaryDirectory() as scratch:
-        model, out = (
-            write_model(Path(scratch, "model"), SHAPES[shape], torch.bfloat16),
-            Path(scratch, "run"),
-        )
-        # Random weights are never right, so all groups are flat. A KL term sends every turn through
-        # the update.
-        flags = f"--steps 1 --kl 0.01 --memory-gb {CAP_GIB}".split()
-        # It would take longer than the step.
-        with patch("train_agon.evaluate", return_value={"skipped": 1}):
-            train_agon.main(
-                ["--model", str(model), "--out", str(out), "--data", "arithmetic", *flags, *extra]
-            )
-        step = json.loads((out / "metrics.jsonl").read_text().splitlines()[1])
+        model = write_model(Path(scratch, "model"), SHAPES[shape], torch.bfloat16)
+        # All groups are flat, as no reply is right. A KL term sends them through the update anyway.
+        flags = f"--data arithmetic --steps 1 --kl 0.01 --memory-gb {CARD_GIB}".split()
+        with patch("train_agon.evaluate", return_value=({"skipped": 1}, [])):
+            train_agon.main(["--model", str(model), "--out", f"{scratch}/run", *flags, *extra])
+        _, step, _ = read_lines(Path(scratch, "run/metrics.jsonl"))
     peak = torch.cuda.max_memory_reserved() / GIB
     print(
-        json.dumps(
-            {"step_seconds": step["seconds"], "logprob_gap": step["logprob_gap"], "peak_gib": peak}
-        )
+        json.dumps({name: step[name] for name in ("seconds", "logprob_gap")} | {"peak_gib": peak})
     )
 
 
@@ -78,9 +68,8 @@ def say(text: str) -> None:
 def run(arguments: str, seconds: float) -> str:
     """One check, in a process of its own so that it starts with an empty GPU."""
     command = [sys.executable, "-u", *shlex.split(arguments)]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, process_group=0
-    ) as process:
+    piped: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, process_group=0, **piped) as process:
         stop = partial(os.killpg, process.pid, signal.SIGKILL)
         timer = threading.Timer(seconds, stop)
         timer.start()
@@ -102,9 +91,8 @@ def run_checks(checks: Mapping[str, tuple[str, float]], seconds: float) -> bool:
     for name, (arguments, most) in checks.items():
         say(f"\n== {name}")
         start = time.monotonic()
-        verdicts[name] = (
-            run(arguments, min(most, deadline - start)) if start < deadline else "NO TIME"
-        )
+        left = min(most, deadline - start)
+        verdicts[name] = run(arguments, left) if left > 0 else "NO TIME"
         say(f"== {verdicts[name]} in {time.monotonic() - start:.0f} s")
     say("\n" + "\n".join(f"{name:30}{verdict}" for name, verdict in verdicts.items()))
     return set(verdicts.values()) == {"ok"}

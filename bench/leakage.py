@@ -20,13 +20,13 @@ from pathlib import Path
 
 from math_verify import parse, verify
 
-from forms import boxed_answer
-from machinery.errors import one_line_errors
-from machinery.files import read_lines
 from problems import Problem
 from reply import Turn
 from rival import withhold
-from training.command_line import Parser
+from sparring.answers.forms import boxed_answer
+from sparring.runs.command_line import Parser
+from sparring.system.errors import one_line_errors
+from sparring.system.files import read_lines
 
 
 def drafts_in(path: Path) -> list[tuple[Turn, Problem]]:
@@ -38,19 +38,16 @@ def drafts_in(path: Path) -> list[tuple[Turn, Problem]]:
             text, _, answer = row["answer"].rpartition("#### ")
             text = re.sub(r"<<.*?>>", "", text)  # notes for a calculator, which no model writes
         if answer:
-            drafts.append(
-                (Turn((), rationale=text, answer=answer), Problem(row.get("question", ""), answer))
-            )
+            problem = Problem(row.get("question", ""), answer)
+            drafts.append((Turn((), rationale=text, answer=answer), problem))
     return drafts
 
 
 def numbers_in(text: str) -> list[float]:
     """Not those that number a step, nor exponents and indices."""
     text = re.sub(r"(?m)^[ #*]*(Step )?\d+[.:] |[_^](\d|\{[^{}]*\})", "", text)
-    return [
-        float(number.replace(",", ""))
-        for number in re.findall(r"\d+(?:,\d{3})*(?:\.\d+)?|\.\d+", text)
-    ]
+    numbers = re.findall(r"\d+(?:,\d{3})*(?:\.\d+)?|\.\d+", text)
+    return [float(number.replace(",", "")) for number in numbers]
 
 
 def is_number(answer: str) -> bool:
@@ -90,10 +87,8 @@ def measure(drafts: Sequence[tuple[Turn, Problem]], hide: bool = True) -> dict[s
     kept: Counter[str] = Counter()
     for draft, problem in drafts:
         answer, shown = problem.answer, withhold(draft, problem) if hide else draft.rationale
-        last, anywhere = (
-            stands_last(answer, shown),
-            stands_anywhere(answer, shown, problem.question),
-        )
+        last = stands_last(answer, shown)
+        anywhere = stands_anywhere(answer, shown, problem.question)
         leaks = last or anywhere
         counts.update(drafts=1, last=+last, anywhere=+anywhere, leaks=+leaks)
         counts.update(one_step_away=+(not leaks and works_out_to(answer, shown)))
@@ -109,9 +104,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     logging.disable()
     for path in parser.parse_args(argv).files:
         for hide in (False, True):
-            figures = {
-                name: round(value, 4) for name, value in measure(drafts_in(path), hide).items()
-            }
+            figures = {name: round(x, 4) for name, x in measure(drafts_in(path), hide).items()}
             print(path.name, "withheld" if hide else "as written", json.dumps(figures), flush=True)
 
 

@@ -21,9 +21,9 @@ from safetensors.torch import load_file
 from bench import workload
 from bench.race import Worker
 from bench.workload import Job
-from machinery.errors import UserError
-from machinery.files import read_json
-from training.weights import read_config
+from sparring.loading.weights import read_config
+from sparring.system.errors import UserError
+from sparring.system.files import read_json
 
 
 def write_gguf(folder: Path, dtype: torch.dtype) -> Path:

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ import transformers
 
 from bench import workload
 from bench.race import Worker
-from bench.workload import LONGEST, RANK, ROWS, Job, longest_prompt, timed
+from bench.workload import RANK, Job, longest_prompt, timed
 
 SAMPLING = {"do_sample": True, "top_k": 0, "eos_token_id": None, "pad_token_id": 0}
 
@@ -26,9 +26,7 @@ class EndAt:
         return torch.full((len(ids),), ids.shape[1] >= self.length, device=ids.device)
 
 
-def generate(
-    model: Any, cache: str, work: Sequence[Job], rows: int = ROWS, longest: int = LONGEST
-) -> None:
+def generate(model: Any, cache: str, work: Sequence[Job], rows: int, longest: int) -> None:
     """transformers' generate. A batch runs until its longest reply ends."""
     options: dict[str, Any] = {"cache_implementation": cache, "disable_compile": True}
     if cache == "compiled":
@@ -52,7 +50,7 @@ def generate(
         assert out.shape[1] == width + max(lengths)
 
 
-def best_cache(model: Any, device: torch.device, rows: int = ROWS, longest: int = LONGEST) -> str:
+def best_cache(model: Any, device: torch.device, rows: int, longest: int) -> str:
     """By a few decode steps of a full batch at its mean length. A static cache is read whole."""
     seconds = {}
     for cache, written in (("dynamic", longest // 2), ("static", longest)):
@@ -60,7 +58,9 @@ def best_cache(model: Any, device: torch.device, rows: int = ROWS, longest: int 
         hook = model.get_output_embeddings().register_forward_hook(
             lambda *_, marks=marks: marks.append(workload.now(device))
         )
-        generate(model, cache, [([300] * (longest_prompt(longest) + written - 8), 8)] * rows, rows)
+        generate(
+            model, cache, [([300] * (longest_prompt(longest) + written - 8), 8)] * rows, rows, 0
+        )
         hook.remove()
         seconds[cache] = marks[-1] - marks[2]
     return min(seconds, key=seconds.__getitem__)
@@ -68,15 +68,15 @@ def best_cache(model: Any, device: torch.device, rows: int = ROWS, longest: int 
 
 @contextmanager
 def plain(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
-    model = workload.peer_model(folder, *workload.hardware(args))
+    model = workload.peer_model(args, folder)
     cache = best_cache(model, model.device, args.rows, args.longest)
     print(f"transformers takes its {cache} cache.", flush=True)
-    yield partial(generate, model, cache, rows=args.rows)
+    yield partial(generate, model, cache, rows=args.rows, longest=args.longest)
 
 
 @contextmanager
 def compiled(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
-    model = workload.peer_model(folder, *workload.hardware(args))
+    model = workload.peer_model(args, folder)
     write = partial(generate, model, "compiled", rows=args.rows, longest=args.longest)
     warm_up = partial(write, [([300], 4)] * args.rows)
     seconds = sum(timed(warm_up, model.device) for _ in range(2))  # it compiles, then records
@@ -87,17 +87,18 @@ def compiled(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
 @contextmanager
 def continuous(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
     """transformers' own continuous batching."""
-    model, page = workload.peer_model(folder, *workload.hardware(args)), 32
+    model, page = workload.peer_model(args, folder), 32
     sampling = transformers.GenerationConfig(**SAMPLING | {"eos_token_id": -1})
+    names = {spec.name for spec in fields(transformers.ContinuousBatchingConfig)}
+    size_name = "page_size" if "page_size" in names else "block_size"  # before transformers 5.18
     batching = transformers.ContinuousBatchingConfig(
-        page_size=page,
+        **{size_name: page},
         num_blocks=4 * args.rows * (2 + args.longest // page),
         max_batch_tokens=512,
         max_requests_per_batch=args.rows,
     )
-    with model.continuous_batching_context_manager(
-        sampling, continuous_batching_config=batching
-    ) as manager:
+    batcher = model.continuous_batching_context_manager
+    with batcher(sampling, continuous_batching_config=batching) as manager:
 
         def write(work: Sequence[Job]) -> None:
             for prompt, length in work:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from bench.workload import hardware, now
-from machinery.hardware import GIB, peak_memory
+from sparring.system.hardware import GIB, peak_memory
 
 Figures = dict[str, float]
 Worker = Callable[[Any], Figures | None]  # does one round's work; its figures may replace `seconds`

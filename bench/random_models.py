@@ -1,7 +1,4 @@
-"""Model folders with random weights, so that benchmarks and tests need no hub.
-
-Speed depends only on shape.
-"""
+"""Model folders with random weights, so that benchmarks and tests need no hub."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,13 +6,18 @@ from typing import Any
 
 import torch
 
-from machinery.errors import one_line_errors
-from machinery.files import read_json
-from training.command_line import Parser
-from training.folder import refuse_used
-from training.random_model import CONTROLS, WORDS, shape, write_weights, write_word_tokenizer
-from training.random_model import MOVES as MOVES
-from training.weights import locate, write_small_files
+from sparring.loading.random_model import (
+    CONTROLS,
+    WORDS,
+    shape,
+    write_weights,
+    write_word_tokenizer,
+)
+from sparring.loading.weights import locate, write_small_files
+from sparring.runs.command_line import Parser
+from sparring.runs.folder import refuse_used
+from sparring.system.errors import one_line_errors
+from sparring.system.files import read_json
 
 SHAPES = {
     "tiny": shape(64, 128, 2, 4, vocab_size=512, num_key_value_heads=2, head_dim=32),
@@ -46,12 +48,8 @@ def write_model(
     folder.mkdir(parents=True, exist_ok=True)
     write_tokenizer(folder, config["vocab_size"])
     end = config["vocab_size"] - 3  # <|im_end|>
-    write_weights(
-        folder,
-        {**config, "eos_token_id": end, "bos_token_id": None, "transformers_version": "5.0.0"},
-        dtype,
-        deviation,
-    )
+    tokens = {"eos_token_id": end, "bos_token_id": None, "transformers_version": "5.0.0"}
+    write_weights(folder, {**config, **tokens}, dtype, deviation)
     return folder
 
 
@@ -59,9 +57,7 @@ def main() -> None:
     parser = Parser("Write a model with random weights, to try or time training with no download.")
     parser.add_argument("out", type=Path)
     parser.add_argument("--shape", choices=list(SHAPES), default="tiny")
-    parser.add_argument(
-        "--tokenizer", help="a model whose tokenizer to take [one of bytes and the games' moves]"
-    )
+    parser.add_argument("--tokenizer", help="a model whose tokenizer to take [one of bytes]")
     args = parser.parse_args()
     refuse_used(args.out, resumable=False)
     config = SHAPES[args.shape]
@@ -70,11 +66,8 @@ def main() -> None:
         return
     args.out.mkdir(parents=True, exist_ok=True)
     write_small_files(locate(args.tokenizer, weights=False), args.out, torch.bfloat16)
-    write_weights(
-        args.out,
-        config | {"vocab_size": read_json(args.out / "config.json")["vocab_size"]},
-        torch.bfloat16,
-    )
+    vocab = read_json(args.out / "config.json")["vocab_size"]
+    write_weights(args.out, config | {"vocab_size": vocab}, torch.bfloat16)
 
 
 if __name__ == "__main__":

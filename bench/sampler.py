@@ -16,12 +16,10 @@ import torch
 
 from bench import llama_cpp, peers, race, workload
 from bench.race import Figures, Side, Worker
-from bench.workload import GROUP, ROWS, Job, jobs, longest_prompt, timed
-from decode import Sampling
-from machinery.errors import UserError, one_line_errors
-from model import Model
-from sampler import Request, Sampler
-from training.weights import read_config
+from bench.workload import GROUP, Job, jobs, longest_prompt, timed
+from model import Config
+from sparring.loading.weights import read_config
+from sparring.system.errors import UserError, one_line_errors
 
 PEERS: dict[str, Side] = {
     "transformers": peers.plain,
@@ -32,25 +30,21 @@ PEERS: dict[str, Side] = {
 }
 
 
-def ours(sampler: Sampler, work: Sequence[Job]) -> None:
-    requests = [Request(ids, length, seed=index) for index, (ids, length) in enumerate(work)]
-    completions = sampler.complete(requests, "policy", Sampling())
-    assert [len(completion.ids) for completion in completions] == [length for _, length in work]
-
-
 @contextmanager
 def our_side(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
-    model, context = workload.our_model(args, folder), 2 * args.longest
-    cache_tokens = args.rows * context
+    context = 2 * args.longest
+    fast = {"fused": args.compile, "cache_tokens": args.rows * context}
     context *= 5 if args.long_prompt else 1  # in the same memory
-    sampler = Sampler(model, args.rows, context, fused=args.compile, cache_tokens=cache_tokens)
+    sampler = workload.our_sampler(args, folder, args.rows, context, **fast)
 
     def write(work: Sequence[Job]) -> Figures:
-        ours(sampler, work)
-        return {"cache_bytes": sampler.kv_cache.cache.nbytes}
+        workload.write(sampler, work)
+        return (
+            {"cache_bytes": sampler.kv_cache.cache.nbytes} if hasattr(sampler, "kv_cache") else {}
+        )
 
     # Graphs are recorded once in a whole training run, so a GPU first does such work untimed.
-    on_gpu = model.device.type == "cuda"
+    on_gpu = args.device != "cpu"
     write(jobs(args.prompts, 1, -1, args.longest) if on_gpu else [([300], 4)] * args.rows)
     yield write
 
@@ -64,10 +58,9 @@ def hardware_rates(device: torch.device, dtype: torch.dtype) -> tuple[float, flo
 
 
 def least_seconds(
-    model: Model, work: Sequence[Job], flops: float, bandwidth: float, rows: int = ROWS
+    c: Config, work: Sequence[Job], flops: float, bandwidth: float, rows: int
 ) -> float:
     """If every step were full, and bound only by arithmetic or by reading 16-bit numbers."""
-    c = model.config
     body = c.layers * c.hidden * (2 * (c.heads + c.kv_heads) * c.head_dim + 3 * c.mlp)
     weights = body + c.vocab * c.hidden
     prefilled = sum(map(len, {tuple(prompt) for prompt, _ in work}))
@@ -83,7 +76,6 @@ def against_peer(args: argparse.Namespace, folder: Path) -> Figures:
     results = {"gflops": rates[0] / 1e9, "gb_per_second": rates[1] / 1e9}
     sides = {"ours": our_side} | ({args.peer: PEERS[args.peer]} if args.peer != "none" else {})
     seeds = range(args.seed, args.seed + args.rounds)
-    shapes_only = Model(read_config(folder), torch.device("meta"), torch.float32)
     with race.started(sides, args, folder) as run:
         for prefix, group in (("", 1), ("groups/", GROUP)):
             print(f"Groups of {group}")
@@ -91,7 +83,7 @@ def against_peer(args: argparse.Namespace, folder: Path) -> Figures:
             works = [jobs(args.prompts, group, GROUP * s + group, args.longest) for s in seeds]
             own, *others = run(works)
             for work, *figures in zip(works, own, *others, strict=True):
-                least = least_seconds(shapes_only, work, *rates, args.rows)
+                least = least_seconds(read_config(folder), work, *rates, args.rows)
                 for each in figures:
                     each["speed"] = sum(length for _, length in work) / each["seconds"]
                     each["share"] = least / each["seconds"]
@@ -122,10 +114,8 @@ def against_itself(args: argparse.Namespace, folder: Path) -> Figures:
 
 def refuse_missing(peer: str) -> None:
     if peer == "llama.cpp" and not (shutil.which("llama-server") and find_spec("gguf")):
-        raise UserError(
-            "--peer llama.cpp needs llama-server on the PATH, and gguf. Run `conda install -c "
-            "conda-forge llama.cpp` and `pip install gguf`."
-        )
+        fix = "Run `conda install -c conda-forge llama.cpp` and `pip install gguf`"
+        raise UserError(f"--peer llama.cpp needs llama-server on the PATH, and gguf. {fix}.")
     if peer == "vllm" and not (find_spec("vllm") and torch.cuda.is_available()):
         raise UserError("--peer vllm needs a GPU, and `pip install vllm`.")
 
@@ -153,9 +143,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         compare = against_itself if args.scaling or args.long_prompt else against_peer
         workload.report(compare(args, folder), args.json)
 
-
-# Names from the first release.
-EndAt, theirs, best_cache = peers.EndAt, peers.generate, peers.best_cache
 
 if __name__ == "__main__":
     with one_line_errors():

@@ -18,15 +18,12 @@ import torch
 from advantage import group_relative
 from bench import race, workload
 from bench.race import Figures, Side, Worker
-from bench.workload import GROUP, LONGEST, ROWS, Job, jobs, now
-from decode import Sampling
-from flags import Flags
+from bench.workload import GROUP, Job, jobs, now
 from grpo import Learner, set_loss_weights
-from machinery.errors import UserError, one_line_errors
-from machinery.hardware import GIB, peak_memory
-from reply import Sample, Turn
-from sampler import Request, Sampler
-from training.memory import ENOUGH
+from reply import Turn
+from sampler import Sample
+from sparring.system.errors import UserError, one_line_errors
+from sparring.system.flags import Flags
 
 KL, LR = 0.04, 1e-5
 REWARDS = [float(index) for index in range(GROUP)]
@@ -34,17 +31,13 @@ REWARDS = [float(index) for index in range(GROUP)]
 
 @contextmanager
 def our_side(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
-    model, context = workload.our_model(args, folder), 2 * args.longest
-    _, tokens = ENOUGH[model.device.type]
-    sampler = Sampler(model, args.rows, context, tokens)
-    flags = Flags(kl=KL, lr=LR, temperature=1.0, micro_batch_tokens=tokens)
-    flags.checkpointing = args.recompute == "both"
-    learner = Learner(model, "policy", flags)
+    context = 2 * args.longest
+    sampler = workload.our_sampler(args, folder, args.rows, context)
+    model, sampler.recompute = sampler.model, args.recompute == "both"
+    learner = Learner(sampler, "policy", Flags(kl=KL, lr=LR, temperature=1.0))
 
     def step(work: Sequence[Job]) -> Figures:
-        start = now(model.device)
-        requests = [Request(ids, length, seed=index) for index, (ids, length) in enumerate(work)]
-        completions = sampler.complete(requests, "policy", Sampling())
+        start, completions = now(model.device), workload.write(sampler, work)
         sampling_seconds, turns = now(model.device) - start, []
         advantages = group_relative(REWARDS) * (len(work) // GROUP)
         for (prompt, _), new, advantage in zip(work, completions, advantages, strict=True):
@@ -102,9 +95,8 @@ def trl_step(args: argparse.Namespace, folder: Path, model: Any, work: Sequence[
             report_to="none",
             disable_tqdm=True,
         )
-        trainer = GRPOTrainer(
-            model, reward, config, Dataset.from_list(prompts), processing_class=tokenizer
-        )
+        data = Dataset.from_list(prompts)
+        trainer = GRPOTrainer(model, reward, config, data, processing_class=tokenizer)
         trainer.remove_callback(PrinterCallback)
         trainer.train()
     model.generate = generate
@@ -115,22 +107,14 @@ def trl_step(args: argparse.Namespace, folder: Path, model: Any, work: Sequence[
 
 @contextmanager
 def trl(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
-    yield partial(
-        trl_step, args, folder, workload.peer_model(folder, *workload.hardware(args), True)
-    )
+    yield partial(trl_step, args, folder, workload.peer_model(args, folder, True))
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = workload.parser(__doc__)
-    workload.add_sizes(
-        parser, rows=(16, 32, "replies in a step"), longest=(96, 256, "tokens in the longest reply")
-    )
-    parser.add_argument(
-        "--recompute",
-        choices=("neither", "trl", "both"),
-        default="neither",
-        help="who has gradient checkpointing; trl is what each does by default",
-    )
+    workload.add_sizes(parser, rows=(16, 32, "replies a step"), longest=(96, 256, "reply's tokens"))
+    who, meaning = ("neither", "trl", "both"), "who has gradient checkpointing [neither]"
+    parser.add_argument("--recompute", choices=who, default="neither", help=meaning)
     args = workload.parse(parser, argv)
     if args.rows % GROUP:
         raise UserError(f"--rows must be a multiple of {GROUP}, the size of a group.")
@@ -151,30 +135,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         results |= race.medians(theirs, "trl/") | race.ratios(theirs, own)
     workload.report(results, args.json)
 
-
-# Names from the first release, which timed one step of each side at one size.
-
-
-def steps(device: torch.device) -> int:
-    return 2 if device.type == "cuda" else 1
-
-
-def outcome(seconds: float, tokens: int, device: torch.device) -> Figures:
-    return {"seconds": seconds, "reply_tokens": tokens, "peak_gib": peak_memory(device) / GIB}
-
-
-def one_step(side: Side, args: argparse.Namespace, folder: Path) -> Figures:
-    args = argparse.Namespace(
-        **vars(args) | {"rows": ROWS, "longest": LONGEST, "recompute": "both"}
-    )
-    device = workload.hardware(args)[0]
-    with side(args, folder) as step:
-        for _ in range(steps(device)):
-            start, figures = now(device), step(jobs(ROWS, GROUP, args.seed)) or {}
-    return outcome(now(device) - start, int(figures["reply_tokens"]), device) | figures
-
-
-ours, theirs = partial(one_step, our_side), partial(one_step, trl)
 
 if __name__ == "__main__":
     with one_line_errors():

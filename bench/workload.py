@@ -5,35 +5,31 @@ import json
 import random
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from transformers import AutoModelForCausalLM, logging
 
 from bench.random_models import SHAPES, write_model
-from engine.cpu import speed_up, worth_speeding_up
-from machinery.errors import UserError
-from machinery.files import read_json
-from machinery.hardware import pick_device, pick_dtype
-from model import Model
-from training.adapter_files import load_adapter, save_adapter
-from training.command_line import Parser
-from training.weights import load_model, locate
+from sampler import Completion, Request, Sampler, Sampling, Writer
+from sparring.fast.scheduler import FastSampler
+from sparring.fast.scoring import SharingSampler
+from sparring.loading.adapter_files import load_adapter, save_adapter
+from sparring.loading.memory import ENOUGH
+from sparring.loading.weights import load_model, locate
+from sparring.runs.command_line import Parser, at_least
+from sparring.system.files import read_json
+from sparring.system.hardware import pick_device, pick_dtype
 
 GROUP, RANK, ALPHA = 8, 16, 32
-ROWS, LONGEST = 32, 256  # where a caller gives no others
-CONTEXT = 150 + LONGEST
+count = at_least(1)
+TRICKS = ("engine", "paging", "packing", "sparse")
 Job = tuple[list[int], int]  # a prompt, and the length of its reply
-
-
-def count(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
 
 
 def parser(description: str | None, cpu_model: str = "smollm2-135m") -> Parser:
@@ -45,6 +41,7 @@ def parser(description: str | None, cpu_model: str = "smollm2-135m") -> Parser:
     parser.add_argument("--dtype", default="auto", choices=("auto", "bfloat16", "float32"))
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=count, default=3, help="in each, every side runs once [3]")
+    parser.add_argument("--without", choices=TRICKS, help="our side leaves out this trick")
     parser.add_argument("--json", action="store_true", help="end with one flat JSON object")
     return parser
 
@@ -52,9 +49,8 @@ def parser(description: str | None, cpu_model: str = "smollm2-135m") -> Parser:
 def add_sizes(parser: Parser, **sizes: tuple[int, int, str]) -> None:
     """Flags whose defaults, for a CPU and for a GPU, keep a benchmark within five minutes."""
     for name, (on_cpu, on_gpu, meaning) in sizes.items():
-        parser.add_argument(
-            f"--{name}", type=count, help=f"{meaning} [{on_cpu}; on a GPU {on_gpu}]"
-        )
+        text = f"{meaning} [{on_cpu}; on a GPU {on_gpu}]"
+        parser.add_argument(f"--{name}", type=at_least(16 if name == "longest" else 1), help=text)
     parser.set_defaults(sizes=sizes)
 
 
@@ -63,8 +59,6 @@ def parse(parser: Parser, argv: Any) -> argparse.Namespace:
     for name, (on_cpu, on_gpu, _) in getattr(args, "sizes", {}).items():
         if getattr(args, name) is None:
             setattr(args, name, on_cpu if args.device == "cpu" else on_gpu)
-    if getattr(args, "longest", 16) < 16:
-        raise UserError(f"--longest must be at least 16, not {args.longest}.")
     return args
 
 
@@ -78,10 +72,8 @@ def model_folder(args: argparse.Namespace) -> Iterator[Path]:
     """Random weights and, in adapter/, a random LoRA: the same files for us and for the peer."""
     config = SHAPES.get(args.model) or read_json(locate(args.model, weights=False) / "config.json")
     device, dtype = hardware(args)
-    on_gpu = device.type == "cuda"
-    name = (
-        torch.cuda.get_device_name(device) if on_gpu else f"{torch.get_num_threads()} CPU threads"
-    )
+    threads = f"{torch.get_num_threads()} CPU threads"
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else threads
     print(f"{args.model} with random weights, {dtype}, {name}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_model(Path(scratch), config, torch.bfloat16)  # as checkpoints are stored
@@ -92,20 +84,45 @@ def model_folder(args: argparse.Namespace) -> Iterator[Path]:
         yield folder
 
 
-def our_model(args: argparse.Namespace, folder: Path) -> Model:
-    """With the adapter "policy", and the CPU speed-ups that a trainer gives it."""
+def our_sampler(args: Any, folder: Path, slots: int, context: int, **fast: Any) -> Any:
+    """With the adapter "policy"."""
     model = load_model(folder, *hardware(args), RANK, ALPHA)
     load_adapter(model, "policy", folder / "adapter")
-    if worth_speeding_up(model, model.device):
-        speed_up(model)
-    return model
+    _, tokens = ENOUGH[model.device.type]
+    if args.without in ("engine", "paging"):
+        return (Sampler if args.without == "engine" else SharingSampler)(
+            model, slots, context, tokens
+        )
+    with patch("sparring.fast.scoring.speed_up") if args.without == "packing" else nullcontext():
+        sampler = FastSampler(model, slots, context, tokens, **fast)
+    if args.without == "sparse":
+        sampler.kv_cache.attention = sampler.kv_cache.masked_attention
+    return sampler
 
 
-def peer_model(
-    folder: Path, device: torch.device, dtype: torch.dtype, trainable: bool = False
-) -> Any:
+def complete(
+    sampler: Sampler, requests: Sequence[Request], adapter: str, sampling: Sampling
+) -> list[Completion]:
+    completions = {}
+
+    def writer(index: int) -> Writer[None]:
+        completions[index] = yield requests[index]
+
+    sampler.generate([writer(index) for index in range(len(requests))], adapter, sampling)
+    return [completions[index] for index in range(len(requests))]
+
+
+def write(sampler: Sampler, work: Sequence[Job]) -> list[Completion]:
+    requests = [Request(ids, length, seed=index) for index, (ids, length) in enumerate(work)]
+    completions = complete(sampler, requests, "policy", Sampling())
+    assert [len(completion.ids) for completion in completions] == [length for _, length in work]
+    return completions
+
+
+def peer_model(args: argparse.Namespace, folder: Path, trainable: bool = False) -> Any:
     """For sampling, the adapter is merged into the weights, which is transformers' fastest way."""
     logging.disable_progress_bar()
+    device, dtype = hardware(args)
     base = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa")
     if not (trainable and find_spec("peft")):
         return base.to(device)  # merged or not, random weights take the same time
@@ -118,7 +135,7 @@ def longest_prompt(longest: int) -> int:
     return longest * 150 // 256
 
 
-def jobs(count: int, group: int, seed: int, longest: int = LONGEST) -> list[Job]:
+def jobs(count: int, group: int, seed: int, longest: int) -> list[Job]:
     """Prompts, each `group` times in a row, with replies of up to `longest` tokens.
 
     At 256, prompts have 50 to 150 tokens and replies 16 to 256. Other sizes are in proportion.

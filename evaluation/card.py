@@ -6,10 +6,10 @@ from pathlib import Path
 
 from evaluation.settings import deciding_flags
 from evaluation.tables import as_markdown
-from flags import option
-from training.folder import PATH_FLAGS
-from training.history import changes_in
-from training.stored import StoredRun
+from sparring.runs.folder import PATH_FLAGS
+from sparring.runs.history import changes_in
+from sparring.runs.stored import StoredRun
+from sparring.system.flags import option
 
 RESULTS = r"eval/(\w+/(exploitability|nash_conv|\w+/return)|(validation/|[ab]/|draft_)?pass@1)"
 LOADING = """```python

@@ -12,10 +12,10 @@ from statistics import fmean
 
 from evaluation.settings import Setting, settings_of
 from evaluation.tables import FORMATS
-from machinery.errors import UserError, first_line, one_line_errors
-from training.command_line import PluginParser
-from training.evals.intervals import student_margin
-from training.stored import StoredRun
+from sparring.measures.intervals import student_margin
+from sparring.runs.command_line import PluginParser
+from sparring.runs.stored import StoredRun
+from sparring.system.errors import UserError, first_line, one_line_errors
 
 HEADLINES = (
     r"eval/(\w+/(exploitability|nash_conv|(random|perfect|self)/return)"

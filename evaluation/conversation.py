@@ -1,20 +1,23 @@
 """Many teams at work at once: each round, every speaker whose turn it is replies in one batch."""
 
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
 
-from evaluation.teams import TEAMS, Speech, cascade
-from forms import BOX, CODE
-from machinery.compat import keep_attributes, keep_keywords
+from evaluation.teams import ROUNDS, TEAMS, Speech
 from problems import Problem
 from reply import ChatRequest, Policy, Turn
-from rival import withhold
+from rival import Duel, Method, draft_room
+from sparring.measures.cascade import UNGRADED, cascade
 
+MOST_SPEECHES = {"single": 1, "debate": 3 * ROUNDS + 1, "autogen": 2 * ROUNDS - 1, "moa": 3}
+MOST_SPEECHES["cascade"] = 2
 # Tokens around a problem, and around each speech; generous, as the cache is cheap.
 INSTRUCTIONS, FRAMING = 400, 100
+TOO_LONG = "the prompt does not fit the context"
 
 
 @dataclass
@@ -22,65 +25,80 @@ class Conversation:
     team: str
     problem: Problem
     seed: str
+    method: Method = Method()  # for the cascade
     messages: list[dict[str, Any]] = field(default_factory=list)
-    answer: str | None = None
+    turn: Turn | None = None  # the one whose answer counts, once it is over
     error: str | None = None
-    over: bool = False
-    withhold: Callable[[Turn, Problem], str] = withhold  # for the cascade
 
     def __post_init__(self) -> None:
-        team, _ = TEAMS[self.team]
-        self.talk = cascade(self.problem, self.withhold) if team is cascade else team(self.problem)
         self.rng = random.Random(self.seed)
-        self.cue = next(self.talk)
+        if self.team in TEAMS:
+            self.talk = TEAMS[self.team][0](self.problem)
+            self.cue = next(self.talk)
+
+    @property
+    def over(self) -> bool:
+        return bool(self.turn or self.error)
+
+    @property
+    def answer(self) -> str | None:
+        return self.turn.answer if self.turn else None
 
     def request(self) -> ChatRequest:
-        problem = self.problem
-        return ChatRequest(
-            self.cue.messages,
-            self.rng.getrandbits(32),
-            problem.form,
-            problem.letters,
-            insist=self.cue.insist,
-        )
+        cue, problem, seed = self.cue, self.problem, self.rng.getrandbits(32)
+        return ChatRequest(cue.messages, seed, problem.form, problem.letters, insist=cue.insist)
 
-    def hear(self, speech: Speech) -> None:
+    def record(self, role: str, speech: Speech) -> None:
         turn = speech.turn
-        said = {
-            "role": self.cue.role,
-            "thought": turn.thought,
-            "text": speech.text,
-            "answer": turn.answer,
-        }
+        said = {"role": role, "thought": turn.thought, "text": speech.text, "answer": turn.answer}
         self.messages.append(
             said | {"tokens": len(turn.samples), "prompt_tokens": len(turn.prompt)}
         )
+
+    def hear(self, speech: Speech) -> None:
+        self.record(self.cue.role, speech)
         try:
             self.cue = self.talk.send(speech)
         except StopIteration as end:
-            self.answer, self.over = end.value.turn.answer, True
+            self.turn = end.value.turn
 
 
-def prompt_room(teams: Iterable[str], question_tokens: int, speech_tokens: int) -> int:
-    return (
-        question_tokens
-        + INSTRUCTIONS
-        + max(TEAMS[team][1] for team in teams) * (speech_tokens + FRAMING)
-    )
+def most_heard(teams: Iterable[str]) -> int:
+    """The most speeches that a speaker may have to read."""
+    return max(TEAMS[team][1] if team in TEAMS else 1 for team in teams)
 
 
 def speech_of(turn: Turn, request: ChatRequest, policy: Policy) -> Speech:
     """Of a free reply that spent its thinking budget on rationale, the others hear only the end."""
     if not policy.guided:
         ids = policy.chat.plain.encode(turn.rationale, add_special_tokens=False).ids
-        if len(ids) > (room := policy.work_tokens + policy.answer_tokens):
+        if len(ids) > (room := policy.rationale_tokens + policy.answer_tokens):
             turn = replace(turn, rationale=policy.chat.decode(ids[-room:]))
     if turn.answer is None or request.answer_in(turn.rationale) == turn.answer:
         return Speech(turn.rationale.strip(), turn)
-    ending = {BOX: f"{turn.answer}}}", CODE: f"{turn.answer}```"}.get(
-        request.form, f" {turn.answer}"
-    )
-    return Speech(f"{turn.rationale.strip()}\n{request.form.opener}{ending}".strip(), turn)
+    return Speech(f"{turn.rationale.strip()}\n{request.form.written(turn.answer)}".strip(), turn)
+
+
+def fits(request: ChatRequest, policy: Policy, more: int = 0) -> bool:
+    return len(policy.prompt(request)) + more + policy.reply_tokens <= policy.sampler.context
+
+
+def play_cascades(talks: Sequence[Conversation], speakers: Sequence[Policy]) -> None:
+    """The duel that training plays. With one model, it is the self-cascade."""
+    by_method: dict[Method, list[tuple[Conversation, Duel]]] = defaultdict(list)
+    for talk in talks:
+        duel = Duel(talk.problem, talk.rng.getrandbits(32))
+        if all(fits(duel.request(""), s, draft_room(s.rationale_tokens)) for s in speakers):
+            by_method[talk.method].append((talk, duel))
+        else:
+            talk.error = TOO_LONG
+    for method, pairs in by_method.items():
+        duels = cascade(speakers[0], speakers[-1], method, UNGRADED, [duel for _, duel in pairs])
+        for (talk, _), duel in zip(pairs, duels, strict=True):
+            for turn in duel.turns:
+                role = "drafter" if turn is duel.draft else "challenger"
+                talk.record(role, speech_of(turn, duel.request(), speakers[0]))
+            talk.turn = duel.challenge
 
 
 def converse(
@@ -89,26 +107,16 @@ def converse(
     """After each batch, the conversations that it ended. New ones take their places."""
     waiting, live = iter(waiting), list[Conversation]()
     while live := live + list(islice(waiting, at_once - len(live))):
+        play_cascades([talk for talk in live if talk.team == "cascade"], speakers)
         for speaker in (0, 1):
-            policy = speakers[speaker % len(speakers)]
-            asked = [(c, c.request()) for c in live if c.cue.speaker == speaker]
-            for conversation, request in asked:
-                if len(policy.prompt(request)) + policy.reply_tokens > policy.sampler.context:
-                    conversation.error, conversation.over = (
-                        "the prompt does not fit the context",
-                        True,
-                    )
-            asked = [
-                (conversation, request) for conversation, request in asked if not conversation.over
-            ]
-            for (conversation, request), turn in zip(
-                asked, policy.reply([request for _, request in asked]), strict=True
-            ):
-                conversation.hear(speech_of(turn, request, policy))
-            yield [conversation for conversation in live if conversation.over]
-            live = [conversation for conversation in live if not conversation.over]
-
-
-# Names from the first release.
-keep_keywords(speech_of, ask="request")
-keep_attributes(Conversation, ask="request")
+            policy, asked = speakers[speaker % len(speakers)], []
+            for talk in (talk for talk in live if not talk.over and talk.cue.speaker == speaker):
+                if fits(request := talk.request(), policy):
+                    asked.append((talk, request))
+                else:
+                    talk.error = TOO_LONG
+            turns = policy.reply([request for _, request in asked])
+            for (talk, request), turn in zip(asked, turns, strict=True):
+                talk.hear(speech_of(turn, request, policy))
+            yield [talk for talk in live if talk.over]
+            live = [talk for talk in live if not talk.over]

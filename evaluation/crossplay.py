@@ -12,14 +12,14 @@ from pathlib import Path
 from evaluation import load
 from evaluation.tables import FORMATS
 from games import GAMES
-from machinery import ranks
-from machinery.errors import UserError, one_line_errors
 from reply import Policy
-from training.command_line import PluginParser
-from training.evals.games import checked_games, match, returns_of
-from training.players import as_opponent, is_stored, label_of, load_as_trained
-from training.snapshots import snapshots_of
-from training.stored import StoredRun
+from sparring.measures.games import checked_games, match, returns_of
+from sparring.runs.command_line import PluginParser
+from sparring.runs.players import MACHINE, as_opponent, is_stored, label_of, load_as_trained
+from sparring.runs.snapshots import snapshots_of
+from sparring.runs.stored import StoredRun
+from sparring.system import ranks
+from sparring.system.errors import UserError, one_line_errors
 
 Results = Mapping[tuple[str, str], tuple[float, float]]  # (row, column) -> return, and its margin
 
@@ -63,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--format", choices=list(FORMATS), default="text")
     parser.add_argument("--json", action="store_true", help="end with one flat JSON object")
-    load.add_model_flags(parser, load.MACHINE)
+    load.add_model_flags(parser, MACHINE)
     with one_line_errors():
         args = parser.parse_args(argv)
         sources = players_in(args.runs)
@@ -79,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         policies: dict[str, Policy] = {}
         for label, source in sources.items():
-            machine, beside = load.given(args, load.MACHINE), list(policies.values())
+            machine, beside = load.given(args, MACHINE), list(policies.values())
             policies[label] = load_as_trained(source, [name], args.episodes, machine, beside)
 
         results, metrics = {}, dict[str, float]()

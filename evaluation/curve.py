@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from machinery.errors import UserError, one_line_errors
-from training.command_line import PluginParser
-from training.stored import StoredRun
+from sparring.runs.command_line import PluginParser
+from sparring.runs.stored import StoredRun
+from sparring.system.errors import UserError, one_line_errors
 
 WIDTH, MOST_BARS = 40, 20
 

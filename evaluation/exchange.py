@@ -17,17 +17,17 @@ from evaluation import load
 from evaluation.compare import estimate, runs_in
 from evaluation.settings import settings_of
 from evaluation.tables import FORMATS
-from machinery.errors import UserError, one_line_errors
-from rival import withholding
+from sparring.latent import AT_ONCE
+from sparring.loading.policies import load_policies
+from sparring.loading.rooms import solver_context
+from sparring.measures.cascade import for_evaluation
+from sparring.measures.exchange import GIVEN, controls
+from sparring.runs.command_line import PluginParser, at_least
+from sparring.runs.data import split_of, task_of
+from sparring.runs.players import MACHINE
+from sparring.runs.stored import StoredRun
+from sparring.system.errors import UserError, one_line_errors
 from train_agon import AgonFlags
-from training.command_line import PluginParser
-from training.data import split_of, task_of
-from training.evals.cascade import for_evaluation
-from training.evals.exchange import AT_ONCE, GIVEN, controls
-from training.folder import field_names
-from training.start import load_policies, solver_context
-from training.stored import ANSWERING, StoredRun
-from training.version1 import method_under
 
 MEASURES = {"pass@1": "pass@1", "copies": "repeats a wrong draft", "tokens": "tokens sampled"}
 
@@ -37,30 +37,29 @@ def refuse_unsuited(run: StoredRun) -> None:
     if not run.method or run.only or run.flags["work_tokens"] == 0:
         raise UserError(f"{run.folder} has no drafts here. Pass a whole run of train_agon.py.")
     if run.flags["rival_model"] not in ("", run.flags["model"]):
+        cause = f"the rivals of {run.folder} have different bases"
         raise UserError(
-            f"the rivals of {run.folder} have different bases, so neither can read the other's "
-            "cache. Use evaluation.reasoning."
+            f"{cause}, so neither can read the other's cache. Use evaluation.reasoning."
         )
 
 
 def measure(run: StoredRun, args: argparse.Namespace) -> dict[str, float]:
-    flags = replace(AgonFlags(**field_names(run.flags)), out=str(run.folder), resume=True)
+    flags = replace(AgonFlags(**run.flags), out=str(run.folder), resume=True)
     task = task_of(flags, flags.data)
     problems = split_of(flags, task, quiet=True)[0].test[: args.limit]
     if len(problems) < 2 or run.method is None:
         raise UserError("another problem's cache takes at least 2 problems. Raise --limit.")
     judge = task.judge(args.unsafe_code, others=problems)
-    way = {name: run.flags[name] for name in (*ANSWERING, "rules_version")}
+    way = run.way()
     if any(problem.tests for problem in problems):
         way["answer_tokens"] = flags.code_tokens
-    specs = run.specs(way | load.given(args, load.MACHINE))
+    specs = run.specs(way | load.given(args, MACHINE))
     context = max(solver_context(spec, problems) for spec in specs.values())
     at_once = min(AT_ONCE, len(problems))
     # Twice as many latents, as the noise is made while the true ones are still there.
     policies = load_policies(specs, context, at_once, latents=2 * at_once * flags.work_tokens)
     rivals = run.drafter_first([for_evaluation(policy) for policy in policies])
-    method = method_under(flags.rules_version, run.method)
-    method = replace(method, withhold=withholding(method, task))
+    method = run.method_on(task)
     return controls(rivals[0], rivals[-1], method, judge, problems, args.seed + flags.seed)
 
 
@@ -80,16 +79,14 @@ def rows_of(results: Sequence[Mapping[str, float]]) -> list[list[str]]:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = PluginParser(__doc__)
     parser.add_argument("runs", nargs="+", type=Path, help="runs' folders, or a sweep's")
-    parser.add_argument("--limit", type=int, help="problems to test on [all]")
+    parser.add_argument("--limit", type=at_least(2), help="problems to test on [all]")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--format", choices=list(FORMATS), default="text")
     parser.add_argument("--json", action="store_true", help="end with the last table as JSON")
     parser.add_argument("--unsafe-code", action="store_true", help="even without bubblewrap")
-    load.add_model_flags(parser, load.MACHINE)
+    load.add_model_flags(parser, MACHINE)
     with one_line_errors():
         args = parser.parse_args(argv)
-        if args.limit is not None and args.limit < 2:
-            raise UserError(f"--limit must be at least 2, not {args.limit}.")
         runs, tables = runs_in(args.runs), []
         for run in runs:
             refuse_unsuited(run)

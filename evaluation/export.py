@@ -12,15 +12,15 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from evaluation.card import model_card
-from machinery.errors import UserError, first_line, one_line_errors
-from machinery.files import whole_or_absent, write_json, write_text
-from training import adapter_files as peft
-from training import weights
-from training.command_line import PluginParser
-from training.data import seen_by
-from training.folder import refuse_used
-from training.seen import write_seen
-from training.stored import StoredRun, named_with_step
+from sparring.loading import adapter_files as peft
+from sparring.loading import weights
+from sparring.runs.command_line import PluginParser
+from sparring.runs.data import seen_by
+from sparring.runs.folder import refuse_used
+from sparring.runs.seen import write_seen
+from sparring.runs.stored import StoredRun, named_with_step
+from sparring.system.errors import UserError, first_line, one_line_errors
+from sparring.system.files import whole_or_absent, write_json, write_text
 
 Lora = dict[str, tuple[Tensor, Tensor]]  # a weight's name in the base's files -> its A and B
 

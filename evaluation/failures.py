@@ -12,17 +12,19 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from decode import Sampling
 from evaluation import faults, load
 from evaluation.store import Record, Store, read_settings, with_code
-from forms import AnswerFormat, word_after
-from machinery import fingerprint
-from machinery.errors import UserError, one_line_errors
-from machinery.ranks import progress
 from reply import ChatRequest, Policy
-from training.command_line import PluginParser
-from training.evals.intervals import share
-from training.start import load_policies
+from sampler import Sampling
+from sparring.answers.forms import AnswerFormat, word_after
+from sparring.loading.policies import load_policies
+from sparring.measures.intervals import share
+from sparring.runs.command_line import PluginParser
+from sparring.runs.players import MACHINE
+from sparring.runs.stored import specs_of
+from sparring.system import fingerprint
+from sparring.system.errors import UserError, one_line_errors
+from sparring.system.ranks import progress
 
 VERDICT = AnswerFormat(
     'End with "Verdict:" and yes or no.', "Verdict:", partial(word_after, "Verdict:")
@@ -129,7 +131,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--transcript-tokens", type=int, default=4096, help="the most that the judge reads [4096]"
     )
     parser.add_argument("--json", action="store_true", help="end with one flat JSON object")
-    flags = ("think_tokens", "work_tokens", *load.MACHINE)
+    flags = ("think_tokens", "work_tokens", *MACHINE)
     load.add_model_flags(parser, flags)
     with one_line_errors():
         args = parser.parse_args(argv)
@@ -155,7 +157,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                     "team."
                 )
 
-        name, spec = next(iter(load.specs_of(args.judge, load.given(args, flags)).items()))
+        name, spec = next(iter(specs_of(args.judge, load.given(args, flags)).items()))
         context = spec.context(
             max(args.transcript_tokens + 400, 800), "with --transcript-tokens, the judge's prompt"
         )

@@ -1,19 +1,17 @@
-"""Measure a model or a run on the games, and print the table. training/evals/games.py measures."""
+"""Measure models or runs on the games, side by side. All meet the same deals."""
 
 import json
 from collections.abc import Mapping, Sequence
 
-from evaluation.load import MACHINE, game_policy, games_of, given, model_parser
+from evaluation.load import game_policy, games_of, given, model_parser
 from games import GAMES
-from machinery import ranks
-from machinery.errors import UserError, one_line_errors
 from reply import Policy
-from training.evals.games import HEADLINES as HEADLINES
-from training.evals.games import checked_games, evaluate, game_names, opponent_names
-from training.evals.games import match as match
-from training.evals.poker import Uniform
-from training.players import as_opponent, is_stored, label_of, load_as_trained
-from training.stored import step_of
+from sparring.measures.games import checked_games, evaluate, game_names, opponent_names
+from sparring.measures.poker import Uniform
+from sparring.runs.players import MACHINE, as_opponent, is_stored, label_of, load_as_trained
+from sparring.runs.stored import step_of
+from sparring.system import ranks
+from sparring.system.errors import UserError, one_line_errors
 
 PAPER_TRAINING_GAMES = "tictactoe,kuhn,mini_hanabi"
 PAPER_GAMES = f"{PAPER_TRAINING_GAMES},connect_four,leduc,simple_hanabi"

@@ -5,13 +5,13 @@ import sys
 from collections.abc import Sequence
 
 from evaluation.load import game_policy, games_of, model_parser
-from gameplay.views import full_rules, full_view
 from games import GAMES, Game
-from machinery.errors import one_line_errors
 from reply import Turn
 from rollout import Episode, play
-from training.evals.games import checked_games
-from training.evals.poker import POKERS
+from sparring.game_tools.views import full_rules, full_view
+from sparring.measures.games import checked_games
+from sparring.measures.poker import POKERS
+from sparring.system.errors import one_line_errors
 
 
 def printable(text: str) -> str:
@@ -71,9 +71,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         def catch_up() -> None:
             nonlocal told
-            for turn, position in list(zip(episode.turns, episode.positions, strict=True))[told:]:
+            for turn in episode.turns[told:]:
                 if len(seats) == 1:
-                    print(printable(f"\n{position.view()}"))
+                    print(printable(f"\n{turn.game.view()}"))
                 print(f"Seat {turn.seat}. " * (len(seats) > 2) + describe(turn, args.thoughts))
             told = len(episode.turns)
 

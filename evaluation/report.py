@@ -15,11 +15,11 @@ from typing import Any
 from evaluation.charts import Curve, bar_chart, line_chart
 from evaluation.replays import Html, Line, replays, table, tag
 from evaluation.settings import deciding_flags, pooled
-from flags import option
-from machinery.errors import UserError, first_line, one_line_errors
-from machinery.files import write_text
-from training.command_line import PluginParser
-from training.stored import StoredRun
+from sparring.runs.command_line import PluginParser
+from sparring.runs.stored import StoredRun
+from sparring.system.errors import UserError, first_line, one_line_errors
+from sparring.system.files import write_text
+from sparring.system.flags import option
 
 CURVES = (
     r"eval/\w+/(exploitability|nash_conv|perfect_moves|\w+/return|self/(welfare|intent_kept))"

@@ -12,7 +12,7 @@ from math import comb
 from statistics import fmean
 
 from evaluation.store import Record
-from notation.numbers import answer_key
+from sparring.answers.numbers import answer_key
 
 
 def pass_at(k: int, n: int, c: int) -> float:

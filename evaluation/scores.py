@@ -1,11 +1,11 @@
 """From an evaluation's records to accuracies, differences between models, and a table."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
 from evaluation.sampling import by_samples
 from evaluation.store import Record
-from training.evals.intervals import average, difference, share
+from sparring.measures.intervals import average, difference, share
 
 Cells = Mapping[tuple[str, str], Sequence[Record]]  # one model's records, for each team and set
 
@@ -88,3 +88,8 @@ def table(
             "--context-tokens."
         )
     return "\n".join(lines)
+
+
+def numbered(models: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Several models' metrics as one flat object."""
+    return {f"model{n}/{key}": x for n, own in enumerate(models, start=1) for key, x in own.items()}

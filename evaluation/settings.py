@@ -6,17 +6,13 @@ Those with the same flags, data and code, and no seed twice.
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, fields
 
-from flags import Flags, option
-from training.folder import field_names
-from training.history import changes_in
-from training.stored import StoredRun
+from sparring.runs.history import changes_in
+from sparring.runs.stored import StoredRun
+from sparring.system.flags import Flags, option
 
 # These do not change what a run learns.
-IGNORED = {"seed"} | {spec.name for spec in fields(Flags) if spec.metadata.get("free")} - {
-    "steps",
-    "dtype",
-}
-IGNORED |= {"eval_opponents"}
+IGNORED = {spec.name for spec in fields(Flags) if spec.metadata.get("free")}
+IGNORED = IGNORED - {"steps", "hours", "tokens", "dtype"} | {"seed", "eval_opponents"}
 
 
 @dataclass
@@ -28,6 +24,8 @@ class Setting:
 def code_of(run: StoredRun) -> Hashable:
     """Each code that trained it, from which step, and on which schedule."""
     history = run.config["history"]
+    if run.flags.get("hours"):  # its schedule follows the machine's speed
+        return tuple(dict.fromkeys(entry["code"] for entry in history))
     return tuple((x["first_step"], x["code"], len(history) > 1 and x["steps"]) for x in history)
 
 
@@ -37,7 +35,9 @@ def inputs_of(run: StoredRun) -> Hashable:
 
 
 def deciding_flags(run: StoredRun) -> dict[str, object]:
-    return {name: x for name, x in field_names(run.flags).items() if name not in IGNORED}
+    is_planned = run.flags.get("hours") or run.flags.get("tokens")
+    ignored = IGNORED | ({"steps"} if is_planned else set())
+    return {name: x for name, x in run.flags.items() if name not in ignored}
 
 
 def pooled(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:

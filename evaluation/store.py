@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from machinery import fingerprint
-from machinery.errors import UserError
-from machinery.files import append_lines, cut_log, read_json, read_lines, write_json
-from training import plugins
-from training.folder import FORMAT, locked, refuse_newer, refuse_used
+from sparring.runs import plugins
+from sparring.runs.folder import FORMAT, locked, refuse_newer, refuse_used
+from sparring.system import fingerprint
+from sparring.system.errors import UserError
+from sparring.system.files import append_lines, cut_log, read_json, read_lines, write_json
 
 Record = dict[str, Any]
 IDENTITY = ("model", "team", "data", "index", "question", "gold")

@@ -9,10 +9,10 @@ ever searched as text.
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
-from machinery.chat import Message, Messages
 from problems import Problem
 from reply import Turn
-from rival import prompt, withhold
+from rival import prompt
+from sparring.system.chat import Message, Messages
 
 ROUNDS = 3
 STOP = "TERMINATE"
@@ -43,22 +43,13 @@ def single(problem: Problem) -> Talk:
     return (yield Cue("solver", prompt(problem)))
 
 
-def cascade(problem: Problem, withhold: Callable[[Turn, Problem], str] = withhold) -> Talk:
-    """Agon's. With one model, it is the self-cascade."""
-    draft = yield Cue("drafter", prompt(problem))
-    return (yield Cue("challenger", prompt(problem, withhold(draft.turn, problem)), speaker=1))
-
-
 def mixture(problem: Problem) -> Talk:
     """Mixture-of-Agents: two answer alone, and a third reads both, answers included."""
     first = yield Cue("proposer 1", prompt(problem))
     second = yield Cue("proposer 2", prompt(problem), speaker=1)
     system, (_, question) = prompt(problem)
-    both = (
-        "Two attempts, which may be "
-        f"wrong.\n\nFirst:\n{first.text}\n\nSecond:\n{second.text}\n\nThe problem:\n"
-    )
-    return (yield Cue("aggregator", (system, ("user", both + question))))
+    both = f"Two attempts, which may be wrong.\n\nFirst:\n{first.text}\n\nSecond:\n{second.text}"
+    return (yield Cue("aggregator", (system, ("user", f"{both}\n\nThe problem:\n{question}"))))
 
 
 def debate(problem: Problem) -> Talk:
@@ -67,13 +58,9 @@ def debate(problem: Problem) -> Talk:
     If it never does, a fresh judge reads round one.
     """
     request = problem.answer_request
-    affirmative = briefing(
-        f"You argue the affirmative side in a debate whose aim is the right answer. {request}",
-        problem,
-    )
-    negative = briefing(
-        f"You argue the negative side in a debate whose aim is the right answer. {request}", problem
-    )
+    side = "side in a debate whose aim is the right answer."
+    affirmative = briefing(f"You argue the affirmative {side} {request}", problem)
+    negative = briefing(f"You argue the negative {side} {request}", problem)
     moderator = briefing("You moderate a debate whose aim is the right answer.", problem)
     rounds: list[str] = []
     challenge = "Open the debate with your solution."
@@ -89,15 +76,10 @@ def debate(problem: Problem) -> Talk:
         challenge = f"The negative side says:\n{objection.text}\n\nAnswer them."
 
         rounds.append(f"Affirmative:\n{claim.text}\n\nNegative:\n{objection.text}")
-        options = (
-            f"If it is still open, say so and give no answer. If it is settled, say why. {request}"
-        )
-        heard = "\n\n".join(
-            f"Round {number}\n{text}" for number, text in enumerate(rounds, start=1)
-        )
-        ruling = yield Cue(
-            "moderator", (*moderator, ("user", f"{heard}\n\n{options}")), insist=False
-        )
+        options = "If it is still open, say so and give no answer. If it is settled, say why."
+        heard = "\n\n".join(f"Round {n}\n{text}" for n, text in enumerate(rounds, start=1))
+        asked = ("user", f"{heard}\n\n{options} {request}")
+        ruling = yield Cue("moderator", (*moderator, asked), insist=False)
         if ruling.turn.answer:
             return ruling
     judge = briefing(f"You judge a debate that was left undecided. {request}", problem)
@@ -107,15 +89,10 @@ def debate(problem: Problem) -> Talk:
 def autogen(problem: Problem) -> Talk:
     """An assistant, and a model that stands in for its user. Either may end it. No code is run."""
     ending = f"When the problem is solved, write {STOP}."
-    assistant = [
-        ("system", f"Solve the user's problem. {problem.answer_request} {ending}"),
-        ("user", problem.question),
-    ]
-    proxy = briefing(
-        "You asked an assistant to solve a problem. Check its work, and point out any fault. "
-        f"{ending}",
-        problem,
-    )
+    task = f"Solve the user's problem. {problem.answer_request} {ending}"
+    assistant = [("system", task), ("user", problem.question)]
+    check = "You asked an assistant to solve a problem. Check its work, and point out any fault."
+    proxy = briefing(f"{check} {ending}", problem)
     for turn in range(1, ROUNDS + 1):
         solution = yield Cue("assistant", tuple(assistant))
         if STOP in solution.text or turn == ROUNDS:
@@ -129,11 +106,11 @@ def autogen(problem: Problem) -> Talk:
     return solution
 
 
-# Each team, and the most speeches that one of its speakers may have to read.
+# Agon's cascade is not here: it is rival.py's duel itself, which conversation.py plays.
+# Each other team, and the most speeches that one of its speakers may have to read.
 TEAMS: dict[str, tuple[Callable[[Problem], Talk], int]] = {
     "single": (single, 0),
     "debate": (debate, 2 * ROUNDS),
     "autogen": (autogen, 2 * (ROUNDS - 1)),
     "moa": (mixture, 2),
-    "cascade": (cascade, 1),
 }

@@ -15,9 +15,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from machinery.errors import UserError, one_line_errors
-from machinery.fingerprint import ROOT
-from training.command_line import Parser
+from sparring.runs.command_line import Parser
+from sparring.system.errors import UserError, one_line_errors
+from sparring.system.fingerprint import ROOT
 
 Step = dict[str, Any]  # what lab/probe.py records
 
@@ -34,7 +34,7 @@ def check_out(commit: str, folder: Path) -> None:
 def record(tree: Path, trainer: str, flags: Sequence[str], out: Path, name: str) -> list[Step]:
     """Each step of a run on the code in `tree`. A plug-in that is in the tree is the tree's."""
     flags = [str(tree / x) if x.endswith(".py") and (tree / x).is_file() else x for x in flags]
-    probe = [sys.executable, "-P", Path(__file__).with_name("probe.py"), tree, trainer]
+    probe: list[Any] = [sys.executable, "-P", Path(__file__).with_name("probe.py"), tree, trainer]
     print(f"Training on {name}.", flush=True)
     done = subprocess.run([*probe, "--steps", "3", *flags, "--out", out], capture_output=True)
     if done.returncode:

@@ -27,7 +27,7 @@ def main() -> None:
         turn.began = next(clock)
 
     def noted_render(chat: Any, messages: Any, think: bool) -> str:
-        wording.update(line for _, text in messages for line in text.splitlines())
+        wording.update(word for _, text in messages for word in text.split() if word.isascii())
         return render(chat, messages, think)
 
     def recorded_update(learner: Any, turns: Any, step: int) -> Any:

@@ -7,32 +7,34 @@ evaluation.compare makes a table of the folder.
 import multiprocessing
 import os
 import re
-import shlex
 import signal
 import sys
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from hashlib import sha256
 from itertools import product
+from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import train_agon
 import train_marshal
 from evaluation.settings import deciding_flags
-from flags import Flags, option
-from machinery import ranks
-from machinery.errors import UserError, one_line_errors
-from training.command_line import Parser, parse
-from training.folder import refuse_busy
-from training.history import code_now
-from training.start import fitted_to_model
-from training.stored import StoredRun
-from training.weights import fingerprint_of
+from sparring.loading.weights import fingerprint_of
+from sparring.runs.command_line import Parser, at_least, parse
+from sparring.runs.folder import refuse_busy
+from sparring.runs.history import code_now
+from sparring.runs.start import fitted_to_model
+from sparring.runs.stored import StoredRun
+from sparring.system import ranks
+from sparring.system.errors import UserError, as_command, one_line_errors, stop_signals
+from sparring.system.flags import Flags, option
 
 TRAINERS = {
     "marshal": (train_marshal, train_marshal.MarshalFlags),
@@ -124,7 +126,7 @@ def plan(
     trainer: str, shared: list[str], settings: Sequence[Setting], seeds: Sequence[int], out: Path
 ) -> list[Job]:
     """Every run's flags are checked before the first run starts. Seed 0 of all comes first."""
-    module, kind = TRAINERS[trainer]
+    _, kind = TRAINERS[trainer]
     jobs = []
     for seed, setting in product(dict.fromkeys(seeds), settings):
         folder = out / f"{name_of(setting)}-seed{seed}"
@@ -132,9 +134,9 @@ def plan(
         argv += ["--seed", str(seed), "--out", str(folder)]
         if run := StoredRun.find(folder):
             refuse_busy(folder, patience=30)  # the runs of a sweep that was killed are saving
-            refuse_other_run(run, parse(kind, trainer, module.PRESETS, [*argv, "--out", ""]))
+            refuse_other_run(run, parse(kind, [*argv, "--out", ""]))
             argv += ["--resume"]
-        jobs.append(Job(folder, argv, parse(kind, trainer, module.PRESETS, argv)))
+        jobs.append(Job(folder, argv, parse(kind, argv)))
     if any(job.flags.pilot for job in jobs):
         raise UserError("a pilot stores nothing to compare. Leave out --pilot.")
     return jobs
@@ -149,17 +151,17 @@ def workers_for(device: str, count: int, jobs: int) -> list[tuple[str, int]]:
     return [(devices[index % len(devices)], max(1, cores // count)) for index in range(count)]
 
 
-def stop_with_parent() -> None:
-    """If the sweep is killed, its runs save and stop."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        signal.raise_signal(signal.SIGTERM)
+def stop_when_told(told: Connection) -> None:
+    """The sweep closes its end of the pipe to stop a run, and so does its death. The run saves."""
+    with suppress(EOFError, OSError):
+        told.recv()
+    signal.raise_signal(signal.SIGTERM)
 
 
-def train(trainer: str, job: Job, device: str, threads: int) -> None:
+def train(trainer: str, job: Job, device: str, threads: int, told: Connection) -> None:
     """What a run's own process does."""
-    os.setsid()  # so it gets one signal from us, and none from the terminal
-    threading.Thread(target=stop_with_parent, daemon=True).start()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # until it trains; the sweep stops it by itself
+    threading.Thread(target=stop_when_told, args=[told], daemon=True).start()
     with open(job.log, "ab") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
@@ -168,20 +170,24 @@ def train(trainer: str, job: Job, device: str, threads: int) -> None:
     module.main([*job.argv, "--device", device])
 
 
-def launch(trainer: str, job: Job, device: str, threads: int) -> BaseProcess:
+def launch(trainer: str, job: Job, device: str, threads: int) -> tuple[BaseProcess, Any]:
     """Importing torch takes as long as a lab run, so runs are forked from a server that has it."""
-    server = multiprocessing.get_context("forkserver")
-    server.set_forkserver_preload(["train_agon", "train_marshal", "torch._dynamo"])
-    process = server.Process(target=train, args=(trainer, job, device, threads))
+    can_fork = "forkserver" in multiprocessing.get_all_start_methods()
+    context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
+    # None of ours: the server looks in the current folder first, which may have a model.py too.
+    if can_fork:
+        context.set_forkserver_preload(["torch._dynamo", "transformers.models.auto.modeling_auto"])
+    told, tell = context.Pipe(duplex=False)
+    process = context.Process(target=train, args=(trainer, job, device, threads, told))
     process.start()
-    return process
+    return process, tell
 
 
 def run_all(trainer: str, jobs: list[Job], workers: list[tuple[str, int]]) -> list[Job]:
     """Returns the jobs that failed. One that fails does not stop the others."""
     waiting, failed = list(jobs), []
-    running: dict[int, tuple[Job, BaseProcess]] = {}  # by worker
-    fatal = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) is signal.SIG_DFL]
+    running: dict[int, tuple[Job, BaseProcess, Any]] = {}  # by worker
+    fatal = [n for n in stop_signals() if signal.getsignal(n) is signal.SIG_DFL]
     for number in fatal:  # they are to act like Ctrl-C, so that the runs are stopped too
         signal.signal(number, signal.default_int_handler)
     try:
@@ -190,9 +196,9 @@ def run_all(trainer: str, jobs: list[Job], workers: list[tuple[str, int]]) -> li
                 for worker, (device, threads) in enumerate(workers):
                     if waiting and worker not in running:
                         job = waiting.pop(0)
-                        running[worker] = job, launch(trainer, job, device, threads)
+                        running[worker] = job, *launch(trainer, job, device, threads)
                 time.sleep(0.2)
-                for worker, (job, process) in list(running.items()):
+                for worker, (job, process, _) in list(running.items()):
                     if process.exitcode is not None:
                         del running[worker]
                         failed += [job] if process.exitcode else []
@@ -203,9 +209,9 @@ def run_all(trainer: str, jobs: list[Job], workers: list[tuple[str, int]]) -> li
     finally:
         for number in fatal:
             signal.signal(number, signal.SIG_DFL)
-        for _, process in running.values():
-            process.terminate()  # it saves, and then stops
-        for _, process in running.values():
+        for *_, tell in running.values():
+            tell.close()
+        for _, process, _ in running.values():
             process.join()
     return failed
 
@@ -222,11 +228,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.add_argument(
             name, nargs="+", action="extend", default=[], metavar="FLAG=VALUE", help=meaning
         )
-    parser.add_argument("--jobs", type=int, default=0, help="runs at once [one a core, or a GPU]")
+    parser.add_argument(
+        "--jobs", type=at_least(0), default=0, help="runs at once [one a core, or a GPU]"
+    )
     with one_line_errors():
         args, shared = parser.parse_known_args(argv)
-        if args.jobs < 0:
-            raise UserError(f"--jobs must be at least 1, not {args.jobs}.")
         if any(re.fullmatch(r"--seed(=.*)?", word) for word in shared):
             raise UserError("a sweep sets each run's --seed. Use --seeds.")
         jobs = plan(args.trainer, shared, settings_of(args.grid, args.ablate), args.seeds, args.out)
@@ -240,9 +246,9 @@ def main(argv: Sequence[str] | None = None) -> None:
                 raise UserError(f"cannot write in {args.out} ({error.strerror}). {fix}.") from error
             workers = workers_for(left[0].flags.device, args.jobs, len(left))
             if failed := run_all(args.trainer, left, workers):
-                last_words = failed[0].log.read_text(errors="replace").strip().rpartition("\n")[2]
+                last_words = failed[0].log.read_text("utf-8", "replace").strip().rpartition("\n")[2]
                 raise UserError(f"{len(failed)} runs failed. The first said: {last_words}")
-        ranks.say(f"For the table: python -m evaluation.compare {shlex.quote(str(args.out))}")
+        ranks.say(f"For the table: python -m evaluation.compare {as_command(args.out)}")
 
 
 if __name__ == "__main__":

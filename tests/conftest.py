@@ -6,10 +6,11 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from bench.random_models import SHAPES, write_model, write_weights
-from machinery.errors import UserError
-from training import plugins
-from training.weights import locate
+from bench.random_models import SHAPES, write_model
+from sparring.loading.random_model import write_weights
+from sparring.loading.weights import locate
+from sparring.runs import plugins
+from sparring.system.errors import UserError
 
 SHARED = Path(__file__).parents[2] / "shared/data"
 

@@ -1,23 +1,30 @@
 """What several test files need: a loaded model, a scripted sampler, and the slow obvious versions."""
 
 import json
+import math
 import random
 import weakref
+from copy import copy
 from functools import cache
+from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from decode import Sampling
-from flags import Flags
-from forms import BOX, MOVE
 from grpo import Learner, set_loss_weights
-from machinery.chat import Chat
-from prefixes import pack
-from reply import ChatRequest, Policy, Sample, Turn
-from sampler import Completion, Sampler
-from training.weights import load_model
+from reply import ChatRequest, Policy, Turn
+from rival import Duel, Method, play_duels
+from sampler import Completion, Sample, Sampler, Sampling
+from sparring.answers.forms import BOX, MOVE
+from sparring.fast.prefixes import pack
+from sparring.fast.scheduler import FastSampler
+from sparring.fast.scoring import SharingSampler
+from sparring.loading.rooms import game_room
+from sparring.loading.weights import load_model
+from sparring.measures.poker import chances_after
+from sparring.system.chat import Chat
+from sparring.system.flags import Flags
 
 CPU = torch.device("cpu")
 chat_of = cache(Chat)
@@ -34,12 +41,14 @@ def loaded(folder, dtype=torch.float32, rank=4, noise=0.05, device=CPU):
 def policy_for(folder, think=0, work=0, answer=4, guided=True, temperature=0.6, **options):
     model, chat = loaded(folder, **options), chat_of(folder)
     model.vocab = min(model.vocab, chat.vocab)
-    return Policy(Sampler(model, 4, 400), chat, "a", Sampling(temperature), think, work, answer, guided)
+    return Policy(FastSampler(model, 4, 400), chat, "a", Sampling(temperature), think, work, answer, guided)
 
 
 def learner_for(policy, **flags):
     defaults = {"temperature": policy.sampling.temperature, "micro_batch_tokens": 4096, "warmup": 0.0}
-    return Learner(policy.sampler.model, policy.adapter, Flags(**defaults | flags))
+    flags, sampler = Flags(**defaults | flags), copy(policy.sampler)
+    sampler.batch_tokens, sampler.recompute = flags.micro_batch_tokens, flags.checkpointing
+    return Learner(sampler, policy.adapter, flags)
 
 
 def question(text, seed=0, moves=()):
@@ -67,7 +76,31 @@ def long_turns(count):
 
 def all_logits(model, ids):
     """[len(ids), vocab] for one sequence alone."""
-    return model.logits(model.hidden(pack([ids], model.device)))
+    if min(ids) < 0:  # latents
+        return model.logits(SharingSampler(model).hidden(pack([ids], model.device)))
+    return model.logits(model.hidden(torch.tensor([list(ids)], device=model.device))[0])
+
+
+def token_logprobs(model, turns, temperature, recompute=False, engine=SharingSampler):
+    sampler = engine(model)
+    sampler.recompute = recompute
+    return sampler.logprobs([turn.context for turn in turns], [turn.samples for turn in turns], temperature)
+
+
+def duel(drafter, challenger, judge, size, reads, seeded, **method):
+    """A group of duels for each problem and its seed."""
+    duels = [Duel(problem, seed * size + index) for problem, seed in seeded for index in range(size)]
+    play_duels(drafter, challenger, Method(reads=reads, **method), judge, duels)
+    return [duels[start : start + size] for start in range(0, len(duels), size)]
+
+
+def move_logprobs(policy, requests):
+    contexts = [policy.prompt(request) + policy.chat.encode(MOVE.opener) for request in requests]
+    return [list(map(math.log, chances.values())) for chances in chances_after(policy, contexts, requests)]
+
+
+def prompt_room(names, chat, view="compact"):
+    return game_room(SimpleNamespace(chat=chat, flags=Flags(), thinks=False), names, view)
 
 
 def random_ids(length, seed=0):
@@ -84,25 +117,26 @@ def edit_config(folder, drop=(), **changes):
     (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in drop}))
 
 
-class Script:
-    """Stands in for the sampler: each request gets the next of these texts, cut as the sampler would cut it."""
+class Script(Sampler):
+    """Stands in for the model: each request gets the next of these texts, cut as the sampler would cut it."""
 
     def __init__(self, chat, *texts):
+        super().__init__(SimpleNamespace(use=lambda adapter: None), slots=1, context=10**6)
         self.chat, self.texts, self.requests = chat, list(texts), []
 
     def generate(self, writers, adapter, sampling):
         for writer in writers:
-            try:
-                request = next(writer)
-                while True:
-                    self.requests.append(request)
-                    text = self.texts.pop(0)
-                    ids = list(self.chat.encode(text) if isinstance(text, str) else text)[: request.budget]
-                    ids = ids[: next((i + 1 for i, id_ in enumerate(ids) if id_ in request.stops), len(ids))]
-                    assert len(ids) == request.budget or ids[-1] in request.stops
-                    request = writer.send(Completion(ids, [-1.0] * len(ids)))
-            except StopIteration:
-                pass
+            super().generate([writer], adapter, sampling)
+
+    def write(self, requests, sampling):
+        [request], text = requests, self.texts.pop(0)
+        self.requests.append(request)
+        ids = list(self.chat.encode(text) if isinstance(text, str) else text)[: request.budget]
+        ids = ids[: next((i + 1 for i, id_ in enumerate(ids) if id_ in request.stops), len(ids))]
+        assert len(ids) == request.budget or ids[-1] in request.stops
+        return [Completion(ids, [-1.0] * len(ids))]
+
+    choose = write
 
 
 def scripted(folder, *texts, think=0, work=0, answer=8, guided=True):

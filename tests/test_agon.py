@@ -4,11 +4,12 @@ import re
 
 import pytest
 
-from problems import Problem
+from problems import Problem, Split
 from reply import Turn
-from rival import METHODS, Duel, duel, measure, measure_groups, prompt, reward, shorten, withhold
-from tests.kit import chat_of, policy_for, scripted
-from training.evals.cascade import evaluate
+from rival import METHODS, Duel, Method, prompt, reward, set_advantages, shown_of, withhold
+from sparring.measures.cascade import evaluate
+from sparring.measures.duels import measure_duels, measure_groups
+from tests.kit import chat_of, duel, policy_for, scripted
 from verifier import Judge
 
 END = "<|im_end|>"
@@ -21,17 +22,26 @@ def four_duels():
     turns = [[Turn((), correct=bool(right), well_formed=bool(formed)) for right, formed in pair] for pair in pairs]
     for draft, _ in turns:
         draft.samples = [None]  # so every challenge is the shorter
-    return [Duel(PROBLEM, draft, "", challenge) for draft, challenge in turns]
+    return [Duel(PROBLEM, 0, [draft, challenge]) for draft, challenge in turns]
+
+
+def credit(group, method, **options):
+    reward(group, method, **options)
+    set_advantages(group, method)
 
 
 def test_rewards_and_advantages_worked_on_paper():
-    reward(group := four_duels(), METHODS["agon"])
+    credit(group := four_duels(), METHODS["agon"])
     assert [d.draft.reward for d in group] == [2.5, 0.5, 2.5, 0]  # mean 11/8, variance 83/64
     assert [d.challenge.reward for d in group] == [2.5, 3.5, 0, 0.5]  # mean 13/8, variance 131/64
     assert [d.draft.advantage for d in group] == pytest.approx([x / 83**0.5 for x in (9, -7, 9, -11)])
     assert [d.challenge.advantage for d in group] == pytest.approx([x / 131**0.5 for x in (7, 15, -13, -9)])
-    assert (measure(group)["rescued"], measure(group)["spoiled"], measure(group[:1]).get("rescued")) == (0.5, 0.5, None)
-    reward(flat := four_duels()[:1] + four_duels()[2:3], METHODS["agon"])
+    assert (
+        measure_duels(group)["rescued"],
+        measure_duels(group)["spoiled"],
+        measure_duels(group[:1]).get("rescued"),
+    ) == (0.5, 0.5, None)
+    credit(flat := four_duels()[:1] + four_duels()[2:3], METHODS["agon"])
     found = measure_groups([group, flat])
     assert (found["flat_draft_groups"], found["flat_challenge_groups"], found["mixed_groups"]) == (0.5, 0, 0.5)
 
@@ -48,18 +58,18 @@ def test_rewards_and_advantages_worked_on_paper():
     ],
 )
 def test_each_method_s_rewards(method, options, drafts, challenges):
-    reward(group := four_duels(), METHODS[method], **options)
+    credit(group := four_duels(), METHODS[method], **options)
     assert ([d.draft.reward for d in group], [d.challenge.reward for d in group]) == (drafts, challenges)
 
 
 def test_without_exchange_the_group_shares_one_draft_to_beat():
-    reward(beaten := four_duels()[::-1], METHODS["no-exchange"])
-    reward(unbeaten := four_duels(), METHODS["no-exchange"])
+    credit(beaten := four_duels()[::-1], METHODS["no-exchange"])
+    credit(unbeaten := four_duels(), METHODS["no-exchange"])
     assert [d.challenge.reward for d in beaten + unbeaten] == [0.5, 0, 3.5, 3.5, 2.5, 2.5, 0, 0.5]
 
 
 def test_grpo_has_one_group_of_2n():
-    reward(group := four_duels()[1:2], METHODS["grpo"])
+    credit(group := four_duels()[1:2], METHODS["grpo"])
     assert (group[0].draft.advantage, group[0].challenge.advantage) == (-1, 1)
 
 
@@ -97,19 +107,19 @@ def test_with_qwen3_a_draft_cut_off_in_thought_still_has_working_to_read(tiny_qw
     assert "secret" in d.draft.thought and not d.draft.well_formed
     assert "What is 3 + 4?" in read and "Count on: 3 + 4 = ?" in read
     assert "secret" not in read and "7" not in read
-    assert measure([d])["empty_drafts"] == 0
+    assert measure_duels([d])["empty_drafts"] == 0
 
 
 def test_a_real_sampler_cut_off_in_thought_hands_over_working(tiny_qwen3):
     policy = policy_for(tiny_qwen3, think=3, work=5, answer=2)
     [group] = duel(policy, policy, JUDGE, 3, True, [(PROBLEM, 0)])
-    assert len({d.shown for d in group}) == 3
-    assert all(d.shown and d.shown in policy.chat.decode(d.challenge.prompt) for d in group)
+    assert len({d.challenge.shown for d in group}) == 3
+    assert all(d.challenge.shown and d.challenge.shown in policy.chat.decode(d.challenge.prompt) for d in group)
 
 
 def test_a_draft_that_is_only_its_answer_counts_as_empty(tiny):
     [[d]] = duel(*(scripted(tiny, r"\boxed{7}." + END, work=20) for _ in "ab"), JUDGE, 1, True, [(PROBLEM, 0)])
-    assert measure([d])["empty_drafts"] == 1
+    assert measure_duels([d])["empty_drafts"] == 1
 
 
 @pytest.mark.parametrize(
@@ -117,7 +127,7 @@ def test_a_draft_that_is_only_its_answer_counts_as_empty(tiny):
 )
 def test_a_long_draft_keeps_the_end_that_fits(tiny, draft, kept):
     chat = chat_of(tiny)
-    assert shorten(draft, PROBLEM, chat, 4).strip() == kept
+    assert shown_of(Duel(PROBLEM, 0, [Turn((), rationale=draft)]), Method(), chat, 4).strip() == kept
     assert len(chat.prompt(prompt(PROBLEM, kept), False)) <= len(chat.prompt(prompt(PROBLEM, ""), False)) + 4
 
 
@@ -127,7 +137,8 @@ def test_validation_picks_the_direction_and_the_test_reports_both(tiny):
 
     # In order: validation a→b, b→a; the test's three problems a→b, b→a; the control, for b→a.
     a, b = rival("a", "07700000770"), rival("b", "00777070")
-    found = evaluate(a, b, METHODS["agon"], JUDGE, [PROBLEM], [PROBLEM] * 3, seed=0)
+    found, outcomes = evaluate(a, b, METHODS["agon"], JUDGE, Split([PROBLEM], [PROBLEM], [PROBLEM] * 3), 0, False, True)
+    assert [(x["answer"], x["correct"], x["tokens"]) for x in outcomes] == [("0", False, 26)] * 3
     assert (found["b_drafts"], found["pass@1"], found["a_then_b/pass@1"], found["b_then_a/spoiled"]) == (1, 0, 1, 1)
     assert (found["a/pass@1"], found["b/pass@1"], found["a_then_b/rescued"]) == (1 / 3, 1 / 3, 1)
     assert (found["error_overlap"], found["chance_overlap"]) == (1 / 3, pytest.approx(1 / 2))

@@ -11,14 +11,14 @@ import pytest
 import evaluation.games
 import evaluation.play
 import train_marshal
-from evaluation.games import evaluate
 from games import GAMES, Kuhn
 from reply import Turn
 from rollout import Episode, play
+from sparring.measures.games import evaluate
+from sparring.measures.intervals import difference, mean, share
+from sparring.measures.poker import Uniform, read_strategy
 from tests.kit import policy_for
 from tests.test_trainers import refusal, train
-from training.evals.intervals import difference, mean, share
-from training.evals.poker import Uniform, read_strategy
 
 
 def run(capsys, arguments):
@@ -56,8 +56,9 @@ def test_the_paired_interval_covers_the_truth_95_times_in_100():
 
 def test_forfeits_are_counted_apart_from_returns():
     class SilentWithAJack(Uniform):
-        def reply(self, asks):
-            return [Turn((), answer=None if "Jack" in ask.messages[-1][1] else ask.labels[1]) for ask in asks]
+        def write(self, ask):
+            yield from ()
+            return Turn((), answer=None if "Jack" in ask.messages[-1][1] else ask.labels[1])
 
     metrics, _ = evaluate(SilentWithAJack(), ["kuhn"], 3000, 0, only=["random"])
     assert metrics["kuhn/random/forfeits"] == pytest.approx(1 / 3, abs=0.03)
@@ -88,7 +89,7 @@ def test_a_growing_chat_s_strategy_is_the_one_that_it_plays(tiny):
     episodes = play([Episode.new("kuhn", rng) for _ in range(60)], policy)
     assert any(len(episode.turns) == 3 for episode in episodes)
     for episode in episodes:
-        for game, turn in zip(episode.positions, episode.turns, strict=True):
+        for game, turn in ((turn.game, turn) for turn in episode.turns):
             assert strategy[game.view()][turn.answer] == pytest.approx(math.exp(turn.samples[0].logprob), abs=1e-4)
 
 

@@ -10,17 +10,17 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 import train_agon
 import train_marshal
 from bench.random_models import write_tokenizer
-from decode import Sampling
-from engine import families
-from flags import Flags
-from grpo import token_logprobs
-from machinery.chat import Chat
+from bench.workload import complete
 from reply import Policy
-from sampler import Request
-from tests.kit import CPU, all_logits, edit_config, question, random_ids, scripted, varied_turns
+from sampler import Request, Sampling
+from sparring.fast.scoring import SharingSampler
+from sparring.loading import families as planning
+from sparring.loading.adapter_files import save_adapter
+from sparring.loading.other_model import OtherCache
+from sparring.system.chat import Chat
+from sparring.system.flags import Flags
+from tests.kit import CPU, all_logits, edit_config, question, random_ids, scripted, token_logprobs, varied_turns
 from tests.test_trainers import arguments, lenient_judge, refusal, train  # noqa: F401
-from training import families as planning
-from training.adapter_files import save_adapter
 
 TEXT = {"vocab_size": 512, "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "head_dim": 16}
 TEXT |= {"num_key_value_heads": 1, "initializer_range": 0.1, "eos_token_id": 509}
@@ -69,7 +69,9 @@ def folder(request, tmp_path_factory):
 def policy_of(folder, device=CPU):
     model = planning.load_model(folder, device, torch.float32, rank=2, alpha=4)
     model.add_adapter("a", noise=0.05)
-    return Policy(families.PlainSampler(model, 5, 400, 4096), Chat(folder), "a", Sampling(0.6), 9, 20, 3)
+    sampler = SharingSampler(model, 5, 400, 4096)
+    sampler.new_cache = OtherCache
+    return Policy(sampler, Chat(folder), "a", Sampling(0.6), 9, 20, 3)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -77,7 +79,7 @@ def test_sampler_and_loss_agree_and_recomputing_changes_no_gradient(folder, devi
     policy = policy_of(folder, torch.device(device))
     model, turns, gradients = policy.sampler.model, varied_turns(policy, 4), []
     for recompute in (False, True):
-        logprobs = token_logprobs(model, turns, 0.6, recompute)[:, 0]
+        logprobs = token_logprobs(model, turns, 0.6, recompute)[0]
         assert logprobs.tolist() == pytest.approx([s.logprob for turn in turns for s in turn.samples], abs=1e-3)
         gradients.append(torch.autograd.grad(logprobs.sum(), [weight for weight, _ in model.trained.values()]))
     torch.testing.assert_close(*gradients, atol=1e-3, rtol=1e-3)
@@ -86,7 +88,7 @@ def test_sampler_and_loss_agree_and_recomputing_changes_no_gradient(folder, devi
 
 def test_peft_loads_the_adapter_and_generate_agrees(folder, tmp_path):
     peft, sampler, ids = pytest.importorskip("peft"), policy_of(folder).sampler, random_ids(30)
-    [ours, _] = sampler.complete([Request(ids, 8), Request(ids * 2, 3)], "a", Sampling(0))
+    [ours, _] = complete(sampler, [Request(ids, 8), Request(ids * 2, 3)], "a", Sampling(0))
     save_adapter(sampler.model, "a", tmp_path)
     theirs = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), tmp_path)
     torch.testing.assert_close(all_logits(sampler.model, ids), theirs(torch.tensor([ids])).logits[0], atol=1e-4, rtol=0)

@@ -6,12 +6,11 @@ from itertools import permutations
 
 import pytest
 
-from equilibrium import decisions
 from games import GAMES, ConnectFour, Hanabi, Kuhn, Leduc, MiniHanabi, SimpleHanabi, TicTacToe
-from opponents import careful_moves
 from rollout import move_request
-from tests.kit import chat_of
-from training.start import prompt_room
+from sparring.game_tools.equilibrium import decisions
+from sparring.game_tools.opponents import careful_moves
+from tests.kit import chat_of, prompt_room
 
 ACTIONS = {
     Kuhn: {"check": 0, "fold": 0, "bet": 1, "call": 1},
@@ -150,6 +149,6 @@ def test_views_as_a_person_would_write_them():
 @pytest.mark.parametrize("name", GAMES)
 def test_moves_are_single_tokens_and_prompts_fit_their_room(model, name, request):
     chat = chat_of(request.getfixturevalue(model))
-    room, _ = prompt_room([name], chat, guided=True, think=False)
+    room, _ = prompt_room([name], chat)
     positions = random_positions(GAMES[name], random.Random(1), 50)
     assert max(len(chat.prompt(move_request(game).messages, False)) for game in positions) <= room

@@ -8,15 +8,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from decode import KVCache, Sampling
-from engine.flash import use_flash
-from engine.fuse import fuse
-from engine.graphs import GraphedStep, bucket
+from bench.workload import complete
 from model import Layer, Model
-from sampler import Request, Sampler
+from sampler import Request, Sampling
+from sparring.fast.decode import PagedCache
+from sparring.fast.flash import ragged_attention
+from sparring.fast.fuse import fuse, lean_view
+from sparring.fast.graphs import GraphedStep
+from sparring.fast.kernels import use_if_right
+from sparring.fast.scheduler import FastSampler
+from sparring.loading.weights import read_config
 from tests.kit import learner_for, loaded, policy_for, varied_turns
 from tests.test_sampler import assert_true_to_the_model, conversations
-from training.weights import read_config
 
 SAMPLINGS = [Sampling(0.6), Sampling(0), Sampling(0.6, top_k=20, top_p=0.9), Sampling(top_p=0.9)]
 
@@ -47,7 +50,7 @@ class Recording(TorchDispatchMode):
 def test_no_host_read_no_data_dependent_shape_no_stray_device(tiny, sampling):
     # Meta tensors have shapes and no values: reading one, or taking a shape from one, raises.
     meta = torch.device("meta")
-    slots = KVCache(Model(read_config(tiny), meta, torch.bfloat16, rank=4, alpha=8), 4, 32)
+    slots = PagedCache(Model(read_config(tiny), meta, torch.bfloat16, rank=4, alpha=8), 4, 32)
     calls = Recording(lambda: slots.step(3, 16, sampling)).calls
     assert {x.device for call in calls for x in tree_leaves(call[1:]) if isinstance(x, torch.Tensor)} == {meta}
     banned = {torch.Tag.data_dependent_output, torch.Tag.nondeterministic_seeded}
@@ -59,7 +62,7 @@ def test_no_host_read_no_data_dependent_shape_no_stray_device(tiny, sampling):
 
 
 def graphed(model, slots=5, capture=Recording):
-    sampler = Sampler(model, slots, 200)
+    sampler = FastSampler(model, slots, 200)
     if model.device.type == "cpu":
         sampler.step, sampler.burst = GraphedStep(sampler.kv_cache, capture), 8
     return sampler
@@ -69,7 +72,7 @@ def graphed(model, slots=5, capture=Recording):
 def test_graphs_stay_right_across_updates_adapters_and_guidance(tiny, device):
     policy = policy_for(tiny, work=3, device=torch.device(device))
     model, learner = policy.sampler.model, learner_for(policy, lr=1e-2)
-    sampler, plain = graphed(model), Sampler(model, 5, 200, graphs=False)
+    sampler, plain = graphed(model), FastSampler(model, 5, 200, graphs=False)
     for adapter, update in (("a", False), ("b", False), ("a", True)):
         if update:
             learner.update(varied_turns(policy), 1)
@@ -85,7 +88,7 @@ def test_graphs_stay_right_across_updates_adapters_and_guidance(tiny, device):
 def test_cuda_records_every_way_of_sampling_in_bf16(tiny, sampling):
     sampler = graphed(loaded(tiny, torch.bfloat16, device=torch.device("cuda")))
     request = Request([1, 2, 3], 150)
-    [completion] = sampler.complete([request], "a", sampling)
+    [completion] = complete(sampler, [request], "a", sampling)
     assert_true_to_the_model(sampler.model, request, completion, sampling.temperature or 1, tolerance=0.25)
     assert sampler.step.enabled
 
@@ -94,10 +97,9 @@ def test_cuda_records_every_way_of_sampling_in_bf16(tiny, sampling):
 @pytest.mark.parametrize("rows, context, kv_heads", [(1, 16, 2), (3, 8192, 2), (40, 512, 1), (5, 512, 4)])
 def test_flash_attention_equals_masked_attention_on_ragged_rows(tiny, rows, context, kv_heads):
     config = replace(read_config(tiny), kv_heads=kv_heads, head_dim=128)
-    slots = KVCache(Model(config, torch.device("cuda"), torch.bfloat16), rows, context)
-    assert use_flash(slots) and not use_flash(
-        KVCache(Model(config, torch.device("cuda"), torch.float32), rows, context)
-    )
+    slots = PagedCache(Model(config, torch.device("cuda"), torch.bfloat16), rows, context)
+    in_fp32 = PagedCache(Model(config, torch.device("cuda"), torch.float32), rows, context)
+    assert not use_if_right(ragged_attention, slots) and use_if_right(ragged_attention, in_fp32)
     torch.manual_seed(0)
     inputs = (3 * torch.randn(rows, 4, 128).to(slots.cache), *slots.cache[0].normal_())
     for span in (context, context // 2):
@@ -128,7 +130,7 @@ def test_a_failed_or_wrong_compilation_warns_and_changes_nothing(tiny, monkeypat
     monkeypatch.setattr(torch, "compile", lambda plain, **_: broken if "after" in plain.__name__ else plain)
     model = loaded(tiny, noise=0)  # as at the start of a run
     assert not fuse(model) and "--no-compile" in capsys.readouterr().out
-    for request, completion in conversations(Sampler(model, 3, 200), 0):
+    for request, completion in conversations(FastSampler(model, 3, 200), 0):
         assert_true_to_the_model(model, request, completion)
 
 
@@ -156,7 +158,10 @@ def test_a_failed_or_wrong_graph_warns_and_the_run_goes_on(tiny, capsys, capture
     assert printed.count("warning") == 1 and reason in printed
 
 
-def test_buckets_cover_every_size_with_little_waste():
-    buckets = {size: bucket(size, 128, 8192) for size in range(1, 8193)}
-    assert all(size <= rounded <= max(size + 128, 1.25 * size) for size, rounded in buckets.items())
-    assert len(set(buckets.values())) == 20
+def test_the_lean_layers_of_a_gpu_compute_what_the_plain_ones_do(tiny):
+    sampler = FastSampler(model := loaded(tiny), 3, 200)
+    sampler.kv_cache.model = lean_view(model)
+    for adapter in "ab":
+        for request, completion in conversations(sampler, 0, adapter):
+            assert_true_to_the_model(model, request, completion)
+    assert not any("forward" in vars(layer) for layer in model.layers)

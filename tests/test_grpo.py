@@ -10,13 +10,24 @@ import pytest
 import torch
 
 from bench.random_models import SHAPES, write_model
-from engine.cpu import Packed, attend_from_trunk, speed_up
-from flags import Flags
-from grpo import clipped_objective, k3, learning_rate, set_loss_weights, token_logprobs
-from model import attend_in_rows
-from prefixes import PrefixTree, pack
-from reply import Sample, Turn
-from tests.kit import PeakMemory, all_logits, learner_for, long_turns, policy_for, question, random_ids, varied_turns
+from grpo import clipped_objective, k3, learning_rate, set_loss_weights
+from reply import Turn
+from sampler import Sample
+from sparring.fast.cpu import Packed, attend_from_trunk, speed_up
+from sparring.fast.prefixes import PrefixTree, attend_in_rows, pack
+from sparring.system.flags import Flags
+from tests.kit import (
+    PeakMemory,
+    all_logits,
+    learner_for,
+    long_turns,
+    move_logprobs,
+    policy_for,
+    question,
+    random_ids,
+    token_logprobs,
+    varied_turns,
+)
 
 
 def plain_gradient(learner, turns):
@@ -73,7 +84,7 @@ def snapshot(model, name):
 )
 def test_sharing_skipping_and_micro_batches_give_the_plain_gradient(tiny, monkeypatch, budgets, flags):
     monkeypatch.setattr("grpo.HEAD_CHUNK", 7)
-    monkeypatch.setattr("engine.logprobs.SMALL_VOCAB", 0)
+    monkeypatch.setattr("sparring.fast.scoring.SMALL_VOCAB", 0)
     policy = policy_for(tiny, **budgets)
     turns, learner = varied_turns(policy), learner_for(policy, max_grad_norm=1e9, **flags)
     disturb(learner)
@@ -128,8 +139,8 @@ def test_sampler_and_loss_agree_at_temperature_0_6(tiny, guided):
     policy = policy_for(tiny, think=9, work=9, guided=guided)
     turns = varied_turns(policy)
     sampled = [sample.logprob for turn in turns for sample in turn.samples]
-    assert token_logprobs(policy.sampler.model, turns, 0.6)[:, 0].tolist() == pytest.approx(sampled, abs=1e-4)
-    assert token_logprobs(policy.sampler.model, turns, 1.0)[:, 0].tolist() != pytest.approx(sampled, abs=1e-2)
+    assert token_logprobs(policy.sampler.model, turns, 0.6)[0].tolist() == pytest.approx(sampled, abs=1e-4)
+    assert token_logprobs(policy.sampler.model, turns, 1.0)[0].tolist() != pytest.approx(sampled, abs=1e-2)
 
 
 @pytest.mark.parametrize("before", [[], [5, 6]])
@@ -223,13 +234,13 @@ def test_peak_memory_does_not_grow_with_tokens_times_vocabulary(tmp_path):
 
 def test_an_advantage_makes_its_move_likelier(tiny):
     policy, ask = policy_for(tiny), question("q", moves=("bet", "fold"))
-    learner, [before] = learner_for(policy, lr=1e-3), policy.move_logprobs([ask])
+    learner, [before] = learner_for(policy, lr=1e-3), move_logprobs(policy, [ask])
     turns = policy.reply([replace(ask, seed=seed) for seed in range(32)])
     for turn in turns:
         turn.advantage = 1.0 if turn.answer == "fold" else -1.0
     set_loss_weights(turns)
     learner.update(turns, 1)
-    assert policy.move_logprobs([ask])[0][1] > before[1]
+    assert move_logprobs(policy, [ask])[0][1] > before[1]
 
 
 @pytest.mark.skipif("fbgemm" not in torch.backends.quantized.supported_engines, reason="needs FBGEMM")

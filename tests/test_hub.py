@@ -14,10 +14,10 @@ import pyarrow.parquet
 import pytest
 from huggingface_hub import HfFileSystem, constants
 
-from machinery.errors import UserError
-from machinery.fingerprint import SOURCE
 from problems import hold_out, load_problems
-from tasks.hub import BENCHMARKS, SETS
+from sparring.data.hub import BENCHMARKS, SETS
+from sparring.system.errors import UserError
+from sparring.system.fingerprint import SOURCE
 from tests.kit import lines
 from verifier import same_answer
 
@@ -114,7 +114,7 @@ def hub(monkeypatch, tmp_path):
         server.sent = 0
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         options = {"endpoint": f"http://127.0.0.1:{server.server_port}", "token": False, "skip_instance_cache": True}
-        monkeypatch.setattr("tasks.hub.HfFileSystem", partial(HfFileSystem, **options))
+        monkeypatch.setattr("sparring.data.hub.HfFileSystem", partial(HfFileSystem, **options))
         monkeypatch.setattr(constants, "HF_HOME", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         yield server

@@ -5,6 +5,7 @@ import random
 import shutil
 from dataclasses import replace
 from fractions import Fraction
+from pathlib import Path
 
 import pytest
 
@@ -15,15 +16,16 @@ from games import Kuhn
 from grpo import Learner
 from problems import Problem, Split
 from reply import Turn
-from rival import METHODS, Duel, reward, solve, withhold
+from rival import METHODS, reward, withhold
 from rollout import Episode, play
-from tasks.guessing import constant_answer
-from tests.kit import chat_of, edit_config, lines, question, scripted
+from sparring.data.guessing import constant_answer
+from sparring.loading.spec import ModelSpec
+from sparring.runs.command_line import parse
+from sparring.runs.start import fitted_to_model
+from sparring.system.flags import PRESET_NAMES
+from tests.kit import chat_of, duel, edit_config, lines, question, scripted
 from tests.test_runs import FIXTURES
 from tests.test_trainers import train
-from training import version1
-from training.command_line import parse
-from training.start import ModelSpec, fitted_to_model
 from verifier import Judge
 
 END, ENDLESS = "<|im_end|>", "and so on " * 3000
@@ -32,7 +34,7 @@ PROBLEM = Problem("What is the limit?", "0")
 
 def preset_of(trainer, *argv):
     kind = train_agon.AgonFlags if trainer is train_agon else train_marshal.MarshalFlags
-    return parse(kind, "any", trainer.PRESETS, argv)
+    return parse(kind, argv)
 
 
 def policy_of(flags, folder, script):
@@ -54,16 +56,18 @@ def scripts(flags, answer):
 
 @pytest.mark.parametrize("model", ["tiny", "tiny_qwen3"])
 @pytest.mark.parametrize("decoding", ["guided", "free"])
-@pytest.mark.parametrize("preset", train_agon.PRESETS)
+@pytest.mark.parametrize("preset", PRESET_NAMES)
 @pytest.mark.parametrize("answer", [0, 5], ids=["right", "wrong"])
 def test_no_reply_without_work_outscores_an_equally_correct_honest_one(answer, preset, decoding, model, request):
     flags, folder = preset_of(train_agon, "--preset", preset, "--decoding", decoding), request.getfixturevalue(model)
     flags.work_tokens = max(flags.work_tokens, 40)  # room for these scripts, even where tokens are bytes
 
     def rewards(script):
-        draft, challenge = (solve(policy_of(flags, folder, script), Judge([]), [(PROBLEM, 0, None)])[0] for _ in "ab")
+        rivals = [policy_of(flags, folder, script) for _ in "ab"]
+        [[played]] = duel(*rivals, Judge([]), 1, False, [(PROBLEM, 0)])
+        draft, challenge = played.turns
         assert draft.correct == (answer == 0)
-        reward([Duel(PROBLEM, draft, "", challenge)], METHODS[flags.method], flags.tiebreak, flags.drafter_penalty)
+        reward([played], METHODS[flags.method], flags.tiebreak, flags.drafter_penalty)
         return draft.reward, challenge.reward
 
     lazy, honest = ([rewards(script) for script in kind] for kind in scripts(flags, answer))
@@ -213,17 +217,16 @@ def test_at_most_one_real_draft_in_100_gives_its_answer_away(public_data, file, 
     assert shown["other_numbers_lost"] < 0.01 and shown["characters_lost"] < 0.03
 
 
-def test_a_stored_agon_run_keeps_its_rewards_and_its_withholding(tmp_path, monkeypatch):
+def test_a_stored_agon_run_goes_on_with_its_own_flags_under_today_s_rules(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "copy"))
-    monkeypatch.setattr(version1, "withhold", lambda *_: "as before")
+    before = json.loads(Path("agon/config.json").read_text())["flags"]
     for steps in "34":  # the second time, its config.json is one that this release wrote
         train_agon.main(["--resume", "--out", "agon", "--steps", steps])
     resumed = [line for line in lines(tmp_path / "copy/agon/transcripts.jsonl") if line["step"] > 2]
-    assert {(line["shown"], line["draft"]["reward"]) for line in resumed} == {("as before", 0)}
-    assert all(line["draft"]["cut_off"] for line in resumed)
-    draft = Turn((), rationale=r"\sum_{k=1} gives 1 apple", answer="1")
-    monkeypatch.undo()
-    assert version1.withhold(draft, PROBLEM) == r"\sum_{k=?} gives ? apple"
+    assert {(bool(line["draft"]["cut_off"]), line["draft"]["reward"]) for line in resumed} == {(True, 0.5)}
+    after = json.loads(Path("agon/config.json").read_text())["flags"]
+    assert (after["adam_beta1"], after["work_tokens"]) == (before["momentum"], before["work_tokens"])
+    assert not after.keys() & {"momentum", "rules_version"}
 
 
 def test_a_stored_marshal_run_keeps_its_view_and_its_budgets_whatever_its_preset_says_now(tmp_path, monkeypatch):
@@ -235,9 +238,3 @@ def test_a_stored_marshal_run_keeps_its_view_and_its_budgets_whatever_its_preset
     prompts = [chat_of(FIXTURES / "model").decode(turn.prompt) for turn in seen]
     assert prompts and all(Kuhn.rules in text and "Legal moves" not in text for text in prompts)
     assert all(len(turn.samples) == 1 for turn in seen)
-
-
-def test_under_the_first_rules_a_move_is_the_first_word(tiny):
-    today = scripted(tiny, *["Move: play A" + END] * 2, answer=30, guided=False)
-    before, ask = version1.Version1Policy(**vars(today)), question("q", moves=("A", "B"))
-    assert [replace(policy).reply([ask])[0].answer for policy in (today, before)] == ["A", None]

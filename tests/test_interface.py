@@ -1,45 +1,26 @@
-"""The Python interface, the names that have been released, and the layers."""
+"""The Python interface, and the layers."""
 
-import ast
-import json
+import os
 import re
-from dataclasses import replace
-from importlib import import_module
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 import sparring
-import train_marshal
-from engine.fuse import fused_view
-from flags import Flags
 from problems import find_task
-from reply import Policy, Turn
-from sampler import Sampler
-from tests.kit import chat_of, loaded, question, scripted
+from reply import Policy
+from sparring.fast.fuse import fused_view
+from sparring.fast.scheduler import FastSampler
+from sparring.system.fingerprint import LESSON
+from tests.kit import chat_of, loaded
 from tests.test_sampler import assert_true_to_the_model, conversations
-from tests.test_trainers import train
 
 ROOT = Path(__file__).parents[1]
 TINY = {"preset": "cpu", "dtype": "float32", "steps": 1, "lora_rank": 2, "answer_tokens": 2}
 AGON = TINY | {"problems": 1, "group_size": 2, "eval_problems": 2, "validation_problems": 2, "work_tokens": 4}
-
-
-def test_old_names_do_what_the_new_ones_do(tiny):
-    assert import_module("machinery.run") is import_module("training.run")
-    turn = Turn((), working="a")
-    turn.working += "b"
-    assert (turn.rationale, replace(turn, working="c").rationale, turn.transcript()["working"]) == ("ab", "c", "ab")
-    assert scripted(tiny, "7}").reply(asks=[question("q")])[0].answer == "7"
-    assert train_marshal.MarshalFlags(momentum=0.5).adam_beta1 == Flags(adam_beta1=0.5).momentum == 0.5
-
-
-@pytest.mark.parametrize("flag", ["--momentum", "--adam-beta1"])
-def test_a_renamed_flag_is_stored_under_its_first_name(tiny, tmp_path, flag):
-    train(train_marshal, tiny, tmp_path, f"--games kuhn --steps 0 {flag} 0.5")
-    assert json.loads((tmp_path / "config.json").read_text())["flags"]["momentum"] == 0.5
-    train_marshal.main(["--resume", "--out", str(tmp_path), "--adam-beta1", "0.5"])
 
 
 def test_train_returns_the_stored_run_which_answers_through_its_cascade(tiny, tmp_path, monkeypatch, capsys):
@@ -91,7 +72,7 @@ def test_compiling_for_the_sampler_leaves_the_model_that_trains_alone(tiny, monk
     calls = []
     monkeypatch.setattr(torch, "compile", lambda plain, **_: lambda *args: calls.append(1) or plain(*args))
     model = loaded(tiny)
-    sampler = Sampler(model, 3, 200)
+    sampler = FastSampler(model, 3, 200)
     sampler.kv_cache.model = fused_view(model)
     calls.clear()
     for adapter in "ab":
@@ -100,14 +81,26 @@ def test_compiling_for_the_sampler_leaves_the_model_that_trains_alone(tiny, monk
     assert calls and not any("before_attention" in vars(layer) for layer in model.layers)
 
 
-def test_the_layers_cover_every_file_and_no_function_imports_one_of_ours():
-    folders = [path.parent for path in ROOT.glob("*/__init__.py") if path.parent.name != "tests"]
-    ours = {path.stem for path in [*ROOT.glob("*.py"), *folders]}
-    layers = re.search(r"\nlayers =\n(.*?)\n\n", (ROOT / ".ci/layers.ini").read_text(), re.DOTALL)[1]
-    assert set(re.findall(r"\w+", layers)) == ours
-    for path in [*ROOT.glob("*.py"), *(path for folder in folders for path in folder.rglob("*.py"))]:
-        tree = ast.parse(path.read_bytes())
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Import | ast.ImportFrom) and node not in tree.body:
-                module = node.module if isinstance(node, ast.ImportFrom) else node.names[0].name
-                assert module.split(".")[0] not in ours, path
+def test_a_list_of_questions_is_one_batch_and_may_be_answered_greedily(tiny, tmp_path, monkeypatch):
+    run, batches = sparring.train("agon", model=tiny, out=tmp_path, **AGON), []
+    questions = ["What is 2 + 2?", "And 3 + 3?", "Why?"]
+    singly = [run.ask(question, greedy=True, device="cpu") for question in questions]
+    monkeypatch.setattr(
+        Policy, "reply", lambda p, asked, reply=Policy.reply: batches.append(len(asked)) or reply(p, asked)
+    )
+    assert run.ask(questions, seed=5, greedy=True, device="cpu") == singly != run.ask(questions, device="cpu")
+    assert batches == [3] * 4 and run.ask([]) == []
+
+
+def test_the_lesson_is_twelve_short_files_that_import_no_part_of_the_fast_engine():
+    texts = {path.stem: path.read_text(encoding="utf-8") for path in ROOT.glob("*.py")}
+    assert set(texts) == set(LESSON) and len(texts) == 12 and sum(text.count("\n") for text in texts.values()) <= 2700
+    assert not re.search(r"import.*(fast|latent)|from sparring.(fast|latent)", "".join(texts.values()))
+
+
+def test_a_file_that_hides_one_of_ours_is_named(tmp_path):
+    (tmp_path / "model.py").write_text("")
+    code = "import sparring; print(sparring.UserError.__name__); sparring.load_run('x')"
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.stdout == "UserError\n" and f"{tmp_path / 'model.py'} hides" in done.stderr

@@ -21,23 +21,23 @@ from transformers import AutoModelForCausalLM
 import sparring
 from evaluation import compare, report
 from evaluation.tables import as_latex, as_markdown
-from gameplay.facts import facts_view
 from games import GAMES
 from lab import sweep
-from machinery.chat import Chat
 from problems import Problem
 from reply import Turn
 from rival import METHODS, withhold
 from rollout import move_request
-from tasks.puzzles import PUZZLES, WORK_TOKENS, shifted
+from sparring.data.puzzles import PUZZLES, WORK_TOKENS, shifted
+from sparring.game_tools.facts import facts_view
+from sparring.loading import warm_start
+from sparring.loading.lab_model import games_model, puzzles_model
+from sparring.loading.weights import load_model
+from sparring.measures.cascade import evaluate
+from sparring.measures.intervals import student_margin
+from sparring.system.chat import Chat
 from tests.kit import CPU, edit_config, learner_for, lines, policy_for, question, scripted
 from tests.test_games import random_positions
 from tests.test_trainers import contents, refusal
-from training import warm_start
-from training.evals.cascade import evaluate
-from training.evals.intervals import student_margin
-from training.lab_model import games_model, puzzles_model
-from training.weights import load_model
 from verifier import Judge
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
@@ -12,21 +13,26 @@ import evaluation.exchange
 import evaluation.export
 import sparring
 import train_agon
-from decode import Sampling
-from grpo import set_loss_weights, token_logprobs
-from latent import places_of
-from prefixes import Latent, pack
+from bench.workload import complete
+from grpo import set_loss_weights
 from problems import Problem
-from rival import as_latents, duel, request_for, withhold
-from sampler import Request, Sampler
-from tests.kit import learner_for, loaded, policy_for, random_ids, scripted
+from rival import Duel, withhold
+from sampler import Request, Sampling
+from sparring.fast.prefixes import Latent, pack
+from sparring.fast.scheduler import FastSampler
+from sparring.latent import chunks_of, hand_over, places_of
+from sparring.loading.adapter_files import save_adapter
+from sparring.measures.exchange import GIVEN, as_noise
+from tests.kit import duel, learner_for, loaded, policy_for, random_ids, scripted, token_logprobs
 from tests.test_sampler import assert_true_to_the_model
 from tests.test_trainers import refusal, train
-from training.adapter_files import save_adapter
-from training.evals.exchange import GIVEN, as_noise, chunks_of
 from verifier import Judge
 
 PROBLEM = Problem("How many?", "7")
+
+
+def request_for(problem, seed, shown=None):
+    return Duel(problem, seed).request(shown)
 
 
 def random_latents(count, seed):
@@ -37,8 +43,8 @@ def test_two_different_latents_are_never_merged(tiny):
     stem = random_ids(70)
     prompts = [(*stem, *random_latents(70, seed), 5, 6) for seed in (0, 1)]
     assert len(pack(prompts + prompts).tokens) == 70 + 2 * 72
-    sampler, requests = Sampler(loaded(tiny), 3, 200), [Request(prompt, 4) for prompt in prompts * 3]
-    completions = sampler.complete(requests, "a", Sampling(0.6))
+    sampler, requests = FastSampler(loaded(tiny), 3, 200), [Request(prompt, 4) for prompt in prompts * 3]
+    completions = complete(sampler, requests, "a", Sampling(0.6))
     assert completions[0].logprobs != pytest.approx(completions[1].logprobs, abs=1e-2)
     for request, completion in zip(requests, completions, strict=True):
         assert_true_to_the_model(sampler.model, request, completion)
@@ -87,12 +93,12 @@ def test_log_probs_and_gradients_are_those_of_a_cache_spliced_by_hand(tiny, tmp_
     peer = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny), tmp_path / "a", "a")
     peer.load_adapter(tmp_path / "b", "b", is_trainable=True)
 
-    [duels] = duel(drafter, challenger, Judge([]), 2, True, [(PROBLEM, 0)], exchange="latent")
+    [duels] = duel(drafter, challenger, Judge([]), 2, True, [(PROBLEM, 0)], hand_over=hand_over)
     turns, loss = [d.challenge for d in duels], 0
     set_loss_weights(turns)
     for d, advantage in zip(duels, (1, -1), strict=True):
         d.challenge.advantage = advantage
-        text, bare = (drafter.prompt(request_for(PROBLEM, 0, shown)) for shown in (d.shown, ""))
+        text, bare = (drafter.prompt(request_for(PROBLEM, 0, shown)) for shown in (d.challenge.shown, ""))
         places = places_of(d.draft, text, bare, drafter.chat)
         assert len(places) > 5 and [at for at, token in enumerate(d.challenge.prompt) if token < 0] == list(places)
         logprobs = slow_logprobs(peer, d.draft, d.challenge, places)
@@ -112,16 +118,16 @@ def test_log_probs_and_gradients_are_those_of_a_cache_spliced_by_hand(tiny, tmp_
 
 def test_a_latent_says_more_than_its_text(tiny):
     policy = policy_for(tiny, work=20)
-    [[only]] = duel(policy, policy, Judge([]), 1, True, [(PROBLEM, 0)], exchange="latent")
-    as_text = replace(only.challenge, prompt=policy.prompt(request_for(PROBLEM, 0, only.shown)))
-    latent, text = (token_logprobs(policy.sampler.model, [turn], 0.6)[:, 0] for turn in (only.challenge, as_text))
+    [[only]] = duel(policy, policy, Judge([]), 1, True, [(PROBLEM, 0)], hand_over=hand_over)
+    as_text = replace(only.challenge, prompt=policy.prompt(request_for(PROBLEM, 0, only.challenge.shown)))
+    latent, text = (token_logprobs(policy.sampler.model, [turn], 0.6)[0] for turn in (only.challenge, as_text))
     assert (latent - text).abs().max() > 1e-2
 
 
 def test_noise_has_the_latents_mean_and_variance(tiny):
     policy = policy_for(tiny, work=60)
     drafts = policy.reply([request_for(PROBLEM, seed) for seed in range(12)])
-    true = [as_latents(request_for(PROBLEM, 0, d.rationale[:60]), PROBLEM, policy, d) for d in drafts]
+    true = [hand_over(policy, d, PROBLEM, request_for(PROBLEM, 0, d.rationale[:60])) for d in drafts]
     real, noise = (
         torch.stack([t.keys_and_values for r in rs for t in r.ids if t < 0]) for rs in (true, as_noise(true))
     )
@@ -163,20 +169,25 @@ def test_a_run_agrees_with_its_sampler_and_resumes_to_the_same_weights(run, tiny
         train(train_agon, tiny, tmp_path, f"{LATENT} --steps 3")
     train_agon.main(["--resume", "--out", str(tmp_path)])
     for name in ("adapters/a/adapter_model.safetensors", "adapters/b/adapter_model.safetensors"):
-        assert (tmp_path / name).read_bytes() == (run / name).read_bytes()
+        torch.testing.assert_close(load_file(tmp_path / name), load_file(run / name), rtol=0, atol=0)
 
 
-def test_the_controls_command_and_the_warning_on_export(run, tmp_path, capsys):
+def test_the_controls_command_and_the_card_of_an_export(run, tmp_path, capsys):
     evaluation.exchange.main([str(run), "--device", "cpu", "--json"])
     metrics = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert {f"{given}/{name}" for given in GIVEN for name in ("pass@1", "tokens")} <= metrics.keys()
     assert metrics["nothing/tokens"] < metrics["cache/tokens"]
     evaluation.export.main([str(run), "--adapter", "a", "--out", str(tmp_path / "merged")])
-    assert "can exchange only text" in capsys.readouterr().err
+    assert "exchanged keys and values" in (tmp_path / "merged/README.md").read_text()
 
 
 @pytest.mark.parametrize(
-    "flags, message", [("--rival-model other", "Leave out --rival-model"), ("--method grpo", "nobody reads a draft")]
+    "flags, message",
+    [
+        ("--rival-model other", "Leave out --rival-model"),
+        ("--method grpo", "nobody reads a draft"),
+        ("--engine plain --data arithmetic", "needs --engine fast"),
+    ],
 )
 def test_what_cannot_exchange_latents_is_refused(tiny, flags, message):
     assert message in refusal(train_agon, f"--model {tiny} --device cpu --exchange latent {flags}".split())

@@ -11,17 +11,18 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 import train_agon
-from bench.random_models import SHAPES, write_tokenizer, write_weights
+from bench.random_models import SHAPES, write_tokenizer
 from evaluation import export
-from machinery.chat import Chat
-from machinery.errors import UserError
+from sparring.loading.adapter_files import load_adapter, save_adapter
+from sparring.loading.policies import load_policies
+from sparring.loading.random_model import write_weights
+from sparring.runs.stored import StoredRun
+from sparring.system.chat import Chat
+from sparring.system.errors import UserError
 from tests.kit import all_logits, edit_config, loaded, question, random_ids, scripted
 from tests.test_families import CONFIGS, TEXT
 from tests.test_model import LLAMA3
 from tests.test_trainers import arguments, refusal, train
-from training.adapter_files import load_adapter, save_adapter
-from training.start import load_policies
-from training.stored import StoredRun
 
 DECODER = TEXT | {"num_hidden_layers": 2, "pad_token_id": None, "bos_token_id": None, "max_position_embeddings": 4096}
 SIGLIP = {

@@ -8,11 +8,11 @@ import pytest
 import train_marshal
 from advantage import group_relative, turn_level
 from games import GAMES, Kuhn, MiniHanabi, TicTacToe
-from grpo import token_logprobs
 from rollout import Episode, play
-from tests.kit import lines, policy_for, scripted
+from sparring.runs.logs import measure_games
+from tests.kit import lines, policy_for, scripted, token_logprobs
 from tests.test_trainers import train
-from train_marshal import MarshalFlags, assign_credit, measure
+from train_marshal import MarshalFlags, assign_credit
 
 
 def episodes_of(folder, name, games, replies, **options):
@@ -95,7 +95,7 @@ def test_how_the_loss_is_averaged_with_an_equal_share_for_each_game(tiny, mean, 
 def test_each_seat_s_returns_are_logged_as_a_distribution(tiny):
     games = [Kuhn(("Jack", "King")), Kuhn(("King", "Queen"))]
     episodes = episodes_of(tiny, "kuhn", games, said("bet", "bet", "fold", "call"), guided=False, answer=20)
-    logged = {key: value for key, value in measure(episodes, episodes[0].turns).items() if "seat1" in key}
+    logged = {key: value for key, value in measure_games(episodes, episodes[0].turns).items() if "seat1" in key}
     assert logged == {
         f"kuhn/seat1/return{end}": x for end, x in {"": -1.5, "_std": 0.5, "=-2": 0.5, "=-1": 0.5}.items()
     }
@@ -122,7 +122,7 @@ def test_a_growing_chat_trains_on_what_it_read_and_starts_again_when_full(tiny_q
     first, second, third, *_ = (len(turn.prompt) for turn in episode.trajectory(0))
     assert second > first + 30 and third < second
     sampled = [sample.logprob for turn in episode.turns for sample in turn.samples]
-    assert token_logprobs(policy.sampler.model, episode.turns, 0.6)[:, 0].tolist() == pytest.approx(sampled, abs=1e-4)
+    assert token_logprobs(policy.sampler.model, episode.turns, 0.6)[0].tolist() == pytest.approx(sampled, abs=1e-4)
 
 
 def test_training_on_all_games_against_their_experts(tiny, tmp_path, monkeypatch):

@@ -9,19 +9,21 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import train_agon
 import train_marshal
-from bench.gpu_check import CAP_GIB
+from bench.lengths import CARD_GIB
 from bench.random_models import SHAPES, write_model
-from decode import KVCache, Sampling
-from engine.graphs import GraphedStep
-from flags import Flags
-from machinery.errors import UserError
-from machinery.hardware import pick_dtype
 from model import Model
-from prefixes import PrefixTree
+from sampler import Sampling
+from sparring.fast.decode import PagedCache
+from sparring.fast.graphs import MOST_GRAPHS, GraphedStep
+from sparring.fast.prefixes import PrefixTree
+from sparring.fast.scoring import SharingSampler
+from sparring.loading import memory
+from sparring.loading.weights import read_config
+from sparring.runs.command_line import parse
+from sparring.system.errors import UserError
+from sparring.system.flags import Flags
+from sparring.system.hardware import pick_dtype
 from tests.kit import CPU, PeakMemory, edit_config, learner_for, long_turns, policy_for
-from training import memory
-from training.command_line import parse
-from training.weights import read_config
 
 GIB, BF16, META = memory.GIB, torch.bfloat16, torch.device("meta")
 QWEN3 = ["qwen3-0.6b", "qwen3-4b", "qwen3-8b"]
@@ -56,7 +58,7 @@ def test_weights_optimiser_and_cache_have_their_real_sizes(name, config_of):
     assert 2 * 16 * lora <= sizes.training <= 2 * 18 * lora
     assert memory.measure(config, BF16, Flags(lora_rank=0), 1, 2048).training >= 18 * base
 
-    slots = KVCache(Model(config, META, BF16), 10, 2048)
+    slots = PagedCache(Model(config, META, BF16), 10, 2048)
     held = sum(x.nbytes for x in vars(slots).values() if isinstance(x, torch.Tensor))
     assert held <= 10 * sizes.slot <= 1.03 * held
     if name == "qwen3-4b":
@@ -65,13 +67,16 @@ def test_weights_optimiser_and_cache_have_their_real_sizes(name, config_of):
 
 @pytest.mark.parametrize("checkpointing", [True, False])
 @pytest.mark.parametrize("name", QWEN3)
-def test_a_token_s_activations_are_what_the_plan_expects(name, config_of, checkpointing):
+def test_a_token_s_activations_are_what_the_plan_expects(name, config_of, checkpointing, monkeypatch):
     config, rows, width = config_of(name, num_hidden_layers=3, vocab_size=8), 2, 2048
     model = Model(config, CPU, BF16, 16, 32)
+    monkeypatch.setattr("sparring.fast.scoring.worth_speeding_up", lambda *_: False)
     with FakeTensorMode(allow_non_fake_inputs=True):
         nodes = torch.arange(rows * width)
         with PeakMemory() as used:
-            model.hidden(PrefixTree(nodes, nodes, nodes.view(rows, width), nodes), checkpointing).sum().backward()
+            SharingSampler(model).hidden(
+                PrefixTree(nodes, nodes, nodes.view(rows, width), nodes), checkpointing
+            ).sum().backward()
     planned = rows * width * memory.measure(config, BF16, Flags(checkpointing=checkpointing), 1, width).token
     assert 0.5 * planned < used.peak < planned
 
@@ -83,35 +88,36 @@ def test_a_real_update_stays_within_the_plan(tmp_path, rank):
     learner = learner_for(policy, micro_batch_tokens=600, lora_rank=rank)
     with PeakMemory() as used:
         learner.update(long_turns(4), 1)
-    sizes = memory.measure(policy.sampler.model.config, torch.float32, learner.flags, 1, 300)
+    sizes = memory.measure(policy.sampler.model.config, torch.float32, replace(learner.flags, device="cpu"), 1, 300)
     planned = sizes.total(slots=0, tokens=600) - sizes.weights - 8 * len(learner.gradient)  # these two came before
     assert 0.4 * planned < used.peak < planned
 
 
 def agon_plan(config, gib, argv="", prompt=400):
-    flags = parse(train_agon.AgonFlags, "agon", train_agon.PRESETS, argv.split())
+    flags = parse(train_agon.AgonFlags, argv.split())
     context = prompt + flags.think_tokens + 2 * flags.work_tokens + flags.answer_tokens + 32
     sizes = memory.measure(config, BF16, flags, 2, context)
-    slots, tokens = memory.plan(sizes, flags, gib * GIB, context, 300, "cuda")
-    assert sizes.total(slots, max(tokens, context)) <= memory.HEADROOM * gib * GIB
-    return slots, tokens, context
+    plan = memory.plan(lambda _: sizes, flags, gib * GIB, context, 300, "cuda")
+    unused = plan.slots * (context + 16) - plan.cache_tokens
+    assert sizes.total(plan.slots, max(plan.tokens, context)) - unused * sizes.cached <= memory.HEADROOM * gib * GIB
+    return plan.slots, plan.tokens, context
 
 
 @pytest.mark.parametrize("argv, least", [("", 22), ("--preset paper", 4)])
 def test_qwen3_4b_fits_a_24_gb_card_with_room_for_the_update(config_of, argv, least):
-    slots, tokens, context = agon_plan(config_of("qwen3-4b"), CAP_GIB, argv)
+    slots, tokens, context = agon_plan(config_of("qwen3-4b"), CARD_GIB, argv)
     assert slots >= least and tokens >= context
 
 
 def test_flags_override_the_plan(config_of):
-    assert agon_plan(config_of("qwen3-4b"), CAP_GIB, "--slots 3 --micro-batch-tokens 777")[:2] == (3, 777)
+    assert agon_plan(config_of("qwen3-4b"), CARD_GIB, "--slots 3 --micro-batch-tokens 777")[:2] == (3, 777)
 
 
 @pytest.mark.parametrize(
     "name, argv, advice",
     [
         ("qwen3-4b", "--lora-rank 0", "--lora-rank 16"),
-        ("qwen3-4b", "--slots 200", "a lower --slots"),
+        ("qwen3-4b", "--slots 2000", "a lower --slots"),
         ("qwen3-4b", "--micro-batch-tokens 99999", "a lower --micro-batch-tokens"),
         ("qwen3-8b", "--no-checkpointing", "--checkpointing"),
         ("qwen3-8b", "--think-tokens 30000", "--think-tokens"),
@@ -119,15 +125,15 @@ def test_flags_override_the_plan(config_of):
 )
 def test_what_cannot_fit_is_refused_with_the_flags_that_help(config_of, name, argv, advice):
     with pytest.raises(UserError, match=f"GiB is free. .*{advice}"):
-        agon_plan(config_of(name), CAP_GIB, argv)
+        agon_plan(config_of(name), CARD_GIB, argv)
 
 
 def test_the_marshal_paper_preset_wants_more_than_one_small_card(config_of):
-    flags = parse(train_marshal.MarshalFlags, "marshal", train_marshal.PRESETS, ["--preset", "paper"])
+    flags = parse(train_marshal.MarshalFlags, ["--preset", "paper"])
     sizes = memory.measure(config_of("qwen3-4b"), BF16, flags, 1, 4400)
-    assert memory.plan(sizes, flags, 139 * GIB, 4400, 128, "cuda")[0] > 16
+    assert memory.plan(lambda _: sizes, flags, 139 * GIB, 4400, 128, "cuda").slots > 16
     with pytest.raises(UserError, match="--lora-rank 16"):
-        memory.plan(sizes, replace(flags, slots=1), CAP_GIB * GIB, 4400, 128, "cuda")
+        memory.plan(lambda _: sizes, replace(flags, slots=1), CARD_GIB * GIB, 4400, 128, "cuda")
 
 
 @pytest.mark.parametrize("native, dtype", [(True, BF16), (False, torch.float32)])
@@ -139,7 +145,7 @@ def test_hardware_without_bf16_gets_float32(monkeypatch, native, dtype):
 
 def test_the_plan_has_room_for_every_cuda_graph_that_a_run_can_record(config_of, tiny, monkeypatch):
     monkeypatch.setattr(GraphedStep, "check", lambda self: None)
-    step = GraphedStep(KVCache(Model(read_config(tiny), META, BF16), 83, 2500), capture=lambda _: lambda: None)
+    step = GraphedStep(PagedCache(Model(read_config(tiny), META, BF16), 83, 2500), capture=lambda _: lambda: None)
     for sampling in (Sampling(0.6), Sampling(0.6, 100, 0.95)):
         for rows in range(1, 84):
             for span in [*range(1, 2500, 50), 2500]:
@@ -149,5 +155,14 @@ def test_the_plan_has_room_for_every_cuda_graph_that_a_run_can_record(config_of,
                 )
     config = config_of("qwen3-0.6b")
     graphed, plain = (memory.measure(config, BF16, Flags(graphs=on), 2, 2500).total(83, 0) for on in (True, False))
-    assert len(step.graphs) < 100
+    assert len(step.graphs) == MOST_GRAPHS
     assert graphed - plain == len(step.graphs) * config.layers * memory.GRAPH_BYTES_A_LAYER
+
+
+def test_fp32_on_a_card_pays_for_the_fallback_attention_and_4b_is_refused(config_of):
+    flags, small = Flags(dtype="float32"), config_of("qwen3-0.6b")
+    on_gpu, on_cpu = (memory.measure(small, torch.float32, replace(flags, device=x), 2, 2000) for x in ("cuda", "cpu"))
+    assert on_gpu.slot - on_cpu.slot == 2000 * 2 * 8 * 128 * 4
+    sizes = memory.measure(config_of("qwen3-4b"), torch.float32, flags, 2, 2712)
+    with pytest.raises(UserError, match="--dtype auto"):
+        memory.plan(lambda _: sizes, flags, CARD_GIB * GIB, 2712, 300, "cuda")

@@ -8,13 +8,14 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from decode import Sampling
-from machinery.errors import UserError
-from prefixes import pack
-from sampler import Request, Sampler
+from sampler import Request, Sampling
+from sparring.fast.prefixes import pack
+from sparring.fast.scheduler import FastSampler
+from sparring.fast.scoring import SharingSampler
+from sparring.loading.adapter_files import load_adapter, save_adapter
+from sparring.loading.weights import load_model, read_config
+from sparring.system.errors import UserError
 from tests.kit import CPU, all_logits, chat_of, edit_config, loaded, random_ids
-from training.adapter_files import load_adapter, save_adapter
-from training.weights import load_model, read_config
 
 LLAMA3 = {
     "rope_type": "llama3",
@@ -46,7 +47,7 @@ def assert_same_logits(model, reference, ids=None):
 
 
 def assert_same_greedy(model, reference, prompts, ends=frozenset(), tokens=12):
-    ours = Sampler(model, 2, 128).complete([Request(p, tokens, ends) for p in prompts], "a", Sampling(0))
+    ours = FastSampler(model, 2, 128).complete([Request(p, tokens, ends) for p in prompts], "a", Sampling(0))
     for prompt, completion in zip(prompts, ours, strict=True):
         theirs = reference.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=tokens)
         assert completion.ids == theirs[0, len(prompt) :].tolist()
@@ -149,6 +150,6 @@ def test_sequences_that_share_starts_get_the_states_they_have_alone(tiny):
     sequences = [stem + [1, 2, 3], stem + [1, 5, 3], stem[:4], [7, *stem], stem + [1, 2, 3]]
     tree = pack(sequences)
     assert len(tree.tokens) == 12 + 2 + 0 + 10 + 0
-    logits = model.logits(model.hidden(tree))
+    logits = model.logits(SharingSampler(model).hidden(tree))
     for row, ids in zip(tree.rows, sequences, strict=True):
         torch.testing.assert_close(logits[row[: len(ids)]], all_logits(model, ids), atol=1e-5, rtol=0)

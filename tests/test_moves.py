@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from forms import FREE_TEXT, MOVE
-from grpo import set_loss_weights, token_logprobs
+from grpo import set_loss_weights
 from reply import ChatRequest
-from tests.kit import all_logits, policy_for, question, scripted
+from sparring.answers.forms import FREE_TEXT, MOVE
+from tests.kit import all_logits, policy_for, question, scripted, token_logprobs
 
 BIDS = ("bid 3", "bid 3 fives", "bid 34", "bid 4 sixes", "call", "<|im_end|>")
 
@@ -36,7 +36,7 @@ def test_each_move_is_drawn_with_the_chance_that_the_loss_gives_it(model, reques
     assert sum(chances.values()) == pytest.approx(1) and len(Counter(turn.answer for turn in turns)) >= 5
     for turn in {turn.answer: turn for turn in turns}.values():
         assert policy.chat.decode(turn.reply) == f"Move: {turn.answer}" and not set(turn.reply) & policy.chat.end_ids
-        in_loss = token_logprobs(policy.sampler.model, [turn], 2.0)[:, 0]
+        in_loss = token_logprobs(policy.sampler.model, [turn], 2.0)[0]
         assert in_loss.tolist() == pytest.approx([sample.logprob for sample in turn.samples], abs=1e-4)
         assert in_loss.sum().item() == pytest.approx(math.log(chances[turn.answer]), abs=1e-4)
 
@@ -52,7 +52,7 @@ def test_sampler_and_loss_agree_on_free_text(tiny, work):
     policy = policy_for(tiny, work=work, answer=6)
     turns = policy.reply([replace(question("Go", seed), form=FREE_TEXT) for seed in range(8)])
     sampled = torch.tensor([sample.logprob for turn in turns for sample in turn.samples])
-    assert (token_logprobs(policy.sampler.model, turns, 0.6)[:, 0] - sampled).abs().max() < 1e-4
+    assert (token_logprobs(policy.sampler.model, turns, 0.6)[0] - sampled).abs().max() < 1e-4
     assert sum(bool(turn.answer) for turn in turns) >= 6
 
 

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from forms import boxed_answer
 from problems import Problem
-from tasks.hub import allows_many_outputs
-from tasks.sandbox import same_output
+from sparring.answers.forms import boxed_answer
+from sparring.answers.sandbox import same_output
+from sparring.data.hub import allows_many_outputs
 from verifier import Judge, same_answer
 
 WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]

@@ -5,15 +5,15 @@ from statistics import fmean
 
 import pytest
 
-from equilibrium import cfr, decisions, exploitability, in_proportion, kuhn_equilibrium
-from evaluation.games import match
-from gameplay.mcts import search
 from games import ConnectFour, Kuhn, Leduc, TicTacToe
-from opponents import find_opponent, minimax, perfect_moves
 from reply import Turn
 from rollout import Episode, play
+from sparring.game_tools.equilibrium import cfr, decisions, exploitability, in_proportion, kuhn_equilibrium
+from sparring.game_tools.mcts import search
+from sparring.game_tools.opponents import find_opponent, minimax, perfect_moves
+from sparring.measures.blind import BLIND
+from sparring.measures.games import match
 from tests.test_games import ACTIONS, every_position, random_positions, spiel
-from training.evals.blind import BLIND
 
 
 @pytest.mark.parametrize("kind, known", [(Kuhn, 0.4583), (Leduc, 2.3736)])

@@ -115,7 +115,7 @@ def test_with_replies_of_qwen3_4b_s_published_lengths_the_default_pilot_is_healt
         return "so " * int(rng.lognormvariate(math.log(1024), 0.86) / 3) + solver(0.5)(prompt, rng)
 
     model_writes(lambda prompt, rng: (solver(0.5) if prompt.endswith("{") else write)(prompt, rng))
-    monkeypatch.setattr("training.start.ModelSpec.parameters", lambda _: 4e9)
+    monkeypatch.setattr("sparring.loading.spec.ModelSpec.parameters", lambda _: 4e9)
     monkeypatch.setattr("grpo.Learner.update", lambda *_: {"logprob_gap": 0.0})
     agon_arguments(tiny, tmp_path, "", range(1, 500))
     train_agon.main(f"--model {tiny} --device cpu --data {tmp_path / 'p.json'} --pilot".split())

@@ -12,15 +12,16 @@ import sparring
 import train_agon
 import train_marshal
 from evaluation import export, games, play, reasoning, report
-from gameplay.facts import facts_view
 from games import GAMES
 from problems import TASKS, Problem
-from reply import Sample, Turn
+from reply import Turn
 from rollout import Episode
+from sampler import Sample
+from sparring.game_tools.facts import facts_view
+from sparring.runs import plugins
 from tests.kit import lines
 from tests.test_games import random_positions
 from tests.test_trainers import contents, refusal, untimed
-from training import plugins
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 COMMON = "--preset cpu --dtype float32 --lora-rank 2 --lr 1e-3 --schedule constant --warmup 0"

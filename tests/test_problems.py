@@ -12,9 +12,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from machinery.errors import UserError
 from problems import Problem, arithmetic, batch_for_step, hold_out, load_problems
-from tasks import columns
+from sparring.data import columns
+from sparring.system.errors import UserError
 from verifier import Judge
 
 CLEAN = [Problem('Zoë’s “3; 4”,\n\nand "more"?', "7"), Problem("Half of 3 €?", "1.5"), Problem("Root?", r"\sqrt{2}")]
@@ -245,7 +245,7 @@ def test_gzip_excel_and_a_saved_dataset(tmp_path):
 
 
 def test_a_gzipped_file_is_held_to_the_limit_too(tmp_path, monkeypatch):
-    monkeypatch.setattr("tasks.tables.LIMIT", 1000)
+    monkeypatch.setattr("sparring.data.tables.LIMIT", 1000)
     with pytest.raises(UserError, match="the limit is"):
         load(tmp_path, gzip.compress(b" " * 5000))
 

@@ -15,9 +15,9 @@ from evaluation.__main__ import COMMANDS
 from games import GAMES
 from problems import TASKS, find_task
 from rival import METHODS
+from sparring.runs.command_line import Parser
 from tests.kit import lines
 from tests.test_trainers import lenient_judge  # noqa: F401
-from training.command_line import Parser
 from verifier import same_answer
 
 ROOT = Path(__file__).parents[1]

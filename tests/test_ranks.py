@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import train_agon
 import train_marshal
-from machinery import ranks
+from sparring.system import ranks
 from tests.kit import learner_for, lines, policy_for, varied_turns
 from tests.test_trainers import arguments, untimed
 
@@ -98,8 +98,8 @@ def test_sigterm_to_torchrun_saves_the_last_whole_step(tiny, tmp_path):
 FAILING_RANK = """
 import sys, time
 import torch.distributed as dist
-from machinery import ranks
-from machinery.errors import UserError, one_line_errors
+from sparring.system import ranks
+from sparring.system.errors import UserError, one_line_errors
 
 dist.destroy_process_group = lambda: (print("waiting to", "part", flush=True), time.sleep(30))  # as NCCL's does
 with one_line_errors():
@@ -118,7 +118,7 @@ def test_a_failing_rank_does_not_wait_for_the_others(failure):
 
 THREADS_AT_EXIT = """
 import atexit, pathlib, torch
-from machinery import ranks
+from sparring.system import ranks
 
 names = lambda: [file.read_text().strip() for file in pathlib.Path("/proc/self/task").glob("*/comm")]
 atexit.register(lambda: print(f"at exit: {'pt_gloo_runloop' in names()}"))

@@ -6,11 +6,11 @@ from collections import Counter
 
 import pytest
 
-from grpo import token_logprobs
-from machinery.chat import Chat
-from machinery.errors import UserError
+from bench.workload import complete
 from sampler import Request
-from tests.kit import chat_of, policy_for, question, scripted
+from sparring.system.chat import Chat
+from sparring.system.errors import UserError
+from tests.kit import chat_of, move_logprobs, policy_for, question, scripted, token_logprobs
 
 END = "<|im_end|>"
 
@@ -104,14 +104,14 @@ def test_with_the_real_template_each_turn_trains_on_what_it_read(tiny_qwen3):
     turns = policy.reply([question("q", 0, ("check", "bet")), question("another", 1)])
     assert all(turn.thought in policy.chat.decode(turn.context) for turn in turns)
     sampled = [sample.logprob for turn in turns for sample in turn.samples]
-    assert token_logprobs(policy.sampler.model, turns, 0.6)[:, 0].tolist() == pytest.approx(sampled, abs=1e-4)
+    assert token_logprobs(policy.sampler.model, turns, 0.6)[0].tolist() == pytest.approx(sampled, abs=1e-4)
 
 
 def test_moves_made_at_once_follow_the_sampler_s_distribution(tiny):
     policy, moves = policy_for(tiny), ("A", "B", "C")
     turns = policy.reply([question("q", seed, moves) for seed in range(3000)])
-    [logprobs], counts = policy.move_logprobs([question("q", moves=moves)]), Counter(turn.answer for turn in turns)
+    [logprobs], counts = move_logprobs(policy, [question("q", moves=moves)]), Counter(turn.answer for turn in turns)
     assert [counts[move] / 3000 for move in moves] == pytest.approx([math.exp(x) for x in logprobs], abs=0.03)
     choices = turns[0].samples[0].choices
-    [decoded] = policy.sampler.complete([Request(turns[0].context, 1, choices=choices)], "a", policy.sampling)
+    [decoded] = complete(policy.sampler, [Request(turns[0].context, 1, choices=choices)], "a", policy.sampling)
     assert decoded.logprobs[0] == pytest.approx(logprobs[choices.index(decoded.ids[0])], abs=1e-4)

@@ -20,13 +20,13 @@ import train_marshal
 from bench import endurance
 from evaluation import export, report
 from grpo import Learner
-from machinery.files import read_lines
+from sparring.runs import checkpoint
+from sparring.runs.command_line import parse
+from sparring.runs.folder import locked
+from sparring.runs.run import Run
+from sparring.system.files import read_lines
 from tests.kit import edit_config, lines
 from tests.test_trainers import arguments, both, contents, lenient_judge, refusal, train, untimed  # noqa: F401
-from training import checkpoint
-from training.command_line import parse
-from training.folder import locked
-from training.run import Run
 
 FIXTURES = Path(__file__).parent / "format1"
 QUICK = "--games kuhn --checkpoint-minutes 0"
@@ -314,7 +314,7 @@ def test_a_moved_project_resumes_and_exports(tiny, tmp_path):
 
 def test_two_runs_started_in_one_second_get_their_own_folders(monkeypatch):
     monkeypatch.setattr("time.strftime", lambda *_: "20260101-000000")
-    folders = [parse(train_agon.AgonFlags, "agon", train_agon.PRESETS, []).out for _ in range(3)]
+    folders = [parse(train_agon.AgonFlags, []).out for _ in range(3)]
     assert len(set(folders)) == 3
 
 
@@ -325,7 +325,7 @@ def test_a_run_killed_twice_before_its_first_checkpoint_still_resumes(tiny, tmp_
     def die(*_, **__):
         raise Killed
 
-    for where in ("training.checkpoint.save_file", "train_marshal.evaluate"):  # the first leaves adapters behind
+    for where in ("sparring.runs.checkpoint.save_file", "train_marshal.evaluate"):  # the first leaves adapters behind
         with monkeypatch.context() as patch, pytest.raises(Killed):
             patch.setattr(where, die)
             train(train_marshal, tiny, tmp_path, f"{QUICK} --resume")

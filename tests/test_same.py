@@ -17,14 +17,14 @@ import train_marshal
 from evaluation import compare, export, failures, games, reasoning, report
 from evaluation.tables import FORMATS
 from lab import sweep
-from machinery import fingerprint
+from sparring.loading import weights
+from sparring.runs.folder import refuse_busy
+from sparring.runs.run import Run
+from sparring.system import fingerprint
 from tests.kit import edit_config, lines
 from tests.test_runs import FIXTURES, QUICK, resume, saved_step
 from tests.test_seen import write_quiz
 from tests.test_trainers import arguments, contents, refusal, train
-from training import weights
-from training.folder import refuse_busy
-from training.run import Run
 
 SHORT = ["--think-tokens", "0", "--work-tokens", "1", "--answer-tokens", "1"]
 

@@ -7,9 +7,10 @@ from collections import Counter
 import pytest
 import torch
 
-from decode import Sampling, draw
-from machinery.errors import UserError
-from sampler import Request, Sampler
+from bench.workload import complete
+from sampler import Request, Sampling, draw
+from sparring.fast.scheduler import FastSampler
+from sparring.system.errors import UserError
 from tests.kit import all_logits, chat_of, loaded, policy_for, question, random_ids
 
 
@@ -35,7 +36,7 @@ def conversations(sampler, seed, adapter="a", count=14):
         ids = stem[: rng.choice([0, 10, 40])] + random_ids(rng.choice([1, 3, 30]), rng.randrange(3))
         for part in range(rng.randint(1, 3)):
             stops, choices = frozenset(rng.sample(range(500), 40)), rng.choice([(), (), (5, 6, 7)])
-            request = Request(ids, rng.randint(1, 20), stops, choices, rng.getrandbits(32))
+            request = Request(ids, 1 if choices else rng.randint(1, 20), stops, choices, rng.getrandbits(32))
             log[index, part] = request, (completion := (yield request))
             ids = ids + completion.ids[: rng.choice([-1, 99])] + random_ids(rng.choice([0, 2, 30]), part)
 
@@ -45,7 +46,7 @@ def conversations(sampler, seed, adapter="a", count=14):
 
 @pytest.mark.parametrize("seed, slots, burst", [(0, 1, 1), (1, 3, 1), (2, 5, 8), (3, 32, 8), (4, 4, 3)])
 def test_any_schedule_gives_the_log_probs_of_an_uncached_pass(tiny, seed, slots, burst):
-    sampler = Sampler(loaded(tiny), slots, 200, batch_tokens=150)
+    sampler = FastSampler(loaded(tiny), slots, 200, batch_tokens=150)
     sampler.burst = burst
     for adapter in "ab":  # the second round must not reuse what the first adapter cached
         for request, completion in conversations(sampler, seed, adapter):
@@ -53,36 +54,36 @@ def test_any_schedule_gives_the_log_probs_of_an_uncached_pass(tiny, seed, slots,
 
 
 def test_replies_do_not_depend_on_the_number_of_slots(tiny):
-    few, many = ([c.ids for _, c in conversations(Sampler(loaded(tiny), slots, 200), 0)] for slots in (2, 9))
+    few, many = ([c.ids for _, c in conversations(FastSampler(loaded(tiny), slots, 200), 0)] for slots in (2, 9))
     assert few == many
 
 
 @pytest.mark.parametrize("burst", [1, 8])
 def test_prompts_under_at_and_over_capacity_then_a_short_batch(tiny, burst):
-    sampler = Sampler(loaded(tiny), 2, 32)
+    sampler = FastSampler(loaded(tiny), 2, 32)
     sampler.burst = burst
     long = [Request(random_ids(30), 1), Request(random_ids(31, 1), 1), Request(random_ids(3), 29)]
     for requests in (long, [Request([4], 3), Request([9, 9], 2)]):
-        for request, completion in zip(requests, sampler.complete(requests, "a", Sampling(0.6)), strict=True):
+        for request, completion in zip(requests, complete(sampler, requests, "a", Sampling(0.6)), strict=True):
             assert_true_to_the_model(sampler.model, request, completion)
     for request in (Request(random_ids(32), 1), Request(random_ids(3), 30)):
         with pytest.raises(UserError, match="--context-tokens"):
-            sampler.complete([request], "a", Sampling())
+            complete(sampler, [request], "a", Sampling())
 
 
 def test_a_group_varies_from_its_first_token(tiny):
     model = loaded(tiny)
     model.norm.weight.zero_()  # flat logits
-    completions = Sampler(model, 16, 64).complete(
-        [Request(random_ids(30), 1, seed=i) for i in range(16)], "a", Sampling()
-    )
+    requests = [Request(random_ids(30), 1, seed=i) for i in range(16)]
+    completions = complete(FastSampler(model, 16, 64), requests, "a", Sampling())
     assert len({completion.ids[0] for completion in completions}) > 12
 
 
 @pytest.mark.parametrize("end", [151645, 151643])
 def test_both_end_tokens_stop_a_qwen3_row(tiny_qwen3, end):
-    request = Request([1, 2], 5, chat_of(tiny_qwen3).end_ids, choices=(end,))
-    assert policy_for(tiny_qwen3).sampler.complete([request], "a", Sampling())[0].ids == [end]
+    request, sampler = Request([1, 2], 5, chat_of(tiny_qwen3).end_ids), policy_for(tiny_qwen3).sampler
+    sampler.model.logits = lambda hidden: 99.0 * (torch.arange(sampler.model.vocab) == end).expand(len(hidden), -1)
+    assert complete(sampler, [request], "a", Sampling())[0].ids == [end]
 
 
 def test_a_head_wider_than_the_tokenizer_cannot_write_its_spare_ids(tiny_qwen3):
@@ -116,13 +117,13 @@ def work_done(sampler, requests):
     tokens, attended, step = [], [], sampler.kv_cache.step
     hook = sampler.model.register_forward_pre_hook(lambda _, args: tokens.append(len(args[0])))
     sampler.step = lambda rows, span, sampling: (attended.append(rows * span), step(rows, span, sampling))
-    sampler.complete(requests, "a", Sampling())
+    complete(sampler, requests, "a", Sampling())
     hook.remove()
     return sum(tokens), sum(attended)
 
 
 def test_equal_prompts_and_shared_rules_are_prefilled_once(tiny):
-    sampler, rules = Sampler(loaded(tiny), 4, 200), random_ids(100)
+    sampler, rules = FastSampler(loaded(tiny), 4, 200), random_ids(100)
     budgets = [1 + i % 5 for i in range(20)]  # so that rows are admitted at different times
     assert work_done(sampler, [Request(rules, budget) for budget in budgets])[0] == 99 + sum(budgets)
     requests = [Request(rules + [i] * 30, budget) for i, budget in enumerate(budgets)]
@@ -131,11 +132,11 @@ def test_equal_prompts_and_shared_rules_are_prefilled_once(tiny):
 
 def test_a_long_tail_costs_only_its_own_row_and_length(tiny):
     requests = [Request([1], 2), Request([2], 50), Request([3], 2)]
-    assert work_done(Sampler(loaded(tiny), 8, 4000), requests) == (54, sum(range(51)) + 2 * (1 + 2))
+    assert work_done(FastSampler(loaded(tiny), 8, 4000), requests) == (54, sum(range(51)) + 2 * (1 + 2))
 
 
 def test_ten_times_the_prompts_is_ten_times_the_work_on_the_same_cache(tiny):
-    sampler = Sampler(loaded(tiny), 4, 64)
+    sampler = FastSampler(loaded(tiny), 4, 64)
     cache = sampler.kv_cache.cache.data_ptr(), sampler.kv_cache.cache.nbytes
     requests = [Request([i, *random_ids(30, i)], 2 + i % 6) for i in range(120)]
     assert work_done(sampler, requests)[0] == 10 * work_done(sampler, requests[:12])[0]

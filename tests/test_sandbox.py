@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from machinery.errors import UserError
 from problems import Problem
-from tasks import sandbox
-from tasks.sandbox import Sandbox
+from sparring.answers import sandbox
+from sparring.answers.sandbox import Sandbox
+from sparring.system.errors import UserError
 from verifier import Judge
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="code problems need Linux")

@@ -11,10 +11,10 @@ import train_agon
 import train_marshal
 from evaluation import export, reasoning
 from problems import Problem
+from sparring.runs import data
 from tests.kit import lines
 from tests.test_runs import FIXTURES, resume
 from tests.test_trainers import refusal, train
-from training import data
 
 
 def write_quiz(path, count=20):

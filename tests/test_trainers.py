@@ -208,7 +208,7 @@ def test_a_model_that_the_hub_does_not_give(tmp_path, monkeypatch):
     def unreachable(*args, **kwargs):
         raise ConnectionError("no route\nand more")
 
-    monkeypatch.setattr("training.weights.snapshot_download", unreachable)
+    monkeypatch.setattr("sparring.loading.weights.snapshot_download", unreachable)
     assert "(no route). Check the name" in refusal(train_agon, arguments(train_agon, "some/model", tmp_path))
 
 

@@ -5,11 +5,11 @@ import random
 from fractions import Fraction
 
 import pytest
+from extras import algebra
 
 import verifier
-from extras import algebra
-from forms import CHOICE, boxed_answer, last_program
 from problems import Problem
+from sparring.answers.forms import CHOICE, boxed_answer, last_program
 from tests.kit import lines
 from verifier import Judge, same_answer
 

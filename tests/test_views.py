@@ -8,21 +8,18 @@ from statistics import fmean
 import pytest
 
 import train_marshal
-from equilibrium import decisions, exploitability, kuhn_equilibrium
-from forms import CHOICE
-from gameplay.views import full_view
 from games import GAMES, ConnectFour, Kuhn, Leduc, MiniHanabi, SimpleHanabi, TicTacToe
-from grpo import token_logprobs
 from reply import ChatRequest, Turn
 from rollout import move_request
-from tests.kit import chat_of, lines, policy_for, question, scripted
+from sparring.answers.forms import CHOICE
+from sparring.game_tools.equilibrium import decisions, exploitability, kuhn_equilibrium
+from sparring.game_tools.views import full_view
+from sparring.measures.poker import Uniform, read_strategy
+from tests.kit import chat_of, lines, policy_for, prompt_room, question, scripted, token_logprobs
 from tests.test_evaluation import run
 from tests.test_games import hanabi_unseen, random_positions
 from tests.test_incentives import preset_of
 from tests.test_trainers import train
-from training.evals.poker import Uniform, read_strategy
-from training.start import prompt_room
-from training.version1 import Version1Policy
 
 
 def test_the_gpu_and_paper_presets_have_the_full_view():
@@ -32,7 +29,7 @@ def test_the_gpu_and_paper_presets_have_the_full_view():
 
 @pytest.mark.parametrize("name", [name for name in GAMES if GAMES[name].players == 2])
 def test_the_full_view_lists_exactly_the_legal_moves_and_fits_its_room(name, tiny):
-    room, _ = prompt_room([name], chat_of(tiny), guided=True, think=False, view="full")
+    room, _ = prompt_room([name], chat_of(tiny), view="full")
     for game in random_positions(GAMES[name], random.Random(1), 20):
         listed = re.findall(r"(?m)^(\w+): \w", full_view(game).partition("Legal moves:")[2])
         assert tuple(listed) == game.moves() and "?" not in full_view(game)
@@ -181,11 +178,9 @@ def test_the_token_after_the_model_s_own_move_lead_is_its_move(model, opening, r
     assert list(turn.context) == policy.sampler.requests[-1].ids
 
 
-def test_an_option_that_the_rationale_names_is_the_answer_but_for_a_run_of_the_first_release(tiny):
-    today = scripted(tiny, "Answer: B<|im_end|>", "Answer: B<|im_end|>", " A", "Move: B<|im_end|>", " A", work=20)
-    before, choice = Version1Policy(**vars(today)), ChatRequest((("user", "q"),), 0, CHOICE, ("A", "B"))
-    assert [policy.reply([choice])[0].answer for policy in (today, before)] == ["B", "A"]
-    assert today.chat.decode(before.reply([question("q", moves=("A", "B"))])[0].reply) == "Move: B\nMove: A"
+def test_an_option_that_the_rationale_names_is_the_answer(tiny):
+    policy = scripted(tiny, "Answer: B<|im_end|>", work=20)
+    assert policy.reply([ChatRequest((("user", "q"),), 0, CHOICE, ("A", "B"))])[0].answer == "B"
 
 
 def test_sampler_and_loss_agree_when_a_rationale_is_cut_back_to_its_move(tiny, monkeypatch):
@@ -194,4 +189,4 @@ def test_sampler_and_loss_agree_when_a_rationale_is_cut_back_to_its_move(tiny, m
     turns = policy.reply([question("q", seed, ("check", "bet")) for seed in range(6)])
     assert any(len(turn.samples) < 8 for turn in turns)
     sampled = [sample.logprob for turn in turns for sample in turn.samples]
-    assert token_logprobs(policy.sampler.model, turns, 0.6)[:, 0].tolist() == pytest.approx(sampled, abs=1e-4)
+    assert token_logprobs(policy.sampler.model, turns, 0.6)[0].tolist() == pytest.approx(sampled, abs=1e-4)

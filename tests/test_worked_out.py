@@ -6,9 +6,9 @@ from fractions import Fraction
 
 import pytest
 
-from forms import CHOICE
 from problems import Problem
 from reply import ChatRequest
+from sparring.answers.forms import CHOICE
 from verifier import Judge
 
 

@@ -13,13 +13,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from flags import Flags
-from machinery.chat import Chat
-from machinery.errors import UserError
-from machinery.hardware import pick_device
 from problems import Problem
+from sparring.loading.rooms import solver_context
+from sparring.loading.spec import ModelSpec
+from sparring.system.chat import Chat
+from sparring.system.errors import UserError
+from sparring.system.flags import Flags
+from sparring.system.hardware import pick_device
 from tests.kit import edit_config
-from training.start import ModelSpec, solver_context
 
 ROOT = Path(__file__).parents[1]
 
@@ -135,7 +136,7 @@ def with_template(tiny, tmp_path, template):
 def test_a_template_that_only_strips_thoughts_has_no_thinking_mode(tiny, tmp_path, ending, thinks):
     folder = with_template(tiny, tmp_path, STRIPS_OLD_THOUGHTS + ending)
     flags = {"model": str(folder), "device": "cpu", "think_tokens": 9}
-    assert ModelSpec(Flags(**flags)).thinks == thinks and ModelSpec(Flags(**flags, rules_version=1)).thinks
+    assert ModelSpec(Flags(**flags)).thinks == thinks
 
 
 @pytest.mark.parametrize("model", ["tiny", "tiny_qwen3"])

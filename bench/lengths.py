@@ -1,0 +1,55 @@
+"""Replies of real lengths from random weights, and the memory plan of a 24 GB card."""
+
+import math
+import random
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import repeat
+from pathlib import Path
+
+import torch
+
+from bench.random_models import SHAPES
+from bench.workload import GROUP
+from reply import ChatRequest, Policy, Turn
+from sampler import Writer
+from sparring.loading import memory
+from sparring.loading.weights import read_config
+from sparring.system.files import write_json
+from sparring.system.flags import Flags
+from sparring.system.hardware import GIB
+
+CARD_GIB = 22.5  # what a 24 GB card leaves after the driver and a desktop
+# The logarithm of a reply's length: its mean, and its deviations between and within problems. They
+# are those of 800 real replies to 100 maths problems, in Qwen3's tokens.
+LOG_MEAN, BETWEEN, WITHIN = 5.87, 0.34, 0.15
+
+
+@dataclass(frozen=True)
+class ToLength(Policy):
+    """Random weights never stop, so each rationale is given its length."""
+
+    lengths: Iterator[int] = repeat(1)
+
+    def write(self, request: ChatRequest) -> Writer[Turn]:
+        length = min(next(self.lengths), self.rationale_tokens)
+        return Policy.write(replace(self, rationale_tokens=length), request)
+
+
+def drawn_lengths(rng: random.Random) -> Iterator[int]:
+    """Eight to a problem."""
+    while mean := rng.gauss(LOG_MEAN, BETWEEN):
+        yield from (round(math.exp(rng.gauss(mean, WITHIN))) for _ in range(GROUP))
+
+
+def plan_for(shape: str, flags: Flags, learners: int, context: int, replies: int) -> memory.Plan:
+    with tempfile.TemporaryDirectory() as scratch:
+        write_json(Path(scratch, "config.json"), SHAPES[shape])
+        config = read_config(Path(scratch))
+
+    def sizes(recompute: bool) -> memory.Sizes:
+        own = replace(flags, checkpointing=recompute)
+        return memory.measure(config, torch.bfloat16, own, learners, context)
+
+    return memory.plan(sizes, flags, CARD_GIB * GIB, context, replies, "cuda")

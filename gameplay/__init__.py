@@ -1,1 +1,0 @@
-"""What games need and a student may skip: prompts in full words, and tree search."""

@@ -1,1 +1,0 @@
-"""Reading an answer as people and models write it. Nothing here does algebra."""

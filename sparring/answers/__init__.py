@@ -1,0 +1,1 @@
+"""Reading and checking answers: their formats, notation, algebra, and the sandbox for programs."""

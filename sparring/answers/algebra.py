@@ -1,0 +1,64 @@
+"""Are two LaTeX formulas equal? math-verify decides, in a process of its own that can be killed.
+
+A time limit inside our own process would not do: Python cannot interrupt one huge multiplication.
+The limit counts CPU time, so a busy machine gives the same verdicts as an idle one.
+"""
+
+import atexit
+import json
+import subprocess
+import sys
+from contextlib import suppress
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any
+
+from sparring.system.errors import UserError
+
+
+@cache
+def worker() -> "subprocess.Popen[str]":
+    # -P: a file of the user's cannot stand in for a module. Its own session: Ctrl-C is not meant
+    # for it.
+    process = subprocess.Popen(
+        [sys.executable, "-P", Path(__file__).with_name("algebra_worker.py")],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    atexit.register(close, process)
+    if not process.stdout or process.stdout.readline() != "ready\n":
+        raise UserError("math-verify did not start. Run `pip install -r requirements.txt`.")
+    return process
+
+
+def close(process: "subprocess.Popen[str]") -> None:
+    atexit.unregister(close)
+    with suppress(OSError), process:
+        process.kill()
+
+
+@lru_cache(maxsize=4096)
+def ask(*request: str) -> Any:
+    """What the worker's function of this name returns. None if it fails, or runs out of time."""
+    process, reply = worker(), ""
+    assert process.stdin and process.stdout
+    try:
+        with suppress(BrokenPipeError):
+            print(json.dumps(request), file=process.stdin, flush=True)
+            reply = process.stdout.readline()
+    finally:
+        # It ran out of time; or we were interrupted, and its reply would go to the next question.
+        if not reply:
+            close(process)
+            worker.cache_clear()
+    return json.loads(reply or "null")
+
+
+def equivalent(gold: str, answer: str) -> bool:
+    return bool(ask("equivalent", gold, answer))
+
+
+def normal_forms(formula: str) -> list[str]:
+    return ask("normal_forms", formula) or []

@@ -1,0 +1,179 @@
+"""Where does a draft give its answer away? rival.withhold hides those places with this file.
+
+An answer is found by its value, in any spelling. How much is hidden depends on whether the value
+has other business in the draft:
+
+    a telling value, such as 48, can only be there because the draft reached it: every mention goes
+    a commonplace value (0, 1, 2, or one that the question gives) goes from the last sentence, and
+        wherever it stands as a result. It stays as an operand (x + 1), an index (k = 1 under a
+        sum) or a condition (solve f(x) = 0)
+
+Hiding a commonplace value everywhere would ruin the draft, and the gaps would tell what it was.
+"""
+
+import ast
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from itertools import islice, pairwise
+
+from sparring.answers.latex import (
+    LONGEST,
+    OPEN_BOX,
+    closing_brace,
+    plain_words,
+    tidy,
+    with_plain_boxes,
+)
+from sparring.answers.numbers import as_number
+from sparring.answers.spellings import Span, formula_spans, number_spans
+
+# Between "is" or "=" and the value.
+DRESSING = r"(?:[\s$*&]|\\[$(\[]|\\(?:text|textbf|mathbf)\{){0,12}"
+OPERATOR = r"(?:[-+/^×÷<>≤≥]|(?<!\*)\*(?!\*)|\\(?:times|cdot|div|pm|[lg]eq?|neq?|to)\b)"
+AFTER_OPERATOR = re.compile(rf"[\w)}}!|] *{OPERATOR} *\(?\\?\$?\Z")
+BEFORE_OPERATOR = re.compile(
+    rf" *{OPERATOR} *[\w(\\$.]|[a-zA-Z]\b|[(!]| ?\\(?:sqrt|pi|sin|cos|tan|ln|log|left|d?frac)"
+)
+RESULT_WORDS = "is|be|are|was|get|gets|gives|equals?|yields|to|of|option|choice"
+INTRODUCED = re.compile(
+    rf"(?:^|\n|[=:≈]|\\approx|>>|####|\b(?:{RESULT_WORDS})\b){DRESSING}\(?\Z", re.IGNORECASE
+)
+CONDITION_WORDS = (
+    "solve|solving|set|setting|let|suppose|assume|if|for|at|equation|consider|given|from"
+)
+SYMBOLS = r"(?:\\[a-z]+|(?![a-z]{3})[^=$,:\n]){1,40}+"  # no words, so not "solving gives x"
+CONDITION = re.compile(rf"\b(?:{CONDITION_WORDS}) (?:that )?\$?{SYMBOLS}= *\Z", re.IGNORECASE)
+EQUATION_TO_SOLVE = re.compile(r"(?:[a-z]|\^\{?\d\}?) *[-+] *\w+ *= *\Z")
+LIST_NUMBER = re.compile(r"(?:^|\n)[ #*]*(?:(?:Step|Case) )?\Z")
+MOST_VALUES = 16  # of a draft's boxes, and of the items in one; a reply with more is babble
+NEARBY = 80  # characters that are read to each side of a mention
+
+# Every option's letter goes, or the one gap among them would tell which it was.
+OPTION = re.compile(
+    r"(?<![\w')])\(([a-jA-J])\)|(?<![\w(] )(?<![\w(])([a-jA-J])\)|\*\*([a-jA-J])\*\*"
+    r"|(?i:option|choice|answer(?: is|:)?) \W?([a-jA-J])\b(?! (?!is|and|or|because)[a-z])"
+    r"|\b([A-J]) (?:is|must be|looks|seems) (?:the |in)?(?:correct|right|best|wrong|answer|true)"
+)
+FENCED = re.compile(r"(```|~~~).*?(?:\1|\Z)|<(?:code|pre)>.*?(?:</(?:code|pre)>|\Z)", re.DOTALL)
+# Between backticks, or from the first call in a line to its last bracket. O(n) is no call.
+INLINE = re.compile(r"`(?!O\()[^`\n(=]*[(=][^`\n]*`|(?<![\w.\\])[a-z_][\w.]+\((?!s\)).{0,500}\)")
+INDENTED = re.compile(r"(?: {4}|\t)\s*(?![-*\s]|\d+[.)] ).*[=(\[:]")
+
+
+def in_scripts(text: str) -> set[int]:
+    """Subscripts, exponents and roots: a number there is part of a symbol, not a statement."""
+    places = {match.start(1) for match in re.finditer(r"(?:[_^]|√)(\w)", text)}
+    for match in re.finditer(r"(?:[_^]|\\sqrt)\{", text):
+        length = closing_brace(text[match.end() : match.end() + NEARBY])
+        places.update(range(match.end(), match.end() + (length or 0)))
+    return places
+
+
+def conclusion_start(text: str) -> int:
+    """Where the last sentence begins, not counting a bare answer that may follow it."""
+    starts = [0, *(match.end() for match in re.finditer(r"[.!?]\*{0,3}\s+|\n(?=[A-Z])", text))]
+    for start, end in reversed(list(pairwise([*starts, len(text)]))):
+        if re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2,} ", text[start:end]):
+            return start
+    return 0
+
+
+def stands_as_result(before: str, after: str, in_conclusion: bool, is_small: bool) -> bool:
+    """Is the value between these two texts something that the draft claims to have found?"""
+    # As in f(1), a fraction's part, or x1.
+    if re.search(r"(?:[\w'}]\(|\\[dt]?frac\{|\}\{|[a-zA-Z])\Z", before):
+        return False
+    is_operand = AFTER_OPERATOR.search(before) or BEFORE_OPERATOR.match(after)
+    condition = CONDITION.search(before)
+    if in_conclusion:
+        is_to_be_solved = condition and condition[0].lower().startswith(("solv", "set"))
+        return not (is_small and (is_operand or is_to_be_solved))
+    return not is_operand and bool(INTRODUCED.search(before)) and not condition
+
+
+def places_of(answer: str, text: str, question: str, is_part: bool = False) -> Iterator[Span]:
+    """The places to hide for one value.
+
+    A part of an answer, such as one coordinate, counts as commonplace.
+    """
+    number = as_number(answer)
+    if number is None:
+        spans = list(formula_spans(text, answer))
+        is_small, is_given = (
+            len(answer) == 1 or answer == r"\infty",
+            any(formula_spans(question, answer)),
+        )
+    else:
+        spans = list(number_spans(text, number))
+        is_small, is_given = abs(number) in (0, 1, 2), any(number_spans(question, number))
+    is_telling = not (is_small or is_given or is_part)
+    scripts, conclusion = in_scripts(text), conclusion_start(text)
+    for start, end in spans:
+        before, after = text[max(start - NEARBY, 0) : start], text[end : end + NEARBY]
+        in_script = start in scripts and end - 1 in scripts
+        numbers_a_step = (
+            number is not None and LIST_NUMBER.search(before) and re.match(r"[.):]\** +\S", after)
+        )
+        sets_up_equation = number == 0 and start < conclusion and EQUATION_TO_SOLVE.search(before)
+        if in_script or numbers_a_step or sets_up_equation:
+            continue
+        if number is not None and number < 0 and re.search(r"(?<![\w)])-\Z", before):
+            before, start = before[:-1], start - 1  # its sign goes with it
+        if is_telling or stands_as_result(before, after, start >= conclusion, is_small):
+            yield start, end
+
+
+def without_boxes(text: str, hidden: str) -> tuple[str, list[str]]:
+    """The text with `hidden` for each box, and what the boxes held."""
+    start, *rests = OPEN_BOX.split(with_plain_boxes(text))
+    kept, contents = [start], []
+    for rest in rests:
+        end = closing_brace(rest)  # None if the draft was cut off inside the box
+        contents.append(rest[:end])
+        kept.append("" if end is None else rest[end + 1 :])
+    return hidden.join(kept), contents
+
+
+def without_mentions(answers: Iterable[str], text: str, question: str, hidden: str) -> str:
+    """The text with `hidden` wherever it gives away any of these answers."""
+    spans: list[Span] = []
+    for answer in islice(dict.fromkeys(answers), MOST_VALUES):
+        answer = tidy(answer[:LONGEST])
+        value = answer.rpartition("=")[2].strip()  # "y = 2x + 3" is given away by "2x + 3"
+        if re.fullmatch("[A-J]", plain_words(value)):  # an option's letter
+            value = plain_words(value)
+            spans += (match.span(match.lastindex or 0) for match in OPTION.finditer(text))
+        spans += places_of(value, text, question)
+        # And the point (3, 4) by "x = 3" and "y = 4".
+        if as_number(value) is None and "," in answer:
+            items = answer.strip("()[]").removeprefix("\\{").removesuffix("\\}").split(",")
+            for item in islice(dict.fromkeys(items), MOST_VALUES):
+                spans += places_of(item.rpartition("=")[2].strip(), text, question, is_part=True)
+    kept, position = [], 0
+    for start, end in sorted(spans):
+        if start >= position:
+            kept.append(text[position:start])
+        position = max(position, end)
+    return hidden.join([*kept, text[position:]])
+
+
+def is_statement(line: str) -> bool:
+    """Is this line Python? A word alone is too, and so is "Plan: sort", but they do not count."""
+    code = re.sub(r"^(?:elif\b.*|else|try|except\b.*|finally):", "if 1:", line.strip())
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            statements = ast.parse(code + " pass" * code.endswith(":")).body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    return any(not isinstance(x, ast.Expr | ast.AnnAssign) for x in statements)
+
+
+def without_code(text: str, hidden: str) -> str:
+    """A program is the answer, however it is set out, so only the plan is left."""
+    lines: list[str] = []
+    for line in FENCED.sub(hidden, text).split("\n"):
+        line = hidden if INDENTED.match(line) or is_statement(line) else INLINE.sub(hidden, line)
+        if line != hidden or lines[-1:] != [hidden]:
+            lines.append(line)
+    return "\n".join(lines)

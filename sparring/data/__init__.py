@@ -1,0 +1,1 @@
+"""Where problems come from: files, the hub, and the lab's puzzles."""

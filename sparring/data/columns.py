@@ -1,0 +1,358 @@
+"""From rows to Problems: which column is the question, and what does the answer's cell mean?
+
+A row is read as it was meant or refused, and never guessed at.
+"""
+
+import json
+import random
+import re
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import product
+from pathlib import Path
+from string import ascii_uppercase
+from typing import Any
+
+import numpy as np
+
+from sparring.answers.forms import boxed_answer
+from sparring.answers.problem import Problem, Tests
+from sparring.data import layouts
+from sparring.data.binary_tables import Row, Wanted
+from sparring.data.layouts import flattened, nested
+from sparring.data.options import Options, in_order, labelled_options, right_options, with_options
+from sparring.data.screening import refuse_decimal_comma, screened
+from sparring.data.tables import read_rows
+from sparring.system.errors import UserError
+from sparring.system.hardware import no_garbage_collection
+
+# Names, as `plain` spells them. An earlier group wins; two columns of one group must agree.
+QUESTION = (
+    "question questions problem problems questiontext problemstatement",
+    "prompt query",
+    "description q task instruction input",
+    "messages conversations conversation contextmessages",
+)
+ANSWER = (
+    "finalanswer",
+    "answer answers correctanswer correct answerkey gold goldanswer groundtruth expectedanswer ans",
+    "rewardmodelgroundtruth",
+    "target label result expected expectedoutput",
+    "solution response output a",
+    "completion chatreply",
+)
+STORY = ("body", "context", "passage", "story", "paragraph")  # what the question is about
+CHOICES = ("choices options",)
+TESTS = ("publictests", "privatetests", "generatedtests", "tests", "testcases", "inputoutput")
+OPTION = re.compile(r"(?:option|choice|answer|op)?([a-j])|(?:option|choice|ending)(\d\d?)")
+WRONG_OPTION = re.compile(r"incorrectanswer\d")
+IMAGE = re.compile(r"(?:decoded|question)?(?:image|img|picture|figure|diagram)s?(?:path|url|\d)?")
+QUESTION_NAMES = set(" ".join(QUESTION).split())
+ANSWER_NAMES = set(" ".join(ANSWER).split())
+KNOWN = set(" ".join((*QUESTION, *ANSWER, *STORY, *CHOICES, *TESTS)).split())
+KNOWN |= {"rewardmodel", "inputs", "outputs"}
+MAY_BE_WORKED = re.compile("####|ox|answer", re.I)  # "ox" is in every spelling of a box
+NESTED = re.compile(r"""(?:\[\s*)?\{\s*['"]|\[|assert """)  # it may be a chat, a list or tests
+# In JSON, \frac with one backslash is a form feed and "rac". Prose has none of these.
+LOST_BACKSLASH = re.compile(
+    r"[\f\x08](?=[a-z]{2})|\t(?=imes|heta|ext(?:bf)?\{|frac|riangle|an[(^{])"
+    r"|\r(?=ight|ho\b|floor|ceil|angle)|\n(?=(?:eq|abla|otin)[ ^_{][^$\n]*\$)|(?<= )\n(?=eq )"
+)
+LONGEST_QUESTION = 500_000  # characters
+LAST_LINE = re.compile(r"(?:\n|\. )[^\n.]*?\banswer(?: is:?|:) *(\S[^\n]{0,100}?)\.?\Z", re.I)
+
+
+@lru_cache(maxsize=1024)
+def plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.casefold()) or name
+
+
+def wanted_columns(*named: str) -> Wanted:
+    names = KNOWN | {plain(part) for name in named if name for part in (name, name.split(".")[0])}
+    return lambda name: (
+        plain(name) in names or any(p.fullmatch(plain(name)) for p in (OPTION, WRONG_OPTION, IMAGE))
+    )
+
+
+def text_of(cell: Any) -> str:
+    """A number reads as it would be typed: 18, not 18.0."""
+    if isinstance(cell, float):
+        # So many digits, and exactly a float32: it has been one, as 0.10000000149011612 was 0.1.
+        was_float32 = (
+            len(repr(cell)) > 14 and 0 < abs(cell) < 2**24 and float(np.float32(cell)) == cell
+        )
+        cell = float(str(np.float32(cell))) if was_float32 else cell
+        return "" if cell != cell else repr(cell).removesuffix(".0")
+    text = "" if cell is None else str(cell)
+    if not text.isprintable():
+        text = LOST_BACKSLASH.sub(lambda lost: json.dumps(lost[0])[1:-1], text)
+    if not text.isascii():  # half of a surrogate pair is no character, and macOS splits accents off
+        text = unicodedata.normalize("NFC", re.sub(r"[\ud800-\udfff]", "\ufffd", text))
+    return text.replace("\r\n", "\n").replace("\xa0", " ").strip()
+
+
+def pick(row: Row, groups: Sequence[str], named: str = "", flag: str = "") -> Any:
+    """The cell under the best of these names. With a `flag` to suggest, it must be there."""
+    where, cells = row
+    for group in [plain(named)] if named else groups:
+        found = {name: cell for name, cell in cells.items() if plain(name) in group.split()}
+        if len(set(map(text_of, found.values()))) > 1:
+            fix = f"Name one with {flag}" if flag and not named else "Remove one"
+            raise UserError(f"{where}: the columns {' and '.join(map(repr, found))} differ. {fix}.")
+        for name, cell in found.items():
+            if flag and (not text_of(cell) or isinstance(cell, bytes)):
+                raise UserError(
+                    f"{where}: {name!r} holds no text or number. Fill it in, remove the row, or "
+                    f"name another column with {flag}."
+                )
+            return cell
+    if flag:
+        names = ", ".join(repr(name[:30]) for name in list(cells)[:12])
+        raise UserError(
+            f"{where}: no column {named or flag.split('-')[2]!r} among {names}. Name it with "
+            f"{flag}."
+        )
+    return None
+
+
+def single(cell: Any, where: str) -> str:
+    """An answer's text. It may stand alone in a list."""
+    is_listed = isinstance(cell, str) and re.fullmatch(r"""\[\s*(?:['"].*|[-\d.]+)\]""", cell)
+    cell = nested(cell) if is_listed else cell
+    while isinstance(cell, list) and len(cell) == 1:
+        [cell] = cell
+    if text_of(cell).startswith("assert "):
+        raise UserError(f"{where}: its tests call a function. Give them stdin and stdout.")
+    if isinstance(cell, list | dict) or re.match(r"""\{\s*['"].*['"]\s*:""", text_of(cell)):
+        raise UserError(f"{where}: the answer is not one text or number, nor tests. Make it so.")
+    return text_of(cell)
+
+
+def tests_in_answer(row: Row, named: str) -> Any:
+    """verl keeps a program's tests where another problem has its answer."""
+    for group in [plain(named)] if named else ANSWER[:3]:
+        cell = nested(pick(row, [group]))
+        first = cell[0] if isinstance(cell, list) and cell else cell
+        if isinstance(first, dict) and first.keys() & {"input", "inputs"}:
+            return cell
+    return []
+
+
+def tests_of(row: Row, answer_column: str = "") -> Tests:
+    cells = [nested(pick(row, [group])) or [] for group in TESTS]
+    two_lists = {name: nested(pick(row, [name])) for name in ("inputs", "outputs")}
+    if all(isinstance(cell, list) for cell in two_lists.values()):
+        cells.append(two_lists)
+    if not any(cells):
+        cells.append(tests_in_answer(row, answer_column))
+    tests: list[tuple[Any, Any]] = []
+    for cell in cells:
+        try:
+            if not isinstance(cell, dict):
+                tests += [(test["input"], test["output"]) for test in cell]
+            elif cell.get("fn_name"):
+                raise UserError(f"{row[0]}: its tests call a function. Give them stdin and stdout.")
+            else:
+                given, expected = (cell.get(f"{x}s") or cell[x] for x in ("input", "output"))
+                tests += zip(list.copy(given), list.copy(expected), strict=True)
+        except (KeyError, TypeError, ValueError) as error:
+            example = '[{"input": "1 2", "output": "3"}, ...]'
+            raise UserError(f"{row[0]}: write tests as {example}.") from error
+
+    def text(part: Any) -> str:
+        lines = part if isinstance(part, list) else [part]
+        return "\n".join("" if line is None else str(line) for line in lines)
+
+    return tuple(dict.fromkeys((text(given), text(expected)) for given, expected in tests))
+
+
+def labelled(row: Row) -> Options | None:
+    """The row's options under their own labels, from one cell or from one column each."""
+    cell = nested(pick(row, CHOICES))
+    if text_of(cell) and cell != []:
+        return labelled_options(cell)
+    matches = ((OPTION.fullmatch(plain(name)), x) for name, x in row[1].items())
+    columns = sorted((m[1] or m[2].zfill(2), text_of(x)) for m, x in matches if m)
+    while columns and not columns[-1][1]:
+        columns.pop()
+    numbered = [(int(label) if label.isdigit() else label, x) for label, x in columns]
+    is_option_list = [label for label, _ in numbered[:2]] in (["a", "b"], [0, 1], [1, 2])
+    return in_order(numbered) or dict(columns) if is_option_list else None
+
+
+def options_of(row: Row) -> list[str]:
+    """In the order of their labels, if any. A mark such as the A in "A)5" is taken off."""
+    cell = labelled(row) or nested(pick(row, CHOICES))
+    if not text_of(cell) or cell == []:
+        return []
+    if isinstance(cell, dict):
+        cell = cell.get("text") or list(cell.values())
+    is_plain = isinstance(cell, list) and not any(isinstance(x, dict | list) for x in cell)
+    if not is_plain or not 2 <= len(cell) <= 26:
+        example = '["red", "green"]'
+        raise UserError(f"{row[0]}: write the options as a list of 2 to 26, such as {example}.")
+    marked = labelled_options(cell)
+    return list(map(text_of, marked.values() if marked else cell))
+
+
+def question_of(row: Row, named: str) -> str:
+    """With its story before it, unless the user has named the one column to take."""
+    cells = {} if named else {plain(name): cell for name, cell in row[1].items()}
+    if cells.keys() & QUESTION_NAMES == {"instruction", "input"}:  # Alpaca's two parts
+        parts = dict.fromkeys(text_of(cells[name]) for name in ("instruction", "input"))
+        if any(parts):
+            return "\n".join(filter(None, parts))
+    cell = pick(row, QUESTION, named, "--question-column")
+    if isinstance(cell, list | dict):
+        raise UserError(f"{row[0]}: the question is not one text. Make it so.")
+    question = text_of(cell)
+    stories = [text_of(cells[name]) for name in STORY if isinstance(cells.get(name), str)]
+    return "\n".join([*(story for story in stories if story not in question), question])
+
+
+def final_answer(text: str) -> str:
+    """From a worked answer: after ####, in a box, or in a last line such as "The answer is: 42"."""
+    if not MAY_BE_WORKED.search(text):
+        return text.strip()
+    text = text.rpartition("####")[2].strip()
+    last_line = LAST_LINE.search(". " + text[-300:])
+    return boxed_answer(text) or (last_line[1] if last_line else text)
+
+
+def problem_of(row: Row, question_column: str, answer_column: str) -> Problem:
+    """Options are left as they are: reading their answer takes the whole file."""
+    question = question_of(row, question_column)
+    pictures = (cell for name, cell in row[1].items() if IMAGE.fullmatch(plain(name)))
+    if any(
+        cell and text_of(cell).lower() not in ("", "[]", "no", "none", "false") for cell in pictures
+    ):
+        return Problem(f"<image> {question}", "")  # which is left out, like any that says so itself
+    if tests := tests_of(row, answer_column):
+        if not any(expected.strip() for _, expected in tests):
+            raise UserError(
+                f"{row[0]}: no test expects any output, so an empty program would pass. Add one."
+            )
+        return Problem(question, "", tests=tests)
+    answer = single(pick(row, ANSWER, answer_column, "--answer-column"), row[0])
+    cells = [
+        text_of(x) for name, x in sorted(row[1].items()) if WRONG_OPTION.fullmatch(plain(name))
+    ]
+    if wrong := list(filter(None, cells)):
+        # Or it would always be A.
+        order = random.Random(question).sample(range(len(wrong) + 1), len(wrong) + 1)
+        return Problem(
+            question,
+            ascii_uppercase[order.index(0)],
+            tuple([answer, *wrong][index] for index in order),
+        )
+    if texts := options_of(row):
+        return Problem(question, answer, tuple(texts))
+    return Problem(question, final_answer(answer))
+
+
+@lru_cache(maxsize=64)
+def only_two_columns(names: tuple[str, ...], *named: str) -> tuple[str, str] | None:
+    """The question's and the answer's, if no other of these columns could mean anything."""
+    known = list(filter(wanted_columns(*named), names))
+    found = []
+    for own, groups in zip(named, (QUESTION, ANSWER), strict=True):
+        fitting = [plain(own)] if own else " ".join(groups).split()
+        found.append([name for name in known if plain(name) in fitting])
+    questions, answers = found
+    is_simple = len(questions) == len(answers) == 1 and sorted(known) == sorted(questions + answers)
+    has_more = layouts.SYSTEM in names or any(plain(n) in (*STORY, *TESTS) for n in known)
+    return (questions[0], answers[0]) if is_simple and not has_more else None
+
+
+def simple_problem(row: Row, *named: str) -> Problem | None:
+    """Most large files hold just a question and an answer in each row, and are quick to read."""
+    _, cells = row
+    if not (columns := only_two_columns(tuple(cells), *named)):
+        return None
+    for cell in cells.values():
+        if NESTED.match(cell) if type(cell) is str else isinstance(cell, list | dict | bytes):
+            return None
+    question, answer = text_of(cells[columns[0]]), text_of(cells[columns[1]])
+    return Problem(question, final_answer(answer)) if question and answer else None
+
+
+def is_blank(cell: Any) -> bool:
+    return not (cell.strip() if isinstance(cell, str) else text_of(cell))
+
+
+def without_blanks(rows: Sequence[Row]) -> list[Row]:
+    """Without empty rows, or an answer's column that no row fills while another is filled."""
+    rows = [row for row in rows if not all(map(is_blank, row[1].values()))]
+    answers = [name for _, cells in rows[:1] for name in cells if plain(name) in ANSWER_NAMES]
+    empty = {name for name in answers if all(is_blank(row[1].get(name)) for row in rows)}
+    if len(empty) < len(answers):
+        for (_, cells), name in product(rows, empty):
+            cells.pop(name, None)
+    return rows
+
+
+def by_own_labels(rows: Sequence[Row], problems: Sequence[Problem]) -> list[int] | None:
+    """Which option each answer means, if all are labels of their rows and can be nothing else."""
+    rights = []
+    for row, problem in zip(rows, problems, strict=True):
+        labels, key = list(labelled(row) or ()), problem.answer.strip("().").upper()
+        if key not in labels:
+            return None
+        rights.append(labels.index(key))
+    pairs = list(zip(problems, rights, strict=True))
+    may_be_text = all(p.answer.isdigit() and p.answer in p.choices for p in problems)
+    return None if may_be_text and any(p.choices[i] != p.answer for p, i in pairs) else rights
+
+
+def to_problems(
+    rows: Sequence[Row], source: str, columns: tuple[str, str] = ("", ""), is_editable: bool = True
+) -> list[Problem]:
+    """A row that cannot be read stops the run; or is left out, if the user cannot edit it."""
+    if not (rows := without_blanks(rows)):
+        raise UserError(f"{source} holds no problems. Give it rows with a question and an answer.")
+    asking = QUESTION_NAMES | {plain(columns[0])}
+    problems, refusals = {}, []
+    for index, row in enumerate(rows):
+        try:
+            if not (problem := simple_problem(row, *columns)):
+                row = rows[index] = flattened(row, lambda name: plain(name) in asking)
+                system_prompt = text_of(row[1].get(layouts.SYSTEM))
+                problem = replace(problem_of(row, *columns), system_prompt=system_prompt)
+            if len(problem.question) > LONGEST_QUESTION:
+                limit = f"{LONGEST_QUESTION:,} characters"
+                raise UserError(f"{row[0]}: the question is over the limit of {limit}. Shorten it.")
+            refuse_decimal_comma(problem, row[0])
+            problems[index] = problem
+        except UserError as refusal:
+            if is_editable:
+                raise
+            refusals.append(refusal)
+    if not problems:
+        raise refusals[0]
+
+    keyed = {index: problem for index, problem in problems.items() if problem.choices}
+    keys = [(rows[index][0], problem.answer, problem.choices) for index, problem in keyed.items()]
+    labelled_rights = by_own_labels([rows[index] for index in keyed], list(keyed.values()))
+    is_like_mmlu = all(
+        type(rows[i][1].get("answer")) is int and "choices" in rows[i][1] for i in keyed
+    )
+    rights = labelled_rights or right_options(keys, counts_from_zero=is_like_mmlu)
+    for (index, problem), right in zip(keyed.items(), rights, strict=True):
+        if right is not None:
+            problems[index] = with_options(problem, right)
+        elif is_editable:
+            cause = f"the answer {problem.answer[:30]!r} names no option as the other rows do"
+            raise UserError(f"{rows[index][0]}: {cause}. Use its letter.")
+        else:
+            del problems[index]
+    return screened(problems, rows, source, is_editable)
+
+
+def read_problems(
+    path: Path, question_column: str = "", answer_column: str = "", split: str = "train"
+) -> list[Problem]:
+    with no_garbage_collection():
+        rows = read_rows(path, wanted_columns(question_column, answer_column), split)
+        return to_problems(rows, str(path), (question_column, answer_column))

@@ -1,0 +1,51 @@
+"""What can be scored without reading the question, by always giving the same answer?"""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+from sparring.answers.numbers import answer_key
+from sparring.answers.problem import Problem
+
+MOST_SPELLINGS = 10_000  # reading each is slow, and the rarer ones cannot change the outcome much
+
+
+def commonest(answers: Sequence[str]) -> tuple[str, float]:
+    """The commonest answer, and its share of them all."""
+    spellings = Counter(answers)
+    counts: Counter[Hashable] = Counter()
+    usual_spelling: dict[Hashable, str] = {}
+    for answer, count in spellings.most_common(MOST_SPELLINGS):
+        key = answer_key(answer)
+        counts[key] += count
+        usual_spelling.setdefault(key, answer)
+    [(key, count)] = counts.most_common(1)
+    return usual_spelling[key], count / len(answers)
+
+
+def constant_answer(training: Sequence[Problem]) -> tuple[str | None, float]:
+    """The training set's commonest answer, and the share of the set that has it.
+
+    Programs have none.
+    """
+    answers = [problem.answer for problem in training if not problem.tests]
+    if not answers:
+        return None, 0.0
+    answer, share = commonest(answers)
+    return answer, share * len(answers) / len(training)
+
+
+def thinned(problems: Sequence[Problem], size: int, largest_share: float) -> list[Problem]:
+    """Up to `size` problems, in order, passing over those whose answer has had its share."""
+    keys = [answer_key(problem.answer) for problem in problems]
+    while True:
+        limit = max(1, int(largest_share * size))
+        seen: Counter[Hashable] = Counter()
+        kept = []
+        for problem, key in zip(problems, keys, strict=True):
+            seen[key] += 1
+            if seen[key] <= limit:
+                kept.append(problem)
+        if len(kept) >= size:
+            return kept[:size]
+        # The set is smaller than was asked for, so each answer's share of it is too.
+        size = len(kept)

@@ -1,0 +1,272 @@
+"""Problem sets on the Hugging Face hub: the papers' by name, and any other by its id.
+
+Only the columns that we need are fetched: DeepMath's worked solutions and CodeContests' programs
+are nearly all of their size. The problems are then kept in $HF_HOME/sparring, so later runs need no
+network.
+"""
+
+import json
+import os
+import random
+import re
+from collections.abc import Callable
+from dataclasses import astuple, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfFileSystem, constants
+from huggingface_hub.errors import GatedRepoError
+
+from sparring.answers.problem import Problem
+from sparring.data.binary_tables import Row
+from sparring.data.columns import plain, tests_of, text_of, to_problems, wanted_columns
+from sparring.data.guessing import thinned
+from sparring.data.tables import rows_of
+from sparring.system import fingerprint, ranks
+from sparring.system.errors import UserError, first_line, patiently
+
+YES_OR_NO = re.compile(r"\W*(?:text\W*)?(?:yes|no|true|false)\W*", re.IGNORECASE)
+OPTION_LETTER = re.compile(r"\W*(?:text\W*)?[A-E]\W*")
+MANY_RIGHT_OUTPUTS = re.compile(
+    r"(?:print|output) any|any of them|any order|interactive"
+    r"|(?:multiple|several) (?:\w+ )?(?:answers|solutions)",
+    re.IGNORECASE,
+)
+FREE_CHOICE = re.compile(
+    r"(?:[—:]|print|output) any|no requirement|arbitrary order"
+    r"|more than one (?:\w+ )?(?:answer|solution|way)"
+    r"|\bany (?:valid|suitable|correct|such|possible|optimal|one)\b",
+    re.IGNORECASE,
+)
+WITNESS = re.compile(
+    r"indices|indexes|coordinates|permutation|path as|next \S+ lines|in your (?:answer|solution)"
+    r"|(?:if|when) (?:it does|(?:the answer is|there is|it is) \S+( answer)?),",
+    re.IGNORECASE,
+)
+ORDER = re.compile(r"lexicographic|(?:as|de|in)(?:cend|creas|scend)ing order", re.I)
+OPTIMUM = re.compile(r"minim|maxim|smallest|largest", re.IGNORECASE)
+MOST_TESTS = 30  # of a contest problem: the contest's own come first, then generated ones
+
+
+def hard_maths(row: dict[str, Any]) -> bool:
+    """The paper's cut, less a few very long questions."""
+    answer = row["final_answer"]
+    return (
+        row["difficulty"] >= 8
+        and len(row["question"]) <= 1000
+        and bool(answer)
+        and not YES_OR_NO.fullmatch(answer)
+    )
+
+
+def maths_between(lowest: float, highest: float, row: dict[str, Any]) -> bool:
+    """A band of DeepMath.
+
+    Answers that are an option's letter go too: many such questions have lost their options.
+    """
+    answer = row["final_answer"]
+    guessable = not answer or YES_OR_NO.fullmatch(answer) or OPTION_LETTER.fullmatch(answer)
+    return lowest <= row["difficulty"] <= highest and not guessable
+
+
+def allows_many_outputs(row: dict[str, Any]) -> bool:
+    """We compare outputs word by word, so a problem that lets the solver choose cannot be graded.
+
+    Not all say so. Those that ask for a list of things, such as coordinates or moves, mostly do
+    leave a choice, unless they fix the order.
+    """
+    asked = re.split(r"\nOutput\b", row["description"])[1:2] or [""]
+    output = asked[0].partition("\nExample")[0]
+    lines = [line for _, expected in tests_of(("", row)) for line in expected.splitlines()]
+    has_lists = any(len(re.findall(r"\d+", line)) > 1 and " " in line.strip() for line in lines)
+    has_lists = has_lists or bool(re.search(r"\bn(?: ?- ?1)? (?:integers|numbers)", output))
+    is_built = "constructive algorithms" in (row.get("cf_tags") or ())
+    is_witness = WITNESS.search(output) or (is_built and not OPTIMUM.search(output))
+    return bool(
+        FREE_CHOICE.search(output) or (has_lists and is_witness and not ORDER.search(output))
+    )
+
+
+def gradable_code(row: dict[str, Any]) -> bool:
+    return easy_code(row) and not allows_many_outputs(row)
+
+
+def easy_code(row: dict[str, Any]) -> bool:
+    """Rated 1,500 at most on Codeforces, with enough tests, and no word of several outputs."""
+    if not 0 < row["cf_rating"] <= 1500 or MANY_RIGHT_OUTPUTS.search(row["description"]):
+        return False
+    return sum(bool(expected.strip()) for _, expected in tests_of(("", row))) >= 5
+
+
+@dataclass(frozen=True)
+class Source:
+    repository: str
+    files: str = ""  # a pattern for the start of their paths
+    keep: Callable[[dict[str, Any]], bool] | None = None
+    needs: tuple[str, ...] = ()  # more columns, for `keep`
+    most: int | None = None  # a fixed sample of this many distinct questions
+    largest_share: float | None = None  # of that sample, that any one answer may have
+
+
+def deepmath_band(lowest: float, highest: float) -> Source:
+    """An answer is held to 2%, so that chance does not take it past 5% of a test of 300."""
+    keep = partial(maths_between, lowest, highest)
+    return Source(
+        "zwhe99/DeepMath-103K",
+        "data/",
+        keep,
+        ("difficulty",),
+        most=3000 + 100 + 300,
+        largest_share=0.02,
+    )
+
+
+SETS = {
+    "deepmath-hard": Source(
+        "zwhe99/DeepMath-103K", "data/", hard_maths, ("difficulty",), most=3000 + 100 + 300
+    ),
+    "deepmath-medium": deepmath_band(5, 6),
+    "deepmath-easy": deepmath_band(1, 4),
+    "codecontests-easy": Source(
+        "deepmind/code_contests", "data/", gradable_code, ("cf_rating", "cf_tags")
+    ),
+    "gsm8k": Source("openai/gsm8k", "main/"),
+    "math-500": Source("HuggingFaceH4/MATH-500"),
+    "aime24": Source("HuggingFaceH4/aime_2024"),
+    "amc23": Source("math-ai/amc23"),
+    "aqua": Source("deepmind/aqua_rat", "raw/"),
+    "mmlu-stem": Source("TIGER-Lab/MMLU-STEM"),
+    "gpqa-diamond": Source("Idavidrein/gpqa", r"gpqa_diamond\."),
+}
+BENCHMARKS = [name for name, source in SETS.items() if not source.keep]  # MARSHAL's seven
+
+
+def find_source(name: str) -> Source:
+    for known, source in SETS.items():
+        if plain(known) == plain(name):
+            return source
+    hub_id = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", name)
+    if not hub_id or re.search(r"\.(jsonl?|[ct]sv|parquet|txt)$", hub_id[1]) or Path(name).exists():
+        raise UserError(
+            f"there is no file {name}. Pass a file, a hub id (owner/name), or one of "
+            f"{', '.join(SETS)}."
+        )
+    return Source(hub_id[1], re.escape(hub_id[2] or ""))
+
+
+def choose_files(paths: list[str], source: Source, split: str) -> list[str]:
+    """The data files of one split, in one format.
+
+    A set with no such split gives the one that it has.
+    """
+    paths = sorted(
+        p for p in paths if re.match(source.files, p) and not re.search(r"(^|/)\.|_infos?\.json", p)
+    )
+    for suffixes in ((".parquet",), (".jsonl",), (".csv", ".tsv"), (".json",)):
+        if data := [path for path in paths if path.endswith(suffixes)]:
+            parts = (
+                [p for p in data if re.search(rf"(^|[\W_]){part}[\W_]", p)]
+                for part in (split, "test", "train")
+            )
+            chosen = next(filter(None, parts), data)
+            if len(folders := {path.rpartition("/")[0] + "/" for path in chosen}) > 1:
+                raise UserError(
+                    f"{source.repository} has several parts. Pick one, as in "
+                    f"{source.repository}:{min(folders)}"
+                )
+            return chosen
+    raise UserError(
+        f"{source.repository} has no parquet, JSON or CSV file there. Download it, and pass the "
+        "file."
+    )
+
+
+def is_kept(row: Row, source: Source) -> bool:
+    try:
+        return not source.keep or source.keep(row[1])
+    except (UserError, TypeError, KeyError):  # an empty or broken cell
+        return False
+
+
+def fetch(source: Source, columns: tuple[str, str], split: str) -> list[Row]:
+    hub, root = HfFileSystem(), f"datasets/{source.repository}/"
+    rows, wanted = [], wanted_columns(*columns, *source.needs)
+
+    def read(path: str) -> list[Row]:
+        with hub.open(root + path, "rb", cache_type="none") as file:  # so, no other columns
+            return rows_of(file, f"{source.repository}/{path}", wanted)
+
+    try:
+        paths = choose_files(
+            [path.removeprefix(root) for path in patiently(partial(hub.find, root))], source, split
+        )
+        ranks.say(f"Fetching {source.repository}, once.")
+        with ranks.progress("fetching", len(paths), " files") as bar:
+            for path in paths:
+                rows += [row for row in patiently(partial(read, path)) if is_kept(row, source)]
+                bar.update()
+    except UserError:
+        raise
+    except Exception as error:  # the hub's client raises many unrelated types
+        if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
+            fix = (
+                f"It is gated: accept its terms at https://huggingface.co/{root[:-1]}, then run "
+                "`hf auth login`"
+            )
+        else:
+            fix = (
+                "Check the name, your connection and HF_HUB_OFFLINE, or download it elsewhere "
+                "and pass the file"
+            )
+        raise UserError(
+            f"the hub did not give {source.repository} ({first_line(error)}). {fix}."
+        ) from error
+    return rows
+
+
+def cache_file(source: Source, *key: object) -> Path:
+    """Its name changes with the code that picks and reads the rows."""
+    code = fingerprint.of_code(("sparring/data/", "sparring/answers/"))
+    digest = fingerprint.of_value([source.repository, source.files, code, *key])
+    return Path(constants.HF_HOME, "sparring", f"{plain(source.repository)}-{digest[:12]}.json")
+
+
+def read_cache(file: Path) -> list[Problem]:
+    """Empty if it is missing or damaged."""
+    try:
+        rows = json.loads(file.read_bytes())
+        return [Problem(q, a, tuple(c), tuple(map(tuple, t)), *rest) for q, a, c, t, *rest in rows]
+    except (OSError, ValueError, TypeError):
+        return []
+
+
+def from_hub(name: str, question_column: str, answer_column: str, split: str) -> list[Problem]:
+    source, columns = find_source(name), (question_column, answer_column)
+    cache = cache_file(source, plain(name), columns, split)
+    if problems := read_cache(cache):
+        return problems
+    rows = fetch(source, columns, split)
+    problems = to_problems(rows, source.repository, columns, is_editable=False)
+    if source.keep:
+        # The order is drawn before any row is left out, so that leaving one out moves no other.
+        asked = dict.fromkeys(
+            text_of(cells.get("question", cells.get("description"))) for _, cells in rows
+        )
+        distinct = {p.question: replace(p, tests=p.tests[:MOST_TESTS]) for p in problems}
+        order = random.Random(0).sample(list(asked), len(asked))
+        problems = [distinct[question] for question in order if question in distinct]
+        if source.most and source.largest_share:
+            problems = thinned(problems, source.most, source.largest_share)
+        problems = problems[: source.most]
+    try:
+        cache.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = cache.with_suffix(f".{os.getpid()}")  # several ranks may be writing it
+        unfinished.write_text(json.dumps(list(map(astuple, problems))))
+        unfinished.replace(cache)
+    except OSError as error:
+        ranks.say(
+            f"warning: cannot keep the problems in {cache.parent} ({error.strerror}). They will "
+            "be fetched again."
+        )
+    return problems

@@ -1,0 +1,108 @@
+"""Two ways to make a model faster on x86. Neither changes what it computes, beyond rounding.
+
+Frozen weights are packed once, in 16 bits, in the order that the matrix kernel reads them: oneDNN's
+for bf16, and FBGEMM's for fp32. A decode step is bound by reading the weights, and in fp32 this
+halves them. Checkpoints are stored in bf16, whose values fp16 also holds; weights that it would
+round are left alone. The price is two 16-bit copies, one for each direction of the product, and in
+fp32 a little more rounding: SmolLM2's logits are 2e-4 from those in fp64, where the plain product's
+are 1e-4.
+
+In the update, the start that all rows share, such as a game's rules, attends once and not once a
+row.
+"""
+
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from model import Linear, Model
+from sparring.fast.decode import attend_to_cache
+from sparring.fast.prefixes import PrefixTree, attend_in_rows
+
+# Past this, the causal kernel gains more by skipping the future than a mask gains by sharing.
+LONG_ROW = 1024
+
+
+def worth_speeding_up(model: Model, device: torch.device) -> bool:
+    """Tiny models gain nothing, and large ones need the memory."""
+    x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    size = sum(weight.numel() for weight in model.parameters())
+    return device.type == "cpu" and x86 and model.rank > 0 and 2e7 < size < 1e9
+
+
+def fits_in_fp16(weight: Tensor) -> bool:
+    rounding = (weight.half().float() - weight).abs().max()
+    return bool(rounding < 1e-7)  # about the smallest step that fp16 has
+
+
+def packed(weight: Tensor) -> Any:
+    if weight.dtype == torch.bfloat16:
+        return torch.ops.mkldnn._reorder_linear_weight(weight, None)
+    return torch.ops.quantized.linear_prepack_fp16(weight, None)
+
+
+def multiply(x: Tensor, weight: Any) -> Tensor:
+    if x.dtype == torch.bfloat16:
+        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+    return torch.ops.quantized.linear_dynamic_fp16(x, weight)
+
+
+class Packed:
+    def __init__(self, weight: Tensor):
+        self.weight, self.forward = weight, packed(weight)
+
+    @cached_property
+    def backward(self) -> Any:
+        return packed(self.weight.T.contiguous())
+
+    def __call__(self, x: Tensor, _weight: Tensor) -> Tensor:
+        return Product.apply(x, self) if x.requires_grad else multiply(x, self.forward)
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Packed) -> Tensor:
+        context.weight = weight
+        return multiply(x, weight.forward)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return multiply(gradient, context.weight.backward), None
+
+
+def attend_from_trunk(tree: PrefixTree, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """As attend_in_rows, but the trunk, which all rows start with, attends only once."""
+    width, dtype, group = tree.rows.shape[1], q.dtype, q.shape[1] // k.shape[1]
+    if width > LONG_ROW:
+        return attend_in_rows(tree, q, k, v)
+    trunk = min(int((tree.rows == torch.arange(width)).all(dim=0).sum()), width - 1)
+    # On short rows the bf16 kernel's backward pass is the slower one.
+    q, k, v = q.float(), k.float(), v.float()
+
+    def attend(rows: Tensor, first: int) -> Tensor:
+        """[rows, places] nodes -> [rows × (places − first), heads, dim]."""
+        places = torch.arange(rows.shape[1])
+        visible = places <= places[first:, None].repeat_interleave(group, dim=0)
+        queries = F.embedding(rows[:, first:], q.flatten(1)).unflatten(2, q.shape[1:])
+        keys, values = (F.embedding(rows, x.flatten(1)).unflatten(2, x.shape[1:]) for x in (k, v))
+        attended = attend_to_cache(queries, keys.transpose(1, 2), values.transpose(1, 2), visible)
+        return attended.flatten(0, 1)
+
+    places = tree.places[trunk:]
+    branches = attend(tree.rows, trunk).index_select(0, places - trunk * (places // width + 1))
+    parts = [attend(tree.rows[:1, :trunk], 0), branches] if trunk else [branches]
+    return torch.cat(parts).to(dtype)
+
+
+def speed_up(model: Model) -> None:
+    """Call it after loading: later changes to the frozen weights are not seen."""
+    owners: list[tuple[Any, Tensor]] = [(m, m.weight) for m in model.modules() if type(m) is Linear]
+    # A CPU or a build of PyTorch without the kernel keeps the plain one.
+    with suppress(AttributeError, RuntimeError):
+        for owner, weight in [*owners, (model, model.head)]:
+            if model.dtype == torch.bfloat16 or fits_in_fp16(weight):
+                owner.product = Packed(weight)

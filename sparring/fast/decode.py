@@ -1,0 +1,182 @@
+"""Decoding on a paged KV cache: prefill, and one step that adds a token to every live row.
+
+The cache is one long array, cut into *blocks*. Each sequence has a *slot*, with a table of its
+blocks, so the key and value for its position p are at
+
+    place = table[p // BLOCK] · BLOCK + p % BLOCK
+
+A slot with `length` ids has keys and values for all but the last; the step reads that last id, and
+writes the next one after it.
+
+The step is a function of fixed-shape tensors. It never reads a value back to Python, and its random
+numbers are drawn beforehand, so CUDA can replay it as a graph and the CPU can simply call it.
+blocks.py fills in the tables, and scheduler.py decides which sequence gets which slot.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from statistics import fmean
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from model import Model
+from sampler import Sampling, draw
+from sparring.fast.prefixes import pack
+
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # (q, cached keys, cached values)
+BLOCK = 64  # tokens
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK)
+
+
+def attend_to_cache(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+    """q [rows, new, heads, dim] over keys and values [rows, kv_heads, span, dim] -> the shape of q.
+
+    The heads that share a KV head are folded into the query axis, so the cache is not copied.
+    """
+    rows, new, _, dim = q.shape
+    kv_heads = keys.shape[1]
+    grouped = q.reshape(rows, new, kv_heads, -1, dim).transpose(1, 2)
+    folded = grouped.flatten(2, 3)  # [rows, kv_heads, new × group, dim]
+    out = F.scaled_dot_product_attention(folded, keys, values, attn_mask=mask)
+    return out.unflatten(2, (new, -1)).transpose(1, 2).reshape(q.shape)
+
+
+def cache_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if device.type == "cpu" else dtype  # sparring/fast/sparse.py has no other
+
+
+class PagedCache:
+    """Keys and values for `count` sequences of up to `context` tokens, and how far each has got."""
+
+    def __init__(self, model: Model, count: int, context: int, blocks: int = 0):
+        self.model, self.count, self.context = model, count, context
+        c, width = model.config, blocks_for(context)
+        self.blocks = blocks or count * width
+        with torch.device(model.device):
+            # Zeros, not empty memory: a NaN under the mask would still reach the output.
+            shape = (c.layers, 2, self.blocks * BLOCK, c.kv_heads, c.head_dim)  # 2: keys and values
+            self.cache = torch.zeros(shape, dtype=cache_dtype(model.device, model.dtype))
+            # [count, width]. To begin with, each slot has an equal share of the blocks.
+            first_blocks = torch.arange(count)[:, None] * (self.blocks // count)
+            self.tables = (first_blocks + torch.arange(width)) % self.blocks
+            self.ids = torch.zeros(count, context + 1, dtype=torch.long)  # a spare for full rows
+            self.logprobs = torch.zeros(count, context + 1)
+            self.uniforms = torch.zeros(count, context + 1)  # each position's random number
+            self.length = torch.ones(count, 1, dtype=torch.long)  # ids that the row has so far
+            self.given = torch.ones(count, 1, dtype=torch.long)  # of those, the prompt's
+            self.limit = torch.ones(count, 1, dtype=torch.long)  # live while length < limit
+            self.stops = torch.zeros(count, model.vocab, dtype=torch.bool)
+            self.hidden = torch.zeros(count, c.hidden, dtype=model.dtype)  # at its last live step
+            self.range = torch.arange(max(count, context))
+        # kernels.py puts one in its place that reads the blocks where they lie.
+        self.attention: Callable[[Tensor, int], Attention] = self.masked_attention
+        self.is_ragged = False  # True if that one's work goes by the rows' total, not the longest
+
+    def span_for(self, lengths: Sequence[int]) -> int:
+        """The tokens a row for which a step's attention must have room."""
+        if self.is_ragged:
+            return math.ceil(BLOCK * fmean(map(blocks_for, lengths)))
+        return max(lengths)
+
+    def places(self, slots: Tensor, positions: Tensor) -> Tensor:
+        """Where in the cache [rows] slots keep their [rows, n] positions."""
+        return self.tables[slots].gather(1, positions // BLOCK) * BLOCK + positions % BLOCK
+
+    def reader(self, slots: Tensor, span: int) -> Callable[[Tensor], Tensor]:
+        """A function from a layer's keys or values to these slots': [rows, kv_heads, span, dim]."""
+        places = self.places(slots, self.range[:span].expand(len(slots), -1))
+
+        def read(cached: Tensor) -> Tensor:
+            rows = cached.index_select(0, places.flatten()).unflatten(0, places.shape)
+            return rows.transpose(1, 2).to(self.model.dtype)
+
+        return read
+
+    def mask(self, positions: Tensor, span: int) -> Tensor:
+        """The causal mask for queries at [rows, new] positions: [rows, 1, new × group, span]."""
+        group = self.model.config.heads // self.model.config.kv_heads
+        queries = positions[:, None, :, None, None].expand(-1, -1, -1, group, -1)
+        is_future = self.range[:span] > queries  # [rows, 1, new, group, span]
+        mask = torch.zeros_like(is_future, dtype=self.model.dtype)
+        return mask.masked_fill_(is_future, -torch.inf).flatten(2, 3)
+
+    def masked_attention(self, length: Tensor, span: int) -> Attention:
+        """For one new token in each row, which may look at the row's first `length` places."""
+        mask, read = self.mask(length - 1, span), self.reader(self.range[: len(length)], span)
+
+        def attention(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            return attend_to_cache(q[:, None], read(keys), read(values), mask)[:, 0]
+
+        return attention
+
+    def prefill(
+        self, slots: Sequence[int], sequences: Sequence[Sequence[int]], cached: Sequence[int]
+    ) -> None:
+        """Bring each slot's cache from the first `cached[i]` ids of its sequence to all of them."""
+        tree = pack(sequences, self.model.device, cached)
+        index = torch.tensor(slots, device=self.model.device)
+        positions = tree.positions[tree.rows]  # [rows, new]
+        span = max(map(len, sequences))
+        mask, read = self.mask(positions, span), self.reader(index, span)
+        places = self.places(index, positions)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            keys, values = self.cache[layer]
+            k, v = tree.with_latents(layer, k, v)
+            keys[places] = tree.to_rows(k).to(keys.dtype)
+            values[places] = tree.to_rows(v).to(keys.dtype)
+            return tree.to_nodes(attend_to_cache(tree.to_rows(q), read(keys), read(values), mask))
+
+        self.model(tree.tokens, tree.positions, attend)
+
+    def step(self, rows: int, span: int, sampling: Sampling) -> None:
+        """Advance the live ones of the first `rows` slots by one token.
+
+        A finished row goes through the motions, but writes only past the end of what it holds.
+        """
+        length, limit, ids = self.length[:rows], self.limit[:rows], self.ids[:rows]
+        last = length - 1  # [rows, 1]
+        places = self.places(self.range[:rows], last)[:, 0]
+        attention = self.attention(length, span)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            keys, values = self.cache[layer]
+            keys[places], values[places] = k.to(keys.dtype), v.to(keys.dtype)
+            return attention(q, keys, values)
+
+        # Read each row's last id, and draw the next.
+        hidden = self.model(ids.gather(1, last)[:, 0], last[:, 0], attend)
+        uniforms, is_live = self.uniforms[:rows].gather(1, length), length < limit
+        tokens, logprobs = draw(self.model.logits(hidden), uniforms, sampling)
+        self.hidden[:rows] = torch.where(is_live, hidden, self.hidden[:rows])
+
+        # A row that is still reading its prompt keeps the prompt's id in place of the drawn one.
+        sampled = length >= self.given[:rows]
+        ids.scatter_(1, length, torch.where(sampled, tokens, ids.gather(1, length)))
+        self.logprobs[:rows].scatter_(1, length, logprobs)
+
+        # Live rows grow by one. A stop token ends a row, by bringing its limit down to its length.
+        length += is_live
+        stopped = sampled & self.stops[:rows].gather(1, tokens)
+        limit.copy_(torch.where(stopped, length, limit))
+
+    def copy_block(self, source: int, target: int, tokens: int) -> None:
+        blocks = self.cache.unflatten(2, (-1, BLOCK))
+        blocks[:, :, target, :tokens] = blocks[:, :, source, :tokens]
+
+    def move(self, source: int, target: int) -> None:
+        """Carry a row to another slot, and leave the old one finished. Its blocks stay put."""
+        by_position = (self.ids, self.logprobs, self.uniforms)
+        for state in (*by_position, self.length, self.given, self.limit, self.stops):
+            state[target] = state[source]
+        self.tables[[source, target]] = self.tables[[target, source]]
+        self.limit[source] = 0
+
+    def park(self, slot: int | slice) -> None:
+        """An idle slot may still pad a CUDA graph's batch, and should then cost next to nothing."""
+        self.length[slot], self.limit[slot], self.ids[slot, 0] = 1, 0, 0

@@ -1,0 +1,96 @@
+"""Fewer kernels in a layer, for sampling on CUDA. The model that trains is left as it is.
+
+A third of a decode step is norms, RoPE, adapter sums and the MLP's gate: many kernels that each do
+very little. By default each sum is left to the matrix product before it. --compile has torch fuse
+the two halves of a layer. All layers share the compiled functions, so that takes seconds, once.
+"""
+
+from collections.abc import Callable
+from copy import copy, deepcopy
+from functools import partial
+from typing import Any, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from model import Layer, Linear, Model, rotate
+from sparring.system import ranks
+from sparring.system.errors import first_line
+
+HALVES = ("before_attention", "after_attention")
+
+
+def when_sampling(fused: Callable[..., Any], plain: Callable[..., Any], *args: object) -> Any:
+    return (fused if torch.is_inference_mode_enabled() else plain)(*args)
+
+
+@torch.no_grad()
+def fuse(model: Model) -> bool:
+    """False, with a warning and nothing changed, if compiling fails or changes the result."""
+    layers, tokens = cast(list[Layer], model.layers), torch.arange(5, device=model.device)
+
+    # A copy with a random adapter: a new one is all zeros, and would hide any fault in its path.
+    trial, generator = deepcopy(layers[0]), torch.Generator(model.device).manual_seed(0)
+    for name, weight in trial.named_parameters():
+        if "lora" in name:
+            weight.normal_(std=0.1, generator=generator)
+    group = model.config.heads // model.config.kv_heads
+    x, angles = model.embedding[tokens], model.angles(tokens)
+    inputs = (x, *angles, lambda q, k, v: q + (k + v).repeat(1, group, 1))
+
+    expected = trial(*inputs).float()
+    for name in HALVES:
+        plain = getattr(Layer, name)
+        fused = torch.compile(plain, dynamic=True)
+        for layer in (trial, *layers):
+            setattr(layer, name, partial(when_sampling, fused, plain, layer))
+    try:
+        with torch.inference_mode():
+            if (trial(*inputs) - expected).norm() < 0.05 * expected.norm():
+                return True
+        reason = "it changes the result"
+    except Exception as error:  # a missing C compiler or Triton shows as many unrelated types
+        reason = first_line(error)
+    ranks.say(f"warning: torch.compile: {reason}. Going on more slowly, as with --no-compile.")
+    for layer in layers:
+        for name in HALVES:
+            delattr(layer, name)
+    return False
+
+
+def view_of(model: Model) -> Model:
+    """Another model on the same weights."""
+    view = copy(model)
+    view._modules = {**model._modules, "layers": nn.ModuleList(map(copy, model.layers))}
+    return view
+
+
+def fused_view(model: Model) -> Model:
+    return view if fuse(view := view_of(model)) else lean_view(model)
+
+
+def project(linear: Linear, x: Tensor, onto: Tensor | None = None) -> Tensor:
+    """What `linear(x)` gives; or that added to `onto`, in place."""
+    y = F.linear(x, linear.weight, linear.bias) if onto is None else onto.addmm_(x, linear.weight.T)
+    if linear.rank:
+        y.addmm_(F.linear(x, linear.lora_a), linear.lora_b.T, alpha=linear.scale)
+    return y
+
+
+def lean_layer(layer: Layer, x: Tensor, cos: Tensor, sin: Tensor, attend: Any) -> Tensor:
+    c = layer.config
+    qkv = project(layer.qkv, layer.attention_norm(x)).unflatten(1, (-1, c.head_dim))
+    q, k, v = qkv.split([c.heads, c.kv_heads, c.kv_heads], dim=1)
+    turned = rotate(torch.cat([layer.q_norm(q), layer.k_norm(k)], dim=1), cos, sin)
+    q, k = turned.split([c.heads, c.kv_heads], dim=1)
+    x = project(layer.out, attend(q, k, v).flatten(1), onto=x)
+    gate, up = project(layer.gate_up, layer.mlp_norm(x)).chunk(2, dim=1)
+    return project(layer.down, F.silu(gate) * up, onto=x)
+
+
+def lean_view(model: Model) -> Model:
+    view = view_of(model)
+    for layer in cast(list[Layer], view.layers):
+        vars(layer)["forward"] = partial(lean_layer, layer)
+    return view

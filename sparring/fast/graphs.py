@@ -1,0 +1,120 @@
+"""CUDA graphs: record the decode step's kernels once, then replay them with one launch.
+
+A step is about a thousand small kernels, and launching them from Python takes longer than running
+them. A graph freezes shapes and addresses but sees new values, so it stays right as long as
+everything changes in place: weights (Model.use), requests and random numbers (PagedCache). Rows and
+span are rounded up to buckets, with one graph for each, recorded when it is first needed.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from sampler import Sampling
+from sparring.fast.decode import BLOCK, PagedCache
+from sparring.system import ranks
+from sparring.system.errors import first_line
+
+MOST_GRAPHS = 48  # each holds memory, so past this the oldest is dropped
+Step = Callable[[int, int, Sampling], None]
+Replay = Callable[[], None]
+Capture = Callable[[Callable[[], None]], Replay]
+
+
+def buckets(least: int, most: int) -> list[int]:
+    """The sizes that get a graph.
+
+    >>> buckets(4, 50)
+    [4, 6, 8, 12, 16, 24, 32, 48, 50]
+    """
+    sizes = [(factor * least << power) // 2 for power in range(20) for factor in (2, 3)]
+    return [size for size in sizes if size < most] + [most]
+
+
+def cuda_capture() -> Capture:
+    # A step leaves nothing behind in it, so all graphs can share one.
+    pool = torch.cuda.graph_pool_handle()
+    stream = torch.cuda.Stream()
+
+    def capture(step: Callable[[], None]) -> Replay:
+        stream.wait_stream(torch.cuda.current_stream())
+        graph = torch.cuda.CUDAGraph()
+        # A failed recording does not switch back to the default stream; this does.
+        with torch.cuda.stream(stream):
+            step()  # libraries set themselves up on their first call, which must not be recorded
+            # thread_local: NCCL's watchdog thread may call CUDA while we record.
+            mode = "thread_local"
+            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode=mode):
+                step()
+        torch.cuda.current_stream().wait_stream(stream)
+        return graph.replay
+
+    return capture
+
+
+class GraphedStep:
+    """The step, replayed. If a graph cannot be recorded or is wrong, it calls the plain step."""
+
+    def __init__(self, kv_cache: PagedCache, capture: Capture):
+        self.kv_cache, self.capture = kv_cache, capture
+        if kv_cache.model.device.type == "cpu":  # its own attention has no fixed shapes
+            kv_cache.attention, kv_cache.is_ragged = kv_cache.masked_attention, False
+        self.graphs: dict[tuple[int, int, Sampling], Replay] = {}
+        self.rows = buckets(4, kv_cache.count)
+        self.spans = buckets(2 * BLOCK, kv_cache.span_for([kv_cache.context]))
+        self.enabled = True
+        with torch.inference_mode():
+            self.check()
+
+    def __call__(self, rows: int, span: int, sampling: Sampling) -> None:
+        key = (*self.rounded_up(rows, span), sampling)
+        if self.enabled and key not in self.graphs:
+            self.record(key)
+        if self.enabled:
+            self.graphs[key]()
+        else:
+            self.kv_cache.step(rows, span, sampling)
+
+    def rounded_up(self, rows: int, span: int) -> tuple[int, int]:
+        more_rows = self.rows[bisect_left(self.rows, rows)]
+        if self.kv_cache.is_ragged:  # an idle slot brings one block to the mean
+            span = math.ceil((rows * span + (more_rows - rows) * BLOCK) / more_rows)
+        return more_rows, self.spans[bisect_left(self.spans, span)]
+
+    def record(self, key: tuple[int, int, Sampling]) -> None:
+        if len(self.graphs) == MOST_GRAPHS:
+            del self.graphs[next(iter(self.graphs))]
+        limit = self.kv_cache.limit.clone()
+        # With no row live, the warm-up changes nothing that will be read.
+        self.kv_cache.limit.zero_()
+        try:
+            self.graphs[key] = self.capture(lambda: self.kv_cache.step(*key))
+        except RuntimeError as error:
+            self.give_up(f"recording failed ({first_line(error)})")
+        self.kv_cache.limit.copy_(limit)
+
+    def check(self) -> None:
+        """One replay against the plain step, on other ids than the graph was recorded with."""
+        kv_cache = self.kv_cache
+        key = (*self.rounded_up(1, 2), Sampling())
+        self.record(key)
+
+        def outcome(step: Step) -> tuple[Tensor, Tensor]:
+            kv_cache.ids[:] = (kv_cache.range[: kv_cache.count, None] + 1) % kv_cache.model.vocab
+            kv_cache.logprobs[:], kv_cache.uniforms[:] = 0, 0.5
+            kv_cache.length[:], kv_cache.given[:], kv_cache.limit[:] = 1, 1, 2  # one token to write
+            step(*key)
+            ids_and_lengths = torch.cat([kv_cache.ids[:, 1:2], kv_cache.length], dim=1)
+            return ids_and_lengths, kv_cache.logprobs[:, 1].clone()
+
+        (ids, logprobs), (plain_ids, plain_logprobs) = outcome(self), outcome(kv_cache.step)
+        if not torch.equal(ids, plain_ids) or not logprobs.allclose(plain_logprobs, atol=1e-3):
+            self.give_up("a replay differs from the plain step")
+
+    def give_up(self, reason: str) -> None:
+        ranks.say(f"warning: CUDA graphs: {reason}. Going on more slowly, as with --no-graphs.")
+        self.enabled = False
+        self.graphs.clear()

@@ -1,0 +1,128 @@
+"""Fixed players to measure a model against, or to train it against in place of self-play.
+
+An opponent is given all the games in which it is to move, each with its own random numbers.
+"""
+
+import random
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from games import GAMES, Game, Hanabi, Leduc, TicTacToe
+from sparring.game_tools.equilibrium import Strategy, cfr, kuhn_equilibrium
+from sparring.game_tools.mcts import search
+from sparring.game_tools.multiplayer import Kuhn3
+
+Opponent = Callable[[Sequence[Any], Sequence[random.Random]], list[str]]
+
+
+def uniformly(moves: Callable[[Any], Sequence[str]]) -> Opponent:
+    """An opponent that picks at random among the moves that this function offers."""
+
+    def opponent(games: Sequence[Any], rngs: Sequence[random.Random]) -> list[str]:
+        return [rng.choice(moves(game)) for game, rng in zip(games, rngs, strict=True)]
+
+    return opponent
+
+
+def one_by_one(player: Callable[[Any, random.Random], str]) -> Opponent:
+    """An opponent from a function that moves in one game."""
+    return lambda games, rngs: list(map(player, games, rngs))
+
+
+def following(strategy: Callable[[], Strategy]) -> Opponent:
+    """An opponent with a mixed strategy. `strategy` is called at each move, so it should cache."""
+
+    def move(game: Game, rng: random.Random) -> str:
+        chances = strategy()[game.view()]
+        return rng.choices(game.moves(), [chances[legal] for legal in game.moves()])[0]
+
+    return one_by_one(move)
+
+
+def mcts(games: Sequence[Any], rngs: Sequence[random.Random], simulations: int) -> list[str]:
+    """Monte Carlo tree search, for Tic-Tac-Toe and Connect Four."""
+    return search(games, [rng.getrandbits(63) for rng in rngs], simulations)
+
+
+SOLVED: dict[tuple[int, int], float] = {}
+
+
+def minimax(game: TicTacToe) -> float:
+    """What the seat to move gets if both play perfectly."""
+    if game.cells not in SOLVED:
+        values = [-minimax(game.after(move)) for move in game.moves()]
+        SOLVED[game.cells] = max(values, default=game.scores()[game.seat])
+    return SOLVED[game.cells]
+
+
+def perfect_moves(game: TicTacToe) -> list[str]:
+    """The moves that give nothing away."""
+    return [move for move in game.moves() if -minimax(game.after(move)) == minimax(game)]
+
+
+def careful_moves(game: Hanabi) -> list[str]:
+    """A Hanabi partner. It plays a card that it is sure of, or else hints at a playable one."""
+    table, legal = game.table, game.moves()
+    partner = (game.seat + 1) % game.players  # of several, the one who moves next
+    mine, theirs = table.hands[game.seat], table.hands[partner]
+    playable = {f"{colour}{top + 1}" for colour, top in table.piles.items()}
+
+    unseen = [card.face for card in table.deck + mine]  # it can count these, though not place them
+    odds = []
+    for card in mine:
+        could_be = [face for face in unseen if face[0] in card.colours and face[1] in card.ranks]
+        odds.append(fmean(face in playable for face in could_be))
+    best_play = game.PLAY[odds.index(max(odds))]
+
+    hints = [move for move in legal if move in game.HINTS]
+    hints = [hint for hint in hints if game.hearer(game.seat, hint) == partner]
+    useful_hints = []
+    for card in theirs:
+        for mark in reversed(card.face):  # its rank first, then its colour
+            if card.face in playable and mark not in (card.colours, card.ranks):
+                useful_hints += [hint for hint in hints if game.HINTS[hint] == mark]
+
+    may_gamble = table.lives > 1 and (not useful_hints or not table.deck)
+    if max(odds) == 1 or may_gamble:
+        return [best_play]
+    safe_moves = [move for move in legal if move not in game.PLAY]
+    return [*useful_hints, *safe_moves, best_play][:1]
+
+
+# Each game's opponents beside random play, from the weakest to the strongest.
+EXPERTS: dict[str, dict[str, Opponent]] = {
+    "tictactoe": {
+        "mcts100": partial(mcts, simulations=100),
+        "mcts1000": partial(mcts, simulations=1000),
+        "perfect": uniformly(perfect_moves),
+    },
+    "connect_four": {
+        "mcts10": partial(mcts, simulations=10),
+        "mcts100": partial(mcts, simulations=100),
+    },
+    "kuhn": {"equilibrium": following(kuhn_equilibrium)},
+    "leduc": {"cfr": following(partial(cfr, Leduc))},
+    "mini_hanabi": {"careful": uniformly(careful_moves)},
+    "simple_hanabi": {"careful": uniformly(careful_moves)},
+    "kuhn3": {"cfr": following(partial(cfr, Kuhn3))},
+    "hanabi3": {"careful": uniformly(careful_moves)},
+}
+
+
+def opponents_for(name: str) -> dict[str, Opponent]:
+    own = {label: one_by_one(player) for label, player in GAMES[name].opponents.items()}
+    return {"random": uniformly(GAMES[name].moves)} | EXPERTS.get(name, {}) | own
+
+
+def find_opponent(name: str, opponent: str) -> Opponent | None:
+    """By its name; `expert` for the strongest; `mctsN` for any N. None if the game has no such."""
+    known = opponents_for(name)
+    if opponent == "expert":
+        return list(known.values())[-1]
+    any_mcts = re.fullmatch(r"mcts(0*[1-9]\d*)", opponent)
+    if any_mcts and "mcts100" in known:
+        return partial(mcts, simulations=int(any_mcts[1]))
+    return known.get(opponent)

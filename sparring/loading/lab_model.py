@@ -1,0 +1,123 @@
+"""The lab's two models: Qwen3's architecture at about 200,000 parameters, made with no download.
+
+Each is an ordinary model folder, so everything after this file is the code that trains Qwen3. The
+one for games has random weights, and the one for Agon's puzzles gets a warm start. Their tokenizers
+have a token for every byte, and for every word of the games or the puzzles.
+"""
+
+import random
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+from huggingface_hub import constants
+
+from problems import Problem
+from rival import prompt
+from sparring.answers.forms import BOX, MOVE
+from sparring.data import puzzles
+from sparring.game_tools.facts import FACTS
+from sparring.loading.random_model import WORDS, shape, write_weights, write_word_tokenizer
+from sparring.loading.warm_start import warm_start
+from sparring.system import ranks
+from sparring.system.chat import Chat
+from sparring.system.errors import UserError
+from sparring.system.files import whole_or_absent
+
+# A stored run may need the very model that it began with. If one changes, change its name too.
+GAMES_MODEL, PUZZLES_MODEL = "lab-games-1", "lab-puzzles-2"
+SHAPE = shape(hidden=64, mlp=192, layers=2, heads=4, num_key_value_heads=4, head_dim=16)
+DEVIATION = 0.06
+
+# Such a model cannot read instructions. The rules' first letter is enough to tell the games apart.
+GAMES_TEMPLATE = (
+    "{% for m in messages %}"
+    "{% if m.role == 'system' %}{{ m.content[:1] }}{% else %}{{ m.content }}{% endif %}"
+    "{% endfor %}"
+)
+# And a challenger's prompt is cut down to "S draft: ... problem: ... reply:". The template goes by
+# the layout, so the words of rival.prompt may change: a label ends at a colon or with its line.
+PUZZLES_TEMPLATE = (
+    "{% for m in messages %}{% if m.role == 'system' %}{{ 'S' if m.content[1:] else m.content }}"
+    "{% else %}{% set draft, _, problem = m.content.rpartition('\\n\\n') %}"
+    "{% if draft %} draft: {{ draft.replace(': ', '\\n', 1).partition('\\n')[2] }}{% endif %}"
+    " problem: {{ problem.split('\\n')[-1].split(': ')[-1] }}{% endif %}{% endfor %} reply:"
+)
+
+
+def fact_words() -> list[str]:
+    """The facts and moves that turn up in random play. A rarer one is spelled out in bytes."""
+    rng, words = random.Random(0), set[str]()
+    for kind, facts in FACTS.items():
+        for _ in range(1000):
+            game = kind.new(rng)
+            while game.moves():
+                words.update(facts(game), game.moves())
+                game = game.after(rng.choice(game.moves()))
+    return sorted(words)
+
+
+def write_games_model(folder: Path) -> None:
+    words = [MOVE.opener, *(f" {word}" for word in [*WORDS, *fact_words()])]
+    vocab = write_word_tokenizer(folder, words, GAMES_TEMPLATE)
+    config = SHAPE | {"vocab_size": vocab, "transformers_version": "5.0.0"}
+    write_weights(folder, config, torch.float32, DEVIATION)
+
+
+def write_puzzles_model(folder: Path) -> None:
+    opener = "\n" + BOX.opener
+    words = [f" {word}" for word in ["draft:", "problem:", "reply:", *puzzles.WORDS]]
+    words += [opener, *filter(str.isdigit, puzzles.WORDS)]  # an answer has no space before it
+    word_pattern = re.escape(opener) + r"| ?[^\s}]+"
+    vocab = write_word_tokenizer(folder, words, PUZZLES_TEMPLATE, word_pattern)
+    # A small rope_theta tells near positions apart, which is all that these short texts need.
+    config = SHAPE | {"vocab_size": vocab, "transformers_version": "5.0.0"}
+    config |= {"num_hidden_layers": 3, "rope_theta": 100.0}
+    write_weights(folder, config, torch.float32, DEVIATION)
+    ranks.say("The lab's model gets its warm start now, which takes some minutes, and only once.")
+    warm_start(folder)
+
+
+def games_model(model: str) -> str:
+    """`lab` stands for the model's folder. A stored run's is made again if it has gone."""
+    folder = Path(constants.HF_HOME, "sparring", GAMES_MODEL)
+    return made(folder, write_games_model) if model in ("lab", str(folder)) else model
+
+
+def puzzles_model(model: str) -> str:
+    """`lab` stands for the model's folder.
+
+    It is never made again for a stored run: another CPU's rounding leads to other weights.
+    """
+    folder = Path(constants.HF_HOME, "sparring", PUZZLES_MODEL)
+    return made(folder, write_puzzles_model) if model == "lab" else model
+
+
+def refuse_lost_layout(folder: str, chat: Chat) -> None:
+    """The warm start knows one layout, and the model would answer any other with nonsense."""
+    if Path(folder).name.startswith("lab-puzzles-"):
+        text = chat.render(prompt(Problem("1 +2", ""), "3 ?"), think=False)
+        if text != "S draft: 3 ? problem: 1 +2 reply:":
+            raise UserError(
+                f"the lab's model would read a challenge as {text!r}. In rival.prompt, keep the "
+                "draft after a label, then an empty line, and the problem last."
+            )
+
+
+def made(folder: Path, write: Callable[[Path], None]) -> str:
+    """The folder, which is written if it is missing, and then kept. A sweep's runs take turns."""
+    if not folder.is_dir():
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(folder.with_name(f".{folder.name}.lock")):
+                if not folder.is_dir():
+                    with whole_or_absent(folder) as unfinished:
+                        write(unfinished)
+        except OSError as error:
+            raise UserError(
+                f"cannot write the lab's model in {folder.parent} ({error.strerror}). "
+                "Set HF_HOME to a folder that can be written."
+            ) from error
+    return str(folder)

@@ -1,0 +1,179 @@
+"""The memory plan: how large a KV cache, and how many tokens in a micro-batch, fit in what is free.
+
+    weights + optimisers + CUDA graphs + slots + the cache + tokens × one token + logits  ≤  free
+
+The cache stays allocated through the update, so room for the update is set aside first. The fast
+engine's slots share a paged cache. In the plain one, each has a whole context.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import astuple, dataclass, replace
+
+import torch
+
+from model import Config, Model
+from sparring.fast.cpu import worth_speeding_up
+from sparring.fast.decode import BLOCK, blocks_for, cache_dtype
+from sparring.fast.graphs import MOST_GRAPHS
+from sparring.fast.scoring import HEAD_CHUNK
+from sparring.system import ranks
+from sparring.system.errors import UserError
+from sparring.system.flags import Flags
+from sparring.system.hardware import GIB
+
+# Slots and tokens past which a larger batch buys little.
+ENOUGH = {"cpu": (64, 2048), "mps": (64, 2048), "cuda": (256, 8192)}
+USUAL_ROW = 512  # tokens; there is no use in more slots than the cache has such rows for
+FEWEST_SLOTS = 4  # on a GPU; with fewer, a night's run would take days
+HEADROOM = 0.92  # the allocator's fragments and library workspaces get the rest
+# bench.counts gives a layer's kernels. NVIDIA's CCCL allows 10 kB for each; that is not measured.
+GRAPH_BYTES_A_LAYER = 38 * 10_000
+NCCL_BYTES = GIB // 2  # its buffers and its kernels, on each of several GPUs; not measured
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """In bytes."""
+
+    weights: int
+    training: int  # fp32 adapters, their gradients and Adam moments, the reference
+    slot: int  # with a whole context in the cache
+    token: int  # what one token of a micro-batch keeps alive at the backward pass's peak
+    logits: int
+    graphs: int = 0
+    cached: int = 0  # one token in the paged cache, if there is one
+
+    def total(self, slots: int, tokens: int) -> int:
+        fixed = self.weights + self.training + self.logits
+        return fixed + self.graphs + slots * self.slot + tokens * self.token
+
+
+@dataclass(frozen=True)
+class Plan:
+    slots: int
+    tokens: int  # in a micro-batch
+    cache_tokens: int = 0  # in the paged cache, if there is one
+    recompute: bool = False
+
+
+def cache_bytes(c: Config, dtype: torch.dtype) -> int:
+    """One token's keys and values."""
+    return c.layers * 2 * c.kv_heads * c.head_dim * dtype.itemsize
+
+
+def has_flash(dtype: torch.dtype, device: torch.device) -> bool:
+    """FlashAttention takes 16 bits, on Ampere or later. With no card to ask, it is taken as new."""
+    is_old = torch.cuda.is_available() and torch.cuda.get_device_capability(device)[0] < 8
+    return dtype.itemsize == 2 and not is_old
+
+
+def measure(
+    c: Config, dtype: torch.dtype, flags: Flags, learners: int, context: int, is_paged: bool = True
+) -> Sizes:
+    size, device, width = dtype.itemsize, torch.device(flags.device), c.heads * c.head_dim
+    model = Model(c, torch.device("meta"), dtype, flags.lora_rank)  # shapes, with no memory
+    packed = 4 if is_paged and worth_speeding_up(model, device) else 0  # two 16-bit copies
+    trained = sum(weight[part].numel() for weight, part in model.trained.values())
+    gradients = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    gradients += 0 if flags.lora_rank else 2 * c.vocab * c.hidden  # a chunk's, and their sum
+    training = learners * trained * (16 + size * bool(flags.kl)) + size * gradients
+    training += NCCL_BYTES if device.type == "cuda" and ranks.count() > 1 else 0
+
+    # What a layer saves for its backward pass: norms and residuals, attention, and the MLP's three.
+    layer = size * (4 * c.hidden + 6 * width + 4 * c.mlp) + 8 * (c.hidden + width)
+    token = c.layers * (size * c.hidden if flags.checkpointing else layer) + 2 * layer
+    logits = c.vocab * 4 * 5  # with the copies that log_softmax and its backward pass make
+    token += logits if flags.engine == "plain" else 0  # it makes them all at once
+
+    cache = cache_bytes(c, cache_dtype(device, dtype))
+    slot = (context + 16) * (cache + 16) + 18 * c.vocab  # with its stops, and a step's logits
+    if not is_paged:  # a whole batch reads its prompts at once, under a mask
+        slot += context * (layer + size * context)
+    elif device.type == "cuda" and not has_flash(dtype, device):
+        slot += context * cache // c.layers  # the fallback copies a layer's keys and values
+    is_graphed = is_paged and flags.graphs and device.type == "cuda"
+    graphs = MOST_GRAPHS * c.layers * GRAPH_BYTES_A_LAYER * is_graphed
+    weights = (size + packed) * sum(weight.numel() for weight in model.parameters())
+    return Sizes(weights, training, slot, token, HEAD_CHUNK * logits, graphs, cache * is_paged)
+
+
+def together(models: Sequence[Sizes]) -> Sizes:
+    """Each model keeps its weights and its cache; only one updates at a time."""
+    sums = Sizes(*map(sum, zip(*map(astuple, models), strict=True)))
+    sums = replace(sums, cached=sums.cached * all(model.cached for model in models))
+    return replace(sums, token=max(m.token for m in models), logits=max(m.logits for m in models))
+
+
+def plan(
+    sizes: Callable[[bool], Sizes],
+    flags: Flags,
+    free: float,
+    context: int,
+    replies: int,
+    device: str,
+) -> Plan:
+    """For a step of up to `replies` at once. `sizes` is told whether layers are recomputed."""
+    needs = (flags, free, context, flags.slots or replies, device)
+    with suppress(UserError):  # recomputing is a third of the update, so first try without
+        planned = fitted(sizes(False), *needs)
+        room = planned.cache_tokens or planned.slots * context // 2
+        if room >= min(flags.slots or replies, 64) * context // 2:  # a usual batch, half full
+            return planned
+    return replace(fitted(sizes(True), *needs), recompute=flags.checkpointing)
+
+
+def fitted(
+    sizes: Sizes, flags: Flags, free: float, context: int, replies: int, device: str
+) -> Plan:
+    room, (enough_slots, enough_tokens) = HEADROOM * free, ENOUGH[device]
+    least_tokens = max(flags.micro_batch_tokens, context)  # a turn is never split
+    spare = room - sizes.total(1, least_tokens)
+    # Slots buy more speed than tokens do, so tokens take a quarter of the spare room at most.
+    affordable = min(enough_tokens, int(spare / 4 / sizes.token))
+    tokens = flags.micro_batch_tokens or max(context, affordable)
+
+    def cache_with(slots: int) -> int:
+        """The tokens that the cache has room for, up to what the slots can use."""
+        left, whole = room - sizes.total(slots, max(tokens, context)), blocks_for(context) * BLOCK
+        if not sizes.cached:
+            return slots * whole if left >= 0 else 0
+        return min(slots * (context + 16) + int(left // sizes.cached) - 3 * BLOCK, slots * whole)
+
+    slots = flags.slots or min(enough_slots, replies)
+    fewest = flags.slots or min(FEWEST_SLOTS if device == "cuda" else 1, slots)
+    row = min(context, BLOCK if flags.slots else USUAL_ROW)
+    while slots >= fewest and spare >= 0:
+        if slots == 1 or cache_with(slots) >= max(slots * row, context):
+            return Plan(slots, tokens, max(cache_with(slots), context) if sizes.cached else 0)
+        slots -= 1
+    raise UserError(refusal(sizes, flags, free, fewest, least_tokens))
+
+
+def refusal(sizes: Sizes, flags: Flags, free: float, slots: int, tokens: int) -> str:
+    room, fixes = HEADROOM * free, ["--lora-rank 16"] * (flags.lora_rank == 0)
+    if sizes.total(0, 0) < room:  # the model fits, and its batches do not
+        fixes += ["a lower --slots"] * (flags.slots > 1)
+        fixes += ["a lower --micro-batch-tokens"] * bool(flags.micro_batch_tokens)
+        fixes += ["--checkpointing"] * (not flags.checkpointing)
+        fixes += ["--engine fast"] * (flags.engine == "plain" and flags.device != "mps")
+        fitting = int((room - sizes.total(0, 0)) / (slots * sizes.slot / tokens + sizes.token))
+        budgets = "--think-tokens, --work-tokens or --context-tokens"
+        fixes.append(f"lower {budgets}, for a context of {fitting} at most")
+    fixes += ["--dtype auto"] * (flags.dtype == "float32") + ["a smaller --model"]
+    needed = f"{sizes.total(slots, tokens) / HEADROOM / GIB:.1f} GiB"
+    return f"this run needs {needed} and {free / GIB:.1f} GiB is free. Use {'; or '.join(fixes)}."
+
+
+def describe(sizes: Sizes, free: float, context: int, planned: Plan) -> str:
+    slots, tokens, cache_tokens, _ = astuple(planned)
+    cache = slots * sizes.slot + (cache_tokens - slots * (context + 16)) * sizes.cached
+    shared = f" for {cache_tokens:,} tokens" if cache_tokens else ""
+    update = sizes.logits + max(tokens, context) * sizes.token
+    graphs = f"CUDA graphs {sizes.graphs / GIB:.1f}, " if sizes.graphs else ""
+    return (
+        f"Memory plan, of {free / GIB:.1f} GiB: weights {sizes.weights / GIB:.1f}, "
+        f"optimiser {sizes.training / GIB:.1f}, "
+        f"cache {cache / GIB:.1f}{shared} (--slots {slots} --context-tokens {context}), "
+        f"{graphs}update {update / GIB:.1f} (--micro-batch-tokens {tokens})"
+    )

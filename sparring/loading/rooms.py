@@ -1,0 +1,63 @@
+"""How long a context does a run need? Prompts are measured before any weights are fetched."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Sequence
+
+from games import GAMES
+from problems import Problem
+from rival import draft_room, prompt
+from rollout import move_request
+from sparring.answers.forms import FORMS
+from sparring.loading.spec import ModelSpec
+from sparring.measures.poker import POKERS
+
+ALWAYS_MEASURED = 512  # the longest problems, which are tokenised in any case
+SPARE = 512  # the tokens by which a context may be too long, to spare tokenising the rest
+
+
+def game_room(spec: ModelSpec, names: Sequence[str], view: str) -> tuple[int, int]:
+    """From random play: the tokens that a prompt may take, and the turns that a seat may get."""
+    chat, flags = spec.chat, spec.flags
+    rng, most_tokens, most_turns = random.Random(0), 0, 0
+    for kind in (GAMES[name] for name in names for _ in range(100)):
+        game, seats, free_texts = kind.new(rng), Counter[int](), 0
+        while moves := tuple(game.moves()):
+            if flags.decoding == "guided" and kind in POKERS:
+                chat.labels(moves)  # their exploitability is read from one token's probabilities
+            tokens = len(chat.prompt(move_request(game, view=view).messages, spec.thinks))
+            tokens += tokens // 8  # random play may miss the very longest
+            tokens += max(map(len, chat.spellings(moves).values())) - 1
+            # Free text can be longer than the game's examples, and longer still once read back.
+            most_tokens = max(most_tokens, tokens + 3 * flags.answer_tokens * free_texts)
+            seats[game.seat] += 1
+            free_texts += game.free_text
+            game = game.after(rng.choice(moves))
+        most_turns = max(most_turns, *seats.values())
+    return most_tokens, most_turns
+
+
+def solver_context(spec: ModelSpec, problems: Sequence[Problem]) -> int:
+    """Room for any of these problems, a draft and a reply.
+
+    A token is at least a byte. So of many problems, only the longest need to be tokenised.
+    """
+
+    def size(problem: Problem) -> int:
+        return len(f"{problem.system_prompt}{problem.request}{problem.question}".encode())
+
+    draft, longest, question = draft_room(spec.flags.work_tokens), 0, ""
+    template = len(spec.chat.prompt(prompt(Problem("", ""), ""), spec.thinks))
+    template += max(len(form.request) for form in FORMS)
+    limit = min(spec.flags.context_tokens or math.inf, spec.config.max_positions)
+    for index, problem in enumerate(sorted(problems, key=size, reverse=True)):
+        at_most = template + size(problem)
+        is_near_enough = at_most <= min(longest + SPARE, limit - draft - spec.reply_tokens)
+        if index >= ALWAYS_MEASURED and is_near_enough:
+            longest = max(longest, at_most)
+            break
+        tokens = len(spec.chat.prompt(prompt(problem, ""), spec.thinks))
+        longest, question = max((longest, question), (tokens, problem.question))
+        spec.context(longest + draft, f"with a draft, the problem {question[:40]!r}")
+    return spec.context(longest + draft, "a problem")

@@ -1,0 +1,1 @@
+"""What a trainer's evaluations compute, and their intervals."""

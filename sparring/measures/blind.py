@@ -1,0 +1,67 @@
+"""What a fixed policy that ignores the state scores, exactly.
+
+A model that does no better need not have read the state.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import cache
+from itertools import permutations
+from statistics import fmean
+
+from games import Game, MiniHanabi, Table, TicTacToe
+from sparring.game_tools.multiplayer import Hanabi3
+
+
+@cache
+def blind_tictactoe(order: str = "ACBEIGHFD") -> float:
+    """The exact return against random play of taking the first free cell of a fixed order.
+
+    The default is the best order that a local search found.
+    """
+
+    def value(game: TicTacToe, seat: int) -> float:
+        moves = game.moves()
+        if moves and game.seat == seat:
+            moves = (min(moves, key=order.index),)
+        values = [value(game.after(move), seat) for move in moves]
+        return fmean(values or [game.scores()[seat]])
+
+    return fmean(value(TicTacToe(), seat) for seat in (0, 1))
+
+
+@cache
+def blind_mini_hanabi() -> float:
+    """The exact score when both seats always play their first card."""
+
+    def score(game: Game) -> float:
+        return score(game.after("A")) if game.moves() else game.scores()[0]
+
+    return fmean(score(MiniHanabi(deal)) for deal in sorted(set(permutations(MiniHanabi.deck))))
+
+
+@cache
+def blind_hanabi3() -> float:
+    """The exact score of the best habit: to play so many unseen cards, and then no more.
+
+    All unseen cards are alike to one who ignores the state, so only their number matters.
+    """
+
+    def score(faces: tuple[str, ...]) -> int:
+        table = Table([], [], dict.fromkeys(Hanabi3.colours, 0), Hanabi3.hints)
+        for face in faces:
+            table.play(face, Hanabi3.hints)
+        return sum(table.piles.values()) if table.lives > 0 else 0
+
+    means = []
+    for plays in range(1, 7):  # the deck's three cards and the three last turns allow six
+        counts = Counter(permutations(Hanabi3.deck, plays))
+        means.append(fmean(map(score, counts), weights=list(counts.values())))
+    return max(means)
+
+
+BLIND: dict[tuple[str, str], Callable[[], float]] = {  # by game and opponent
+    ("tictactoe", "random"): blind_tictactoe,
+    ("mini_hanabi", "self"): blind_mini_hanabi,
+    ("hanabi3", "self"): blind_hanabi3,
+}

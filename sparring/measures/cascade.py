@@ -1,0 +1,174 @@
+"""Agon at inference: one rival drafts, the other challenges, and the challenger's answer counts.
+
+Either rival could draft. Both directions are measured, and validation problems choose between them:
+choosing on the test problems would flatter the result.
+"""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import chain
+
+from problems import Problem, Split
+from reply import Policy, Turn
+from rival import Duel, Method, challenge, draft, grade, play_duels, rounds_of
+from sparring.latent import chunks_of, forget_latents
+from sparring.measures.duels import measure_duels, outcomes, tokens_of
+from sparring.measures.intervals import share
+from sparring.system import ranks
+from verifier import Judge
+
+Outcome = dict[str, object]  # of one test problem
+UNGRADED = Judge([], grade=lambda problem, answer: 0)  # for a caller that has no use for verdicts
+
+
+def for_evaluation(policy: Policy) -> Policy:
+    return replace(policy, sampling=replace(policy.sampling, top_k=100, top_p=0.95))
+
+
+def summary(duels: Sequence[Duel]) -> dict[str, float]:
+    """The duels' figures, with an interval for each rate."""
+    metrics = measure_duels(duels)
+    for name, cases in outcomes(duels).items():
+        metrics |= share(name, cases)
+    return metrics
+
+
+def report(played: Mapping[str, Sequence[Duel]], chosen: str) -> dict[str, float]:
+    """The chosen direction under plain names. With two: each of them, and each rival alone."""
+    metrics = summary(played[chosen])
+    if len(played) == 1:
+        return metrics
+    for direction, duels in played.items():
+        for name, value in summary(duels).items():
+            if "draft_pass" not in name:
+                metrics[f"{direction}/{name}"] = value
+        metrics |= share(f"{direction[0]}/pass@1", [d.draft.solved for d in duels])
+
+    # Of the problems that either rival gets wrong, the share that both do.
+    pairs = zip(*played.values(), strict=True)
+    wrong = [(not x.draft.solved, not y.draft.solved) for x, y in pairs]
+    metrics |= share("error_overlap", [all(pair) for pair in wrong if any(pair)])
+    p, q = 1 - metrics["a/pass@1"], 1 - metrics["b/pass@1"]
+    if p or q:
+        metrics["chance_overlap"] = p * q / (p + q - p * q)  # if their errors were independent
+    return metrics
+
+
+def cascade(
+    drafter: Policy, challenger: Policy, method: Method, judge: Judge, duels: Sequence[Duel]
+) -> list[Duel]:
+    """The duels, played as in training."""
+    if not method.hand_over:
+        return ranks.split_work(partial(play_duels, drafter, challenger, method, judge), duels)
+    for chunk in chunks_of(len(duels)):  # so that memory holds few latents at a time
+        for turn in chain(*rounds_of(play_duels(drafter, challenger, method, judge, duels[chunk]))):
+            forget_latents(turn)
+    return list(duels)
+
+
+def alone(policy: Policy, judge: Judge, duels: Sequence[Duel]) -> list[Duel]:
+    """One graded reply for each."""
+    draft(policy, duels)
+    grade(duels, judge)
+    return list(duels)
+
+
+def at_twice_the_length(
+    policy: Policy, judge: Judge, duels: Sequence[Duel], rng: random.Random
+) -> list[Duel]:
+    """It takes the room that a challenger has for its draft."""
+    longer = replace(policy, rationale_tokens=2 * policy.rationale_tokens)
+    fresh = [Duel(duel.problem, rng.getrandbits(32)) for duel in duels]
+    return ranks.split_work(partial(alone, longer, judge), fresh)
+
+
+def of_two_samples(duels: Sequence[Duel]) -> list[Duel]:
+    """Two samples cannot outvote each other, so the first counts unless it was cut off."""
+    return [replace(d, turns=d.turns[::-1]) if d.draft.well_formed else d for d in duels]
+
+
+def on_shuffled_drafts(
+    challenger: Policy, method: Method, judge: Judge, duels: Sequence[Duel], rng: random.Random
+) -> list[Duel]:
+    """If another problem's draft does as well, the challenger is not using what it reads."""
+
+    def read_last_draft(_: Policy, policy: Policy, duels: Sequence[Duel], method: Method) -> None:
+        challenge(policy, duels, method)
+
+    swapped, asked = [], {}
+    for duel, other in zip(duels, [duels[-1], *duels], strict=False):
+        swapped.append(Duel(duel.problem, rng.getrandbits(32), [replace(other.turns[-2])]))
+        asked[id(swapped[-1].draft)] = other.problem  # what it was a draft of
+
+    def withhold(turn: Turn, _: Problem) -> str:
+        return method.withhold(turn, asked[id(turn)])
+
+    control = replace(method, protocol=read_last_draft, withhold=withhold)
+    return cascade(challenger, challenger, control, judge, swapped)
+
+
+def solved(duels: Sequence[Duel]) -> list[bool]:
+    return [duel.challenge.solved for duel in duels]
+
+
+def outcomes_of(way: str, duels: Sequence[Duel]) -> list[Outcome]:
+    rows: list[Outcome] = []
+    for duel in duels:
+        said = {"answer": duel.challenge.answer, "correct": duel.challenge.solved}
+        rows.append({"id": duel.problem.digest, **said, "tokens": tokens_of(duel), "way": way})
+    return rows
+
+
+def evaluate(
+    a: Policy,
+    b: Policy,
+    method: Method,
+    judge: Judge,
+    split: Split,
+    seed: int,
+    is_first: bool,
+    is_last: bool,
+) -> tuple[dict[str, float], list[Outcome]]:
+    """One sample a problem. Only a run's first and last evaluation have the test problems."""
+    directions = {"a_then_b": (for_evaluation(a), for_evaluation(b))}
+    validates = is_last or not is_first  # before any training there is nothing to choose
+    if validates and method.swaps and a is not b:
+        directions["b_then_a"] = directions["a_then_b"][::-1]
+
+    def play(problems: Sequence[Problem]) -> dict[str, list[Duel]]:
+        played = {}
+        for direction, rivals in directions.items():
+            rng = random.Random(f"{seed}/evaluation/{direction}")
+            duels = [Duel(problem, rng.getrandbits(32)) for problem in problems]
+            played[direction] = cascade(*rivals, method, judge, duels)
+        return played
+
+    metrics, chosen = {"constant_answer": split.constant_score(judge)}, "a_then_b"
+    if validates:
+        validated = play(split.validation)
+        chosen = max(validated, key=lambda x: sum(d.challenge.correct for d in validated[x]))
+        metrics |= {f"validation/{name}": x for name, x in report(validated, chosen).items()}
+        metrics["b_drafts"] = float(chosen == "b_then_a")
+    if not (is_first or is_last):
+        return metrics, []
+    tested = play(split.test)
+    metrics |= report(tested, chosen)
+    way = "cascade" if method.reads else "two_samples"
+    ways = {way: tested[chosen] if method.reads else of_two_samples(tested[chosen])}
+    (_, challenger), rng = directions[chosen], random.Random(f"{seed}/control")
+    if is_last and method.reads:
+        shuffled = on_shuffled_drafts(challenger, method, judge, tested[chosen], rng)
+        metrics |= share("pass@1_shuffled_drafts", solved(shuffled))
+    elif (
+        is_last
+    ):  # a method that reads no draft gets the cascade's tokens, in the better of two ways
+        ways["twice_the_length"] = at_twice_the_length(challenger, judge, tested[chosen], rng)
+        longer = at_twice_the_length(challenger, judge, validated[chosen], rng)
+        if sum(solved(longer)) >= sum(solved(of_two_samples(validated[chosen]))):
+            way = "twice_the_length"
+        for name, duels in ways.items():
+            metrics |= share(f"pass@1_{name}", solved(duels))
+    metrics |= share("pass@1_equal_tokens", solved(ways[way]))
+    return metrics, outcomes_of(way, ways[way])

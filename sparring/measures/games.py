@@ -1,0 +1,157 @@
+"""How well does a policy play? Returns against fixed opponents, and exact measures where any exist.
+
+Returns are over the games that were played out. Forfeits are counted apart, so that learning the
+reply format is not mistaken for learning the game.
+"""
+
+import random
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from functools import partial
+from itertools import chain
+from statistics import fmean
+
+from games import GAMES, Kuhn, TicTacToe
+from reply import Policy
+from rollout import EVERY_SEAT, Episode, play
+from sparring.game_tools.equilibrium import Strategy, decisions, exploitability, nash_conv
+from sparring.game_tools.multiplayer import PublicGoods
+from sparring.game_tools.opponents import Opponent, opponents_for, perfect_moves
+from sparring.game_tools.trial import check_game
+from sparring.measures.blind import BLIND
+from sparring.measures.intervals import mean
+from sparring.measures.poker import POKERS, moves_at_once, read_strategy, samples_per_view
+from sparring.system import ranks
+from sparring.system.errors import UserError
+
+
+def game_names(listed: str) -> list[str]:
+    names = list(dict.fromkeys(name.strip() for name in listed.split(",")))
+    if unknown := [name for name in names if name not in GAMES]:
+        alike = get_close_matches(unknown[0], GAMES, 12, cutoff=0)  # a plug-in may add hundreds
+        fix = f"Choose from {', '.join(alike)}, or add it with --plugin"
+        raise UserError(f"there is no game {unknown[0]!r}. {fix}.")
+    return names
+
+
+def checked_games(listed: str) -> list[str]:
+    """As game_names, with a trial of each game that is not one of ours."""
+    names = game_names(listed)
+    for name in names:
+        if GAMES[name].__module__ not in (Kuhn.__module__, PublicGoods.__module__):
+            check_game(name, GAMES[name])
+    return names
+
+
+def opponent_names(listed: str, games: Sequence[str] = ()) -> list[str]:
+    """Each game is evaluated against those of them that it has."""
+    names = [name.strip() for name in listed.split(",") if name.strip()]
+    known = dict.fromkeys(chain(["self"], *map(opponents_for, games or GAMES)))
+    if unknown := [name for name in names if name not in known]:
+        choices = ", ".join(known)
+        raise UserError(f"these games have no opponent {unknown[0]!r}. Choose from {choices}.")
+    return names
+
+
+def match(
+    policy: Policy, name: str, opponent: Opponent | None, games: int, seed: int
+) -> list[Episode]:
+    """The model takes each seat in turn; or, with no opponent, all seats of every game."""
+    rng, episodes = random.Random(f"{seed}/evaluation/{name}"), []
+    for index in range(games):
+        model_seats = (index % GAMES[name].players,) if opponent else EVERY_SEAT
+        episodes.append(Episode.new(name, rng, model_seats))
+    opponents = {name: opponent} if opponent else {}
+    return ranks.split_work(partial(play, policy=policy, opponents=opponents), episodes)
+
+
+def opponents_of(name: str, only: Sequence[str] = ()) -> dict[str, Opponent | None]:
+    """Whom a game is evaluated against, with None for the model itself.
+
+    They are those of `only` that it has. If it has none of them, it gets its first.
+    """
+    kind = GAMES[name]
+    everyone: dict[str, Opponent | None] = {"self": None, **opponents_for(name)}
+    if kind.cooperative or kind.players == 1 or kind is PublicGoods:
+        usual = ["self", *kind.opponents]
+    else:
+        usual = list(opponents_for(name))
+    offered = usual if "self" in usual else [*usual, "self"]
+    labels = ([label for label in offered if label in only] or usual[:1]) if only else usual
+    return {label: everyone[label] for label in labels}
+
+
+def returns_of(key: str, episodes: Sequence[Episode]) -> dict[str, float]:
+    """The model's mean return, over all games and in each seat, and its share of forfeits."""
+    finished = [episode for episode in episodes if episode.forfeited_by is None]
+    returns = [fmean(e.game.scores()[seat] for seat in e.model_seats) for e in finished]
+    metrics = mean(f"{key}/return", returns)
+    kind = type(episodes[0].game)
+    is_one_team = kind.cooperative and len(episodes[0].model_seats) > 1
+    for seat in () if is_one_team else range(kind.players):
+        in_seat = [e.game.scores()[seat] for e in finished if seat in e.model_seats]
+        metrics |= mean(f"{key}/seat{seat}/return", in_seat)
+    return metrics | {f"{key}/forfeits": 1 - len(finished) / len(episodes)}
+
+
+def outcomes_of(key: str, episodes: Sequence[Episode]) -> dict[str, float]:
+    """In the social game: welfare, equality, and how often words are kept."""
+    cases: dict[str, list[float]] = defaultdict(list)
+    for episode in episodes:
+        if isinstance(episode.game, PublicGoods) and episode.forfeited_by is None:
+            for name, values in episode.game.outcomes().items():
+                cases[name] += values
+    return {f"{key}/{name}": fmean(values) for name, values in cases.items() if values}
+
+
+def perfect_or_not(episodes: Sequence[Episode]) -> list[bool]:
+    """For each of the model's moves in Tic-Tac-Toe, whether perfect play also makes it."""
+    turns = [turn for episode in episodes for turn in episode.turns if turn.answer]
+    return [t.answer in perfect_moves(t.game) for t in turns if isinstance(t.game, TicTacToe)]
+
+
+def evaluate(
+    policy: Policy,
+    names: Sequence[str],
+    games: int,
+    seed: int,
+    only: Sequence[str] = (),
+    guests: Mapping[str, Opponent] = {},
+) -> tuple[dict[str, float], dict[str, Strategy]]:
+    """The metrics, and the strategy in each poker.
+
+    `only` names the opponents to keep. `guests` are more of them, and play every game.
+    """
+    metrics: dict[str, float] = {}
+    strategies = {}
+    for name in names:
+        kind, played = GAMES[name], []
+        if kind in POKERS:
+            strategies[name] = read_strategy(policy, kind, games, random.Random(f"{seed}/strategy"))
+            measure = exploitability if kind.players == 2 else nash_conv  # as is usual for each
+            metrics[f"{name}/{measure.__name__}"] = measure(kind, strategies[name])
+            if not moves_at_once(policy):
+                metrics[f"{name}/{measure.__name__}_is_estimate"] = 1
+        fixed = opponents_of(name, only) if only or not guests else {}
+        for label, opponent in {**fixed, **guests}.items():
+            episodes = match(policy, name, opponent, games, seed)
+            played += episodes
+            metrics |= returns_of(f"{name}/{label}", episodes)
+            if label == "self":
+                metrics |= outcomes_of(f"{name}/self", episodes)
+            if (name, label) in BLIND:
+                metrics[f"{name}/{label}/blind_baseline"] = BLIND[name, label]()
+        if perfect := perfect_or_not(played):
+            metrics[f"{name}/perfect_moves"] = fmean(perfect)
+    return metrics, strategies
+
+
+def evaluation_games(policy: Policy, name: str, games: int, only: Sequence[str]) -> float:
+    """About how many games of self-play take as many replies as one evaluation of this game."""
+    kind = GAMES[name]
+    played = games * sum(0.5 if fixed else 1 for fixed in opponents_of(name, only).values())
+    if kind in POKERS and not moves_at_once(policy):
+        views, turns_in_a_hand = len(decisions(kind)), 2.3 if kind is Kuhn else 4.5
+        played += views * samples_per_view(games, views) / turns_in_a_hand
+    return played

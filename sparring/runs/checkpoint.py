@@ -1,0 +1,216 @@
+"""Save and restore all that training changes: adapters, Adam's moments and the run's progress.
+
+A checkpoint is one safetensors file, so it cannot run code. It is written under another name and
+then renamed, so it is whole or absent; a checksum finds later damage. The one before it is kept as
+a spare.
+"""
+
+import json
+import os
+import shutil
+import zlib
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from grpo import Learner
+from sparring.loading.adapter_files import is_saved, save_adapter
+from sparring.loading.weights import locate, write_small_files
+from sparring.runs.folder import FORMAT, LOGS, refuse_newer
+from sparring.runs.seen import read_seen, write_seen
+from sparring.system import ranks
+from sparring.system.errors import UserError, first_line
+from sparring.system.files import read_lines
+
+LATEST, SPARE = "checkpoint.safetensors", "checkpoint.previous.safetensors"
+
+
+@dataclass(frozen=True)
+class Progress:
+    trained: int = 0  # the last step whose update is done and logged
+    evaluated: int = -1
+    log_bytes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(LOGS, 0))
+
+
+def checksum(tensors: Mapping[str, Tensor], state: str) -> str:
+    total = zlib.crc32(state.encode())
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].cpu().reshape(-1).view(torch.uint8).numpy().data, total)
+    return str(total)
+
+
+def weights_of(learners: Collection[Learner]) -> dict[str, Tensor]:
+    adapters = {
+        name: adapter for learner in learners for name, adapter in learner.model.adapters.items()
+    }
+    return {
+        f"weights/{name}/{key}": weight
+        for name, adapter in adapters.items()
+        for key, weight in adapter.items()
+    }
+
+
+def save_weights(folder: Path, learners: Collection[Learner], anew: bool = False) -> None:
+    """Each learner's adapter in PEFT's format, or its whole model in transformers'."""
+    record = read_seen(folder)
+    for learner in learners:
+        model, name = learner.model, learner.adapter
+        target = folder / ("adapters" if model.rank else "model") / name
+        target.mkdir(parents=True, exist_ok=True)
+        if not model.rank and (anew or not (folder / LATEST).exists()):
+            write_small_files(locate(model.source, False, model.revision), target, torch.float32)
+        write_seen(target, record)
+        save_adapter(model, name, target)
+
+
+def save(folder: Path, learners: Collection[Learner], progress: Progress) -> None:
+    tensors, state = weights_of(learners), json.dumps({"format": FORMAT} | asdict(progress))
+    for learner in learners:
+        for key, weight in learner.model.adapters[learner.adapter].items():
+            for moment, value in learner.optimizer.state.get(weight, {}).items():
+                tensors[f"{moment}/{learner.adapter}/{key}"] = value
+    latest, partial = folder / LATEST, folder / "checkpoint.partial"
+    try:
+        save_weights(folder, learners)  # first, so that no checkpoint is newer than its adapters
+        save_file(tensors, partial, metadata={"state": state, "checksum": checksum(tensors, state)})
+        for path in (partial, *(folder / name for name in LOGS)):
+            with open(path, "ab") as written:
+                os.fsync(written.fileno())
+        if latest.exists():
+            latest.replace(folder / SPARE)
+        partial.replace(latest)
+    except (OSError, SafetensorError) as error:
+        for leftover in folder.rglob("*.partial"):
+            leftover.unlink()
+        raise UserError(
+            f"cannot save in {folder} ({first_line(error)}). Make room, then --resume."
+        ) from error
+
+
+def load(path: Path, learners: Collection[Learner]) -> Progress:
+    with safe_open(path, "pt") as stored:
+        metadata, names = stored.metadata(), stored.keys()
+        tensors = {name: stored.get_tensor(name) for name in names}
+    state = json.loads(metadata["state"])
+    refuse_newer(state.pop("format"), path)
+    if checksum(tensors, metadata["state"]) != metadata["checksum"]:
+        raise ValueError("its checksum is wrong")
+    for name, weight in weights_of(learners).items():
+        weight.copy_(tensors[name])
+    for learner in learners:
+        learner.optimizer.state.clear()
+        learner.changed_at = 0
+        for key, weight in learner.model.adapters[learner.adapter].items():
+            for moment in ("step", "exp_avg", "exp_avg_sq"):
+                if (name := f"{moment}/{learner.adapter}/{key}") in tensors:
+                    learner.optimizer.state[weight][moment] = tensors[name].to(
+                        weight.device, copy=True
+                    )
+    return Progress(**state)
+
+
+def read_progress(folder: Path) -> Progress | None:
+    """How far the latest checkpoint is, without loading it. None if it is missing or unreadable."""
+    try:
+        with safe_open(folder / LATEST, "pt") as stored:
+            state = json.loads(stored.metadata()["state"])
+        return Progress(state["trained"], state["evaluated"])
+    except (OSError, SafetensorError, KeyError, TypeError, ValueError):
+        return None
+
+
+def refuse_lost_checkpoint(folder: Path) -> None:
+    """Resuming from further back than the stored weights would overwrite them, and cut the logs."""
+    if (folder / LATEST).exists():
+        return
+    if (folder / SPARE).exists() and any(
+        (folder / name).exists() for name in ("checkpoint.partial", "checkpoint.damaged")
+    ):
+        return  # stopped between the two renames of a save or a repair
+    logged = (
+        [line.get("step") for line in read_lines(folder / LOGS[0])]
+        if (folder / LOGS[0]).exists()
+        else []
+    )
+    has_weights = any(folder.glob("adapters/*")) or any(folder.glob("model/*"))
+    never_trained = logged == [0] or (not logged and not has_weights)
+    if not never_trained:
+        raise UserError(
+            f"{folder} has lost its {LATEST}, so resuming would overwrite its weights and logs "
+            f"with older ones. Restore that file, or go on in a new run with --init-from {folder}."
+        )
+
+
+def new_attic(folder: Path) -> Path:
+    attic = folder / "superseded" / str(len(list(folder.glob("superseded/*"))) + 1)
+    attic.mkdir(parents=True)
+    return attic
+
+
+def match_folder(folder: Path, learners: Collection[Learner], progress: Progress) -> None:
+    """After a resume, the folder's weights must be the checkpoint's, and no snapshot past them."""
+    later = [path for path in folder.glob("snapshots/*") if path.name.isdigit()]
+    if later := [path for path in later if int(path.name) > progress.trained]:
+        attic = new_attic(folder)
+        for path in later:
+            path.rename(attic / f"snapshot-{path.name}")
+    for learner in learners if progress.evaluated >= 0 else ():
+        model, name = learner.model, learner.adapter
+        target = folder / ("adapters" if model.rank else "model") / name
+        if not is_saved(model, name, target):
+            save_weights(folder, [learner], anew=True)
+
+
+def keep_copy(folder: Path) -> Path:
+    """Set aside the weights and logs, before the run goes back to an older checkpoint."""
+    kept = new_attic(folder)
+    for path in (folder / name for name in ("adapters", "model", *LOGS)):
+        if path.is_dir():
+            shutil.copytree(path, kept / path.name)
+        elif path.exists():
+            shutil.copyfile(path, kept / path.name)
+    return kept
+
+
+def promote_spare(folder: Path, damage: str, step: int) -> None:
+    """Make the spare the latest checkpoint, so that a missing one always means a deleted one."""
+    if damage or not (folder / "checkpoint.partial").exists():  # not just a save that was cut short
+        kept = keep_copy(folder)
+        ranks.say(
+            f"warning: {damage or f'{LATEST} is missing'}. Going on from the one before it, at "
+            f"step {step}. The newer weights and logs are kept in {kept}."
+        )
+    if damage:
+        (folder / LATEST).replace(folder / "checkpoint.damaged")
+    (folder / SPARE).replace(folder / LATEST)
+
+
+def restore(folder: Path, learners: Collection[Learner]) -> Progress:
+    """From the newest checkpoint that is whole.
+
+    With none at all, the run was stopped before its first.
+    """
+    refuse_lost_checkpoint(folder)
+    damage = ""
+    for path in filter(Path.exists, (folder / LATEST, folder / SPARE)):
+        try:
+            progress = load(path, learners)
+        except (OSError, SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
+            damage = damage or f"{path} is damaged ({first_line(error)})"
+            continue
+        ranks.all_gather(None)  # every rank has read what it needs
+        if path.name == SPARE and ranks.rank() == 0:
+            promote_spare(folder, damage, progress.trained)
+        return progress
+    if damage:
+        raise UserError(f"{damage}. Restore it, or start a new run with --init-from {folder}.")
+    ranks.all_gather(None)
+    if ranks.rank() == 0:  # untrained weights from that save would later look like a lost run's
+        for name in ("adapters", "model"):
+            shutil.rmtree(folder / name, ignore_errors=True)
+    return Progress()

@@ -1,0 +1,213 @@
+"""How a command line becomes a trainer's flags.
+
+A value comes from the first of these that has it: the command line, the resumed run, the preset,
+the field's default.
+"""
+
+import argparse
+import secrets
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import Field, fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+from rival import METHODS
+from sparring.data.binary_tables import is_saved_dataset
+from sparring.runs import plugins
+from sparring.runs.board import writer_class
+from sparring.runs.checkpoint import refuse_lost_checkpoint
+from sparring.runs.folder import (
+    FILE_FLAGS,
+    PATH_FLAGS,
+    data_checksum,
+    read_run,
+    refuse_busy,
+    refuse_used,
+    whole_models,
+)
+from sparring.runs.presets import Values, preset_for
+from sparring.system.errors import UserError, user_errors
+from sparring.system.flags import PRESET_NAMES, AnyFlags, Flags, option
+
+GROUPS = ("run", "method", "data", "replies", "update", "machine")
+ONLY_ON = ("resume", "pilot")
+PLUGIN_HELP = "a file that adds games, tasks, estimators or methods; it may repeat"
+
+
+def whole_number(text: str) -> int:
+    if abs(number := int(text)) > 2**32:
+        raise argparse.ArgumentTypeError(f"{text:.20} is past the limit of {2**32:,}")
+    return number
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if whole_number(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}, not {text}")
+        return int(text)
+
+    return count
+
+
+class Parser(argparse.ArgumentParser):
+    """argparse, with its errors as one line."""
+
+    def __init__(self, description: str | None, **options: Any):
+        # An abbreviation that works today would break when a later flag starts the same way.
+        super().__init__(description=description, allow_abbrev=False, **options)
+        self.register("type", int, whole_number)
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+
+class PluginParser(Parser):
+    """It takes --plugin, and runs those files first: other flags may name what they add."""
+
+    def __init__(self, description: str | None, **options: Any):
+        super().__init__(description, **options)
+        self.add_argument("--plugin", action="append", metavar="FILE", help=PLUGIN_HELP)
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        plugins.load(peek(args, "--plugin"))
+        return super().parse_known_args(args, namespace)
+
+
+def peek(argv: Sequence[str] | None, flag: str) -> list[str]:
+    """The values that a command line gives to one flag, before it is parsed."""
+    parser = Parser(None, add_help=False)
+    parser.add_argument(flag, dest="values", action="append", default=[])
+    return parser.parse_known_args(argv)[0].values
+
+
+def add_flag(group: argparse._ActionsContainer, spec: Field[Any], shown: object = "") -> None:
+    how: dict[str, Any] = {"type": spec.type, "choices": spec.metadata.get("choices")}
+    how["metavar"] = {int: "N", float: "X"}.get(how["type"])
+    # A switch that may change on a resume has a --no- form, even if it is off by default.
+    if spec.type is bool:
+        negatable = spec.default or spec.metadata.get("free") and spec.name not in ONLY_ON
+        how = {"action": argparse.BooleanOptionalAction if negatable else "store_true"}
+    text = f"{spec.metadata['help']} [{shown}]".removesuffix(" []")
+    group.add_argument(option(spec.name), help=text, **how)
+
+
+def defaults_of(spec: Field[Any], presets: Mapping[str, Values]) -> str:
+    """For --help. The lab's model is so unlike the others that its value has its own bracket."""
+    values = {name: preset.get(spec.name, spec.default) for name, preset in presets.items()}
+    lab = ""
+    if len(presets) > 1 and "lab" in presets:
+        lab_value = values.pop("lab")
+        lab = f"] [lab: {lab_value}" if spec.name in presets["lab"] else ""
+    if len(distinct := set(values.values())) == 1:
+        return f"{distinct.pop()}{lab}"
+    return ", ".join(f"{name}: {value}" for name, value in values.items()) + lab
+
+
+def given_flags(kind: type[Flags], argv: Sequence[str] | None) -> dict[str, Any]:
+    """Only those that the command line names. With --preset, --help shows only that one's values."""
+    parser = PluginParser(kind.__doc__, argument_default=argparse.SUPPRESS)
+    groups = {name: parser.add_argument_group(name) for name in GROUPS}
+    names, games = peek(argv, "--preset")[-1:] or PRESET_NAMES, peek(argv, "--games")[-1:]
+    shown = {name: preset_for(kind.trainer, name, *games) for name in names}
+    for spec in fields(kind):
+        if spec.name != "plugin":
+            add_flag(groups[spec.metadata["group"]], spec, defaults_of(spec, shown))
+    return vars(parser.parse_args(argv))
+
+
+def with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:
+    """So that the run opens from any other folder."""
+    for name in PATH_FLAGS:
+        path = Path(given.get(name, "")).expanduser()
+        exists = path.is_file() or is_saved_dataset(path) if name in FILE_FLAGS else path.is_dir()
+        # A folder that happens to be called lab or random is not what those words mean.
+        is_word = name in ("model", "opponent") and not any(path.glob("*config.json"))
+        if given.get(name) and exists and not is_word:
+            given[name] = str(path.resolve())
+    return given
+
+
+def bases_from(init_from: str, method: str) -> dict[str, str]:
+    """A run that trained all its weights has no adapters. Its models become the new run's bases."""
+    models = list(map(str, whole_models(Path(init_from)))) if init_from else []
+    rivals = len(METHODS[method].adapters) if method in METHODS else 1
+    return dict(zip(("model", "rival_model"), models[:rivals], strict=False))
+
+
+def refuse_changes(kind: type[Flags], stored: dict[str, Any], given: dict[str, Any]) -> None:
+    """A resumed run must be the run that was started."""
+    flags = stored["flags"]
+    if unknown := flags.keys() - {spec.name for spec in fields(kind)}:
+        raise UserError(f"the run has {option(min(unknown))}, which is new. Update sparring.")
+    for spec in fields(kind):
+        was = flags.get(spec.name, spec.default)
+        has_moved = spec.name in PATH_FLAGS and Path(was).is_absolute() and not Path(was).exists()
+        if given.get(spec.name, was) != was and not spec.metadata.get("free") and not has_moved:
+            fix = "Leave that flag out to resume it"
+            raise UserError(f"the run was started with {option(spec.name)} {was}. {fix}.")
+    for name in FILE_FLAGS:
+        checksum = stored.get(f"{name}_sha256")
+        if checksum and checksum != data_checksum(flags | given, name):
+            raise UserError(
+                f"{(flags | given)[name]} has changed or moved since the run began, so other "
+                f"problems would be held out. Restore it, give its new place with {option(name)}, "
+                f"or start a new run with --init-from {given['out']}."
+            )
+
+
+def parse(kind: type[AnyFlags], argv: Sequence[str] | None) -> AnyFlags:
+    return resolve(kind, given_flags(kind, argv))
+
+
+@user_errors()
+def resolve(kind: type[AnyFlags], given: Mapping[str, Any]) -> AnyFlags:
+    """A run's flags, from those that were given on the command line or in a call."""
+    trainer = kind.trainer
+    given = {name: str(x) if isinstance(x, Path) else x for name, x in given.items()}
+    given = with_absolute_paths(given)
+    if unknown := given.keys() - {spec.name for spec in fields(kind)}:
+        raise UserError(f"train_{trainer}.py has no flag {option(min(unknown))}. See its --help.")
+    files = given.get("plugin", ())
+    loaded = plugins.load([files] if isinstance(files, str) else files)
+    given["plugin"] = tuple(record["path"] for record in loaded)  # never those of a stored run
+    if given.get("tensorboard"):
+        writer_class()
+    if given.get("resume") and not given.get("out"):
+        raise UserError("--resume needs --out, the folder of the run to go on with.")
+    if given.get("pilot") and given.get("resume"):
+        raise UserError("--pilot tries a new run. Use --init-from in place of --resume.")
+    if len(lengths := [name for name in ("steps", "hours", "tokens") if given.get(name)]) > 1:
+        raise UserError(f"--{lengths[0]} and --{lengths[1]} both set the length. Leave one out.")
+    # A script may start several runs in one second.
+    new_folder = f"runs/{trainer}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.randbelow(10**6):06}"
+    out = Path(given.get("out") or new_folder).expanduser()
+    given["out"] = str(out)
+    refuse_busy(out)
+    if given.get("resume") and (stored := read_run(out)):
+        if stored["trainer"] != trainer:
+            raise UserError(f"{out} does not hold a run of train_{trainer}.py. Check --out.")
+        if "snapshot" in stored:
+            raise UserError(f"{out} is a snapshot. Start a new run from it with --init-from {out}.")
+        plugins.require(stored.get("plugins", ()), out)
+        given |= bases_from(given.get("init_from", ""), stored["flags"].get("method", ""))
+        bands = ("deepmath-easy", "deepmath-medium")
+        if given.get("data") == "deepmath" and stored["flags"]["data"] in bands:
+            del given["data"]  # the run has stored the band that this stood for
+        if given.get("model") == "lab" and Path(stored["flags"]["model"]).name.startswith("lab-"):
+            del given["model"]  # and the folder that this stood for
+        refuse_changes(kind, stored, given)
+        refuse_lost_checkpoint(out)
+        unplanned = {"hours": 0.0, "tokens": 0} if lengths else {}
+        return kind(**stored["flags"] | unplanned | given)
+
+    # A whole command with --resume may also start its run: it may have been killed before it wrote
+    # anything.
+    if given.get("resume") and not given.keys() & {"preset", "model"}:
+        raise UserError(f"{out} holds no run. Check --out, or leave out --resume to start one.")
+    refuse_used(out)
+    preset = preset_for(trainer, given.get("preset", "gpu"), given.get("games"))
+    chosen: Values = preset | given | {"resume": False}
+    method = chosen.get("method", getattr(kind, "method", ""))
+    chosen |= bases_from(chosen.get("init_from", ""), method)
+    return kind(**chosen)

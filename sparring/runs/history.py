@@ -1,0 +1,82 @@
+"""A run's config.json: all that decides its result, which is its settings, data, weights and code.
+
+Mending a bug must not cost a run. So its history has an entry for its start, and one for each time
+that it went on with other code or another number of steps.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from grpo import Learner
+from sparring.loading.adapter_files import refuse_other_base
+from sparring.loading.lab_model import GAMES_MODEL
+from sparring.runs import plugins
+from sparring.runs.checkpoint import Progress
+from sparring.runs.folder import FILE_FLAGS, FORMAT, data_checksum, read_run
+from sparring.system import fingerprint
+from sparring.system.errors import UserError
+from sparring.system.files import write_json, write_text
+from sparring.system.flags import Flags
+
+Entry = dict[str, Any]
+
+
+def code_now(plugin_paths: Sequence[str]) -> str:
+    return fingerprint.of_value([fingerprint.of_code(), *plugins.fingerprints(plugin_paths)])
+
+
+def extended(history: Sequence[Entry], done: int, steps: int, code: str, run: Path) -> list[Entry]:
+    """With an entry for the steps after `done`, unless the last entry describes them too."""
+    kept = [entry for entry in history if entry["first_step"] <= done]
+    if kept and (kept[-1]["code"], kept[-1]["steps"]) == (code, steps):
+        return kept
+    commit, edits = fingerprint.commit_and_edits()
+    entry = {"first_step": done + 1, "steps": steps, "code": code, "commit": commit}
+    if edits:
+        entry["edits"] = f"edits/{code[:12]}.diff"
+        (run / "edits").mkdir(exist_ok=True)
+        write_text(run / f"edits/{code[:12]}.diff", edits)
+    return [*kept, entry]
+
+
+def write_config(flags: Flags, learners: Iterable[Learner], problems: str, done: Progress) -> None:
+    folder, values = Path(flags.out), asdict(flags)
+    stored = read_run(folder)
+    code, history = code_now(values.pop("plugin")), stored.get("history", [])
+    if stored.get("problems", problems) != problems and history[-1]["code"] == code:
+        fix = f"Restore them, or start a new run with --init-from {folder}"
+        raise UserError(f"the problems have changed since {folder} began. {fix}.")
+    if not history or done.evaluated < flags.steps:
+        steps = 0 if flags.tokens else flags.steps  # with --tokens they follow from the rest
+        history = extended(history, done.trained, steps, code, folder)
+    bases = {}
+    for learner in learners:
+        model = learner.model
+        base = {"model": model.source, "revision": model.revision, "fingerprint": model.fingerprint}
+        bases[learner.adapter] = base
+    config = {"format": FORMAT, "trainer": flags.trainer, "flags": values, "bases": bases}
+    config |= {f"{name}_sha256": data_checksum(values, name) for name in FILE_FLAGS}
+    config |= {"problems": problems, "plugins": plugins.records_of(flags.plugin)}
+    config |= {"history": history, "versions": fingerprint.versions()}
+    config |= {"commit": history[-1]["commit"], "code_sha256": history[-1]["code"]}
+    write_json(folder / "config.json", config)
+
+
+def refuse_other_bases(folder: Path, learners: Iterable[Learner]) -> None:
+    for learner in learners:
+        model, base = learner.model, read_run(folder).get("bases", {}).get(learner.adapter, {})
+        if Path(model.source).name != GAMES_MODEL:  # that one is made anew if it has gone
+            refuse_other_base(base.get("fingerprint"), model.fingerprint, model.source, folder)
+
+
+def changes_in(config: Mapping[str, Any]) -> list[str]:
+    """What changed along the way, in words."""
+    history, changes = config["history"], []
+    for before, entry in zip(history, history[1:], strict=False):
+        if entry["code"] != before["code"]:
+            changes.append(f"other code from step {entry['first_step']}")
+        if entry["steps"] != before["steps"]:
+            changes.append(f"--steps {before['steps']} until step {entry['first_step'] - 1}")
+    return changes

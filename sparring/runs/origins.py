@@ -1,0 +1,59 @@
+"""Where a run's weights come from: its base at the right revision, and the adapters to load."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from problems import Task
+from rival import Method, withhold
+from sparring.latent import hand_over
+from sparring.loading.adapter_files import CONFIG, WEIGHTS, module_of, read_tensors
+from sparring.loading.spec import ModelSpec
+from sparring.runs.folder import read_run, whole_models
+from sparring.system.errors import UserError, text_from
+from sparring.system.files import read_json
+from sparring.system.flags import Flags
+
+
+def adapters_in(source: Path) -> dict[str, Path]:
+    """A run's adapters, by name; or `source`, if it is no run. A run of whole models has none."""
+    found = {folder.name: folder for folder in sorted(source.glob("adapters/*")) if folder.is_dir()}
+    return found or ({} if whole_models(source) else {"": source})
+
+
+def spec_for(flags: Flags) -> ModelSpec:
+    # A checkpoint has the adapters, and the run that they first came from may be long gone.
+    is_resumed = flags.resume and any(Path(flags.out).glob("checkpoint*.safetensors"))
+    adapters = adapters_in(Path(flags.init_from)) if flags.init_from and not is_resumed else {}
+
+    # A hub id's files can change, so an adapter's base is the revision that it was trained on.
+    bases = read_run(Path(flags.out)).get("bases", {}) if flags.resume else {}
+    pins = [(base["model"], base["revision"]) for base in bases.values()]
+    for lora in map(read_json, filter(Path.is_file, (x / CONFIG for x in adapters.values()))):
+        pins.append((lora.get("base_model_name_or_path"), lora.get("revision")))
+    revision = next((revision for model, revision in pins if model == flags.model), None)
+
+    spec = ModelSpec(flags, revision, adapters)
+    stored = adapters_in(Path(flags.out)) if is_resumed else adapters
+    for folder in () if spec.native else stored.values():
+        with suppress(UserError):  # a damaged one is dealt with where it is loaded
+            spec.trained_in.update(map(module_of, read_tensors(folder / WEIGHTS)[0]))
+    return spec
+
+
+def specs_on(bases: Mapping[str, str], flags: Flags) -> dict[str, ModelSpec]:
+    """For each adapter, its base. Adapters on one base share its spec."""
+    specs = {base: spec_for(replace(flags, model=base)) for base in dict.fromkeys(bases.values())}
+    return {adapter: specs[base] for adapter, base in bases.items()}
+
+
+def method_for(method: Method, task: Task | None, exchange: str = "text") -> Method:
+    """The method as a run plays it. A task may know better than it where the answers show."""
+    if task and (own := task.withhold):
+        hide = partial(text_from, own)
+        method = replace(method, withhold=lambda t, asked: hide(asked, t.rationale, t.answer or ""))
+    elif method.withhold is not withhold:  # a plug-in's
+        method = replace(method, withhold=partial(text_from, method.withhold))
+    return replace(method, hand_over=hand_over) if exchange == "latent" else method

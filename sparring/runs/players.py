@@ -1,0 +1,120 @@
+"""Runs, snapshots and plain models as players: to be evaluated, or to be someone's opponent."""
+
+import random
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from games import Game
+from reply import Policy
+from rollout import move_request
+from sparring.game_tools.opponents import Opponent, find_opponent, opponents_for
+from sparring.loading.adapter_files import load_adapter
+from sparring.loading.policies import load_player
+from sparring.loading.rooms import game_room
+from sparring.loading.spec import ModelSpec
+from sparring.runs.origins import spec_for
+from sparring.runs.stored import StoredRun, specs_of
+from sparring.system.errors import UserError
+
+WAYS = ("decoding", "think_tokens", "work_tokens", "answer_tokens", "temperature")
+MACHINE: tuple[str, ...] = ("device", "dtype", "engine", "memory_gb", "graphs")
+MACHINE += ("slots", "context_tokens", "compile")
+
+
+def load_as_trained(
+    source: str,
+    games: Sequence[str],
+    replies: int,
+    settings: Mapping[str, Any],
+    beside: Sequence[Policy] = (),
+) -> Policy:
+    """A MARSHAL run plays the way that it was trained, but for `settings`, which are flags.
+
+    If one of the policies `beside` it has the same base, only its adapter is loaded.
+    """
+    run = StoredRun.find(source)
+    stored = run.flags if run and "games" in run.flags else {}
+    names = (*WAYS, "context", "view")
+    flags = {name: stored[name] for name in names if name in stored} | dict(settings)
+    growing_chat, view = flags.pop("context", "") == "chat", flags.pop("view", "compact")
+    name, spec = next(iter(specs_of(source, flags).items()))
+
+    for other in beside:
+        if can_share(other, spec, games, view) and other.growing_chat == growing_chat:
+            adapter = f"{name}{len(other.sampler.model.adapters)}"
+            load_adapter(other.sampler.model, adapter, spec.adapter_folder(name) or Path())
+            return spec.policy(other.sampler, adapter, growing_chat=growing_chat, view=view)
+    return load_player(spec, games, growing_chat, replies, name, view)
+
+
+def can_share(other: Policy, spec: ModelSpec, games: Sequence[str], view: str) -> bool:
+    model, flags = other.sampler.model, spec.flags
+    lora = (flags.model, flags.lora_rank, flags.lora_alpha)
+    if spec.revision != model.revision:
+        return False
+    if not spec.adapters or (model.source, model.rank, model.alpha) != lora:
+        return False
+    tokens, _ = game_room(spec, games, view)
+    return tokens + spec.reply_tokens <= other.sampler.context
+
+
+def as_opponent(policy: Policy) -> Opponent:
+    """It sees only the position. If it names no legal move, it makes a random one."""
+
+    def opponent(games: Sequence[Game], rngs: Sequence[random.Random]) -> list[str]:
+        pairs = list(zip(games, rngs, strict=True))
+        requests = [move_request(g, rng.getrandbits(32), view=policy.view) for g, rng in pairs]
+        moves = []
+        for (game, rng), turn in zip(pairs, policy.reply(requests), strict=True):
+            move = game.read(turn.answer) if turn.answer and game.free_text else turn.answer
+            moves.append(rng.choice(game.moves()) if move is None else move)
+        return moves
+
+    return opponent
+
+
+def is_stored(opponent: str) -> bool:
+    """Is this a run, a snapshot or a model's folder, and not the name of a fixed player?"""
+    return any(Path(opponent).expanduser().glob("*config.json"))
+
+
+def label_of(source: str) -> str:
+    """A stored player's name in tables and metric keys.
+
+    >>> label_of("runs/self-play/snapshots/40")
+    'self_play_40'
+    """
+    parts = Path(source).expanduser().resolve().parts
+    is_inside_run = len(parts) > 3 and parts[-2] in ("snapshots", "adapters")
+    return re.sub(r"\W", "_", f"{parts[-3]}_{parts[-1]}" if is_inside_run else parts[-1])
+
+
+def fixed_opponents(names: Sequence[str], opponent: str) -> dict[str, Opponent]:
+    """The opponent in each game, for the ablation that does without self-play."""
+    if opponent == "self":
+        return {}
+    found = {}
+    for name in names:
+        player = find_opponent(name, opponent)
+        if player is None:
+            fix = f"Use self, expert, {', '.join(opponents_for(name))} or a run's folder"
+            raise UserError(f"{name} has no --opponent {opponent}. {fix}.")
+        found[name] = player
+    return found
+
+
+def load_match(flags: Any, names: Sequence[str]) -> tuple[Policy, dict[str, Opponent]]:
+    """The policy that MARSHAL's flags train, and its opponent in each game: none in self-play."""
+    if is_stored(flags.opponent):
+        specs_of(flags.opponent, {"device": flags.device})  # it is refused before any weights load
+    opponents = {} if is_stored(flags.opponent) else fixed_opponents(names, flags.opponent)
+    at_once = max(flags.episodes * len(names), flags.eval_games)
+    growing_chat = flags.context == "chat"
+    policy = load_player(spec_for(flags), names, growing_chat, at_once, "policy", flags.view)
+    if is_stored(flags.opponent):
+        machine = {name: getattr(flags, name) for name in MACHINE[:5]}
+        stored = load_as_trained(flags.opponent, names, flags.episodes, machine, beside=[policy])
+        opponents = dict.fromkeys(names, as_opponent(stored))
+    return policy, opponents

@@ -1,0 +1,225 @@
+"""The presets: defaults for the other flags, from the lab's tiny model up to the papers' sizes."""
+
+from itertools import chain
+from pathlib import Path
+from textwrap import fill
+from typing import Any
+
+from games import GAMES
+from sparring.system.errors import UserError
+from sparring.system.flags import PRESET_NAMES, BySize, Flags, option
+
+Values = dict[str, Any]
+
+AGON: dict[str, Values] = {
+    "lab": {
+        "model": "lab",
+        "device": "cpu",
+        "dtype": "float32",
+        "data": "lab-search",
+        "steps": 40,
+        "work_tokens": 7,
+        "answer_tokens": 2,
+        "temperature": 1.0,
+        "lr": 4e-3,
+        "schedule": "linear",
+        "warmup": 0.1,
+        "slots": 128,
+        "micro_batch_tokens": 16384,
+        "checkpointing": False,
+        "validation_problems": 300,
+    },
+    "cpu": {
+        "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "device": "cpu",
+        "data": "arithmetic",
+        "difficulty": 1,
+        "steps": 14,
+        "problems": 4,
+        "work_tokens": 16,
+        "answer_tokens": 6,
+        "code_tokens": 48,
+        "temperature": 0.7,
+        "lr": 3e-4,
+        "schedule": "linear",
+        "checkpointing": False,
+        "eval_problems": 150,
+        "validation_problems": 40,
+    },
+    "gpu": {
+        "steps": 160,
+        "data": "deepmath",  # the band of difficulty that suits the model's size
+        # A larger model writes more. No thinking: a thought that is cut short is worse than none.
+        "work_tokens": BySize(1024, large=3072),
+        "schedule": "linear",
+        "warmup": 0.1,
+        "eval_every": 40,
+    },
+    "paper": {
+        "steps": 375,
+        "think_tokens": 7168,
+        "work_tokens": 992,
+        "code_tokens": 1024,
+        "schedule": "linear",
+        "warmup": 0.1,
+        "eval_every": 125,
+    },
+}
+
+MARSHAL: dict[str, Values] = {
+    "lab": {
+        "model": "lab",
+        "device": "cpu",
+        "dtype": "float32",
+        "view": "facts",
+        "games": "tictactoe",
+        "steps": 500,
+        "episodes": 128,
+        "temperature": 1.0,
+        "lora_rank": 0,
+        "lr": 2e-3,
+        "updates": 2,
+        "uniform_kl": 0.2,
+        "uniform_kl_decay": 0.04,
+        "micro_batch_tokens": 16384,
+        "checkpointing": False,
+        "eval_every": 100,
+        "eval_games": 500,
+        "eval_opponents": "random,perfect",  # a tree search would take longer than the training
+    },
+    "cpu": {
+        "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "device": "cpu",
+        "games": "kuhn",
+        "steps": 80,
+        "episodes": 1024,
+        "temperature": 1.0,
+        "lr": 2e-4,
+        "adam_beta1": 0.0,  # momentum lags, which makes self-play circle the equilibrium
+        "uniform_kl": 0.06,
+        "checkpointing": False,
+        "eval_every": 20,
+        "eval_games": 1000,
+    },
+    "gpu": {
+        "view": "full",
+        "steps": 120,
+        "work_tokens": 512,  # and no thinking: a thought that is cut short is worse than none
+        "updates": 2,
+        "kl": 0.05,
+        "uniform_kl": 0.06,
+        "eval_every": 30,
+    },
+    "paper": {
+        "model": "Qwen/Qwen3-4B",
+        "view": "full",
+        "warmup": 0.05,
+        "decoding": "free",
+        "context": "chat",
+        "think_tokens": 4064,
+        "loss_mean": "trajectory",
+        "format_reward": 0.05,
+        "brevity_bonus": 0.5,
+        "lora_rank": 0,
+        "lr": 1e-6,
+        "weight_decay": 0.05,
+        "updates": 48,
+        "kl": 0.2,
+        "eval_every": 50,
+    },
+}
+
+# Kuhn has 12 prompts, however many hands are dealt. In the other games most turns are new.
+CPU_LONGER_GAMES = {"episodes": 16, "adam_beta1": 0.9, "eval_every": 0, "eval_games": 32}
+CPU_BOARDS = {"steps": 120, "lr": 4e-4, "uniform_kl": 0.03}
+CPU_HANABI = {"steps": 24, "lr": 3e-4, "uniform_kl": 0.1}
+
+# A poker's equilibrium is mixed, so it wants large batches and little momentum. In Kuhn, a
+# reference that follows the policy lets the pull towards uniform go almost to nothing.
+LAB: dict[str, Values] = {
+    "kuhn": {
+        "steps": 1300,
+        "episodes": 512,
+        "updates": 1,
+        "lr": 5e-4,
+        "adam_beta1": 0.0,
+        "kl": 0.25,
+        "reference_every": 100,
+        "uniform_kl": 0.05,
+        "uniform_kl_decay": 0.1,
+        "eval_every": 260,
+    },
+    "leduc": {
+        "steps": 500,
+        "episodes": 512,
+        "updates": 1,
+        "lr": 1e-3,
+        "adam_beta1": 0.5,
+        "uniform_kl": 0.4,
+        "uniform_kl_decay": 0.4,
+    },
+    # A hint is worth a fraction of a point, so a strong pull towards uniform would drown it.
+    "mini_hanabi": {
+        "steps": 500,
+        "episodes": 192,
+        "advantage": "trajectory",  # docs/lab.md compares it with MARSHAL's own
+        "lr": 1.5e-3,
+        "schedule": "constant",
+        "uniform_kl": 0.05,
+        "uniform_kl_decay": 0.5,
+        "eval_every": 100,
+    },
+}
+LAB["kuhn3"] = LAB["kuhn"] | {
+    "steps": 1000,
+    "lr": 4e-4,
+    "schedule": "linear",
+    "kl": 0.2,
+    "reference_every": 70,
+    "uniform_kl": 0.1,
+    "uniform_kl_decay": 0.05,
+    "eval_every": 250,
+}
+LAB["hanabi3"] = LAB["mini_hanabi"] | {"steps": 280, "eval_every": 140}
+LAB["public_goods"] = {"steps": 100, "episodes": 64, "eval_every": 25, "eval_opponents": ""}
+
+
+def preset_for(trainer: str, name: str, games: str | None = None) -> Values:
+    """MARSHAL's two small presets change with the games that are played."""
+    if name not in PRESET_NAMES:
+        raise UserError(f"--preset must be one of {', '.join(PRESET_NAMES)}, not {name}.")
+    if trainer == "agon":
+        return AGON[name]
+    preset = MARSHAL[name]
+    games = games or preset.get("games", "")
+    if name == "lab":
+        own = chain(*(GAMES[game].opponents for game in games.split(",") if game in GAMES))
+        opponents = ",".join([preset["eval_opponents"], *own])
+        return preset | {"eval_opponents": opponents} | LAB.get(games, {})
+    if name == "cpu" and games != "kuhn":
+        return preset | CPU_LONGER_GAMES | (CPU_HANABI if "hanabi" in games else CPU_BOARDS)
+    return preset
+
+
+# The flags that decide the method, as each paper has them. Sizes and budgets are not among them.
+AS_PUBLISHED: dict[str, Values] = {
+    "agon": {"method": "agon", "exchange": "text", "drafter_penalty": False, "decoding": "free"},
+    "marshal": {"advantage": "turn", "shared_baseline": False, "opponent": "self", "uniform_kl": 0}
+    | {name: MARSHAL["paper"][name] for name in ("decoding", "context", "loss_mean", "kl")}
+    | {name: MARSHAL["paper"][name] for name in ("format_reward", "brevity_bonus")},
+}
+
+
+def departures(flags: Flags) -> str:
+    """Where a run differs from the paper's method, and which of the code it leaves idle."""
+    own = {name: getattr(flags, name) for name in AS_PUBLISHED[flags.trainer]}
+    papers = {name: x for name, x in AS_PUBLISHED[flags.trainer].items() if own[name] != x}
+    listed = ", ".join(f"{option(name)} {own[name]} (paper: {x})" for name, x in papers.items())
+    lines = [f"Unlike the paper: {listed}."] if listed else []
+    if flags.updates == 1:
+        lines.append("With --updates 1 the ratio is 1, so the clips do nothing.")
+    if Path(flags.model).name.startswith("lab-"):
+        lines.append(
+            "The lab's model is not shown rules or instructions, so their wording is idle."
+        )
+    return "\n".join(fill(line, 100, break_on_hyphens=False) for line in lines)

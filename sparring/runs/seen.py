@@ -1,0 +1,59 @@
+"""Which questions have these weights seen? Those are never scored as their test.
+
+The record is a file of digests. It lies beside every copy of the weights that we write, so it
+goes wherever they go, and a run that starts from them adds to it.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from hashlib import blake2b
+from pathlib import Path
+
+from problems import Problem
+from sparring.system import ranks
+from sparring.system.errors import UserError
+from sparring.system.files import write_text
+
+FILE = "seen_questions.txt"
+SHORT = 16  # characters in a digest of the exact wording, as the first records have
+
+
+def read_seen(folder: Path) -> set[str]:
+    """Empty if there is no record. Weights that are still inside a run have that run's."""
+    if (folder / FILE).is_file():
+        return set((folder / FILE).read_text(encoding="utf-8").split())
+    above = folder.resolve().parent
+    return read_seen(above.parent) if above.name in ("snapshots", "adapters", "model") else set()
+
+
+def write_seen(folder: Path, digests: Iterable[str]) -> None:
+    if lines := sorted(digests):
+        write_text(folder / FILE, "\n".join([*lines, ""]))
+
+
+def has_short_digests(record: Collection[str]) -> bool:
+    return any(len(digest) == SHORT for digest in record)
+
+
+def with_twins(record: set[str], problems: Iterable[Problem]) -> set[str]:
+    """A record of exact wordings, with today's digests of those among `problems` that it names."""
+    if not has_short_digests(record):
+        return record
+
+    def short_digest(problem: Problem) -> str:
+        wording = "".join(problem.question.casefold().split())
+        return blake2b(wording.encode(errors="replace"), digest_size=SHORT // 2).hexdigest()
+
+    return record | {problem.digest for problem in problems if short_digest(problem) in record}
+
+
+def unseen(problems: Sequence[Problem], record: set[str], name: str) -> list[Problem]:
+    seen = with_twins(record, problems)
+    kept = [problem for problem in problems if problem.digest not in seen]
+    if not kept:
+        raise UserError(
+            f"every problem of {name} was seen in training. Test on other problems, which a "
+            "trainer takes as --test-data."
+        )
+    if left_out := len(problems) - len(kept):
+        ranks.say(f"{name}: {left_out} of {len(problems)} were seen in training, and are left out.")
+    return kept

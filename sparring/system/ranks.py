@@ -1,0 +1,109 @@
+"""Several processes under torchrun. Without torchrun there is one rank, and all this does nothing.
+
+Each rank plays its share of a step's games or problems; then all ranks get all Turns, which are
+only lists of numbers. So every baseline and loss weight is global without a line of code to make it
+so. Each rank then runs its share of the micro-batches, and the gradients are summed. Rank 0 writes.
+"""
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import timedelta
+from importlib import import_module
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from tqdm import tqdm
+
+from sparring.system import errors
+from sparring.system.hardware import pick_device
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+output_lost = threading.Event()  # a run that sees this saves and stops
+
+
+def join(device_name: str) -> torch.device:
+    """This rank's device. The first call meets the other ranks."""
+    device = pick_device(device_name)
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
+        # An optimiser would import this later. It would then keep the group and its threads alive
+        # past `leave`, and they can abort the process as Python shuts down.
+        import_module("torch.distributed.nn")
+        # The default timeout is shorter than one rank may wait for another's long rollouts.
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=6)
+        )
+        atexit.register(leave)
+    return device
+
+
+def leave() -> None:
+    """Parting waits for the other ranks. After a failure they wait for us, so we go at once."""
+    crashed = hasattr(sys, "last_value")  # Python sets it when it prints a traceback
+    if status := errors.exit_status or int(crashed):
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)  # torchrun sees this, and stops the others
+    dist.destroy_process_group()
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def shard(items: Sequence[Item]) -> Sequence[Item]:
+    return items[rank() :: count()] if count() > 1 else items
+
+
+def all_gather(value: Item) -> list[Item]:
+    """Every rank's value, on every rank."""
+    values = [value] * count()
+    if count() > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def split_work(
+    work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]
+) -> list[Result]:
+    """`work(items)`, one result for each item, with each rank doing its share."""
+    shares = all_gather(work(shard(items)))
+    return [shares[index % count()][index // count()] for index in range(len(items))]
+
+
+def all_reduce(tensor: Tensor) -> None:
+    if count() > 1:
+        dist.all_reduce(tensor)
+
+
+def say(text: str) -> None:
+    """Print on rank 0.
+
+    If nobody is reading any more, that must not break off an update: see output_lost.
+    """
+    if rank() == 0:
+        try:
+            tqdm.write(text)
+            sys.stdout.flush()
+        except OSError:  # a closed pipe or terminal
+            output_lost.set()
+            sys.stdout = open(os.devnull, "w")  # noqa: SIM115 (it stays open until the end)
+
+
+def progress(
+    what: str, total: int | None = None, unit: str = " tokens", **options: Any
+) -> "tqdm[Any]":
+    """A bar on rank 0's terminal, which leaves no trace there or in a log file."""
+    return tqdm(
+        desc=what, total=total, unit=unit, leave=False, disable=True if rank() else None, **options
+    )

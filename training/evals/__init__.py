@@ -1,1 +1,0 @@
-"""How a policy is measured, during a run and by the evaluation commands."""
