@@ -1,13 +1,15 @@
 """How much better than usual did a turn go? Pure functions from rewards to advantages.
 
 MARSHAL   R_k = Σ_{j ≥ k} r_j over one seat's own turns;  A_k = R_k − mean(R of that game and seat)
+ours      A_k = R_k − mean(R of other games' turns in the same situation)
 Agon      A_i = (R_i − mean(R)) / std(R) within a group of replies to one problem
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from statistics import fmean, pstdev
+from typing import Any
 
 Trajectories = Sequence[Sequence[float]]
 FLAT = 1e-6  # rewards that differ by less than this differ by rounding alone
@@ -76,8 +78,42 @@ ESTIMATORS = {
 }
 
 
-def group_relative(rewards: Sequence[float]) -> list[float]:
+def less_the_others(
+    values: Trajectories, situations: Sequence[Sequence[Sequence[Hashable]]]
+) -> list[list[float]]:
+    """Each value less the mean of other trajectories' values in the same situation.
+
+    `situations[i][k]` describes turn k of trajectory i, from coarsely to finely, by what was
+    fixed before its move. Its own trajectory is left out, so the baseline adds no bias. A coarser
+    baseline counts as one more value in the next finer one, and takes over where a turn is alone.
+
+    >>> less_the_others([[4], [2], [0]], [[("all", "x")], [("all", "x")], [("all", "y")]])
+    [[2.5], [-1.0], [-3.0]]
+    """
+    totals: dict[Hashable, float] = defaultdict(float)
+    counts: Counter[Hashable] = Counter()
+    for value, keys in zip(chain(*values), chain(*situations), strict=True):
+        for key in keys:
+            totals[key] += value
+            counts[key] += 1
+
+    def advantage(value: float, keys: Sequence[Hashable], own_turns: list[Any]) -> float:
+        baseline = 0.0
+        for level, key in enumerate(keys):
+            own = [own_value for own_value, own_keys in own_turns if own_keys[level] == key]
+            total, others = totals[key] - sum(own), counts[key] - len(own)
+            if others:
+                baseline = (total + baseline) / (others + 1) if level else total / others
+        return value - baseline
+
+    trajectories = [list(zip(*pair, strict=True)) for pair in zip(values, situations, strict=True)]
+    return [[advantage(*turn, turns) for turn in turns] for turns in trajectories]
+
+
+def group_relative(rewards: Sequence[float], divide: bool = True) -> list[float]:
     """GRPO's advantage. A group of equal rewards tells nothing, so it gives zeros, not 0 / 0.
+
+    Dr. GRPO does not divide, as that gives most weight to the easiest and hardest problems.
 
     >>> group_relative([2.5, 0.5]), group_relative([0.35, 0.35, 0.35])
     ([1.0, -1.0], [0.0, 0.0, 0.0])
@@ -85,4 +121,4 @@ def group_relative(rewards: Sequence[float]) -> list[float]:
     mean, deviation = fmean(rewards), pstdev(rewards)
     if deviation <= FLAT:
         return [0.0] * len(rewards)
-    return [(reward - mean) / deviation for reward in rewards]
+    return [(reward - mean) / (deviation if divide else 1) for reward in rewards]

@@ -2,7 +2,7 @@
 
 For each token that the policy sampled, with advantage A and ratio ρ = π / π_old:
 
-    objective = min(ρ·A, clip(ρ, 1 − ε, 1 + ε)·A),  and at least c·A when A < 0      (dual clip)
+    objective = min(ρ·A, clip(ρ, 1 − ε, 1 + ε′)·A),  and at least c·A when A < 0     (dual clip)
     loss      = weight · (−objective + β·KL(π ‖ π_ref) + u·KL(uniform ‖ π))
 
 π_old is the policy as it sampled, and π_ref the policy at the start of the run. The last term is
@@ -17,6 +17,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Sequence
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -37,12 +38,12 @@ def set_loss_weights(turns: Sequence[Turn], share: float = 1.0, per_token: bool 
             turn.weight = share / (turn.decisions * len(turns))
 
 
-def clipped_objective(ratio: Tensor, advantage: Tensor, clip: float, dual_clip: float) -> Tensor:
-    """PPO's objective. It stops paying once a token's probability has moved by more than `clip`."""
-    clipped_ratio = ratio.clamp(1 - clip, 1 + clip)
+def clipped_objective(ratio: Tensor, advantage: Tensor, flags: Flags) -> Tensor:
+    """PPO's objective. It stops paying once a token's probability has moved past the clip."""
+    clipped_ratio = ratio.clamp(1 - flags.clip, 1 + (flags.clip_high or flags.clip))
     objective = torch.minimum(ratio * advantage, clipped_ratio * advantage)
     # With a negative advantage, a huge ratio would still give a huge loss. The dual clip bounds it.
-    floored = torch.maximum(objective, dual_clip * advantage)
+    floored = torch.maximum(objective, flags.dual_clip * advantage)
     return torch.where(advantage < 0, floored, objective)
 
 
@@ -76,6 +77,9 @@ class Learner:
     def __init__(self, sampler: Sampler, adapter: str, flags: Flags):
         self.sampler, self.model, self.adapter, self.flags = sampler, sampler.model, adapter, flags
         self.seconds = 0.0  # spent in updates
+        # In fp16 small gradients round to 0, so the loss is scaled up for the backward pass.
+        self.is_scaled = self.model.dtype == torch.float16
+        self.loss_scale = 2.0**14 if self.is_scaled else 1.0
         self.changed_at = 0  # the last step in which the weights moved
         self.uniform_kl = flags.uniform_kl
         weights = self.model.adapters[adapter]
@@ -116,8 +120,12 @@ class Learner:
         rows = [(s.logprob, turn.advantage, turn.weight) for turn in turns for s in turn.samples]
         old_logprob, advantage, weight = torch.tensor(rows, device=self.model.device).T
 
-        ratio = (logprob - old_logprob).clamp(max=20).exp()
-        objective = clipped_objective(ratio, advantage, flags.clip, flags.dual_clip)
+        log_ratio = logprob - old_logprob
+        if flags.ratio == "reply":  # GSPO: each token gets the geometric mean of its reply's ratios
+            replies = log_ratio.split([len(turn.samples) for turn in turns])
+            log_ratio = torch.cat([reply.mean().expand(len(reply)) for reply in replies])
+        ratio = log_ratio.clamp(max=20).exp()
+        objective = clipped_objective(ratio, advantage, flags)
         kl = torch.zeros_like(objective) if reference is None else k3(logprob, reference)
         token_loss = -objective + flags.kl * kl + self.uniform_kl * kl_from_uniform
         loss = (weight * token_loss).sum()
@@ -151,12 +159,13 @@ class Learner:
         with ranks.progress("learning", tokens) as bar:
             for batch, reference in zip(micro_batches, references, strict=True):
                 loss, sums = self.loss(batch, reference)
-                (scale * loss).backward()
+                (self.loss_scale * scale * loss).backward()
                 model.collect_gradients(self.adapter)
                 totals.update(sums | {"loss": scale * loss.item()})
                 bar.update(sums["samples"])
 
         ranks.all_reduce(self.gradient)  # with several GPUs, each has had only its shard
+        self.gradient /= self.loss_scale
         return summed(ranks.all_gather(totals))
 
     def teaches(self, turn: Turn) -> bool:
@@ -174,6 +183,8 @@ class Learner:
         # A reference that follows the policy damps self-play's circling, and biases it nowhere.
         if self.flags.kl and self.flags.reference_every and step % self.flags.reference_every == 0:
             self.freeze_reference()
+        if self.is_scaled and step % 100 == 0:
+            self.loss_scale *= 2
         useful = [turn for turn in turns if self.teaches(turn)]
         updates = max(1, min(self.flags.updates, len(useful)))
         scored = useful or turns[:1]  # one turn at least, so that logprob_gap is always measured
@@ -182,7 +193,8 @@ class Learner:
         for first in range(updates):
             minibatch_sums.append(self.backward(scored[first::updates], scale=updates))
             norm = self.gradient.norm().item()
-            if not math.isfinite(norm):
+            if not math.isfinite(norm):  # an overflow: skip this update, and scale the next less
+                self.loss_scale /= 4 if self.is_scaled else 1
                 continue
             norms.append(norm)
             if useful:
@@ -197,6 +209,8 @@ class Learner:
             "kl": total["kl"] / total["samples"],
             "clipped": total["clipped"] / total["samples"],
             "logprob_gap": before_any_step["gap"] / before_any_step["samples"],
+            # A sampled token's −log π is an unbiased estimate of the entropy where it was drawn.
+            "entropy": -fmean(sample.logprob for turn in turns for sample in turn.samples),
             "grad_norm": sum(norms) / max(len(norms), 1),
             "nonfinite_updates": updates - len(norms),
             "lr": lr,

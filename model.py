@@ -91,6 +91,15 @@ class Linear(nn.Module):
                 yield f"{name}.lora_B.weight", (self.lora_b, (rows, ranks))
 
 
+class Norm(nn.RMSNorm):
+    """It reads the residual stream, which may be wider than the weights, and gives their dtype."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dtype == self.weight.dtype:
+            return super().forward(x)
+        return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.eps).to(self.weight.dtype)
+
+
 def rope_frequencies(config: Config) -> Tensor:
     """[head_dim / 2] radians that each pair of channels turns from one position to the next."""
     exponents = torch.arange(0, config.head_dim, 2).float() / config.head_dim
@@ -131,10 +140,10 @@ class Layer(nn.Module):
         self.out = linear(q, {"self_attn.o_proj": c.hidden})
         self.gate_up = linear(c.hidden, {"mlp.gate_proj": c.mlp, "mlp.up_proj": c.mlp})
         self.down = linear(c.mlp, {"mlp.down_proj": c.hidden})
-        self.attention_norm = nn.RMSNorm(c.hidden, c.norm_eps)
-        self.mlp_norm = nn.RMSNorm(c.hidden, c.norm_eps)
-        self.q_norm = nn.RMSNorm(c.head_dim, c.norm_eps) if c.qk_norm else nn.Identity()
-        self.k_norm = nn.RMSNorm(c.head_dim, c.norm_eps) if c.qk_norm else nn.Identity()
+        self.attention_norm = Norm(c.hidden, c.norm_eps)
+        self.mlp_norm = Norm(c.hidden, c.norm_eps)
+        self.q_norm = Norm(c.head_dim, c.norm_eps) if c.qk_norm else nn.Identity()
+        self.k_norm = Norm(c.head_dim, c.norm_eps) if c.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, attend: Callable[..., Tensor]) -> Tensor:
         q, k, v = self.before_attention(x, cos, sin)
@@ -237,7 +246,7 @@ class Model(Adapted):
             self.untied_head = None if c.tied else nn.Parameter(torch.empty(c.vocab, c.hidden))
             layers = [Layer(c, rank, alpha / max(rank, 1)) for _ in range(c.layers)]
             self.layers = nn.ModuleList(layers)
-            self.norm = nn.RMSNorm(c.hidden, c.norm_eps)
+            self.norm = Norm(c.hidden, c.norm_eps)
         self.to(dtype).to_empty(device=device).requires_grad_(False)
         for parameter in self.parameters():
             parameter.zero_()
@@ -272,6 +281,8 @@ class Model(Adapted):
     ) -> Tensor:
         """[...] ids and positions -> [..., hidden]"""
         x = F.embedding(tokens, self.embedding)
+        if self.dtype == torch.float16:  # the sum of all layers can pass its largest number, 65,504
+            x = x.float()
         cos, sin = self.angles(positions)
         for index, layer in enumerate(self.layers):
             inputs = (x, cos, sin, partial(attend, index))

@@ -206,10 +206,10 @@ def reward(
                 rival.reward -= bonus
 
 
-def set_advantages(group: Sequence[Duel], method: Method) -> None:
+def set_advantages(group: Sequence[Duel], method: Method, divide: bool = True) -> None:
     """Compare each of one problem's turns with the others of its round."""
     rounds = rounds_of(group)
     for turns in [list(chain(*rounds))] if method.one_group else rounds:
-        advantages = group_relative([turn.reward for turn in turns])
+        advantages = group_relative([turn.reward for turn in turns], divide)
         for turn, advantage in zip(turns, advantages, strict=True):
             turn.advantage = advantage

@@ -99,7 +99,7 @@ def invert_cdf(p: Tensor, uniform: Tensor) -> Tensor:
 def pick(request: Request, logprobs: Sequence[float]) -> Completion:
     """Draw one of the request's choices, from their log-probs."""
     totals = list(accumulate(map(math.exp, logprobs)))
-    index = bisect(totals, request.seed / 2**32 * totals[-1])
+    index = bisect(totals, request.seed / 2**32 * totals[-1], hi=len(totals) - 1)
     return Completion([request.choices[index]], [logprobs[index]])
 
 
@@ -160,6 +160,8 @@ class Sampler:
         """Send each writer its completion, or None to start it. Returns what they ask for next."""
         requests = {}
         for writer, completion in results.items():
+            if completion and math.isnan(sum(completion.logprobs)):
+                raise UserError(f"the model overflows in {self.model.dtype}. Use --dtype float32.")
             try:
                 request = requests[writer] = writer.send(completion)
             except StopIteration:  # it has finished

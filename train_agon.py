@@ -46,6 +46,8 @@ class AgonFlags(Flags):
     group_size: int = flag(8, "N: drafts for each problem", least=2, most=256)
     tiebreak: float = flag(0.0, "reward for a right challenge that is shorter than its right draft")
     drafter_penalty: bool = flag(False, "the drafter loses the bonus that its challenger wins")
+    divide_by_std: bool = flag(True, "a group's advantages; Dr. GRPO does not")
+    loss_mean: str = flag("turn", "what counts equally in the loss", choices=("turn", "token"))
     noise: float = flag(1e-3, "deviation of rival b's starting LoRA matrix, where a's is zero")
 
     data: str = flag("deepmath-hard", "a task's name, a hub id or a file", "data")
@@ -80,13 +82,13 @@ def train_step(
     groups = [duels[start : start + size] for start in range(0, len(duels), size)]
     for group in groups:
         reward(group, method, flags.tiebreak, flags.drafter_penalty)
-        set_advantages(group, method)
+        set_advantages(group, method, flags.divide_by_std)
 
     # 4. Learn. A method with one adapter gives it both the drafts and the challenges.
     updates = {}
     for adapter, learner in run.learners.items():
         if own := [turn for turn in chain(*rounds_of(duels)) if turn.adapter == adapter]:
-            set_loss_weights(own)
+            set_loss_weights(own, per_token=flags.loss_mean == "token")
             updates[adapter] = learner.update(own, run.step)
 
     logs.log_duels(run, groups, updates, split.constant_answer)

@@ -10,13 +10,14 @@ A run begins by saying where its flags depart from the paper. The presets are in
 sparring/runs/presets.py.
 """
 
+import inspect
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from advantage import ESTIMATORS
+from advantage import ESTIMATORS, less_the_others
 from games import GAMES
 from grpo import set_loss_weights
 from reply import Policy, Turn
@@ -38,6 +39,7 @@ from sparring.system.errors import one_line_errors
 from sparring.system.flags import Flags, flag
 
 CONTEXTS = ("state", "chat")
+BASELINES = ("seat", "index", "view", "deal")  # each knows more of a turn: see `situation`
 LOSS_MEANS = ("turn", "token", "trajectory")
 
 
@@ -51,6 +53,7 @@ class MarshalFlags(Flags):
     episodes: int = flag(64, "games of each kind in a step", least=1, most=10**5)
     opponent: str = flag("self", "or a run's folder, expert, or a game's own, such as random")
     advantage: str = flag("turn", "how a turn is credited", choices=ESTIMATORS)
+    baseline: str = flag("seat", "what a turn is compared within", choices=BASELINES)
     shared_baseline: bool = flag(False, "one baseline for all seats")
     context: str = flag("state", "chat keeps a seat's earlier turns in view", choices=CONTEXTS)
     loss_mean: str = flag("turn", "what counts equally in the loss", choices=LOSS_MEANS)
@@ -99,7 +102,7 @@ def assign_credit(episodes: Sequence[Episode], flags: MarshalFlags) -> list[Turn
                 all_turns += trajectory
 
     for trajectories in by_game.values():  # each game has its own baselines, and an equal share
-        set_advantages(trajectories, flags.advantage, flags.shared_baseline)
+        set_advantages(trajectories, flags)
         share_out_loss(trajectories, len(by_game), flags.loss_mean)
     return all_turns
 
@@ -114,11 +117,30 @@ def shape_rewards(episode: Episode, flags: MarshalFlags) -> None:
             turn.reward += flags.format_reward * turn.format_score + flags.brevity_bonus * brevity
 
 
-def set_advantages(trajectories: list[Trajectory], estimator: str, shared_baseline: bool) -> None:
+def situation(turn: Turn, index: int, baseline: str) -> list[Hashable]:
+    """What a turn shares with those that it is compared with, from the coarsest to the finest."""
+    game, scores = turn.game, tuple(turn.game.scores())
+    keys: list[Hashable] = [turn.seat, (turn.seat, scores), (turn.seat, scores, index)]
+    if baseline in ("view", "deal"):
+        keys.append(turn.prompt)
+    if baseline == "deal":  # a baseline may know what the seat could not see
+        keys.append((repr(game.deal), game.history))
+    return keys
+
+
+def set_advantages(trajectories: list[Trajectory], flags: MarshalFlags) -> None:
     """Trajectories with the same key share a baseline. In MARSHAL the key is the seat."""
     rewards = [[turn.reward for turn in trajectory] for trajectory in trajectories]
-    keys = [None if shared_baseline else trajectory[0].seat for trajectory in trajectories]
-    advantages = ESTIMATORS[estimator](rewards, keys)
+    keys = [None if flags.shared_baseline else trajectory[0].seat for trajectory in trajectories]
+    estimator: Callable[..., list[list[float]]] = ESTIMATORS[flags.advantage]
+    wants_turns = "turns" in inspect.signature(estimator).parameters  # a plug-in's may
+    advantages = estimator(rewards, keys, **{"turns": trajectories} if wants_turns else {})
+    if flags.baseline != "seat":
+        situations = [
+            [situation(turn, index, flags.baseline) for index, turn in enumerate(trajectory)]
+            for trajectory in trajectories
+        ]
+        advantages = less_the_others(advantages, situations)
     for trajectory, values in zip(trajectories, advantages, strict=True):
         for turn, advantage in zip(trajectory, values, strict=True):
             turn.advantage = advantage

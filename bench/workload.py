@@ -24,6 +24,7 @@ from sparring.loading.memory import ENOUGH
 from sparring.loading.weights import load_model, locate
 from sparring.runs.command_line import Parser, at_least
 from sparring.system.files import read_json
+from sparring.system.flags import DTYPES
 from sparring.system.hardware import pick_device, pick_dtype
 
 GROUP, RANK, ALPHA = 8, 16, 32
@@ -38,7 +39,7 @@ def parser(description: str | None, cpu_model: str = "smollm2-135m") -> Parser:
     models = f"{', '.join(SHAPES)}, or a folder or hub id whose config gives the shape"
     parser.add_argument("--model", default="qwen3-0.6b" if cuda else cpu_model, help=models)
     parser.add_argument("--device", default="cuda" if cuda else "cpu")
-    parser.add_argument("--dtype", default="auto", choices=("auto", "bfloat16", "float32"))
+    parser.add_argument("--dtype", default="auto", choices=DTYPES)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=count, default=3, help="in each, every side runs once [3]")
     parser.add_argument("--without", choices=TRICKS, help="our side leaves out this trick")

@@ -1,26 +1,27 @@
-"""One table of many runs: for each setting, the mean over its seeds with a 95% interval.
+"""Two single runs of Agon get a verdict. Any others get a table, with intervals over their seeds.
 
-Each setting is also compared with a baseline, seed by seed. A sweep's folder stands for its runs.
+Each setting is compared with a baseline, seed by seed. A sweep's folder stands for its runs.
 """
 
+import json
 import re
-import sys
 from collections.abc import Sequence
-from importlib import import_module
+from itertools import product
 from pathlib import Path
 from statistics import fmean
+from textwrap import wrap
 
+from evaluation.charts import Curve, curve_of, figure, write_plot
 from evaluation.settings import Setting, settings_of
-from evaluation.tables import FORMATS
+from evaluation.tables import FORMATS, as_text
+from evaluation.verdict import training_tokens, verdict
 from sparring.measures.intervals import student_margin
 from sparring.runs.command_line import PluginParser
 from sparring.runs.stored import StoredRun
-from sparring.system.errors import UserError, first_line, one_line_errors
+from sparring.system.errors import UserError, one_line_errors, warn
 
-HEADLINES = (
-    r"eval/(\w+/(exploitability|nash_conv|(random|perfect|self)/return)"
-    r"|(draft_)?pass@1|pass@1_\w+(drafts|samples|length))"
-)
+EQUAL = "eval/pass@1_equal_tokens"
+HEADLINES = r"eval/(\w+/(exploitability|nash_conv|(random|perfect|self)/return)|draft_pass@1)"
 
 
 def runs_in(paths: Sequence[Path]) -> list[StoredRun]:
@@ -35,11 +36,13 @@ def runs_in(paths: Sequence[Path]) -> list[StoredRun]:
 
 def final_values(setting: Setting, metric: str) -> dict[int, float]:
     """By seed, from each run's last step. A run that has not got there is left out."""
+    # An earlier release's run did not choose among the ways to spend equal tokens.
+    keys = ["eval/pass@1", "eval/pass@1_twice_the_length"] * (metric == EQUAL) + [metric]
     values = {}
-    for seed, run in setting.runs.items():
+    for (seed, run), key in product(setting.runs.items(), keys):
         for line in run.metrics:
-            if line["step"] == run.flags["steps"] and line.get(metric) is not None:
-                values[seed] = line[metric]
+            if line["step"] == run.flags["steps"] and line.get(key) is not None:
+                values[seed] = line[key]
     return values
 
 
@@ -54,17 +57,8 @@ def estimate(values: Sequence[float], sign: str = "") -> str:
     return f"{fmean(values):{sign}.3f}{margin}"
 
 
-def tokens_spent(setting: Setting) -> str:
-    """The tokens sampled in training, for one run."""
-    logs = [run.metrics for run in setting.runs.values()]
-    totals = [sum(line.get("sampled_tokens", 0) for line in log) for log in logs]
-    return f"{fmean(totals):.0f}" if all(totals) else "-"
-
-
-def rows_of(
-    settings: Sequence[Setting], metrics: Sequence[str], baseline: Setting
-) -> list[list[str]]:
-    """The header, and then a row for each setting."""
+def rows_of(settings: Sequence[Setting], metrics: Sequence[str]) -> list[list[str]]:
+    """The header, and then a row for each setting. The first is the baseline."""
     header = ["setting", "seeds"]
     for metric in metrics:
         header += [metric.removeprefix("eval/")] + ["less the baseline"] * (len(settings) > 1)
@@ -72,59 +66,39 @@ def rows_of(
     for setting in settings:
         row = [setting.name, str(len(setting.runs))]
         for metric in metrics:
-            own, base = final_values(setting, metric), final_values(baseline, metric)
+            own, base = final_values(setting, metric), final_values(settings[0], metric)
             row.append(estimate(list(own.values())))
             if len(settings) > 1:
                 paired = [own[seed] - base[seed] for seed in own if seed in base]
-                row.append("baseline" if setting is baseline else estimate(paired, sign="+"))
-        rows.append([*row, tokens_spent(setting)])
+                row.append("baseline" if setting is settings[0] else estimate(paired, sign="+"))
+        tokens = list(map(training_tokens, setting.runs.values()))
+        rows.append([*row, f"{fmean(tokens):.0f}" if all(tokens) else "-"])
     return rows
 
 
-def draw(settings: Sequence[Setting], metrics: Sequence[str], out: Path) -> None:
-    """A panel for each metric: each setting's mean over seeds, in its 95% interval."""
-    try:
-        figures = import_module("matplotlib.figure")
-    except ImportError as error:
-        raise UserError("--plot needs matplotlib. Run `pip install matplotlib`.") from error
-    figure = figures.Figure(figsize=(5 * len(metrics), 3.5), layout="constrained")
-    for axes, metric in zip(
-        figure.subplots(1, len(metrics), squeeze=False)[0], metrics, strict=True
-    ):
-        for setting in settings:
-            by_step: dict[int, dict[int, float]] = {}
-            for seed, run in setting.runs.items():
-                for line in run.metrics:
-                    if line.get(metric) is not None:
-                        by_step.setdefault(line["step"], {})[seed] = line[metric]
-            steps = sorted(by_step)
-            samples = [list(by_step[step].values()) for step in steps]
-            means = [fmean(values) for values in samples]
-            margins = [student_margin(values) if len(values) > 1 else 0 for values in samples]
-            label = setting.name.replace("$", r"\$")  # or it would be read as a formula
-            [curve] = axes.plot(steps, means, marker=".", label=label)
-            low = [mean - margin for mean, margin in zip(means, margins, strict=True)]
-            high = [mean + margin for mean, margin in zip(means, margins, strict=True)]
-            axes.fill_between(steps, low, high, color=curve.get_color(), alpha=0.15, linewidth=0)
-        axes.set(xlabel="step", title=metric.removeprefix("eval/"))
-    figure.axes[0].legend(fontsize="small")
-    try:
-        figure.savefig(out)
-    except OSError as error:
-        raise UserError(
-            f"cannot write {out} ({first_line(error)}). Choose another --plot."
-        ) from error
+def for_a_terminal(settings: Sequence[Setting], metrics: Sequence[str]) -> str:
+    """A narrow table for each metric. A long name goes on in the lines below."""
+    tables = []
+    for metric in metrics:
+        rows = []
+        for name, *cells in rows_of(settings, [metric]):
+            first, *rest = wrap(name, 28, break_on_hyphens=False)
+            rows += [[first, *cells], *([f"  {more}", *[""] * len(cells)] for more in rest)]
+        tables.append(as_text(rows))
+    return "\n\n".join(tables)
 
 
 def chosen_metrics(runs: Sequence[StoredRun], named: Sequence[str]) -> list[str]:
     logged = list(dict.fromkeys(key for run in runs for line in run.metrics for key in line))
-    usual = [key for key in logged if re.fullmatch(HEADLINES, key)]
-    if not named and not usual:
-        raise UserError("these runs have no evaluation yet. Wait for one, or pass --metric.")
+    usual = [EQUAL] * ("eval/pass@1" in logged) + [x for x in logged if re.fullmatch(HEADLINES, x)]
     metrics = [f"eval/{name}" if f"eval/{name}" in logged else name for name in named]
     if unknown := [metric for metric in metrics if metric not in logged]:
         raise UserError(f"these runs have no metric {unknown[0]!r}. Try {', '.join(usual)}.")
     return metrics or usual
+
+
+def curves_of(settings: Sequence[Setting], key: str) -> dict[str, Curve]:
+    return {setting.name: curve_of(setting.logs, key) for setting in settings}
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -133,26 +107,34 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--metric", action="append", default=[], help="may repeat [the main ones]")
     parser.add_argument("--baseline", type=Path, help="a run of that setting [the first]")
     parser.add_argument("--format", choices=list(FORMATS), default="text")
-    parser.add_argument(
-        "--plot", type=Path, help="also draw the curves, in a new .svg or .pdf file"
-    )
+    parser.add_argument("--plot", type=Path, help="also draw the curves, in a .svg or .pdf file")
+    parser.add_argument("--json", action="store_true", help="end with the verdict as a JSON object")
     with one_line_errors():
         args = parser.parse_args(argv)
-        if args.plot and (args.plot.suffix not in (".svg", ".pdf") or args.plot.exists()):
-            raise UserError(f"--plot must name a new .svg or .pdf file, not {args.plot}.")
         runs = runs_in([*filter(None, [args.baseline]), *args.runs])
-        metrics = chosen_metrics(runs, args.metric)
-        unfinished = [run for run in runs if not run.has_final_evaluation]
-        if len(unfinished) == len(runs):
+        if not (finished := [run for run in runs if run.has_final_evaluation]):
             raise UserError("none of these runs has finished. Wait, or use evaluation.report.")
-        settings = settings_of([run for run in runs if run not in unfinished])
-        if runs[0] in unfinished and args.baseline:
+        if args.baseline and runs[0] not in finished:
             raise UserError(f"{args.baseline} has not finished. Choose another --baseline.")
+        if not (metrics := chosen_metrics(finished, args.metric)):
+            raise UserError("these runs have none of the usual metrics. Pass --metric.")
+        settings = settings_of(finished)
+        is_pair = len(finished) == 2 and (len(settings) == 2 or args.json)
+        said, found = verdict(*finished) if is_pair else ("", {})
+        if args.json and not found:
+            raise UserError(
+                "--json needs two finished runs of Agon that store the same test problems."
+            )
         if args.plot:
-            draw(settings, metrics, args.plot)
-        print(FORMATS[args.format](rows_of(settings, metrics, baseline=settings[0])))
-        for run in unfinished:
-            print(f"warning: {run.folder} has not finished, and is left out.", file=sys.stderr)
+            write_plot(args.plot, figure({key: curves_of(settings, key) for key in metrics}))
+        if args.format != "text":
+            print(FORMATS[args.format](rows_of(settings, metrics)))
+        else:
+            print(said if said and not args.metric else for_a_terminal(settings, metrics))
+        for run in (run for run in runs if run not in finished):
+            warn(f"{run.folder} has not finished, and is left out.")
+        if args.json:
+            print(json.dumps(found))
 
 
 if __name__ == "__main__":

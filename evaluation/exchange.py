@@ -4,14 +4,11 @@ It is tested on the run's own test problems. Several seeds of one setting are po
 """
 
 import argparse
-import gc
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-
-import torch
 
 from evaluation import load
 from evaluation.compare import estimate, runs_in
@@ -27,6 +24,7 @@ from sparring.runs.data import split_of, task_of
 from sparring.runs.players import MACHINE
 from sparring.runs.stored import StoredRun
 from sparring.system.errors import UserError, one_line_errors
+from sparring.system.hardware import free_up
 from train_agon import AgonFlags
 
 MEASURES = {"pass@1": "pass@1", "copies": "repeats a wrong draft", "tokens": "tokens sampled"}
@@ -94,8 +92,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             results = []
             for run in setting.runs.values():
                 results.append(measure(run, args))
-                gc.collect()  # the next run needs this one's memory
-                torch.cuda.empty_cache()
+                free_up()
             title = f"{setting.name} (seeds: {len(results)})"
             tables.append(f"\n{title}\n{FORMATS[args.format](rows_of(results))}")
         print(*tables, sep="\n")

@@ -2,16 +2,30 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from statistics import fmean
 
-from evaluation.load import game_policy, games_of, given, model_parser
+from evaluation.load import game_policy, games_of, given, model_parser, say_time
+from evaluation.scores import numbered
 from games import GAMES
-from reply import Policy
-from sparring.measures.games import checked_games, evaluate, game_names, opponent_names
-from sparring.measures.poker import Uniform
-from sparring.runs.players import MACHINE, as_opponent, is_stored, label_of, load_as_trained
-from sparring.runs.stored import step_of
+from rollout import Episode
+from sparring.measures.blind import Uniform
+from sparring.measures.games import (
+    checked_games,
+    evaluate,
+    evaluation_games,
+    game_names,
+    is_forfeit,
+    opponent_names,
+    return_of,
+)
+from sparring.measures.intervals import interval, student_margin
+from sparring.measures.poker import moves_at_once
+from sparring.runs.command_line import at_least
+from sparring.runs.players import MACHINE, as_opponent, is_stored, label_of, load_as_trained, way_of
+from sparring.runs.stored import specs_of, step_of
 from sparring.system import ranks
 from sparring.system.errors import UserError, one_line_errors
+from sparring.system.hardware import free_up
 
 PAPER_TRAINING_GAMES = "tictactoe,kuhn,mini_hanabi"
 PAPER_GAMES = f"{PAPER_TRAINING_GAMES},connect_four,leduc,simple_hanabi"
@@ -39,6 +53,9 @@ def table(metrics: Mapping[str, float], names: Sequence[str]) -> str:
             lines.append(row(name, label, returns, f"{metrics[key + '/forfeits']:.1%}"))
             if f"{key}/blind_baseline" in metrics:
                 lines[-1] += f"   (ignoring the state: {metrics[key + '/blind_baseline']:+.2f})"
+            if (gain := f"{key}/difference") in metrics:
+                margin = metrics[f"{gain}_high"] - metrics[gain]
+                lines.append(row("", "less model 1", [f"{metrics[gain]:+.2f} ± {margin:.2f}"], ""))
         start = f"  {name:{game_width}}"
         for measure in ("exploitability", "nash_conv"):
             if (key := f"{name}/{measure}") in metrics:
@@ -54,49 +71,73 @@ def table(metrics: Mapping[str, float], names: Sequence[str]) -> str:
     return "\n".join(lines)
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    parser = model_parser("Measure a model or a run on the games.")
-    parser.add_argument(
-        "--policy", choices=("model", "uniform"), default="model", help="uniform needs no --model"
-    )
-    parser.add_argument("--games", help="a comma list [the paper's six, or a plug-in run's own]")
-    parser.add_argument("--opponents", default="", help="a comma list of names or runs [all names]")
-    parser.add_argument(
-        "--episodes", type=int, default=200, help="games against each opponent [200]"
-    )
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--json", action="store_true", help="end with one flat JSON object")
-    with one_line_errors():
-        args = parser.parse_args(argv)
-        if (args.policy == "model") != bool(args.model):
-            raise UserError("pass one of --model and --policy uniform.")
-        if args.episodes < 2:
-            raise UserError("--episodes must be at least 2, one game in each seat.")
-        own = games_of(args.model)
-        trained = game_names(own or PAPER_TRAINING_GAMES)
-        usual = PAPER_GAMES if set(trained) <= set(PAPER_GAMES.split(",")) else own
-        names = checked_games(args.games or usual)
-        listed = [opponent for opponent in args.opponents.split(",") if opponent]
-        stored = list(dict.fromkeys(filter(is_stored, listed)))
-        only = opponent_names(",".join(x for x in listed if x not in stored), names)
-        if len(set(map(label_of, stored))) < len(stored):
-            raise UserError("two of these opponents have one name. Use evaluation.crossplay.")
+def evaluate_models(argv: Sequence[str] | None) -> dict[str, dict[str, float]]:
+    """Each model's metrics. A later one's also have its difference from the first, game by game."""
+    parser = model_parser(__doc__, nargs="+", action="extend", default=[])
+    add = parser.add_argument
+    add("--policy", choices=("model", "uniform"), default="model", help="uniform needs no --model")
+    add("--games", help="a comma list [the paper's six, or a plug-in run's own]")
+    add("--opponents", default="", help="a comma list of names or runs [all names]")
+    add("--episodes", type=at_least(2), default=200, help="games against each opponent [200]")
+    add("--seed", type=int, default=0)
+    add("--json", action="store_true", help="end with one flat JSON object")
+    args = parser.parse_args(argv)
+    if (args.policy == "model") != bool(args.model):
+        raise UserError("pass one of --model and --policy uniform.")
+    runs = [model for model in args.model if games_of(model)]
+    own = games_of(runs[0]) if runs else ""
+    trained = game_names(own or PAPER_TRAINING_GAMES)
+    usual = PAPER_GAMES if set(trained) <= set(PAPER_GAMES.split(",")) else own
+    names = checked_games(args.games or usual)
+    listed = [opponent for opponent in args.opponents.split(",") if opponent]
+    stored = list(dict.fromkeys(filter(is_stored, listed)))
+    only = opponent_names(",".join(x for x in listed if x not in stored), names)
+    if len(set(map(label_of, stored))) < len(stored):
+        raise UserError("two of these opponents have one name. Use evaluation.crossplay.")
+    for model in args.model:  # each is refused before any plays
+        specs_of(model, given(args, MACHINE))
 
-        policy = game_policy(args, names, args.episodes) if args.model else Uniform()
-        loaded, guests = [policy] if isinstance(policy, Policy) else [], {}
+    by_model: dict[str, dict[str, float]] = {}
+    first: dict[str, list[Episode]] = {}
+    for model in dict.fromkeys(args.model or ["uniform play"]):
+        # A plain model plays the way that the first run was trained to.
+        way = {} if model in runs or not runs else way_of(runs[0])
+        loaded = [game_policy(model, args, names, args.episodes, way)] if args.model else []
+        guests, matches = {}, dict[str, list[Episode]]()
         for source in stored:
-            loaded.append(
-                load_as_trained(source, names, args.episodes, given(args, MACHINE), loaded)
-            )
+            loaded += [load_as_trained(source, names, args.episodes, given(args, MACHINE), loaded)]
             guests[label_of(source)] = as_opponent(loaded[-1])
-        metrics, _ = evaluate(policy, names, args.episodes, args.seed, only, guests)
-
-        whose = "This run's" if own else "The paper's"
-        for title, inside in ((f"{whose} training games", True), ("Held-out games", False)):
+        policy = loaded[0] if args.model else Uniform()
+        if not moves_at_once(policy):
+            games = sum(evaluation_games(policy, name, args.episodes, only) for name in names)
+            say_time(model, policy, round(10 * games))  # a game has about ten moves
+        metrics, _ = evaluate(policy, names, args.episodes, args.seed, only, guests, matches)
+        for key in first:
+            metrics |= paired(key, first[key], matches[key])
+        by_model[model], first = metrics | step_of(model), first or matches
+        for title, inside in (("training games", True), ("held-out games", False)):
             if part := [name for name in names if (name in trained) == inside]:
-                ranks.say(f"\n{title}, {args.episodes} games a row\n{table(metrics, part)}")
-        if args.json:
-            ranks.say(json.dumps(metrics | step_of(args.model)))
+                ranks.say(f"\n{model}, {title}, {args.episodes} a row\n{table(metrics, part)}")
+        del policy, loaded, guests
+        free_up()
+    if args.json:
+        several = numbered(by_model.values()) if len(by_model) > 1 else {}
+        ranks.say(json.dumps(metrics | step_of(model) | several))
+    return by_model
+
+
+def paired(key: str, first: Sequence[Episode], second: Sequence[Episode]) -> dict[str, float]:
+    """Over the deals that both played out."""
+    pairs = [pair for pair in zip(first, second, strict=True) if not any(map(is_forfeit, pair))]
+    if len(gains := [return_of(b) - return_of(a) for a, b in pairs]) < 2:
+        return {}
+    gain, margin = fmean(gains), student_margin(gains)
+    return interval(f"{key}/difference", gain, gain - margin, gain + margin)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    with one_line_errors():
+        evaluate_models(argv)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,21 @@
 """`--model` for the evaluation commands: a hub id, a model's folder, or a run's folder."""
 
 import argparse
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
 from reply import Policy
+from sampler import Request, Writer
 from sparring.game_tools.views import VIEWS
 from sparring.loading import weights
 from sparring.loading.spec import ModelSpec
+from sparring.runs.clock import as_time
 from sparring.runs.command_line import Parser, PluginParser, add_flag
 from sparring.runs.players import MACHINE, WAYS, load_as_trained
 from sparring.runs.stored import StoredRun
-from sparring.system import fingerprint
+from sparring.system import fingerprint, ranks
 from sparring.system.flags import Flags
 
 MODEL = "a run's folder, a model's folder or a hub id"
@@ -48,17 +51,40 @@ def games_of(model: str | None) -> str:
     return run.flags.get("games", "")
 
 
-def model_parser(description: str | None) -> Parser:
+def model_parser(description: str | None, **how: Any) -> Parser:
     """For the commands that play games."""
     parser = PluginParser(description)
-    parser.add_argument("--model", help=MODEL)
+    parser.add_argument("--model", help=MODEL, **how)
     parser.add_argument("--context", choices=("state", "chat"), help="chat keeps earlier turns")
     parser.add_argument("--view", choices=VIEWS, help="[a run's own, or else compact]")
     add_model_flags(parser)
     return parser
 
 
-def game_policy(args: argparse.Namespace, games: Sequence[str], replies: int) -> Policy:
-    """A MARSHAL run plays the way that it was trained, unless flags say otherwise."""
-    settings = given(args, (*WAYS, *MACHINE, "context", "view"))
-    return load_as_trained(args.model, games, replies, settings)
+def game_policy(
+    model: str,
+    args: argparse.Namespace,
+    games: Sequence[str],
+    replies: int,
+    way: Mapping[str, Any] = {},
+) -> Policy:
+    """A MARSHAL run plays the way that it was trained, unless `way` or flags say otherwise."""
+    settings = dict(way) | given(args, (*WAYS, *MACHINE, "context", "view"))
+    return load_as_trained(model, games, replies, settings)
+
+
+def say_time(model: str, policy: Policy, replies: int) -> None:
+    """How long these replies will take, from a few decode steps of a full batch."""
+    batch, ids = min(policy.sampler.slots, replies), policy.chat.prompt((("user", "?"),), False)
+
+    def trial(tokens: int) -> Writer[None]:
+        yield Request(ids, min(tokens, policy.reply_tokens))
+
+    seconds = []
+    for tokens in (4, 4, 20):  # the first also records graphs
+        start = time.monotonic()
+        policy.run([trial(tokens) for _ in range(batch)])
+        seconds.append(time.monotonic() - start)
+    speed = 16 * batch / max(seconds[2] - seconds[1], seconds[2] / 2)
+    most = as_time(replies * policy.reply_tokens / speed)
+    ranks.say(f"{model}: up to {replies:,} replies, which take about {most} at their full budgets.")

@@ -66,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             parser.error(f"--seat must be from 0 to {seats[-1]} in {name}")
         # In a game for one there is nobody to play against, so you watch.
         model_seats = tuple(seat for seat in seats if seat != args.seat or len(seats) == 1)
-        policy, told = game_policy(args, [name], replies=1), 0
+        policy, told = game_policy(args.model, args, [name], replies=1), 0
         episode = Episode.new(name, random.Random(args.seed), model_seats)
 
         def catch_up() -> None:

@@ -6,17 +6,13 @@ Transcripts are saved as they finish, and the same command goes on where it stop
 """
 
 import argparse
-import gc
 import json
 import os
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, product
 from pathlib import Path
-
-import torch
 
 from evaluation import load
 from evaluation.conversation import (
@@ -36,21 +32,20 @@ from evaluation.tables import as_text
 from problems import TASKS, Problem, Task
 from reply import Policy
 from rival import Method
-from sampler import Request, Writer
 from sparring.data.hub import BENCHMARKS
 from sparring.loading.policies import load_policies
 from sparring.loading.spec import ModelSpec
 from sparring.measures.cascade import for_evaluation
-from sparring.runs.clock import as_time
 from sparring.runs.command_line import PluginParser, at_least
 from sparring.runs.origins import method_for
 from sparring.runs.players import MACHINE, WAYS
 from sparring.runs.stored import ANSWERING, StoredRun, named_with_step, specs_of, step_of
 from sparring.system import fingerprint, ranks
 from sparring.system.errors import UserError, one_line_errors
+from sparring.system.hardware import free_up
 from verifier import Judge
 
-AT_ONCE = {"cpu": 32, "cuda": 512}  # conversations; an interruption loses at most these
+AT_ONCE = {"cpu": 32, "mps": 32, "cuda": 512}  # conversations; an interruption loses at most these
 Specs = Mapping[str, ModelSpec]  # by adapter
 
 
@@ -79,25 +74,6 @@ def cascade_of(model: str, task: Task | None) -> Method:
     return run.method_on(task) if run else method_for(Method(), task)
 
 
-def say_time(model: str, speaker: Policy, talks: Sequence[Conversation]) -> None:
-    """From a few decode steps of a full batch, and the most that the teams can write."""
-    batch = min(speaker.sampler.slots, len(talks))
-    ids = speaker.chat.prompt((("user", "?"),), False)
-
-    def trial(tokens: int) -> Writer[None]:
-        yield Request(ids, tokens)
-
-    seconds = []
-    for tokens in (4, 4, 20):  # the first also records graphs
-        start = time.monotonic()
-        speaker.run([trial(tokens) for _ in range(batch)])
-        seconds.append(time.monotonic() - start)
-    speed = 16 * batch / max(seconds[2] - seconds[1], seconds[2] / 2)
-    speeches = sum(MOST_SPEECHES[talk.team] for talk in talks)
-    most = as_time(speeches * speaker.reply_tokens / speed)
-    ranks.say(f"{model}: {len(talks)} answers take about {most} if every budget is used up.")
-
-
 def answer(
     model: str,
     specs: Specs,
@@ -119,7 +95,7 @@ def answer(
         talks.append(Conversation(item["team"], problem, luck, methods[item["data"]]))
         items[id(talks[-1])] = item
 
-    say_time(model, speakers[0], talks)
+    load.say_time(model, speakers[0], sum(MOST_SPEECHES[talk.team] for talk in talks))
     with ranks.progress(model, len(todo), " answers") as bar:
         for ended in converse(talks, speakers, AT_ONCE[speakers[0].sampler.model.device.type]):
             records = []
@@ -243,8 +219,7 @@ def evaluate(args: argparse.Namespace) -> dict[str, dict[str, float]]:
             if todo := [(item, problem) for item, problem in left if item["model"] == model]:
                 for records in answer(model, specs[model], todo, judge, args.seed, tasks):
                     store.add(records)
-                gc.collect()  # the next model needs this one's memory
-                torch.cuda.empty_cache()
+                free_up()
     by_model = compare([store[item] for item, _ in items])
     for model, metrics in by_model.items():
         metrics |= step_of(model)

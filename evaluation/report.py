@@ -1,44 +1,41 @@
-"""One self-contained HTML page about one run or several.
+"""One HTML page about runs or a sweep: the verdict, each run's health, and curves."""
 
-Runs that differ only in their seed share a band.
-"""
-
+import math
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-from evaluation.charts import Curve, bar_chart, line_chart
-from evaluation.replays import Html, Line, replays, table, tag
-from evaluation.settings import deciding_flags, pooled
+from evaluation.charts import Curve, as_bytes, curve_of, figure, write_over_own, write_plot
+from evaluation.compare import chosen_metrics, curves_of, rows_of, runs_in
+from evaluation.replays import Html, replays, table, tag
+from evaluation.settings import Setting, settings_of
+from evaluation.verdict import verdict
 from sparring.runs.command_line import PluginParser
 from sparring.runs.stored import StoredRun
-from sparring.system.errors import UserError, first_line, one_line_errors
-from sparring.system.files import write_text
-from sparring.system.flags import option
+from sparring.system.errors import UserError, one_line_errors
 
-CURVES = (
-    r"eval/\w+/(exploitability|nash_conv|perfect_moves|\w+/return|self/(welfare|intent_kept))"
-    r"|(eval/(validation/)?)?(draft_)?(pass@1|score)|well_formed|\w+_tokens"
-)
+CURVES = r"eval/\w+/(exploitability|nash_conv|perfect_moves|\w+/return|self/(welfare|intent_kept))"
+CURVES += r"|(eval/(validation/)?)?(draft_)?(pass@1|score)|eval/pass@1_equal_tokens"
 DUELS = r"rescued|spoiled|eval/validation/(error|chance)_overlap|\w+_groups"
-HEALTH = r"(\w+/)?grad_norm|logprob_gap|seconds"
-GAME_RESULTS = (
-    r"eval/\w+/(exploitability|nash_conv|perfect_moves"
-    r"|\w+/(return|forfeits|blind_baseline|welfare|equality|intent_kept))"
+HEALTH = r"entropy|well_formed|\w+_tokens|(\w+/)?grad_norm|logprob_gap|seconds"
+RESULTS = (
+    r"eval/\w+/(exploitability|nash_conv|\w+/(return|forfeits|blind_baseline|welfare|equality))"
 )
-DUEL_RESULTS = (
-    r"eval/(?!validation)((\w+/)?(pass@1|rescued|spoiled)|draft_pass@1|constant_answer"
-    r"|pass@1_\w+(drafts|samples|length)|\w+_overlap|\w+_tokens)"
+RESULTS += (
+    r"|eval/((draft_|[ab]/|._then_./)?pass@1|pass@1_\w+(drafts|samples|length|tokens)|rescued"
 )
-OUR_MARKS = {
-    ".html": b"<title>sparring report</title>",
-    ".svg": b'font-size="11" role="img"><title>',
-}
+RESULTS += r"|spoiled|constant_answer|\w+_overlap|\w+_tokens|\w+/(perfect_moves|self/intent_kept))"
+# A metric's pattern, the range that its mean over the last steps should be in, and what is wrong.
+CHECKS = (
+    ("well_formed", 0.5, 1, "most replies are cut off or have no answer"),
+    (r"flat_\w+_groups", 0, 0.75, "most groups are flat, and teach nothing"),
+    (r"\w+/forfeits", 0, 0.5, "most games are forfeited"),
+    ("entropy", 0.01, math.inf, "the entropy has collapsed"),
+    ("logprob_gap", 0, 0.1, "the sampler and the loss disagree"),
+    (r"(\w+/)?nonfinite_updates", 0, 0.25, "updates overflow, and are skipped"),
+)
 STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c1c1c; background: #fff }
 body { max-width: 1440px; margin: 2rem auto; padding: 0 1rem }
@@ -49,6 +46,7 @@ th, td { text-align: left; vertical-align: top; padding: .3rem 1.2rem .3rem 0 }
 th, td { border-bottom: 1px solid #e8e8e8 }
 pre { margin: 0; font-size: 13px; max-width: 36rem }
 pre { white-space: pre-wrap; overflow-wrap: break-word }
+.verdict { color: #1c1c1c; font-size: 18px } .verdict pre { max-width: none }
 summary { cursor: pointer; padding: .15rem 0 }
 .answer { font-weight: 700 } .credit { white-space: nowrap }
 .badge { padding: 0 .4rem; border-radius: 4px; background: #eee }
@@ -56,182 +54,102 @@ summary { cursor: pointer; padding: .15rem 0 }
 """
 
 
-@dataclass
-class Loaded:
-    """A stored run with its metrics read once, as every chart goes through them."""
-
-    folder: Path
-    flags: dict[str, Any]
-    metrics: Sequence[Line]
-    config: Mapping[str, Any] = field(default_factory=dict)
+def keys(settings: Sequence[Setting], pattern: str) -> list[str]:
+    lines = (line for setting in settings for log in setting.logs for line in log)
+    return [key for key in dict.fromkeys(chain(*lines)) if re.fullmatch(pattern, key)]
 
 
-Groups = Mapping[str, Sequence[Loaded]]
+def health_of(run: StoredRun) -> str:
+    late, faults = [line for line in run.metrics if "logprob_gap" in line][-10:], []
+    for pattern, low, high, fault in CHECKS:
+        values = [x or 0 for line in late for key, x in line.items() if re.fullmatch(pattern, key)]
+        faults += [fault] if values and not low <= fmean(values) <= high else []
+    return "; ".join(faults) or ("healthy" if late else "not trained")
 
 
-def load(folder: Path) -> Loaded:
-    run = StoredRun.open(folder)
-    return Loaded(run.folder, run.flags, run.metrics, run.config)
+def chart(title: str, curves: Mapping[str, Curve], x_label: str = "step") -> Html:
+    svg = as_bytes(figure({title: curves}, x_label)).decode()
+    return Html(svg[svg.index("<svg") :])
 
 
-def grouped(runs: Sequence[Loaded]) -> Groups:
-    """A group is named after its first folder, and the flags that set it apart if they are few."""
-    stored = [StoredRun(run.folder, {**run.config, "flags": run.flags}) for run in runs]
-    by_folder = {run.folder: run for run in runs}
-    groups, usual = {}, deciding_flags(stored[0])
-    for group in pooled(stored):
-        members, flags = [by_folder[run.folder] for run in group], deciding_flags(group[0])
-        differing = [
-            f"{option(name)} {x}" for name, x in sorted(flags.items()) if usual.get(name) != x
-        ]
-        name = members[0].folder.resolve().name
-        name = (
-            f"{name.rstrip('0123456789-_') or name}, {len(members)} seeds"
-            if len(members) > 1
-            else name
-        )
-        name += f" ({' '.join(differing)})" if 0 < len(differing) <= 2 else ""
-        groups[name if name not in groups else str(members[0].folder)] = members
-    return groups
+def plots(settings: Sequence[Setting], pattern: str) -> Iterator[Html]:
+    """Those that have more than one step and value, and that repeat no other."""
+    drawn = []
+    for key in keys(settings, pattern):
+        curves = curves_of(settings, key)
+        values = [{step: x for step, (x, _, _) in curve.items()} for curve in curves.values()]
+        varies = len({x for own in values for x in own.values()}) > 1 and max(map(len, values)) > 1
+        if varies and values not in drawn:
+            drawn.append(values)
+            yield chart(key, curves)
 
 
-def curve(runs: Sequence[Loaded], key: str) -> Curve:
-    values: dict[float, list[float]] = defaultdict(list)
-    for line in (line for run in runs for line in run.metrics):
-        if isinstance(line.get(key), int | float) and (key != "seconds" or "logprob_gap" in line):
-            values[line["step"]].append(line[key])
-    return values
+def seats(settings: Sequence[Setting]) -> Iterator[Html]:
+    yield from plots(settings, r"\w+/seat\d+/return")
+    for key in keys(settings, r"\w+/seat\d+/return"):
+        curves: dict[str, Curve] = {setting.name: {} for setting in settings}
+        for setting, name in product(settings, keys(settings, f"{key}=.*")):
+            if late := [x for log in setting.logs for x in [x for x in log if key in x][-10:]]:
+                share = fmean(line.get(name, 0) for line in late)
+                curves[setting.name][float(name.partition("=")[2])] = (share, share, share)
+        in_order = {name: dict(sorted(curve.items())) for name, curve in curves.items()}
+        yield chart(f"{key}: share of late games", in_order, "return")
 
 
-def keys(groups: Groups, pattern: str) -> list[str]:
-    names = dict.fromkeys(
-        key for runs in groups.values() for run in runs for line in run.metrics for key in line
-    )
-    return [key for key in names if re.fullmatch(pattern, key)]
+def results(settings: Sequence[Setting]) -> Iterator[Html]:
+    def cell(curve: Curve, step: float) -> str:
+        value, low, high = curve.get(step, (math.nan,) * 3)
+        return f"{value:.3f}".replace("nan", "-") + f" ({low:.2f} to {high:.2f})" * (low < high)
+
+    for setting in settings:
+        curves = {key[5:]: curve_of(setting.logs, key) for key in keys([setting], RESULTS)}
+        last = max(chain([0], *curves.values()))
+        rows = [[name, cell(curve, 0), cell(curve, last)] for name, curve in curves.items()]
+        yield from (tag("h3", setting.name), table(["", "before", f"at step {last}"], rows))
 
 
-def plot(groups: Groups, key: str) -> Html:
-    return Html(line_chart(key, {name: curve(runs, key) for name, runs in groups.items()}))
+def opening(runs: Sequence[StoredRun]) -> Iterator[Html]:
+    finished = [run for run in runs if run.has_final_evaluation]
+    settings = settings_of(finished) if finished else []
+    if len(finished) == len(settings) == 2 and (said := verdict(*finished)[0]):
+        figures, _, words = said.partition("\n\n")
+        yield from (tag("p", words, css="verdict"), tag("div", tag("pre", figures), css="verdict"))
+    elif finished:
+        header, *rows = rows_of(settings, chosen_metrics(finished, ()))
+        yield table(header, rows)
+    overview = []
+    for run in runs:
+        flags, reached = run.flags, max([0, *(line["step"] for line in run.metrics)])
+        task = flags.get("games") or f"{flags['method']} on {Path(flags['data']).name}"
+        steps = f"{reached} of {flags['steps']}"
+        overview.append((run.folder, health_of(run), Path(flags["model"]).name, task, steps))
+    yield table(("run", "health", "model", "trained on", "steps"), overview)
 
 
-def plots(groups: Groups, pattern: str) -> list[Html]:
-    """Those curves that have something to show: more than one step, and more than one value."""
-    everything = [run for runs in groups.values() for run in runs]
-    curves = {key: curve(everything, key) for key in keys(groups, pattern)}
-    return [
-        plot(groups, key)
-        for key, c in curves.items()
-        if len(c) > 1 and len(set(chain(*c.values()))) > 1
-    ]
-
-
-def seats(groups: Groups) -> Iterator[Html]:
-    for name, runs in groups.items():
-        for game in dict.fromkeys(
-            key.split("/")[0] for key in keys({name: runs}, r"\w+/seat\d+/return")
-        ):
-            returns = keys({name: runs}, rf"{game}/seat\d+/return")
-            numbers = sorted(int(key.split("/")[1].removeprefix("seat")) for key in returns)
-            means = {f"seat {seat}": curve(runs, f"{game}/seat{seat}/return") for seat in numbers}
-            yield Html(line_chart(f"{game}: {name}", means))
-            late = [
-                line
-                for run in runs
-                for line in [x for x in run.metrics if f"{game}/forfeits" in x][-10:]
-            ]
-            shares = {
-                f"seat {seat}": {
-                    float(key.partition("=")[2]): fmean(line.get(key, 0) for line in late)
-                    for key in keys({name: runs}, rf"{game}/seat{seat}/return=.*")
-                }
-                for seat in numbers
-            }
-            yield Html(bar_chart(f"{game}: share of games in the last 10 steps", "return", shares))
-
-
-def results(groups: Groups, pattern: str) -> Iterator[Html]:
-    def cell(run: Loaded, key: str, index: int) -> str:
-        lines = [
-            line
-            for line in run.metrics
-            if line.get(key) is not None and (line["step"] > 0) == bool(index)
-        ]
-        if not lines:
-            return "-"
-        line = lines[index]
-        if index and line["step"] != run.flags["steps"]:
-            return f"{line[key]:.3f} at step {line['step']}"
-        if f"{key}_low" in line:
-            return f"{line[key]:.3f} ({line[key + '_low']:.2f} to {line[key + '_high']:.2f})"
-        return f"{line[key]:.3f}" + (
-            f" ± {line[key + '_ci95']:.2f}" if f"{key}_ci95" in line else ""
-        )
-
-    for name, runs in groups.items():
-        header = [
-            "",
-            *(f"seed {run.flags['seed']}, {when}" for run in runs for when in ("before", "after")),
-        ]
-        if names := keys({name: runs}, pattern):
-            yield tag("h3", name)
-            yield table(
-                header,
-                [[key[5:], *(cell(run, key, i) for run in runs for i in (0, -1))] for key in names],
-            )
-
-
-def page(groups: Groups) -> str:
-    runs = [run for members in groups.values() for run in members]
-    overview = [
-        (
-            run.folder,
-            run.flags["model"],
-            run.flags.get("games") or f"{run.flags['method']} on {run.flags['data']}",
-        )
-        + (
-            run.flags["seed"],
-            f"{run.metrics[-1]['step'] if run.metrics else 0} of {run.flags['steps']}",
-        )
-        for run in runs
-    ]
-    played = [
-        (name, replays(StoredRun.open(members[0].folder).transcripts))
-        for name, members in groups.items()
-    ]
+def page(runs: Sequence[StoredRun], settings: Sequence[Setting]) -> str:
+    played = []
+    for setting in settings:
+        if shown := replays(next(iter(setting.runs.values())).transcripts):
+            played += [tag("h3", setting.name), *shown]
     sections = {
-        "Learning curves": (
-            "A line is the mean over seeds, and its band runs from the lowest seed to the highest. "
-            "Names that start with eval/ are measured apart from training.",
-            plots(groups, CURVES),
-        ),
+        "Verdict and health": ("", opening(runs)),
+        "Learning curves": ("A band is a 95% interval.", plots(settings, CURVES)),
+        "Results": ("The first evaluation and the last, with 95% intervals.", results(settings)),
         "Returns by seat": (
-            "The seats expect different returns, which is why each has its own baseline.",
-            [*seats(groups)],
+            "Seats expect different returns, so each has a baseline.",
+            seats(settings),
         ),
-        "Results by game": (
-            "The first evaluation and the last, with 95% intervals.",
-            [*results(groups, GAME_RESULTS)],
+        "Duels": (
+            "Rescued: a wrong draft, put right. Spoiled: the reverse.",
+            plots(settings, DUELS),
         ),
-        "Drafts and challenges": (
-            "Rescued: the share of wrong drafts whose challenge was right. Spoiled: of right "
-            "drafts whose challenge was wrong. Overlap: of the problems that either rival gets "
-            "wrong alone, the share that both do.",
-            [*plots(groups, DUELS), *results(groups, DUEL_RESULTS)],
-        ),
-        "Replays": (
-            "A turn with a positive advantage is made likelier, and one with a negative "
-            "advantage less likely. In a game it is, by default, the return from here less the "
-            "mean for that seat. In a duel it compares the reward with its group's.",
-            [part for name, shown in played if shown for part in (tag("h3", name), *shown)],
-        ),
-        "Health": ("See docs/runs.md for what a sick run looks like.", plots(groups, HEALTH)),
+        "Replays": ("A turn with a positive advantage is made likelier.", iter(played)),
+        "Training": ("", plots(settings, HEALTH)),
     }
-    body = [
-        tag("h1", "sparring report"),
-        table(("run", "model", "trained on", "seed", "steps"), overview),
-    ]
+    body = [tag("h1", "sparring report")]
     for title, (note, parts) in sections.items():
-        body += [tag("h2", title), tag("p", note), *parts] if any(parts) else []
+        if shown := list(parts):
+            body += [tag("h2", title), tag("p", note), *shown]
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
         '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; style-src '
@@ -242,32 +160,22 @@ def page(groups: Groups) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = PluginParser(__doc__)
-    parser.add_argument("runs", nargs="+", type=Path, help="folders that a trainer wrote")
+    parser.add_argument("runs", nargs="+", type=Path, help="runs' folders, or a sweep's")
     parser.add_argument("--out", type=Path, help="[report.html, or plot.svg]")
     parser.add_argument("--plot", metavar="METRIC", help="draw only this curve, as an SVG file")
     with one_line_errors():
         args = parser.parse_args(argv)
-        suffix = ".svg" if args.plot else ".html"
-        out = args.out or Path("plot" if args.plot else "report").with_suffix(suffix)
-        if out.suffix != suffix:  # which also keeps a slip from overwriting a run's own files
-            raise UserError(f"--out must end in {suffix}, not be {out}.")
-        groups = grouped([load(folder) for folder in dict.fromkeys(args.runs)])
-        if not (text := plot(groups, args.plot) if args.plot else page(groups)):
-            raise UserError(
-                f"these runs have no metric {args.plot!r}. Try one of "
-                f"{', '.join(keys(groups, CURVES))}."
-            )
-        try:
-            if out.exists() and OUR_MARKS[suffix] not in out.read_bytes():
-                raise UserError(
-                    f"{out} exists, and is not one of these reports. Choose another --out."
-                )
-            out.parent.mkdir(parents=True, exist_ok=True)
-            write_text(out, text)
-        except OSError as error:
-            raise UserError(
-                f"cannot write {out} ({first_line(error)}). Choose another --out."
-            ) from error
+        out = args.out or Path("plot.svg" if args.plot else "report.html")
+        settings = settings_of(runs := runs_in(args.runs))
+        if args.plot and not keys(settings, re.escape(args.plot)):
+            known = ", ".join(keys(settings, CURVES))
+            raise UserError(f"these runs have no metric {args.plot!r}. Try one of {known}.")
+        if args.plot:
+            write_plot(out, figure({args.plot: curves_of(settings, args.plot)}))
+        elif out.suffix != ".html":
+            raise UserError(f"--out must end in .html, not be {out}.")
+        else:
+            write_over_own(out, page(runs, settings).encode(errors="replace"), "sparring report")
         print(f"Wrote {out}")
 
 

@@ -5,6 +5,8 @@ Those with the same flags, data and code, and no seed twice.
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any
 
 from sparring.runs.history import changes_in
 from sparring.runs.stored import StoredRun
@@ -19,6 +21,10 @@ IGNORED = IGNORED - {"steps", "hours", "tokens", "dtype"} | {"seed", "eval_oppon
 class Setting:
     name: str = ""
     runs: dict[int, StoredRun] = field(default_factory=dict)  # by seed
+
+    @cached_property
+    def logs(self) -> list[list[dict[str, Any]]]:
+        return [run.metrics for run in self.runs.values()]
 
 
 def code_of(run: StoredRun) -> Hashable:

@@ -37,7 +37,7 @@ def as_text(rows: Rows) -> str:
     lines = []
     for name, *cells in rows:
         padded = [cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True)]
-        lines.append("   ".join([name.ljust(widths[0]), *padded]))
+        lines.append("  ".join([name.ljust(widths[0]), *padded]).rstrip())
     return "\n".join(lines)
 
 

@@ -14,9 +14,10 @@ import train_marshal
 from games import GAMES, Kuhn
 from reply import Turn
 from rollout import Episode, play
+from sparring.measures.blind import Uniform
 from sparring.measures.games import evaluate
 from sparring.measures.intervals import difference, mean, share
-from sparring.measures.poker import Uniform, read_strategy
+from sparring.measures.poker import read_strategy
 from tests.kit import policy_for
 from tests.test_trainers import refusal, train
 

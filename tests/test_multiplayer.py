@@ -14,9 +14,8 @@ from rollout import move_request
 from sparring.game_tools.equilibrium import cfr, deals, decisions, nash_conv
 from sparring.game_tools.multiplayer import Hanabi3, Kuhn3, PublicGoods, free_rider, reciprocator
 from sparring.game_tools.opponents import careful_moves
-from sparring.measures.blind import blind_hanabi3
+from sparring.measures.blind import Uniform, blind_hanabi3
 from sparring.measures.games import evaluate
-from sparring.measures.poker import Uniform
 from tests import test_games
 from tests.kit import lines
 from tests.test_games import compare, every_position, random_positions, spiel

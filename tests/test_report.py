@@ -13,7 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import train_agon
 import train_marshal
 from evaluation import export, report
-from evaluation.charts import line_chart
+from evaluation.charts import curve_of, figure
+from sparring.game_tools.views import COLOURS
+from sparring.measures.intervals import share
 from tests.kit import edit_config, lines, random_ids
 from tests.test_families import folder  # noqa: F401
 from tests.test_trainers import lenient_judge, refusal, train  # noqa: F401
@@ -50,8 +52,8 @@ def test_a_page_about_both_trainers_shows_credit_and_keeps_text_as_text(tiny, tm
     page = Page(tmp_path / "report.html")
     assert ATTACK in page.text and not page.tags & {"script", "img", "link"} and not page.attributes & {"src", "href"}
     for expected in (
-        "kuhn, 2 seeds",
-        "(--shared-baseline True)",
+        "Verdict and health",
+        "--shared-baseline",
         "Returns by seat",
         "kuhn/exploitability",
         "error_overlap",
@@ -67,12 +69,16 @@ def test_a_page_about_both_trainers_shows_credit_and_keeps_text_as_text(tiny, tm
     assert "holds no run" in refusal(report, [str(tiny)]) and len(lines(runs[0] / "metrics.jsonl")) == 4
 
 
-def test_a_band_runs_from_the_lowest_seed_to_the_highest():
-    svg = line_chart("t", {"runs": {0: [0, 0], 10: [0, 0.25, 0.75, 1]}})  # the plot spans x 52 to 444, y 214 to 32
-    assert re.findall('points="(.*?)"', svg) == [
-        "52.0,214.0 444.0,214.0 444.0,32.0 52.0,214.0",
-        "52.0,214.0 444.0,123.0",
+def test_a_share_is_drawn_with_its_interval_on_the_whole_scale():
+    log = [
+        {"step": 0, **share("eval/pass@1", [False] * 20)},
+        {"step": 9, **share("eval/pass@1", [True] * 2 + [False] * 18)},
     ]
+    curve = curve_of([log], "eval/pass@1")
+    assert curve[9] == pytest.approx((0.1, 0.028, 0.301), abs=1e-3)
+    [axes] = figure({"eval/pass@1": {"empty": {}, "second": curve}}).axes
+    assert axes.get_ylim()[1] > 1 and axes.lines[0].get_color() == COLOURS[1]
+    assert curve_of([[{"step": 1, "x": x}] for x in (1, 2, 3)], "x")[1] == pytest.approx((2, -0.484, 4.484), abs=1e-3)
 
 
 def assert_merged(base, run, name, out):

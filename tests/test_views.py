@@ -14,7 +14,8 @@ from rollout import move_request
 from sparring.answers.forms import CHOICE
 from sparring.game_tools.equilibrium import decisions, exploitability, kuhn_equilibrium
 from sparring.game_tools.views import full_view
-from sparring.measures.poker import Uniform, read_strategy
+from sparring.measures.blind import Uniform
+from sparring.measures.poker import read_strategy
 from tests.kit import chat_of, lines, policy_for, prompt_room, question, scripted, token_logprobs
 from tests.test_evaluation import run
 from tests.test_games import hanabi_unseen, random_positions

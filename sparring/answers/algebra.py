@@ -18,15 +18,10 @@ from sparring.system.errors import UserError
 
 @cache
 def worker() -> "subprocess.Popen[str]":
-    # -P: a file of the user's cannot stand in for a module. Its own session: Ctrl-C is not meant
-    # for it.
-    process = subprocess.Popen(
-        [sys.executable, "-P", Path(__file__).with_name("algebra_worker.py")],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    )
+    # -P: a file of the user's cannot stand in for a module.
+    command = [sys.executable, "-P", str(Path(__file__).with_name("algebra_worker.py"))]
+    pipe = subprocess.PIPE
+    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
     atexit.register(close, process)
     if not process.stdout or process.stdout.readline() != "ready\n":
         raise UserError("math-verify did not start. Run `pip install -r requirements.txt`.")
@@ -45,7 +40,7 @@ def ask(*request: str) -> Any:
     process, reply = worker(), ""
     assert process.stdin and process.stdout
     try:
-        with suppress(BrokenPipeError):
+        with suppress(OSError):
             print(json.dumps(request), file=process.stdin, flush=True)
             reply = process.stdout.readline()
     finally:

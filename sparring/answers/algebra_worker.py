@@ -1,11 +1,15 @@
 """The process behind algebra.py. It is run as a script, and imports nothing of ours."""
 
+import faulthandler
 import json
 import logging
-import resource
+import os
 import signal
 import sys
+import threading
+import time
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
 import sympy
@@ -56,27 +60,41 @@ def normal_forms(text: str) -> list[str]:
         ways = (sympy.expand, sympy.factor, sympy.together, sympy.logcombine)
         forms = [value, *(way(value) for way in ways)]
         top, bottom = sympy.fraction(sympy.together(value))
-        if bottom != 1:
-            forms += [
-                sympy.Tuple(sympy.expand(top), sympy.expand(bottom)),
-                1 / value,
-            ]  # 1/√2 is √2/2
+        if bottom != 1:  # 1/√2 is √2/2
+            forms += [sympy.Tuple(sympy.expand(top), sympy.expand(bottom)), 1 / value]
     return [sympy.latex(form, inv_trig_style="full") for form in forms]
+
+
+def watch(deadline: float, is_done: threading.Event) -> None:
+    """End the process once it has had its CPU time.
+
+    One huge multiplication keeps this thread from running. Then faulthandler's timer, which is not
+    Python's, is no longer put off, and ends the process itself.
+    """
+    with open(os.devnull, "wb") as nowhere:
+        while time.process_time() < deadline:
+            faulthandler.dump_traceback_later(CPU_SECONDS, exit=True, file=nowhere)
+            if is_done.wait(0.05):
+                return faulthandler.cancel_dump_traceback_later()
+    os._exit(1)
 
 
 def serve() -> None:
     logging.disable()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is meant for the trainer
     equivalent(r"\frac{x}{2} + \sqrt{y}", r"(x + 1)^2")  # first calls are not charged to an answer
-    with suppress(ValueError, OSError):  # macOS has no such limit
+    with suppress(ImportError, ValueError, OSError):  # only Linux has such a limit
+        resource = import_module("resource")
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     print("ready", flush=True)
     for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # unhandled, its signal ends the process
-        name, *formulas = json.loads(line)
-        result = None
+        (name, *formulas), result, is_done = json.loads(line), None, threading.Event()
+        watcher = threading.Thread(target=watch, args=(time.process_time() + CPU_SECONDS, is_done))
+        watcher.start()
         with suppress(Exception):  # what cannot be read is not right
             result = globals()[name](*formulas)
-        signal.setitimer(signal.ITIMER_PROF, 0)
+        is_done.set()
+        watcher.join()
         print(json.dumps(result), flush=True)
 
 

@@ -15,48 +15,30 @@ import sys
 CALLS = {"x86_64": (0xC000003E, 56, (57, 58, 29, 68)), "aarch64": (0xC00000B7, 220, (194, 186))}
 CLONE3, CLONE_THREAD, X32 = 435, 0x10000, 0x40000000
 LOAD, IF_EQUAL, IF_AT_LEAST, IF_SET, RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
+NO_NEW_PRIVILEGES, SET_SECCOMP = 38, 22
 ALLOW, KILL, NO_SUCH_CALL = 0x7FFF0000, 0x80000000, 0x00050026
 
 
 def forbid_processes() -> None:
-    """A seccomp filter, since the usual limit on processes does not bind root.
-
-    Threads stay allowed.
-    """
-    if sys.platform != "linux" or os.uname().machine not in CALLS:
+    """A seccomp filter, since the usual limit on processes does not bind root. Threads may run."""
+    if os.uname().machine not in CALLS:
         return resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))
     architecture, clone, forbidden = CALLS[os.uname().machine]
     # An instruction: what, how many to skip if true and if false, a value.
     kill = (RETURN, 0, 0, KILL)
-    rules = [
-        (LOAD, 0, 0, 4),
-        (IF_EQUAL, 1, 0, architecture),
-        kill,
-        (LOAD, 0, 0, 0),
-        (IF_AT_LEAST, 0, 1, X32),
-        kill,
-    ]
+    rules = [(LOAD, 0, 0, 4), (IF_EQUAL, 1, 0, architecture), kill]
+    rules += [(LOAD, 0, 0, 0), (IF_AT_LEAST, 0, 1, X32), kill]
     for call in forbidden:
         rules += [(IF_EQUAL, 0, 1, call), kill]
     # A filter cannot read its flags; libc falls back.
     rules += [(IF_EQUAL, 0, 1, CLONE3), (RETURN, 0, 0, NO_SUCH_CALL)]
-    rules += [
-        (IF_EQUAL, 0, 3, clone),
-        (LOAD, 0, 0, 16),
-        (IF_SET, 1, 0, CLONE_THREAD),
-        kill,
-        (RETURN, 0, 0, ALLOW),
-    ]
+    rules += [(IF_EQUAL, 0, 3, clone), (LOAD, 0, 0, 16), (IF_SET, 1, 0, CLONE_THREAD), kill]
+    rules += [(RETURN, 0, 0, ALLOW)]
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for rule in rules))
-    prctl, zeros = ctypes.CDLL(None).prctl, [ctypes.c_ulong(0)] * 3
-    no_new_privileges, set_seccomp, program = (
-        38,
-        22,
-        struct.pack("HP", len(rules), ctypes.addressof(code)),
-    )
-    if prctl(no_new_privileges, ctypes.c_ulong(1), *zeros) or prctl(
-        set_seccomp, ctypes.c_ulong(2), program
-    ):
+    program = struct.pack("HP", len(rules), ctypes.addressof(code))
+    prctl, word = ctypes.CDLL(None).prctl, ctypes.c_ulong
+    failed = prctl(NO_NEW_PRIVILEGES, word(1), word(0), word(0), word(0))
+    if failed or prctl(SET_SECCOMP, word(2), program):
         sys.exit("seccomp is not available")
 
 
@@ -64,9 +46,7 @@ def main() -> None:
     descriptor, seconds, memory, output = map(int, sys.argv[1:])
     with open(descriptor, encoding="utf-8") as source:
         program = source.read()
-    limits = {"CPU": seconds, "FSIZE": output, "NOFILE": 32, "CORE": 0}
-    if sys.platform == "linux":  # macOS has no such limit
-        limits["AS"] = memory
+    limits = {"CPU": seconds, "AS": memory, "FSIZE": output, "NOFILE": 32, "CORE": 0}
     for name, limit in limits.items():
         resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (limit, limit))
     # Python would turn it into an error that can be caught.

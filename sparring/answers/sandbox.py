@@ -1,8 +1,8 @@
 """Run a model's program against stdin/stdout tests, where it can do no harm.
 
-bubblewrap         no network, none of the user's files, no other process, a small scratch folder
-sparring/answers/confine.py   limits on CPU time, memory and output; starting a process is fatal
-here               an empty environment, a limit on waiting, and the expected output
+bubblewrap   no network, none of the user's files, no other process, a small scratch folder
+confine.py   limits on CPU time, memory and output; starting a process is fatal
+here         an empty environment, a limit on waiting, and the expected output
 """
 
 import math
@@ -64,10 +64,7 @@ def bubblewrap(program: str) -> list[str]:
         command += ["--ro-bind-try", str(path), str(path)]
     for device in ("/dev/null", "/dev/urandom"):
         command += ["--dev-bind", device, device]
-    if (
-        "--size"
-        in subprocess.run([program, "--help"], capture_output=True, text=True, check=False).stdout
-    ):
+    if b"--size" in subprocess.run([program, "--help"], capture_output=True).stdout:
         command += ["--size", str(SCRATCH_BYTES), "--tmpfs", "/scratch"]
     else:  # before 0.7 a folder's size cannot be limited, so it cannot be written to
         command += ["--dir", "/scratch"]
@@ -78,9 +75,8 @@ def why_not(wrapper: list[str]) -> tuple[str, str]:
     """What keeps bubblewrap from running a program, in its own words, and how to mend that."""
     if not wrapper:
         return "is not installed", "Install it (`apt install bubblewrap`)"
-    trial = subprocess.run(
-        [*wrapper, str(PYTHON), "-I", "-c", ""], capture_output=True, text=True, check=False, env={}
-    )
+    command = [*wrapper, str(PYTHON), "-I", "-c", ""]
+    trial = subprocess.run(command, capture_output=True, text=True, env={})
     said = " ".join(trial.stderr.split())[:200] or f"exit status {trial.returncode}"
     if APPARMOR.is_file() and APPARMOR.read_text().strip() == "1":
         fix = (
@@ -99,6 +95,10 @@ def why_not(wrapper: list[str]) -> tuple[str, str]:
 class Sandbox:
     def __init__(self, unsafe: bool = False):
         """`unsafe` allows going on without bubblewrap, if it is missing or cannot start."""
+        if sys.platform != "linux":
+            raise UserError(
+                "problems with tests run a model's code, which needs Linux. Use WSL or a VM."
+            )
         program = shutil.which("bwrap")
         self.wrapper = bubblewrap(program) if program else []
         if self.wrapper and self.run("print(input())", "ready") == "ready\n":
@@ -114,9 +114,7 @@ class Sandbox:
         )
         self.wrapper = []
         if self.run("print(input())", "ready") != "ready\n":
-            raise UserError(
-                "a program cannot be run under limits on this system. Use Linux for code problems."
-            )
+            raise UserError("a program cannot be run under limits here. Allow seccomp filters.")
 
     def run(self, program: str, stdin: str) -> str | None:
         """What the program prints; None if it fails, or passes a limit."""
@@ -155,16 +153,11 @@ class Sandbox:
             return None if failed else printed.read(OUTPUT_BYTES).decode(errors="replace")
 
     def passes(self, program: str, tests: Tests) -> bool:
-        return all(
-            (out := self.run(program, given)) is not None and same_output(wanted, out)
-            for given, wanted in tests
-        )
+        printed = ((wanted, self.run(program, given)) for given, wanted in tests)
+        return all(text is not None and same_output(wanted, text) for wanted, text in printed)
 
     def passing(self, jobs: Collection[tuple[str, Tests]]) -> set[tuple[str, Tests]]:
-        """Those programs that pass all of their tests.
-
-        They run side by side, and each stops at its first failure.
-        """
+        """Those that pass all of their tests. They run side by side, each until it fails one."""
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
             verdicts = pool.map(lambda job: self.passes(*job), jobs)
             return {job for job, passed in zip(jobs, verdicts, strict=True) if passed}

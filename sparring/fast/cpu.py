@@ -35,20 +35,20 @@ def worth_speeding_up(model: Model, device: torch.device) -> bool:
 
 
 def fits_in_fp16(weight: Tensor) -> bool:
-    rounding = (weight.half().float() - weight).abs().max()
+    rounding = (weight.half().float() - weight.float()).abs().max()
     return bool(rounding < 1e-7)  # about the smallest step that fp16 has
 
 
 def packed(weight: Tensor) -> Any:
     if weight.dtype == torch.bfloat16:
         return torch.ops.mkldnn._reorder_linear_weight(weight, None)
-    return torch.ops.quantized.linear_prepack_fp16(weight, None)
+    return torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
 
 
 def multiply(x: Tensor, weight: Any) -> Tensor:
     if x.dtype == torch.bfloat16:
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-    return torch.ops.quantized.linear_dynamic_fp16(x, weight)
+    return torch.ops.quantized.linear_dynamic_fp16(x.float(), weight).to(x.dtype)
 
 
 class Packed:

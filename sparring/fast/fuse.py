@@ -90,7 +90,8 @@ def lean_layer(layer: Layer, x: Tensor, cos: Tensor, sin: Tensor, attend: Any) -
 
 
 def lean_view(model: Model) -> Model:
+    """Not for fp16, whose residual stream is in fp32."""
     view = view_of(model)
-    for layer in cast(list[Layer], view.layers):
+    for layer in cast(list[Layer], view.layers) if model.dtype != torch.float16 else ():
         vars(layer)["forward"] = partial(lean_layer, layer)
     return view

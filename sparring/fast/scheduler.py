@@ -33,7 +33,7 @@ from sparring.fast.scoring import SharingSampler
 from sparring.system.ranks import progress
 
 WORTH_A_PREFILL = 24  # fewer new tokens than this ride along in decode steps, which run anyway
-PATIENCE = 3  # on a GPU, bursts between two prefill passes, each of which waits for Python
+PATIENCE = 5  # on a GPU, bursts between two prefill passes, each of which waits for Python
 LOOKAHEAD = 2 * BLOCK  # a row comes in only if every row then has room for this many more tokens
 
 

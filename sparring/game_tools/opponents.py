@@ -63,19 +63,30 @@ def perfect_moves(game: TicTacToe) -> list[str]:
     return [move for move in game.moves() if -minimax(game.after(move)) == minimax(game)]
 
 
-def careful_moves(game: Hanabi) -> list[str]:
-    """A Hanabi partner. It plays a card that it is sure of, or else hints at a playable one."""
-    table, legal = game.table, game.moves()
-    partner = (game.seat + 1) % game.players  # of several, the one who moves next
-    mine, theirs = table.hands[game.seat], table.hands[partner]
-    playable = {f"{colour}{top + 1}" for colour, top in table.piles.items()}
+def playable_faces(game: Hanabi) -> set[str]:
+    return {f"{colour}{top + 1}" for colour, top in game.table.piles.items()}
 
-    unseen = [card.face for card in table.deck + mine]  # it can count these, though not place them
-    odds = []
+
+def playable_odds(game: Hanabi) -> list[float]:
+    """For each of the mover's cards, the chance that it is playable, as far as the mover knows."""
+    mine, playable, odds = game.table.hands[game.seat], playable_faces(game), []
+    unseen = [card.face for card in game.table.deck + mine]  # it can count these, not place them
     for card in mine:
         could_be = [face for face in unseen if face[0] in card.colours and face[1] in card.ranks]
         odds.append(fmean(face in playable for face in could_be))
-    best_play = game.PLAY[odds.index(max(odds))]
+    return odds
+
+
+def careful_moves(game: Hanabi) -> list[str]:
+    """A Hanabi partner. It plays a card that it is sure of, or else hints at a playable one."""
+    table, legal, playable, odds = (
+        game.table,
+        game.moves(),
+        playable_faces(game),
+        playable_odds(game),
+    )
+    partner = (game.seat + 1) % game.players  # of several, the one who moves next
+    theirs, best_play = table.hands[partner], game.PLAY[odds.index(max(odds))]
 
     hints = [move for move in legal if move in game.HINTS]
     hints = [hint for hint in hints if game.hearer(game.seat, hint) == partner]

@@ -12,10 +12,11 @@ from typing import Any
 from games import Card, ConnectFour, Game, Hanabi, Kuhn, Leduc, MiniHanabi, SimpleHanabi, TicTacToe
 from sparring.answers.forms import MOVE
 from sparring.game_tools.facts import facts_view
+from sparring.game_tools.shared import shared_view
 from sparring.system.chat import Messages
 from sparring.system.errors import text_from
 
-VIEWS = ("full", "compact", "facts")
+VIEWS = ("full", "compact", "facts", "shared")
 Moves = dict[str, str]  # each legal move, and what it does
 
 
@@ -276,8 +277,8 @@ def wording(game: Game, view: str) -> Messages:
         wanted = "your move, on one line" if game.free_text else legal
         request = f'Reason briefly. Then end your reply with "Move:" and {wanted}.'
         rules, position = f"{full_rules(game)}\n\n{request}", full_view(game)
-    elif view == "facts":
-        rules, position = game.rules, facts_view(game)
+    elif view in ("facts", "shared"):
+        rules, position = game.rules, facts_view(game) if view == "facts" else shared_view(game)
     else:
         rules, position = f"{game.rules}\n{MOVE.request}", text_from(game.view)
     return ("system", rules), ("user", position)

@@ -11,7 +11,7 @@ from torch import Tensor
 from model import Adapted
 from sparring.loading.weights import opened
 from sparring.system.errors import UserError
-from sparring.system.files import read_json, write_json
+from sparring.system.files import move, read_json, write_json
 
 PEFT_PREFIX = "base_model.model."
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -89,7 +89,7 @@ def save_adapter(model: Adapted, name: str, folder: Path) -> None:
     file, tensors = file_and_tensors(model, name, folder)
     metadata = {"format": "pt"} | ({"base": model.fingerprint} if model.rank else {})
     save_file(tensors, file.with_suffix(".partial"), metadata=metadata)
-    file.with_suffix(".partial").replace(file)
+    move(file.with_suffix(".partial"), file)
 
 
 def lora_config(model: Adapted) -> dict[str, object]:
@@ -135,7 +135,7 @@ def load_adapter(model: Adapted, name: str, folder: Path, keep_noise: bool = Fal
     adapter: dict[str, Tensor] = {}
     for key, tensor in stored.items():
         own_key = own_keys.get((module_of(key), key.partition(".lora_")[2]), key)
-        adapter[own_key] = tensor.to(model.device, torch.float32)
+        adapter[own_key] = tensor.to(model.device, torch.float32, copy=True)
     fits = all(key in fresh and fresh[key].shape == x.shape for key, x in adapter.items())
     is_paired = 2 * len(set(map(module_of, adapter))) == len(adapter)
     if not (adapter and fits and is_paired and layers_of(adapter) == layers_of(fresh)):

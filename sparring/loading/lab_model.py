@@ -8,6 +8,7 @@ have a token for every byte, and for every word of the games or the puzzles.
 import random
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from problems import Problem
 from rival import prompt
 from sparring.answers.forms import BOX, MOVE
 from sparring.data import puzzles
+from sparring.game_tools import shared
 from sparring.game_tools.facts import FACTS
 from sparring.loading.random_model import WORDS, shape, write_weights, write_word_tokenizer
 from sparring.loading.warm_start import warm_start
@@ -27,7 +29,7 @@ from sparring.system.errors import UserError
 from sparring.system.files import whole_or_absent
 
 # A stored run may need the very model that it began with. If one changes, change its name too.
-GAMES_MODEL, PUZZLES_MODEL = "lab-games-1", "lab-puzzles-2"
+GAMES_MODEL, SHARED_MODEL, PUZZLES_MODEL = "lab-games-1", "lab-shared-1", "lab-puzzles-2"
 SHAPE = shape(hidden=64, mlp=192, layers=2, heads=4, num_key_value_heads=4, head_dim=16)
 DEVIATION = 0.06
 
@@ -59,9 +61,12 @@ def fact_words() -> list[str]:
     return sorted(words)
 
 
-def write_games_model(folder: Path) -> None:
-    words = [MOVE.opener, *(f" {word}" for word in [*WORDS, *fact_words()])]
-    vocab = write_word_tokenizer(folder, words, GAMES_TEMPLATE)
+def write_games_model(folder: Path, is_shared: bool) -> None:
+    """For the shared view, no letter tells the games apart, and Leduc's raise is Kuhn's bet."""
+    facts = shared.WORDS if is_shared else fact_words()
+    words = [MOVE.opener, *(f" {word}" for word in [*WORDS, *facts])]
+    template = GAMES_TEMPLATE.replace("[:1]", " if not m.content[1:]" if is_shared else "[:1]")
+    vocab = write_word_tokenizer(folder, words, template, synonym=("raise", "bet") * is_shared)
     config = SHAPE | {"vocab_size": vocab, "transformers_version": "5.0.0"}
     write_weights(folder, config, torch.float32, DEVIATION)
 
@@ -80,10 +85,11 @@ def write_puzzles_model(folder: Path) -> None:
     warm_start(folder)
 
 
-def games_model(model: str) -> str:
+def games_model(model: str, view: str = "facts") -> str:
     """`lab` stands for the model's folder. A stored run's is made again if it has gone."""
-    folder = Path(constants.HF_HOME, "sparring", GAMES_MODEL)
-    return made(folder, write_games_model) if model in ("lab", str(folder)) else model
+    folder = Path(constants.HF_HOME, "sparring", SHARED_MODEL if view == "shared" else GAMES_MODEL)
+    write = partial(write_games_model, is_shared=view == "shared")
+    return made(folder, write) if model in ("lab", str(folder)) else model
 
 
 def puzzles_model(model: str) -> str:

@@ -27,8 +27,10 @@ ENOUGH = {"cpu": (64, 2048), "mps": (64, 2048), "cuda": (256, 8192)}
 USUAL_ROW = 512  # tokens; there is no use in more slots than the cache has such rows for
 FEWEST_SLOTS = 4  # on a GPU; with fewer, a night's run would take days
 HEADROOM = 0.92  # the allocator's fragments and library workspaces get the rest
+# A micro-batch's tokens × the weights' bytes, below which a GPU waits for Python to launch kernels.
+BUSY = 5e12
 # bench.counts gives a layer's kernels. NVIDIA's CCCL allows 10 kB for each; that is not measured.
-GRAPH_BYTES_A_LAYER = 38 * 10_000
+GRAPH_BYTES_A_LAYER = 33 * 10_000
 NCCL_BYTES = GIB // 2  # its buffers and its kernels, on each of several GPUs; not measured
 
 
@@ -118,7 +120,9 @@ def plan(
     with suppress(UserError):  # recomputing is a third of the update, so first try without
         planned = fitted(sizes(False), *needs)
         room = planned.cache_tokens or planned.slots * context // 2
-        if room >= min(flags.slots or replies, 64) * context // 2:  # a usual batch, half full
+        is_small = planned.tokens < min(BUSY / sizes(False).weights, ENOUGH[device][1])
+        is_starved = is_small and device == "cuda" and not flags.micro_batch_tokens
+        if room >= min(needs[3], 64) * context // 2 and not is_starved:  # 64 replies, half full
             return planned
     return replace(fitted(sizes(True), *needs), recompute=flags.checkpointing)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from model import Model
@@ -37,7 +37,7 @@ def shape(hidden: int, mlp: int, layers: int, heads: int, **others: Any) -> dict
 
 
 def write_word_tokenizer(
-    folder: Path, words: Sequence[str], template: str, word_pattern: str = ""
+    folder: Path, words: Sequence[str], template: str, word_pattern: str = "", synonym: Any = ()
 ) -> int:
     """A token for each byte, each of these words and each control. Returns how many that is.
 
@@ -51,6 +51,8 @@ def write_word_tokenizer(
     cut = (Regex(word_pattern), "isolated") if word_pattern else (" ", "merged_with_next")
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(*cut), as_bytes])
+    if synonym:  # the first is read as the second
+        backend.normalizer = normalizers.Replace(*synonym)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(CONTROLS[:3])
     backend.add_tokens(CONTROLS[3:])
@@ -67,7 +69,7 @@ def write_weights(
     folder: Path, config: Mapping[str, Any], dtype: torch.dtype, deviation: float = 0.02
 ) -> None:
     """Gaussian weights from a fixed seed: around 1 for the norms, and around 0 for the rest."""
-    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     shapes_only = Model(read_config(folder), torch.device("meta"), dtype)
     generator, tensors = torch.Generator().manual_seed(0), {}
     for name, (weight, part) in shapes_only.blocks.items():

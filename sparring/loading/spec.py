@@ -5,6 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from model import Adapted
 from reply import Policy, reply_room
 from sampler import Sampler, Sampling
@@ -23,7 +25,8 @@ class ModelSpec:
         self, flags: Flags, revision: str | None = None, adapters: Mapping[str, Path] = {}
     ):
         """`adapters` are the folders to start from, by name."""
-        self.flags, self.adapters = flags, adapters
+        self.flags = replace(flags, engine="plain") if flags.device == "mps" else flags
+        self.adapters = adapters
         self.trained_in: set[str] = set()  # the projections that stored adapters have
         self.device = ranks.join(flags.device)
         self.dtype = pick_dtype(flags.dtype, self.device)
@@ -100,6 +103,10 @@ class ModelSpec:
         model.source, model.revision = flags.model, self.revision
         model.fingerprint = fingerprint_of(folder)
         model.vocab = min(model.vocab, self.chat.vocab)
+        if self.dtype == torch.float16:  # the sampler goes on watching for this
+            ids = torch.tensor([self.chat.prompt((("user", "1 + 1?"),), False)], device=self.device)
+            if not model.logits(model.hidden(ids)[0]).isfinite().all():
+                raise UserError(f"{flags.model} overflows in float16. Use --dtype float32.")
         return model
 
     def policy(self, sampler: Sampler, adapter: str, **others: Any) -> Policy:

@@ -1,16 +1,39 @@
-"""What a fixed policy that ignores the state scores, exactly.
+"""Policies that ignore the state. A model that does no better need not have read it."""
 
-A model that does no better need not have read the state.
-"""
-
+import random
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import permutations
 from statistics import fmean
 
 from games import Game, MiniHanabi, Table, TicTacToe
+from reply import ChatRequest, Policy, Turn
+from sampler import Writer
 from sparring.game_tools.multiplayer import Hanabi3
+from sparring.system.errors import UserError
+
+
+class Uniform(Policy):
+    """With no model, it plays all legal moves equally often; or the first legal one in `order`."""
+
+    def __init__(self, order: Sequence[str] = ()):
+        vars(self).update(think_tokens=0, rationale_tokens=0, order=order)
+
+    def moves(self, request: ChatRequest) -> Sequence[str]:
+        return [move for move in vars(self)["order"] if move in request.labels][
+            :1
+        ] or request.labels
+
+    def write(self, request: ChatRequest) -> Writer[Turn]:
+        if not request.labels:
+            raise UserError("free text has no uniform play. Pass --model in place of --policy.")
+        yield from ()  # it asks nothing of a sampler
+        return Turn((), answer=random.Random(request.seed).choice(self.moves(request)))
+
+    def run(self, writers: Sequence[Writer[None]]) -> None:
+        for writer in writers:
+            next(writer, None)
 
 
 @cache

@@ -82,11 +82,18 @@ def opponents_of(name: str, only: Sequence[str] = ()) -> dict[str, Opponent | No
     return {label: everyone[label] for label in labels}
 
 
+def is_forfeit(episode: Episode) -> bool:
+    return episode.forfeited_by is not None
+
+
+def return_of(episode: Episode) -> float:
+    return fmean(episode.game.scores()[seat] for seat in episode.model_seats)
+
+
 def returns_of(key: str, episodes: Sequence[Episode]) -> dict[str, float]:
     """The model's mean return, over all games and in each seat, and its share of forfeits."""
-    finished = [episode for episode in episodes if episode.forfeited_by is None]
-    returns = [fmean(e.game.scores()[seat] for seat in e.model_seats) for e in finished]
-    metrics = mean(f"{key}/return", returns)
+    finished = [episode for episode in episodes if not is_forfeit(episode)]
+    metrics = mean(f"{key}/return", list(map(return_of, finished)))
     kind = type(episodes[0].game)
     is_one_team = kind.cooperative and len(episodes[0].model_seats) > 1
     for seat in () if is_one_team else range(kind.players):
@@ -118,6 +125,7 @@ def evaluate(
     seed: int,
     only: Sequence[str] = (),
     guests: Mapping[str, Opponent] = {},
+    matches: dict[str, list[Episode]] | None = None,  # if given, it is filled with the games
 ) -> tuple[dict[str, float], dict[str, Strategy]]:
     """The metrics, and the strategy in each poker.
 
@@ -137,6 +145,8 @@ def evaluate(
         for label, opponent in {**fixed, **guests}.items():
             episodes = match(policy, name, opponent, games, seed)
             played += episodes
+            if matches is not None:
+                matches[f"{name}/{label}"] = episodes
             metrics |= returns_of(f"{name}/{label}", episodes)
             if label == "self":
                 metrics |= outcomes_of(f"{name}/self", episodes)

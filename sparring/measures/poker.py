@@ -12,30 +12,13 @@ from typing import Any
 from games import Game, Kuhn, Leduc
 from reply import ChatRequest, Policy, Turn
 from rollout import move_request
-from sampler import Ids, Request, Writer
+from sampler import Ids, Request
 from sparring.game_tools.equilibrium import Strategy, decisions, in_proportion, kuhn_equilibrium
 from sparring.game_tools.multiplayer import Kuhn3
+from sparring.measures.blind import Uniform
 from sparring.system import ranks
-from sparring.system.errors import UserError
 
 POKERS = (Kuhn, Leduc, Kuhn3)  # small enough for an exact best response
-
-
-class Uniform(Policy):
-    """Plays every legal move equally often, with no model."""
-
-    def __init__(self) -> None:
-        vars(self).update(think_tokens=0, rationale_tokens=0)
-
-    def write(self, request: ChatRequest) -> Writer[Turn]:
-        if not request.labels:
-            raise UserError("free text has no uniform play. Pass --model in place of --policy.")
-        yield from ()  # it asks nothing of a sampler
-        return Turn((), answer=random.Random(request.seed).choice(request.labels))
-
-    def run(self, writers: Sequence[Writer[None]]) -> None:
-        for writer in writers:
-            next(writer, None)
 
 
 def moves_at_once(policy: Policy) -> bool:
@@ -75,7 +58,9 @@ def move_chances(policy: Policy, requests: Sequence[ChatRequest]) -> list[tuple[
     """A reply to each request, and each move's chance given what was written before the move."""
     turns = policy.reply(requests)
     if isinstance(policy, Uniform):
-        return [(turn, {}) for turn in turns]
+        return [
+            (t, dict.fromkeys(policy.moves(r), 1)) for t, r in zip(turns, requests, strict=True)
+        ]
     if not policy.guided:  # no one token is its move; forfeits are left out, and reported apart
         return [(turn, {turn.answer: 1.0} if turn.answer else {}) for turn in turns]
     chances = chances_after(policy, [turn.context for turn in turns], requests)

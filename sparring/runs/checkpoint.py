@@ -25,7 +25,7 @@ from sparring.runs.folder import FORMAT, LOGS, refuse_newer
 from sparring.runs.seen import read_seen, write_seen
 from sparring.system import ranks
 from sparring.system.errors import UserError, first_line
-from sparring.system.files import read_lines
+from sparring.system.files import move, read_lines
 
 LATEST, SPARE = "checkpoint.safetensors", "checkpoint.previous.safetensors"
 
@@ -71,6 +71,8 @@ def save_weights(folder: Path, learners: Collection[Learner], anew: bool = False
 def save(folder: Path, learners: Collection[Learner], progress: Progress) -> None:
     tensors, state = weights_of(learners), json.dumps({"format": FORMAT} | asdict(progress))
     for learner in learners:
+        if learner.is_scaled:
+            tensors[f"loss_scale/{learner.adapter}"] = torch.tensor(learner.loss_scale)
         for key, weight in learner.model.adapters[learner.adapter].items():
             for moment, value in learner.optimizer.state.get(weight, {}).items():
                 tensors[f"{moment}/{learner.adapter}/{key}"] = value
@@ -82,8 +84,8 @@ def save(folder: Path, learners: Collection[Learner], progress: Progress) -> Non
             with open(path, "ab") as written:
                 os.fsync(written.fileno())
         if latest.exists():
-            latest.replace(folder / SPARE)
-        partial.replace(latest)
+            move(latest, folder / SPARE)
+        move(partial, latest)
     except (OSError, SafetensorError) as error:
         for leftover in folder.rglob("*.partial"):
             leftover.unlink()
@@ -105,6 +107,8 @@ def load(path: Path, learners: Collection[Learner]) -> Progress:
     for learner in learners:
         learner.optimizer.state.clear()
         learner.changed_at = 0
+        if learner.is_scaled and (name := f"loss_scale/{learner.adapter}") in tensors:
+            learner.loss_scale = tensors[name].item()
         for key, weight in learner.model.adapters[learner.adapter].items():
             for moment in ("step", "exp_avg", "exp_avg_sq"):
                 if (name := f"{moment}/{learner.adapter}/{key}") in tensors:

@@ -105,7 +105,7 @@ def defaults_of(spec: Field[Any], presets: Mapping[str, Values]) -> str:
 
 
 def given_flags(kind: type[Flags], argv: Sequence[str] | None) -> dict[str, Any]:
-    """Only those that the command line names. With --preset, --help shows only that one's values."""
+    """Only those that the command line names."""
     parser = PluginParser(kind.__doc__, argument_default=argparse.SUPPRESS)
     groups = {name: parser.add_argument_group(name) for name in GROUPS}
     names, games = peek(argv, "--preset")[-1:] or PRESET_NAMES, peek(argv, "--games")[-1:]
@@ -208,6 +208,8 @@ def resolve(kind: type[AnyFlags], given: Mapping[str, Any]) -> AnyFlags:
     refuse_used(out)
     preset = preset_for(trainer, given.get("preset", "gpu"), given.get("games"))
     chosen: Values = preset | given | {"resume": False}
+    if given.get("shared_baseline"):  # a preset's own baseline gives way
+        chosen["baseline"] = given.get("baseline", "seat")
     method = chosen.get("method", getattr(kind, "method", ""))
     chosen |= bases_from(chosen.get("init_from", ""), method)
     return kind(**chosen)

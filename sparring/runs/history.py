@@ -11,7 +11,7 @@ from typing import Any
 
 from grpo import Learner
 from sparring.loading.adapter_files import refuse_other_base
-from sparring.loading.lab_model import GAMES_MODEL
+from sparring.loading.lab_model import GAMES_MODEL, SHARED_MODEL
 from sparring.runs import plugins
 from sparring.runs.checkpoint import Progress
 from sparring.runs.folder import FILE_FLAGS, FORMAT, data_checksum, read_run
@@ -67,7 +67,10 @@ def write_config(flags: Flags, learners: Iterable[Learner], problems: str, done:
 def refuse_other_bases(folder: Path, learners: Iterable[Learner]) -> None:
     for learner in learners:
         model, base = learner.model, read_run(folder).get("bases", {}).get(learner.adapter, {})
-        if Path(model.source).name != GAMES_MODEL:  # that one is made anew if it has gone
+        if Path(model.source).name not in (
+            GAMES_MODEL,
+            SHARED_MODEL,
+        ):  # made anew if they have gone
             refuse_other_base(base.get("fingerprint"), model.fingerprint, model.source, folder)
 
 

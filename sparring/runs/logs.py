@@ -82,7 +82,8 @@ def log_duels(
     metrics = measure_duels(list(chain(*groups))) | measure_groups(groups)
     for adapter, update in updates.items():
         metrics |= {f"{adapter}/{name}": value for name, value in update.items()}
-    metrics["logprob_gap"] = fmean(update["logprob_gap"] for update in updates.values())
+    for name in ("logprob_gap", "entropy"):
+        metrics[name] = fmean(update[name] for update in updates.values())
     transcripts = list(map(duel_transcript, groups[0]))
     checkup = check_duels(groups, constant_answer, run.flags)
     run.log_step(metrics, transcripts, ["draft_pass@1", "pass@1", "well_formed"], checkup)

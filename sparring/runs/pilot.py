@@ -4,7 +4,6 @@ If that step is unhealthy, other flags are tried on the same batch until one is 
 is then the command that has them.
 """
 
-import gc
 import io
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -14,8 +13,6 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from sparring.runs.health import Checkup, table
 from sparring.runs.presets import preset_for
 from sparring.runs.remedies import BUDGETS, enough_for, remedies
@@ -24,6 +21,7 @@ from sparring.runs.stored import StoredRun
 from sparring.system import ranks
 from sparring.system.errors import UserError, as_command
 from sparring.system.flags import AnyFlags, Flags, option
+from sparring.system.hardware import free_up
 
 UNHEALTHY = 3  # the exit status
 MOST_TRIALS = 5
@@ -60,8 +58,7 @@ class Landed(Exception):
 
 
 def fly(train: Callable[[AnyFlags], object], flags: AnyFlags) -> tuple[AnyFlags, Checkup]:
-    gc.collect()  # the last trial's memory is needed
-    torch.cuda.empty_cache()
+    free_up()
     try:
         train(flags)
     except Landed as landed:

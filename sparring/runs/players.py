@@ -23,6 +23,13 @@ MACHINE: tuple[str, ...] = ("device", "dtype", "engine", "memory_gb", "graphs")
 MACHINE += ("slots", "context_tokens", "compile")
 
 
+def way_of(source: str) -> dict[str, Any]:
+    """The flags by which a MARSHAL run plays. Any other model has none."""
+    run = StoredRun.find(source)
+    stored = run.flags if run and "games" in run.flags else {}
+    return {name: stored[name] for name in (*WAYS, "context", "view") if name in stored}
+
+
 def load_as_trained(
     source: str,
     games: Sequence[str],
@@ -34,10 +41,7 @@ def load_as_trained(
 
     If one of the policies `beside` it has the same base, only its adapter is loaded.
     """
-    run = StoredRun.find(source)
-    stored = run.flags if run and "games" in run.flags else {}
-    names = (*WAYS, "context", "view")
-    flags = {name: stored[name] for name in names if name in stored} | dict(settings)
+    flags = way_of(source) | dict(settings)
     growing_chat, view = flags.pop("context", "") == "chat", flags.pop("view", "compact")
     name, spec = next(iter(specs_of(source, flags).items()))
 

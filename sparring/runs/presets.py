@@ -139,9 +139,11 @@ CPU_HANABI = {"steps": 24, "lr": 3e-4, "uniform_kl": 0.1}
 LAB: dict[str, Values] = {
     "kuhn": {
         "steps": 1300,
-        "episodes": 512,
+        "episodes": 256,
+        "baseline": "deal",
         "updates": 1,
-        "lr": 5e-4,
+        "lr": 4e-4,
+        "schedule": "linear",
         "adam_beta1": 0.0,
         "kl": 0.25,
         "reference_every": 100,
@@ -160,9 +162,9 @@ LAB: dict[str, Values] = {
     },
     # A hint is worth a fraction of a point, so a strong pull towards uniform would drown it.
     "mini_hanabi": {
-        "steps": 500,
+        "steps": 250,
         "episodes": 192,
-        "advantage": "trajectory",  # docs/lab.md compares it with MARSHAL's own
+        "baseline": "index",  # which knows the score so far
         "lr": 1.5e-3,
         "schedule": "constant",
         "uniform_kl": 0.05,
@@ -172,8 +174,8 @@ LAB: dict[str, Values] = {
 }
 LAB["kuhn3"] = LAB["kuhn"] | {
     "steps": 1000,
-    "lr": 4e-4,
-    "schedule": "linear",
+    "episodes": 512,
+    "baseline": "seat",
     "kl": 0.2,
     "reference_every": 70,
     "uniform_kl": 0.1,
@@ -181,6 +183,7 @@ LAB["kuhn3"] = LAB["kuhn"] | {
     "eval_every": 250,
 }
 LAB["hanabi3"] = LAB["mini_hanabi"] | {"steps": 280, "eval_every": 140}
+LAB["hanabi3"] |= {"advantage": "trajectory", "baseline": "seat"}
 LAB["public_goods"] = {"steps": 100, "episodes": 64, "eval_every": 25, "eval_opponents": ""}
 
 
@@ -204,7 +207,8 @@ def preset_for(trainer: str, name: str, games: str | None = None) -> Values:
 # The flags that decide the method, as each paper has them. Sizes and budgets are not among them.
 AS_PUBLISHED: dict[str, Values] = {
     "agon": {"method": "agon", "exchange": "text", "drafter_penalty": False, "decoding": "free"},
-    "marshal": {"advantage": "turn", "shared_baseline": False, "opponent": "self", "uniform_kl": 0}
+    "marshal": {"advantage": "turn", "baseline": "seat", "shared_baseline": False}
+    | {"opponent": "self", "uniform_kl": 0}
     | {name: MARSHAL["paper"][name] for name in ("decoding", "context", "loss_mean", "kl")}
     | {name: MARSHAL["paper"][name] for name in ("format_reward", "brevity_bonus")},
 }

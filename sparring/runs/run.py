@@ -296,10 +296,11 @@ class Run:
         skipping = f", skipping the {skipped:.0%} of replies that had nothing to teach"
         steps = self.steps_within_hours() if flags.hours else flags.steps
         whole = clock.whole(min(self.step, steps), steps, flags.eval_every) / 3600
+        peak = peak_memory(learner.model.device) / GIB
         return [
             Figure("sampling", f"{clock.sampling:.1f} s, at {speed}"),
             Figure("the update", f"{clock.updating:.1f} s{skipping * bool(skipped)}"),
-            Figure("peak memory", f"{peak_memory(learner.model.device) / GIB:.1f} GiB"),
+            Figure("peak memory", "unknown" if math.isnan(peak) else f"{peak:.1f} GiB"),
             Figure("the whole run", f"about {whole:.2f} hours for {steps} steps and evaluations"),
         ][: 3 if flags.tokens else 4]
 

@@ -23,7 +23,7 @@ from sparring.runs.players import load_match
 from sparring.runs.run import Run
 from sparring.system import ranks
 from sparring.system.errors import UserError
-from sparring.system.flags import AnyFlags, BySize
+from sparring.system.flags import AnyFlags, BySize, Flags, option
 from verifier import Judge
 
 LARGE = 3e9  # parameters
@@ -33,7 +33,10 @@ def marshal(flags: Any) -> tuple[Run, list[str], Policy, dict[str, Opponent]]:
     """The run, its games, the policy, and its opponent in each game: none in self-play."""
     started, names = time.monotonic(), checked_games(flags.games)
     only = opponent_names(flags.eval_opponents)
-    flags = replace(flags, model=games_model(flags.model))
+    refuse_idle_clips(flags)
+    if flags.shared_baseline and flags.baseline != "seat":
+        raise UserError("--shared-baseline pools the seats, so it needs --baseline seat. Add that.")
+    flags = replace(flags, model=games_model(flags.model, flags.view))
     seen = seen_by(flags.out) if flags.resume else inherited(flags)
     policy, opponents = load_match(flags, names)
     games = fmean(evaluation_games(policy, name, flags.eval_games, only) for name in names)
@@ -44,6 +47,7 @@ def marshal(flags: Any) -> tuple[Run, list[str], Policy, dict[str, Opponent]]:
 def agon(flags: Any) -> tuple[Run, Method, Judge, Policy, Policy, Split]:
     started = time.monotonic()
     refuse_contradictions(flags)
+    refuse_idle_clips(flags)
     ranks.join(flags.device)  # before any download: it refuses a GPU that is not there
     flags = fitted_to_model(flags)
     task = task_of(flags, flags.data)
@@ -61,6 +65,13 @@ def agon(flags: Any) -> tuple[Run, Method, Judge, Policy, Policy, Split]:
     clock = Clock(started, *(count / (2 * flags.problems * flags.group_size) for count in replies))
     run = (Pilot if flags.pilot else Run)(flags, rivals, clock, seen, fingerprint_of(split))
     return run, method, judge, rivals[0], rivals[-1], split
+
+
+def refuse_idle_clips(flags: Flags) -> None:
+    for name in ("clip", "clip_high", "dual_clip", "ratio") if not flags.resume else ():
+        if flags.updates == 1 and getattr(flags, name) != getattr(Flags, name):
+            cause = f"with one update a step the ratio is 1, so {option(name)} would do nothing"
+            raise UserError(f"{cause}. Add --updates 2 or more.")
 
 
 def refuse_contradictions(flags: Any) -> None:

@@ -1,5 +1,6 @@
 """A mistake that the user can fix ends the program with one line: the cause, then the fix."""
 
+import io
 import os
 import shlex
 import signal
@@ -116,6 +117,8 @@ def ending_cleanly() -> Iterator[None]:
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     global exit_status
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack a sign that a model writes
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with ending_cleanly(), explained(), user_errors():
             yield

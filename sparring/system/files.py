@@ -1,23 +1,31 @@
 """JSON files and logs that a kill or a full disk cannot leave unreadable."""
 
 import json
+import os
 import shutil
-import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from sparring.system.errors import UserError, first_line
+from sparring.system.errors import UserError, first_line, warn
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError) as error:
-        raise UserError(
-            f"cannot read {path} ({first_line(error)}). Restore or download it again."
-        ) from error
+        raise UserError(f"cannot read {path} ({first_line(error)}). Restore it.") from error
+
+
+def move(source: Path, target: Path) -> None:
+    """Windows refuses while another process, such as a report, has a file open. So this waits."""
+    for _ in range(100):
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(0.1)
+    os.replace(source, target)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -25,7 +33,7 @@ def write_text(path: Path, text: str) -> None:
     unfinished = path.with_name(f"{path.name}.partial")
     try:
         unfinished.write_text(text, encoding="utf-8", errors="replace", newline="\n")
-        unfinished.replace(path)
+        move(unfinished, path)
     finally:
         unfinished.unlink(missing_ok=True)
 
@@ -60,33 +68,24 @@ def append_lines(path: Path, lines: Iterable[Mapping[str, object]]) -> int:
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
     """A log's lines, less any that was left half written."""
     try:
-        with open(path, "rb") as log:
-            for number, line in enumerate(log, start=1):
-                if not line.endswith(b"\n") or not line.strip():  # it is still being written
-                    continue
-                # A whole line may have been appended to the half of one.
-                for candidate in (line, line[line.rfind(b'{"step": ') :]):
-                    with suppress(ValueError, TypeError):
-                        row = dict(json.loads(candidate))
-                        break
-                else:
-                    print(
-                        f"warning: line {number} of {path} is damaged, and is left out.",
-                        file=sys.stderr,
-                    )
-                    continue
-                yield row
+        *lines, _ = path.read_bytes().split(b"\n")  # the last may still be being written
     except OSError as error:
-        raise UserError(
-            f"cannot read {path} ({first_line(error)}). Check the path, or restore the file."
-        ) from error
+        raise UserError(f"cannot read {path} ({first_line(error)}). Restore it.") from error
+    for number, line in enumerate(lines, start=1):
+        # A whole line may have been appended to the half of one.
+        for candidate in (line, line[line.rfind(b'{"step": ') :]):
+            with suppress(ValueError, TypeError):
+                row = dict(json.loads(candidate))
+                break
+        else:
+            if line.strip():
+                warn(f"line {number} of {path} is damaged, and is left out.")
+            continue
+        yield row
 
 
 def cut_log(path: Path, size: int | None = None) -> int:
-    """Keep the whole lines in a log's first `size` bytes, so that what is appended starts a line.
-
-    Returns its size.
-    """
+    """Keep the whole lines in a log's first `size` bytes, and return its new size."""
     with open(path, "a+b") as log:
         log.seek(0)
         return log.truncate(log.read(size).rfind(b"\n") + 1)

@@ -12,7 +12,7 @@ from sparring.system.errors import UserError
 PRESET_NAMES = ("lab", "cpu", "gpu", "paper")
 DECODINGS = ("guided", "free")
 SCHEDULES = ("cosine", "linear", "constant")
-DTYPES = ("auto", "bfloat16", "float32")
+DTYPES = ("auto", "bfloat16", "float16", "float32")
 ENGINES = ("fast", "plain")
 
 
@@ -88,15 +88,17 @@ class Flags:
     max_grad_norm: float = flag(1.0, "a longer gradient is scaled down to this", "update", above=0)
     updates: int = flag(1, "minibatches in a batch, with an optimiser step each", "update", least=1)
     clip: float = flag(0.2, "PPO's ε: the ratio earns nothing outside 1 ± ε", "update", above=0)
+    clip_high: float = flag(0.0, "DAPO's upper ε, such as 0.28; 0 is the same as --clip", "update")
+    ratio: str = flag("token", "GSPO has one for the reply", "update", choices=("token", "reply"))
     dual_clip: float = flag(1.4, "the largest ratio for a negative advantage", "update", above=1)
     kl: float = flag(0.0, "weight of the KL to the starting model", "update")
     reference_every: int = flag(0, "steps after which that model is renewed; 0: never", "update")
     uniform_kl: float = flag(0.0, "weight of the KL from uniform over the legal moves", "update")
     uniform_kl_decay: float = flag(1.0, "what is left of that weight at the end", "update", above=0)
 
-    device: str = machine_flag("cuda", "cuda, cuda:N or cpu")
+    device: str = machine_flag("cuda", "cuda, cuda:N, mps or cpu")
     engine: str = machine_flag("fast", "plain runs sampler.py", choices=ENGINES)
-    dtype: str = machine_flag("auto", "auto is bfloat16 where it is native", choices=DTYPES)
+    dtype: str = machine_flag("auto", "auto is the fastest that is native", choices=DTYPES)
     memory_gb: float = machine_flag(0.0, "use at most this many GiB; 0 for what is free")
     slots: int = machine_flag(0, "replies in flight at once; 0 plans it from memory")
     context_tokens: int = machine_flag(0, "room for a prompt and its reply; 0 for what is needed")

@@ -1,45 +1,40 @@
 """The machine: which device, which dtype, and how much memory."""
 
 import gc
+import math
 import os
 import platform
 import re
-import resource
-import shlex
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from importlib import import_module
 
 import torch
 
-from sparring.system.errors import UserError
+from sparring.system.errors import UserError, as_command
 
 GIB = 2**30
 DRIVERS = {12: 525, 13: 580}  # the oldest driver that runs each major version of CUDA
 
 
 def reinstall(build: str) -> str:
-    pip = f"{shlex.quote(sys.executable)} -m pip install --force-reinstall torch"
+    pip = f"{as_command(sys.executable)} -m pip install --force-reinstall torch"
     return f"`{pip} --index-url https://download.pytorch.org/whl/{build}`"
 
 
 def why_no_gpu() -> str:
     """Why PyTorch finds no GPU. If the driver finds one, the installation can be mended."""
     if not (smi := shutil.which("nvidia-smi")):
-        return (
-            "this run is set up for a CUDA GPU, and there is no NVIDIA driver here. Install it, "
-            "or use --preset cpu."
-        )
+        fix = "Install it; or use --preset cpu, or --device mps on a Mac"
+        return f"this run is set up for a CUDA GPU, and there is no NVIDIA driver here. {fix}."
     query = [smi, "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
     answer = subprocess.run(query, capture_output=True, text=True, check=False)
     said = (answer.stdout + answer.stderr).strip().partition("\n")[0]
     if not (card := re.fullmatch(r"(.+), (\d+)[\d.]*, (\d+)\.\d+", said)):
-        return (
-            f"the NVIDIA driver does not answer ({said}). Reboot or reinstall it, or use --preset "
-            "cpu."
-        )
+        return f"the NVIDIA driver does not answer ({said}). Reinstall it, or use --preset cpu."
 
     name, driver, generation = card[1], int(card[2]), int(card[3])
     build = "cu128" if generation >= 10 else "cu126"  # Blackwell cards need CUDA 12.8
@@ -49,9 +44,7 @@ def why_no_gpu() -> str:
     elif torch.version.cuda is None:
         cause, fix = "this is PyTorch's CPU build", f"Run {reinstall(build)}"
     elif driver < (needed := DRIVERS.get(int(torch.version.cuda.partition(".")[0]), 0)):
-        cause = (
-            f"its build for CUDA {torch.version.cuda} needs driver {needed}, and yours is {driver}"
-        )
+        cause = f"its build for CUDA {torch.version.cuda} needs driver {needed}, not {driver}"
         fix = f"Update the driver, or run {reinstall(build)}"
     elif "CUDA_VISIBLE_DEVICES" in os.environ:
         cause = f"CUDA_VISIBLE_DEVICES is {os.environ['CUDA_VISIBLE_DEVICES']!r}"
@@ -64,30 +57,24 @@ def why_no_gpu() -> str:
 def refuse_old_card(index: int) -> None:
     """PyTorch finds a card that it has no kernels for, and fails only at the first product."""
     major, minor = torch.cuda.get_device_capability(index)
-    built_for = [
-        int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
-    ]
+    built_for = list(map(int, re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))))
     if built_for and 10 * major + minor < min(built_for):
-        name = torch.cuda.get_device_name(index)
-        raise UserError(
-            f"this build of PyTorch has no kernels for a card as old as your {name}. Run "
-            f"{reinstall('cu126')}."
-        )
+        cause = f"has no kernels for a card as old as your {torch.cuda.get_device_name(index)}"
+        raise UserError(f"this build of PyTorch {cause}. Run {reinstall('cu126')}.")
 
 
 def pick_device(name: str) -> torch.device:
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
-        raise UserError(f"--device must be cpu, cuda or cuda:N, not {name}.")
-    if name == "cpu":
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
+        raise UserError(f"--device must be cpu, mps, cuda or cuda:N, not {name}.")
+    if name == "mps" and not torch.backends.mps.is_available():
+        raise UserError("--device mps needs a Mac with Apple silicon. Use --preset cpu here.")
+    if name in ("cpu", "mps"):
         return torch.device(name)
     if not torch.cuda.is_available():
         raise UserError(why_no_gpu())
     index = int(name.partition(":")[2] or os.environ.get("LOCAL_RANK", "0"))
     if index >= torch.cuda.device_count():
-        raise UserError(
-            f"there is no GPU {index}, only {torch.cuda.device_count()}. Check --device or "
-            "torchrun."
-        )
+        raise UserError(f"there is no GPU {index} here. Check --device or torchrun.")
     # Micro-batches come in every size; segments that can grow keep them from fragmenting the
     # memory. WSL2's driver refuses the calls behind them.
     on_wsl = "microsoft" in platform.release().lower()
@@ -101,14 +88,14 @@ def pick_device(name: str) -> torch.device:
 
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
-    """Emulated bfloat16 is several times slower than float32, and float16 overflows here."""
+    """Emulated bfloat16 is several times slower than float32. A card without it has float16."""
     if name != "auto":
-        return torch.bfloat16 if name == "bfloat16" else torch.float32
+        return getattr(torch, name)
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if native else torch.float32
+        is_native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if is_native else torch.float16
+    is_native = device.type == "mps" or torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if is_native else torch.float32
 
 
 def free_memory(device: torch.device, cap_gb: float) -> float:
@@ -117,22 +104,29 @@ def free_memory(device: torch.device, cap_gb: float) -> float:
         free, total = torch.cuda.mem_get_info(device)
         torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total), device)
         return min(free, cap)
-    # Installed memory, not free memory: the plan, and so the run, should not change with what else
-    # is open.
-    total = (
-        os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        if hasattr(os, "sysconf")
-        else 16 * GIB
-    )
+    if device.type == "mps":
+        return min(torch.mps.recommended_max_memory(), cap)
+    if not hasattr(os, "sysconf"):  # Windows
+        return cap_gb * GIB or 12 * GIB
+    # Installed memory, so that the plan, and so the run, does not change with what else is open.
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min(0.8 * total / int(os.environ.get("LOCAL_WORLD_SIZE", 1)), cap)
 
 
-def peak_memory(device: torch.device) -> int:
-    """The most bytes that this process has held so far."""
+def free_up() -> None:
+    """The next model needs the memory of the last."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def peak_memory(device: torch.device) -> float:
+    """The most bytes that this process has held so far. Windows does not say."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    with suppress(ImportError):
+        usage = import_module("resource").getrusage(0)  # of this process
+        return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return math.nan
 
 
 @contextmanager

@@ -1,0 +1,56 @@
+"""The lab's view for held-out games: facts that mean the same in a game and in its larger cousin.
+
+The lab's model has no pretraining, so a word that it never met in training means nothing to it.
+These facts stand in for what a pretrained model can see for itself, such as that a move would win.
+"""
+
+from collections import Counter
+from statistics import fmean
+from typing import Any, cast
+
+from games import Game, Hanabi, InARow, Kuhn, Leduc
+from sparring.game_tools.opponents import playable_faces, playable_odds
+from sparring.system.errors import UserError
+
+PROPERTIES = ("wins", "blocks", "centre", "sure", "likely", "unlikely", "useless", "helps")
+WORDS = [f"{name}:{move}" for name in PROPERTIES for move in [*"ABCDEFGHI", *Hanabi.HINTS]]
+WORDS += ["hand:good", "hand:fair", "hand:poor", "after:nothing", "after:check", "after:bet"]
+WORDS += ["lives:1", "lives:2", "lives:3", "deck:full", "deck:empty"]
+
+
+def in_a_row(game: InARow) -> list[str]:
+    (mine, theirs), moves = game.cells, list(game.lanes)
+    facts = [f"centre:{moves[len(moves) // 2]}"]
+    for move in game.moves():
+        free = game.lanes[move] & ~(mine | theirs)
+        for name, cells in (("wins", mine), ("blocks", theirs)):
+            facts += [f"{name}:{move}"] * game.has_line(cells | free & -free)
+    return facts
+
+
+def poker(game: Kuhn | Leduc) -> list[str]:
+    rounds = game.rounds if isinstance(game, Leduc) else [list(game.history)]
+    card, shared = game.deal[game.seat], game.deal[2:3] if len(rounds) > 1 else ()
+    others = (Counter(game.deck) - Counter([card, *shared])).elements()
+    own, *rest = [(x in shared, game.deck.index(x)) for x in (card, *others)]
+    lead = fmean((own > other) - (own < other) for other in rest)
+    hand = "good" if lead > 0.5 else "poor" if lead < -0.5 else "fair"
+    return [f"hand:{hand}", f"after:{['nothing', *rounds[-1]][-1].replace('raise', 'bet')}"]
+
+
+def hanabi(game: Hanabi) -> list[str]:
+    table = game.table
+    facts = [f"lives:{table.lives}", "deck:full" if table.deck else "deck:empty"]
+    for name, odds in zip(game.PLAY, playable_odds(game), strict=False):
+        chance = {1.0: "sure", 0.0: "useless"}.get(odds, "likely" if odds >= 0.5 else "unlikely")
+        facts.append(f"{chance}:{name}")
+    wanted = [card for card in table.hands[1 - game.seat] if card.face in playable_faces(game)]
+    news = {mark for x in wanted for mark in x.face if mark not in (x.colours, x.ranks)}
+    return facts + [f"helps:{hint}" for hint in game.moves() if game.HINTS.get(hint) in news]
+
+
+def shared_view(game: Game) -> str:
+    for kinds, facts in ((InARow, in_a_row), ((Kuhn, Leduc), poker), (Hanabi, hanabi)):
+        if isinstance(game, kinds) and game.players == 2:
+            return "".join(f" {fact}" for fact in cast(Any, facts)(game))
+    raise UserError("--view shared has only the paper's six games. Use --view facts.")
