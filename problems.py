@@ -135,11 +135,9 @@ def hold_out(problems: Sequence[Problem], validation: int, test: int) -> list[li
     """Training, validation and test problems. The cut is the same whatever the --seed."""
     distinct = without_repeats(problems)
     if len(distinct) <= validation + test:
-        raise UserError(
-            f"the data has {len(distinct)} distinct problems, so holding out {validation} + {test} "
-            "leaves none to train on. Lower --validation-problems and --eval-problems, or add "
-            "problems."
-        )
+        held = f"holding out {validation} + {test} of {len(distinct)} distinct problems"
+        fix = "Lower --validation-problems and --eval-problems, or add problems"
+        raise UserError(f"{held} leaves none to train on. {fix}.")
     random.Random(0).shuffle(distinct)
     held_out = {problem.digest for problem in distinct[: test + validation]}
     training = [problem for problem in problems if problem.digest not in held_out]

@@ -84,10 +84,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     rng = random.Random(args.seed)
     lengths = listed_lengths(args.lengths, rng) if args.lengths else drawn_lengths(rng)
     works = [list(islice(lengths, GROUP * args.problems)) for _ in range(args.rounds)]
-    sides: dict[str, race.Side] = {
-        "ours": partial(stepper, True),
-        "fixed slots": partial(stepper, False),
-    }
+    sides: dict[str, race.Side] = {"ours": partial(stepper, True)}
+    sides["fixed slots"] = partial(stepper, False)
     with workload.model_folder(args) as folder, race.started(sides, args, folder) as run:
         own, theirs = run(works)
     steps = {f"decode_steps_{k}": x for k, x in race.ratios(own, theirs, "decode_steps").items()}

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import ChainMap
 from pathlib import Path
 
 from evaluation.settings import deciding_flags
@@ -47,10 +48,7 @@ def model_card(run: StoredRun, adapter: str, dtype: str, alone: bool) -> str:
         "step": ", ".join([f"{step} of {run.flags['steps']}", *changes_in(run.config)]),
         "commit": run.config.get("commit") or "",
     }
-    first, last = (
-        {k: x for line in run.metrics if line["step"] == n for k, x in line.items()}
-        for n in (0, step)
-    )
+    first, last = (ChainMap(*(x for x in run.metrics if x["step"] == n)) for n in (0, step))
     results = [["", "at step 0", f"at step {step}"]]
     for key in filter(re.compile(RESULTS).fullmatch, first | last):
         values = (line.get(key) for line in (first, last))
@@ -60,18 +58,15 @@ def model_card(run: StoredRun, adapter: str, dtype: str, alone: bool) -> str:
         notes += " `pass@1` is the second reply's, and `draft_pass@1` the first's."
     if run.flags.get("exchange") == "latent":
         notes += " The rivals exchanged keys and values, which other libraries cannot pass on."
-    settings = [
-        [option(name), value] for name, value in (flags | {"seed": str(run.flags["seed"])}).items()
-    ]
+    settings = [[option(name), x] for name, x in (flags | {"seed": str(run.flags["seed"])}).items()]
+    serving = SERVING.format(rank=max(run.flags["lora_rank"], 8))
     sections = [
         f"---\nbase_model: {json.dumps(base)}\n---" if "/" in base else "",
         "# A model trained with sparring",
         as_markdown([["", ""], *([name, fact] for name, fact in facts.items() if fact)]),
         f"## Results\n\n{notes}\n\n{as_markdown(results)}",
         "## Loading",
-        SERVING.format(rank=max(run.flags["lora_rank"], 8))
-        if alone
-        else LOADING.format(dtype=dtype),
+        serving if alone else LOADING.format(dtype=dtype),
         "`seen_questions.txt`, if it is here, keeps the training questions out of later tests.",
         f"## Settings\n\n{as_markdown([['flag', 'value'], *settings])}",
     ]

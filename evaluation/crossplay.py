@@ -14,7 +14,7 @@ from evaluation.tables import FORMATS
 from games import GAMES
 from reply import Policy
 from sparring.measures.games import checked_games, match, returns_of
-from sparring.runs.command_line import PluginParser
+from sparring.runs.command_line import PluginParser, at_least
 from sparring.runs.players import MACHINE, as_opponent, is_stored, label_of, load_as_trained
 from sparring.runs.snapshots import snapshots_of
 from sparring.runs.stored import StoredRun
@@ -29,9 +29,7 @@ def players_in(folders: Sequence[Path]) -> dict[str, str]:
     sources: list[str] = []
     for folder in folders:
         if not is_stored(str(folder)):
-            raise UserError(
-                f"{folder} holds no run or model. Pass the folder that a trainer wrote."
-            )
+            raise UserError(f"{folder} holds no run or model. Pass a folder that a trainer wrote.")
         snapshots, run = snapshots_of(folder), StoredRun.find(folder)
         latest = run.saved_steps if run else None
         goes_further = not snapshots or (latest and latest[0] > int(snapshots[-1].name))
@@ -59,7 +57,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = PluginParser(__doc__)
     parser.add_argument("runs", nargs="+", type=Path, help="runs, snapshots or models' folders")
     parser.add_argument("--game", help="[the first run's first]")
-    parser.add_argument("--episodes", type=int, default=200, help="games in each cell [200]")
+    parser.add_argument(
+        "--episodes", type=at_least(2), default=200, help="games in each cell [200]"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--format", choices=list(FORMATS), default="text")
     parser.add_argument("--json", action="store_true", help="end with one flat JSON object")
@@ -74,8 +74,6 @@ def main(argv: Sequence[str] | None = None) -> None:
             raise UserError("this is one player. Pass more, or train with --snapshot-every.")
         if GAMES[name].players < 2:
             raise UserError(f"{name} has one seat, so nobody meets in it. Use evaluation.games.")
-        if args.episodes < 2:
-            raise UserError("--episodes must be at least 2.")
 
         policies: dict[str, Policy] = {}
         for label, source in sources.items():

@@ -76,9 +76,8 @@ def export(run: StoredRun, name: str, out: Path, dtype: str, alone: bool) -> Non
     config = peft.read_lora_config(adapter)
     tensors, metadata = peft.read_tensors(adapter / peft.WEIGHTS)
     base = weights.locate(run.base_of(name), revision=config.get("revision"))
-    peft.refuse_other_base(
-        metadata.get("base"), weights.fingerprint_of(base), str(base), run.folder
-    )
+    found = weights.fingerprint_of(base)
+    peft.refuse_other_base(metadata.get("base"), found, str(base), run.folder)
     if alone:
         write_for_serving(lora_for(base, tensors), config, metadata, out)
     else:
@@ -91,10 +90,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("run", type=Path, help="a run's folder")
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     parser.add_argument("--adapter", help="a or b, for a pair of rivals")
-    dtypes = ("float32", "bfloat16")
-    parser.add_argument(
-        "--dtype", choices=dtypes, default="float32", help="bfloat16 rounds small changes away"
-    )
+    dtypes, caution = ("float32", "bfloat16"), "bfloat16 rounds small changes away"
+    parser.add_argument("--dtype", choices=dtypes, default="float32", help=caution)
     parser.add_argument("--lora", action="store_true", help="only the adapter, named for vLLM")
     with one_line_errors():
         args = parser.parse_args(argv)

@@ -21,11 +21,8 @@ def printable(text: str) -> str:
 
 def describe(turn: Turn, thoughts: bool) -> str:
     words = printable(f"{turn.thought}\n{turn.rationale}".strip()) if thoughts else ""
-    move = (
-        f"The model's move: {printable(turn.answer)}"
-        if turn.answer
-        else "The model named no legal move, and forfeits."
-    )
+    forfeit = "The model named no legal move, and forfeits."
+    move = f"The model's move: {printable(turn.answer)}" if turn.answer else forfeit
     return f"The model thinks: {words}\n{move}" if words else move
 
 
@@ -52,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--game", help="[a run's first, or else tictactoe]")
     parser.add_argument("--seat", type=int, default=0, help="yours; 0 moves first [0]")
     parser.add_argument(
-        "--thoughts", action="store_true", help="show them at once, though they may give cards away"
+        "--thoughts", action="store_true", help="at once, though they may show cards"
     )
     parser.add_argument("--seed", type=int, help="for the same deal again")
     with one_line_errors():
@@ -91,11 +88,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if isinstance(game, POKERS):
             print(f"The model's card: {', '.join(game.deal[seat] for seat in model_seats)}")
         if not args.thoughts and any(turn.thought or turn.rationale for turn in episode.turns):
-            print(
-                "\nWhat it was thinking:",
-                *(describe(turn, True) for turn in episode.turns),
-                sep="\n",
-            )
+            print("\nWhat it was thinking:", *(describe(x, True) for x in episode.turns), sep="\n")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ Everything that came from a file goes through `tag`, which escapes it.
 
 from collections.abc import Mapping, Sequence
 from html import escape
+from itertools import pairwise
 from typing import Any
 
 Line = Mapping[str, Any]
@@ -21,35 +22,21 @@ def tag(name: str, *children: object, css: str = "") -> Html:
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> Html:
     head = tag("tr", *(tag("th", name) for name in header))
-    return tag(
-        "div",
-        tag("table", head, *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows)),
-        css="wide",
-    )
+    body = [tag("tr", *(tag("td", cell) for cell in row)) for row in rows]
+    return tag("div", tag("table", head, *body), css="wide")
 
 
 def advantage(value: float) -> Html:
-    return tag(
-        "span",
-        f"{value:+.2f}",
-        css="badge up" if value > 0 else "badge down" if value < 0 else "badge",
-    )
+    direction = " up" if value > 0 else " down" if value < 0 else ""
+    return tag("span", f"{value:+.2f}", css=f"badge{direction}")
 
 
 def words(turn: Line) -> Html:
-    thought = (
-        tag("details", tag("summary", "private thought"), tag("pre", turn["thought"]))
-        if turn["thought"]
-        else ""
-    )
-    answer = (
-        tag("pre", turn["answer"], css="answer")
-        if turn["answer"] is not None
-        else tag("em", "no answer")
-    )
-    return tag(
-        "div", thought, tag("pre", turn["working"].strip()) if turn["working"] else "", answer
-    )
+    thought = tag("details", tag("summary", "private thought"), tag("pre", turn["thought"]))
+    parts = [thought] if turn["thought"] else []
+    parts += [tag("pre", turn["working"].strip())] if turn["working"] else []
+    answer = tag("pre", turn["answer"], css="answer")
+    return tag("div", *parts, tag("em", "no answer") if turn["answer"] is None else answer)
 
 
 def laps(line: Line) -> Html:
@@ -85,21 +72,17 @@ def duels(lines: Sequence[Line]) -> Html:
     def cells(turn: Line) -> tuple[Html, Html]:
         verdict = {1: "right", 0: "wrong"}.get(turn["correct"], f"scored {turn['correct']:.2f}")
         verdict += "" if turn["well_formed"] else ", cut off"
-        credit = (
-            tag("div", verdict),
-            tag("div", f"reward {turn['reward']:g}"),
-            advantage(turn["advantage"]),
-        )
-        return words(turn), tag("div", *credit, css="credit")
+        notes = tag("div", verdict), tag("div", f"reward {turn['reward']:g}")
+        return words(turn), tag("div", *notes, advantage(turn["advantage"]), css="credit")
 
-    rows = [
-        (*cells(d["draft"]), tag("pre", d["shown"] or ""), *cells(d["challenge"])) for d in lines
-    ]
-    first = lines[0]
+    rows, first = [], lines[0]
+    for line in lines:  # a longer protocol has a row for each further round
+        later = [*line.get("between", ()), {**line["challenge"], "shown": line["shown"]}]
+        for before, turn in pairwise([line["draft"], *later]):
+            rows.append((*cells(before), tag("pre", turn["shown"] or ""), *cells(turn)))
     title = f"Step {first['step']}, {first['drafter']} drafts: {first['question'][:90]}"
-    problem = tag(
-        "pre", first["question"], f"\nGold answer: {first['gold']}" if first["gold"] else ""
-    )
+    gold = f"\nGold answer: {first['gold']}" if first["gold"] else ""
+    problem = tag("pre", first["question"], gold)
     header = ("draft", "advantage", "what the challenger read", "challenge", "advantage")
     return tag("details", tag("summary", title), problem, table(header, rows))
 

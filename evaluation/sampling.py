@@ -8,6 +8,7 @@ A majority vote does not, so the vote is what to set beside a cascade of the sam
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import product
 from math import comb
 from statistics import fmean
 
@@ -35,18 +36,21 @@ def sizes_up_to(n: int) -> list[int]:
     return sorted({n, *(2**power for power in range(n.bit_length()))})
 
 
+def tokens_in(record: Record) -> int:
+    return sum(message["tokens"] for message in record["messages"])
+
+
 def by_samples(key: str, records: Sequence[Record]) -> dict[str, float]:
     """For k = 1, 2, 4 and so on: pass@k, the majority vote of k, and the tokens of k."""
     problems: dict[int, list[Record]] = {}
     for record in records:
         problems.setdefault(record["index"], []).append(record)
     n, metrics = len(records) // len(problems), {}
-    tokens = fmean(sum(message["tokens"] for message in r["messages"]) for r in records)
+    tokens = fmean(map(tokens_in, records))
     for k in sizes_up_to(n):
         right = [sum(sample["correct"] for sample in samples) for samples in problems.values()]
-        panels = [
-            s[first : first + k] for s in problems.values() for first in range(0, n - k + 1, k)
-        ]
+        starts = range(0, n - k + 1, k)
+        panels = [samples[start : start + k] for samples in problems.values() for start in starts]
         metrics[f"{key}/pass@{k}"] = fmean(pass_at(k, n, c) for c in right)
         metrics[f"{key}/majority@{k}"] = fmean(map(vote, panels))
         metrics[f"{key}/tokens@{k}"] = k * tokens
@@ -60,14 +64,10 @@ def cost_table(
     rows = [["data", "tokens", "model", "team", "samples", "% right by vote", "% pass@k"]]
     for data in sets:
         ways = []
-        for number, metrics in enumerate(by_model.values(), start=1):
-            for team in teams:
-                for k in sizes_up_to(n):
-                    tokens, voted, passed = (
-                        metrics[f"{team}/{data}/{name}@{k}"]
-                        for name in ("tokens", "majority", "pass")
-                    )
-                    cells = [str(number), team, str(k), f"{100 * voted:.1f}", f"{100 * passed:.1f}"]
-                    ways.append((tokens, cells))
+        for (number, own), team, k in product(
+            enumerate(by_model.values(), 1), teams, sizes_up_to(n)
+        ):
+            shares = [f"{100 * own[f'{team}/{data}/{x}@{k}']:.1f}" for x in ("majority", "pass")]
+            ways.append((own[f"{team}/{data}/tokens@{k}"], [str(number), team, str(k), *shares]))
         rows += [[data, f"{tokens:.0f}", *cells] for tokens, cells in sorted(ways)]
     return rows

@@ -1,10 +1,13 @@
 """From an evaluation's records to accuracies, differences between models, and a table."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import product
 from statistics import fmean
+from typing import Any
 
-from evaluation.sampling import by_samples
+from evaluation.sampling import by_samples, tokens_in
 from evaluation.store import Record
+from evaluation.tables import as_text
 from sparring.measures.intervals import average, difference, share
 
 Cells = Mapping[tuple[str, str], Sequence[Record]]  # one model's records, for each team and set
@@ -24,18 +27,15 @@ def scores(cells: Cells, first: Cells | None) -> dict[str, float]:
         metrics |= by_samples(key, all_samples)
         metrics[f"{key}/score"] = fmean(r.get("score") or r["correct"] for r in all_samples)
         metrics |= share(f"{key}/accuracy", marks)
-        metrics[f"{key}/tokens"] = fmean(
-            sum(m["tokens"] for m in record["messages"]) for record in records
-        )
+        metrics[f"{key}/tokens"] = fmean(map(tokens_in, records))
         metrics[f"{key}/failed"] = sum(record["error"] is not None for record in records)
         if first:
             first_marks = [record["correct"] for record in first_samples(first[team, data])]
             metrics |= difference(f"{key}/difference", first_marks, marks)
     for name in ("accuracy", "difference") if first else ("accuracy",):
         for team in dict.fromkeys(team for team, _ in cells):
-            metrics |= average(
-                f"{team}/{name}", metrics, [f"{t}/{data}/{name}" for t, data in cells if t == team]
-            )
+            parts = [f"{team}/{data}/{name}" for own, data in cells if own == team]
+            metrics |= average(f"{team}/{name}", metrics, parts)
         metrics |= average(name, metrics, [f"{team}/{data}/{name}" for team, data in cells])
     return metrics
 
@@ -50,42 +50,32 @@ def compare(records: Sequence[Record]) -> dict[str, dict[str, float]]:
     return {model: scores(own, None if own is first else first) for model, own in cells.items()}
 
 
-def table(
-    by_model: Mapping[str, Mapping[str, float]], teams: Sequence[str], sizes: Mapping[str, int]
-) -> str:
-    def percent(metrics: Mapping[str, float], key: str, sign: str = "") -> str:
-        if key not in metrics:
-            return ""
-        value, low, high = (100 * metrics[key + end] for end in ("", "_low", "_high"))
-        return f"{value:{sign}.1f} ({low:.1f} to {high:.1f})"
+def percent(metrics: Mapping[str, float], key: str, sign: str = "") -> str:
+    if key not in metrics:
+        return ""
+    value, low, high = (100 * metrics[key + end] for end in ("", "_low", "_high"))
+    return f"{value:{sign}.1f} ({low:.1f} to {high:.1f})"
 
-    rows = [
-        ("team", "data", "n", "model", "% right", "tokens", "less model 1" * (len(by_model) > 1))
-    ]
-    for team in teams:
-        for data in [*sizes, *["mean"] * (len(sizes) > 1)]:
-            key, size = (f"{team}/{data}", str(sizes[data])) if data in sizes else (team, "")
-            for number, metrics in enumerate(by_model.values(), start=1):
-                tokens = f"{metrics[key + '/tokens']:.0f}" if size else ""
-                right, gain = (
-                    percent(metrics, f"{key}/accuracy"),
-                    percent(metrics, f"{key}/difference", "+"),
-                )
-                rows.append((team, data, size, str(number), right, tokens, gain))
 
-    width = max(4, *map(len, sizes)) + 2
-    lines = [*(f"model {number}: {model}" for number, model in enumerate(by_model, start=1)), ""]
-    lines += [
-        f"{{:9}}{{:{width}}}{{:>5}}{{:>7}}{{:>24}}{{:>8}}{{:>26}}".format(*row).rstrip()
-        for row in rows
-    ]
-    lines.append("\nIntervals are 95%. Tokens are those written for one problem, by all speakers.")
+def table(by_model: Mapping[str, Any], teams: Sequence[str], sizes: Mapping[str, int]) -> str:
+    header = ["team", "data", "n", "model", "% right", "tokens"]
+    rows = [[*header, "less model 1" * (len(by_model) > 1)]]
+    for team, data in product(teams, [*sizes, *["mean"] * (len(sizes) > 1)]):
+        key, size = (f"{team}/{data}", str(sizes[data])) if data in sizes else (team, "")
+        for number, metrics in enumerate(by_model.values(), start=1):
+            tokens = f"{metrics[key + '/tokens']:.0f}" if size else ""
+            right = percent(metrics, f"{key}/accuracy")
+            gain = percent(metrics, f"{key}/difference", "+")
+            rows.append([team, data, size, str(number), right, tokens, gain])
+
+    lines = [f"model {number}: {model}" for number, model in enumerate(by_model, start=1)]
+    lines += ["", as_text(rows), ""]
+    lines.append("Intervals are 95%. Tokens are those written for one problem, by all speakers.")
     if failed := sum(
-        n for metrics in by_model.values() for key, n in metrics.items() if key.endswith("/failed")
+        x for key, x in numbered(by_model.values()).items() if key.endswith("/failed")
     ):
         lines.append(
-            f"{failed:.0f} conversations outgrew the context and count as wrong. Raise "
-            "--context-tokens."
+            f"{failed:.0f} outgrew the context and count as wrong. Raise --context-tokens."
         )
     return "\n".join(lines)
 

@@ -1,7 +1,4 @@
-"""Which runs are seeds of one setting?
-
-Those with the same flags, data and code, and no seed twice.
-"""
+"""Which runs are seeds of one setting? Those with the same flags, data and code."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, fields
@@ -67,11 +64,8 @@ def settings_of(runs: Sequence[StoredRun]) -> list[Setting]:
     usual = deciding_flags(runs[0])
     for group in pooled(runs):
         run = group[0]
-        changes = [
-            option(name) if value is True else f"{option(name)} {value}"
-            for name, value in deciding_flags(run).items()
-            if usual.get(name) != value
-        ]
+        differing = {name: x for name, x in deciding_flags(run).items() if usual.get(name) != x}
+        changes = [option(name) + f" {x}" * (x is not True) for name, x in differing.items()]
         if not changes and inputs_of(run) != inputs_of(runs[0]):
             changes.append("(other data or base)")
         if run.config["history"][0]["code"] != runs[0].config["history"][0]["code"]:

@@ -8,7 +8,7 @@ from typing import Any
 from sparring.runs import plugins
 from sparring.runs.folder import FORMAT, locked, refuse_newer, refuse_used
 from sparring.system import fingerprint
-from sparring.system.errors import UserError
+from sparring.system.errors import UserError, writing_in
 from sparring.system.files import append_lines, cut_log, read_json, read_lines, write_json
 
 Record = dict[str, Any]
@@ -38,16 +38,13 @@ class Store:
 
     def __init__(self, path: Path):
         self.path = path
-        self.records = (
-            {identity(record): record for record in read_lines(path)} if path.exists() else {}
-        )
+        self.records = {identity(x): x for x in (read_lines(path) if path.exists() else ())}
 
     def __contains__(self, item: Record) -> bool:
         """Not if the problem has changed since, in its tests or in how it is asked."""
         stored = self.records.get(identity(item))
-        return stored is not None and all(
-            stored.get(x) == item.get(x) for x in ("problem", "messages") if x in item
-        )
+        parts = item.keys() & {"problem", "messages"}
+        return stored is not None and all(stored.get(part) == item[part] for part in parts)
 
     def __getitem__(self, item: Record) -> Record:
         return self.records[identity(item)]
@@ -62,24 +59,16 @@ class Store:
         """A setting that is new to the folder, such as another model's weights, is added."""
         if not (stored := read_settings(folder)):
             refuse_used(folder, resumable=False)
-        elif changed := [
-            name for name, x in settings.items() if ({"code": ""} | stored).get(name, x) != x
-        ]:
-            raise UserError(
-                f"{folder} holds an evaluation with other {changed[0]}. Choose another --out."
-            )
-        try:
+        for name, value in settings.items() if stored else ():
+            if ({"code": ""} | stored).get(name, value) != value:
+                raise UserError(
+                    f"{folder} holds an evaluation with other {name}. Choose another --out."
+                )
+        config = {"format": FORMAT, "evaluation": {**stored, **settings}}
+        config |= {"versions": fingerprint.versions(), "commit": fingerprint.commit_and_edits()[0]}
+        with writing_in(folder, "Make room, or choose another --out"):
             folder.mkdir(parents=True, exist_ok=True)
             with locked(folder):
-                config = {"format": FORMAT, "evaluation": {**stored, **settings}}
-                config |= {
-                    "versions": fingerprint.versions(),
-                    "commit": fingerprint.commit_and_edits()[0],
-                }
                 write_json(folder / "config.json", config)
                 cut_log(folder / "transcripts.jsonl")  # a kill may have left half a line
                 yield cls(folder / "transcripts.jsonl")
-        except OSError as error:
-            raise UserError(
-                f"cannot write in {folder} ({error.strerror}). Make room, or choose another --out."
-            ) from error

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Sequence
+from functools import partial
 
 Rows = Sequence[Sequence[str]]
 LATEX = {
@@ -42,10 +43,8 @@ def as_text(rows: Rows) -> str:
 
 
 def as_markdown(rows: Rows) -> str:
-    escaped = [
-        [re.sub(r"[\\|*<`\[&~$]|\b_|_\b", r"\\\g<0>", cell) for cell in row]
-        for row in on_one_line(rows)
-    ]
+    escape = partial(re.sub, r"[\\|*<`\[&~$]|\b_|_\b", r"\\\g<0>")
+    escaped = [map(escape, row) for row in on_one_line(rows)]
     header, *body = (f"| {' | '.join(row)} |" for row in escaped)
     return "\n".join([header, "|" + "---|" * len(rows[0]), *body])
 

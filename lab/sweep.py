@@ -33,7 +33,7 @@ from sparring.runs.history import code_now
 from sparring.runs.start import fitted_to_model
 from sparring.runs.stored import StoredRun
 from sparring.system import ranks
-from sparring.system.errors import UserError, as_command, one_line_errors, stop_signals
+from sparring.system.errors import UserError, as_command, one_line_errors, stop_signals, writing_in
 from sparring.system.flags import Flags, option
 
 TRAINERS = {
@@ -239,11 +239,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         left = [job for job in jobs if not job.is_finished()]
         ranks.say(f"{len(jobs)} runs in {args.out}, of which {len(jobs) - len(left)} are done.")
         if left:
-            try:
+            with writing_in(args.out, "Choose another --out"):
                 args.out.mkdir(parents=True, exist_ok=True)
-            except OSError as error:
-                fix = "Choose another --out"
-                raise UserError(f"cannot write in {args.out} ({error.strerror}). {fix}.") from error
             workers = workers_for(left[0].flags.device, args.jobs, len(left))
             if failed := run_all(args.trainer, left, workers):
                 last_words = failed[0].log.read_text("utf-8", "replace").strip().rpartition("\n")[2]

@@ -11,6 +11,7 @@ import pytest
 import train_agon
 import train_marshal
 from sampler import Completion, Sampler
+from sparring.fast.scheduler import FastSampler
 from tests.kit import chat_of
 from tests.test_trainers import arguments, refusal
 
@@ -24,19 +25,15 @@ def model_writes(tiny, monkeypatch):
     def install(write):
         chat = chat_of(tiny)
 
-        def generate(self, writers, adapter, sampling):
-            for writer in writers:
-                request = next(writer)
-                try:
-                    while True:
-                        rng = random.Random(request.seed)
-                        ids = [rng.choice(request.choices)] if request.choices else None
-                        ids = ids or list(chat.encode(write(chat.decode(request.ids), rng)))[: request.budget]
-                        request = writer.send(Completion(ids, [-6.0] * len(ids)))
-                except StopIteration:
-                    pass
+        def serve(self, requests, sampling):
+            for request in requests:
+                rng = random.Random(request.seed)
+                ids = [rng.choice(request.choices)] if request.choices else None
+                ids = ids or list(chat.encode(write(chat.decode(request.ids), rng)))[: request.budget]
+                yield Completion(ids, [-6.0] * len(ids))
 
-        monkeypatch.setattr(Sampler, "generate", generate)
+        for name, method in {"generate": Sampler.generate, "write": serve, "choose": serve}.items():
+            monkeypatch.setattr(FastSampler, name, method)
 
     return install
 
@@ -116,7 +113,7 @@ def test_with_replies_of_qwen3_4b_s_published_lengths_the_default_pilot_is_healt
 
     model_writes(lambda prompt, rng: (solver(0.5) if prompt.endswith("{") else write)(prompt, rng))
     monkeypatch.setattr("sparring.loading.spec.ModelSpec.parameters", lambda _: 4e9)
-    monkeypatch.setattr("grpo.Learner.update", lambda *_: {"logprob_gap": 0.0})
+    monkeypatch.setattr("grpo.Learner.update", lambda *_: {"logprob_gap": 0.0, "entropy": 1.0})
     agon_arguments(tiny, tmp_path, "", range(1, 500))
     train_agon.main(f"--model {tiny} --device cpu --data {tmp_path / 'p.json'} --pilot".split())
     printed = capsys.readouterr().out
@@ -131,7 +128,7 @@ def test_marshal_s_pilot(tiny, tmp_path, capsys):
     assert "--think-tokens" in found["cut off in the thought"]
     found, command = unhealthy(train_marshal, [*argv, "--decoding", "free"], capsys)
     assert "--decoding guided" in found["forfeits"] and passes_its_pilot(train_marshal, command, capsys)
-    assert "Leave out --resume" in refusal(train_marshal, [*argv, "--resume"]) and not (tmp_path / "run").exists()
+    assert "in place of --resume" in refusal(train_marshal, [*argv, "--resume"]) and not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(

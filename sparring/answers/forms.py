@@ -64,10 +64,7 @@ def last_program(text: str) -> str | None:
 
 
 def word_after(lead: str, text: str) -> str | None:
-    """The word after the last `lead`.
-
-    Where the legal words are known, sparring/answers/labels.py does better.
-    """
+    """The word after the last `lead`. Where the legal words are known, labels.py does better."""
     hedge = r"\W{0,4}(?:or|and|/|,)\W{0,4}(?-i:[A-H])\b"  # "A or B" is no choice
     named = re.findall(rf"(?:{lead})\W{{0,20}}(\w+)({hedge})?", text, re.IGNORECASE)
     if not named:

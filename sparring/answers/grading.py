@@ -22,10 +22,10 @@ def checked_problems(make: Callable[[], list[Problem]]) -> list[Problem]:
         raise
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
-        raise UserError(
-            f"making the problems raised {type(error).__name__} ({first_line(error)}) in "
-            f"{place.filename}, line {place.lineno}. Mend that."
-        ) from error
+        cause = (
+            f"{type(error).__name__} ({first_line(error)}) in {place.filename}, line {place.lineno}"
+        )
+        raise UserError(f"making the problems raised {cause}. Mend that.") from error
     if not problems:
         raise UserError("the task has no problems. Have its function return a list of them.")
     for problem in problems:

@@ -28,10 +28,7 @@ ASIDES = re.compile(r"\b(?:my|your|the|card|a (?=hint))\b ?", re.IGNORECASE)
 
 
 def named_label(text: str, labels: Sequence[str], aliases: Mapping[str, str] = {}) -> str | None:
-    """The label that the first line of `text` names.
-
-    `aliases` maps other phrases for a move to its label.
-    """
+    """The label that the first line of `text` names, itself or by one of `aliases`."""
     if not all(re.fullmatch(WORD, label) for label in labels) or differ_by_case(labels):
         return named_phrase(text, labels)
     text = MARKUP.sub("", text[:400]).strip()
@@ -54,11 +51,8 @@ def named_label(text: str, labels: Sequence[str], aliases: Mapping[str, str] = {
 
     # Otherwise its first clause must name one label, and cast no doubt on it.
     clause = END_OF_CLAUSE.split(line)[0]
-    named = {
-        word[0].lower()
-        for word in words
-        if word.end() <= len(clause) and could_be_label(word[0], legal)
-    }
+    in_clause = [word[0] for word in words if word.end() <= len(clause)]
+    named = {word.lower() for word in in_clause if could_be_label(word, legal)}
     return legal.get(named.pop()) if len(named) == 1 and not DOUBT.search(clause) else None
 
 

@@ -93,17 +93,12 @@ def stands_as_result(before: str, after: str, in_conclusion: bool, is_small: boo
 
 
 def places_of(answer: str, text: str, question: str, is_part: bool = False) -> Iterator[Span]:
-    """The places to hide for one value.
-
-    A part of an answer, such as one coordinate, counts as commonplace.
-    """
+    """The places to hide for one value. A part of an answer counts as commonplace."""
     number = as_number(answer)
     if number is None:
         spans = list(formula_spans(text, answer))
-        is_small, is_given = (
-            len(answer) == 1 or answer == r"\infty",
-            any(formula_spans(question, answer)),
-        )
+        is_small = len(answer) == 1 or answer == r"\infty"
+        is_given = any(formula_spans(question, answer))
     else:
         spans = list(number_spans(text, number))
         is_small, is_given = abs(number) in (0, 1, 2), any(number_spans(question, number))

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from hashlib import blake2b
 from string import ascii_uppercase
@@ -57,15 +57,7 @@ class Problem:
     @property
     def content(self) -> tuple[object, ...]:
         """All that is asked, and all that it is graded by."""
-        return (
-            self.question,
-            self.answer,
-            self.choices,
-            self.tests,
-            self.system_prompt,
-            self.request,
-            self.drafter_note,
-        )
+        return tuple(getattr(self, spec.name) for spec in fields(self))
 
     @property
     def without_note(self) -> "Problem":

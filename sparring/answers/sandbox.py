@@ -15,7 +15,9 @@ import tempfile
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from sparring.answers.problem import Tests
 from sparring.system.errors import UserError
@@ -135,18 +137,10 @@ class Sandbox:
             wrapper = [self.wrapper[0], *by_name, *self.wrapper[1:]] if self.wrapper else []
             command = [*wrapper, *python, "-c", CONFINE, str(source.fileno()), *limits]
             try:
-                failed = subprocess.run(
-                    command,
-                    stdin=given,
-                    stdout=printed,
-                    stderr=subprocess.DEVNULL,
-                    pass_fds=[source.fileno()],
-                    cwd=scratch,
-                    env={},
-                    start_new_session=True,
-                    timeout=PATIENCE * CPU_SECONDS,
-                    check=False,
-                ).returncode
+                files: Any = {"stdin": given, "stdout": printed, "pass_fds": [source.fileno()]}
+                apart: Any = {"cwd": scratch, "env": {}, "start_new_session": True}
+                run = partial(subprocess.run, command, stderr=subprocess.DEVNULL, **files, **apart)
+                failed = run(timeout=PATIENCE * CPU_SECONDS).returncode
             except subprocess.TimeoutExpired:  # and it has been killed
                 return None
             printed.seek(0)

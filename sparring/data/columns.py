@@ -54,7 +54,6 @@ ANSWER_NAMES = set(" ".join(ANSWER).split())
 KNOWN = set(" ".join((*QUESTION, *ANSWER, *STORY, *CHOICES, *TESTS)).split())
 KNOWN |= {"rewardmodel", "inputs", "outputs"}
 MAY_BE_WORKED = re.compile("####|ox|answer", re.I)  # "ox" is in every spelling of a box
-NESTED = re.compile(r"""(?:\[\s*)?\{\s*['"]|\[|assert """)  # it may be a chat, a list or tests
 # In JSON, \frac with one backslash is a form feed and "rac". Prose has none of these.
 LOST_BACKSLASH = re.compile(
     r"[\f\x08](?=[a-z]{2})|\t(?=imes|heta|ext(?:bf)?\{|frac|riangle|an[(^{])"
@@ -80,9 +79,8 @@ def text_of(cell: Any) -> str:
     """A number reads as it would be typed: 18, not 18.0."""
     if isinstance(cell, float):
         # So many digits, and exactly a float32: it has been one, as 0.10000000149011612 was 0.1.
-        was_float32 = (
-            len(repr(cell)) > 14 and 0 < abs(cell) < 2**24 and float(np.float32(cell)) == cell
-        )
+        is_long = len(repr(cell)) > 14 and 0 < abs(cell) < 2**24
+        was_float32 = is_long and float(np.float32(cell)) == cell
         cell = float(str(np.float32(cell))) if was_float32 else cell
         return "" if cell != cell else repr(cell).removesuffix(".0")
     text = "" if cell is None else str(cell)
@@ -93,27 +91,34 @@ def text_of(cell: Any) -> str:
     return text.replace("\r\n", "\n").replace("\xa0", " ").strip()
 
 
+@lru_cache(maxsize=1024)
+def best_columns(names: tuple[str, ...], groups: tuple[str, ...]) -> list[str]:
+    """Those of the first group that has any. Most rows have the same names as the last."""
+    matches = ([name for name in names if plain(name) in group.split()] for group in groups)
+    return next(filter(None, matches), [])
+
+
+@lru_cache(maxsize=1024)
+def columns_like(names: tuple[str, ...], pattern: re.Pattern[str]) -> list[str]:
+    return sorted(name for name in names if pattern.fullmatch(plain(name)))
+
+
 def pick(row: Row, groups: Sequence[str], named: str = "", flag: str = "") -> Any:
     """The cell under the best of these names. With a `flag` to suggest, it must be there."""
     where, cells = row
-    for group in [plain(named)] if named else groups:
-        found = {name: cell for name, cell in cells.items() if plain(name) in group.split()}
-        if len(set(map(text_of, found.values()))) > 1:
+    if found := best_columns(tuple(cells), (plain(named),) if named else tuple(groups)):
+        if len(found) > 1 and len({text_of(cells[name]) for name in found}) > 1:
             fix = f"Name one with {flag}" if flag and not named else "Remove one"
             raise UserError(f"{where}: the columns {' and '.join(map(repr, found))} differ. {fix}.")
-        for name, cell in found.items():
-            if flag and (not text_of(cell) or isinstance(cell, bytes)):
-                raise UserError(
-                    f"{where}: {name!r} holds no text or number. Fill it in, remove the row, or "
-                    f"name another column with {flag}."
-                )
-            return cell
+        cell = cells[found[0]]
+        if flag and (not text_of(cell) or isinstance(cell, bytes)):
+            fix = f"Fill it in, remove the row, or name another column with {flag}"
+            raise UserError(f"{where}: {found[0]!r} holds no text or number. {fix}.")
+        return cell
     if flag:
         names = ", ".join(repr(name[:30]) for name in list(cells)[:12])
-        raise UserError(
-            f"{where}: no column {named or flag.split('-')[2]!r} among {names}. Name it with "
-            f"{flag}."
-        )
+        missing = named or flag.split("-")[2]
+        raise UserError(f"{where}: no column {missing!r} among {names}. Name it with {flag}.")
     return None
 
 
@@ -133,7 +138,8 @@ def single(cell: Any, where: str) -> str:
 def tests_in_answer(row: Row, named: str) -> Any:
     """verl keeps a program's tests where another problem has its answer."""
     for group in [plain(named)] if named else ANSWER[:3]:
-        cell = nested(pick(row, [group]))
+        cell = pick(row, [group])
+        cell = nested(cell) if "input" in str(cell) else None
         first = cell[0] if isinstance(cell, list) and cell else cell
         if isinstance(first, dict) and first.keys() & {"input", "inputs"}:
             return cell
@@ -141,10 +147,11 @@ def tests_in_answer(row: Row, named: str) -> Any:
 
 
 def tests_of(row: Row, answer_column: str = "") -> Tests:
-    cells = [nested(pick(row, [group])) or [] for group in TESTS]
-    two_lists = {name: nested(pick(row, [name])) for name in ("inputs", "outputs")}
-    if all(isinstance(cell, list) for cell in two_lists.values()):
-        cells.append(two_lists)
+    cells = []
+    if best_columns(tuple(row[1]), (*TESTS, "inputs")):
+        cells = [nested(pick(row, [group])) or [] for group in TESTS]
+        two_lists = {name: nested(pick(row, [name])) for name in ("inputs", "outputs")}
+        cells += [two_lists] if all(isinstance(cell, list) for cell in two_lists.values()) else []
     if not any(cells):
         cells.append(tests_in_answer(row, answer_column))
     tests: list[tuple[Any, Any]] = []
@@ -173,7 +180,7 @@ def labelled(row: Row) -> Options | None:
     cell = nested(pick(row, CHOICES))
     if text_of(cell) and cell != []:
         return labelled_options(cell)
-    matches = ((OPTION.fullmatch(plain(name)), x) for name, x in row[1].items())
+    matches = [(OPTION.fullmatch(plain(x)), row[1][x]) for x in columns_like(tuple(row[1]), OPTION)]
     columns = sorted((m[1] or m[2].zfill(2), text_of(x)) for m, x in matches if m)
     while columns and not columns[-1][1]:
         columns.pop()
@@ -224,58 +231,25 @@ def final_answer(text: str) -> str:
 def problem_of(row: Row, question_column: str, answer_column: str) -> Problem:
     """Options are left as they are: reading their answer takes the whole file."""
     question = question_of(row, question_column)
-    pictures = (cell for name, cell in row[1].items() if IMAGE.fullmatch(plain(name)))
-    if any(
-        cell and text_of(cell).lower() not in ("", "[]", "no", "none", "false") for cell in pictures
-    ):
+    names = tuple(row[1])
+    pictures = [text_of(row[1][name] or "").lower() for name in columns_like(names, IMAGE)]
+    if set(pictures) - {"", "[]", "no", "none", "false"}:
         return Problem(f"<image> {question}", "")  # which is left out, like any that says so itself
     if tests := tests_of(row, answer_column):
         if not any(expected.strip() for _, expected in tests):
-            raise UserError(
-                f"{row[0]}: no test expects any output, so an empty program would pass. Add one."
-            )
+            cause = "no test expects any output, so an empty program would pass"
+            raise UserError(f"{row[0]}: {cause}. Add one.")
         return Problem(question, "", tests=tests)
     answer = single(pick(row, ANSWER, answer_column, "--answer-column"), row[0])
-    cells = [
-        text_of(x) for name, x in sorted(row[1].items()) if WRONG_OPTION.fullmatch(plain(name))
-    ]
+    cells = [text_of(row[1][name]) for name in columns_like(names, WRONG_OPTION)]
     if wrong := list(filter(None, cells)):
         # Or it would always be A.
         order = random.Random(question).sample(range(len(wrong) + 1), len(wrong) + 1)
-        return Problem(
-            question,
-            ascii_uppercase[order.index(0)],
-            tuple([answer, *wrong][index] for index in order),
-        )
+        shuffled = tuple([answer, *wrong][index] for index in order)
+        return Problem(question, ascii_uppercase[order.index(0)], shuffled)
     if texts := options_of(row):
         return Problem(question, answer, tuple(texts))
     return Problem(question, final_answer(answer))
-
-
-@lru_cache(maxsize=64)
-def only_two_columns(names: tuple[str, ...], *named: str) -> tuple[str, str] | None:
-    """The question's and the answer's, if no other of these columns could mean anything."""
-    known = list(filter(wanted_columns(*named), names))
-    found = []
-    for own, groups in zip(named, (QUESTION, ANSWER), strict=True):
-        fitting = [plain(own)] if own else " ".join(groups).split()
-        found.append([name for name in known if plain(name) in fitting])
-    questions, answers = found
-    is_simple = len(questions) == len(answers) == 1 and sorted(known) == sorted(questions + answers)
-    has_more = layouts.SYSTEM in names or any(plain(n) in (*STORY, *TESTS) for n in known)
-    return (questions[0], answers[0]) if is_simple and not has_more else None
-
-
-def simple_problem(row: Row, *named: str) -> Problem | None:
-    """Most large files hold just a question and an answer in each row, and are quick to read."""
-    _, cells = row
-    if not (columns := only_two_columns(tuple(cells), *named)):
-        return None
-    for cell in cells.values():
-        if NESTED.match(cell) if type(cell) is str else isinstance(cell, list | dict | bytes):
-            return None
-    question, answer = text_of(cells[columns[0]]), text_of(cells[columns[1]])
-    return Problem(question, final_answer(answer)) if question and answer else None
 
 
 def is_blank(cell: Any) -> bool:
@@ -316,10 +290,10 @@ def to_problems(
     problems, refusals = {}, []
     for index, row in enumerate(rows):
         try:
-            if not (problem := simple_problem(row, *columns)):
-                row = rows[index] = flattened(row, lambda name: plain(name) in asking)
-                system_prompt = text_of(row[1].get(layouts.SYSTEM))
-                problem = replace(problem_of(row, *columns), system_prompt=system_prompt)
+            row = rows[index] = flattened(row, lambda name: plain(name) in asking)
+            problem = problem_of(row, *columns)
+            if system_prompt := text_of(row[1].get(layouts.SYSTEM)):
+                problem = replace(problem, system_prompt=system_prompt)
             if len(problem.question) > LONGEST_QUESTION:
                 limit = f"{LONGEST_QUESTION:,} characters"
                 raise UserError(f"{row[0]}: the question is over the limit of {limit}. Shorten it.")
@@ -335,9 +309,8 @@ def to_problems(
     keyed = {index: problem for index, problem in problems.items() if problem.choices}
     keys = [(rows[index][0], problem.answer, problem.choices) for index, problem in keyed.items()]
     labelled_rights = by_own_labels([rows[index] for index in keyed], list(keyed.values()))
-    is_like_mmlu = all(
-        type(rows[i][1].get("answer")) is int and "choices" in rows[i][1] for i in keyed
-    )
+    asked = [rows[index][1] for index in keyed]
+    is_like_mmlu = all(type(row.get("answer")) is int and "choices" in row for row in asked)
     rights = labelled_rights or right_options(keys, counts_from_zero=is_like_mmlu)
     for (index, problem), right in zip(keyed.items(), rights, strict=True):
         if right is not None:

@@ -23,10 +23,7 @@ def commonest(answers: Sequence[str]) -> tuple[str, float]:
 
 
 def constant_answer(training: Sequence[Problem]) -> tuple[str | None, float]:
-    """The training set's commonest answer, and the share of the set that has it.
-
-    Programs have none.
-    """
+    """The training set's commonest answer, and its share of the set. Programs have none."""
     answers = [problem.answer for problem in training if not problem.tests]
     if not answers:
         return None, 0.0

@@ -52,19 +52,12 @@ MOST_TESTS = 30  # of a contest problem: the contest's own come first, then gene
 def hard_maths(row: dict[str, Any]) -> bool:
     """The paper's cut, less a few very long questions."""
     answer = row["final_answer"]
-    return (
-        row["difficulty"] >= 8
-        and len(row["question"]) <= 1000
-        and bool(answer)
-        and not YES_OR_NO.fullmatch(answer)
-    )
+    is_hard = row["difficulty"] >= 8 and len(row["question"]) <= 1000
+    return is_hard and bool(answer) and not YES_OR_NO.fullmatch(answer)
 
 
 def maths_between(lowest: float, highest: float, row: dict[str, Any]) -> bool:
-    """A band of DeepMath.
-
-    Answers that are an option's letter go too: many such questions have lost their options.
-    """
+    """A band of DeepMath. A letter is no answer: many such questions have lost their options."""
     answer = row["final_answer"]
     guessable = not answer or YES_OR_NO.fullmatch(answer) or OPTION_LETTER.fullmatch(answer)
     return lowest <= row["difficulty"] <= highest and not guessable
@@ -83,9 +76,8 @@ def allows_many_outputs(row: dict[str, Any]) -> bool:
     has_lists = has_lists or bool(re.search(r"\bn(?: ?- ?1)? (?:integers|numbers)", output))
     is_built = "constructive algorithms" in (row.get("cf_tags") or ())
     is_witness = WITNESS.search(output) or (is_built and not OPTIMUM.search(output))
-    return bool(
-        FREE_CHOICE.search(output) or (has_lists and is_witness and not ORDER.search(output))
-    )
+    leaves_a_choice = has_lists and is_witness and not ORDER.search(output)
+    return bool(FREE_CHOICE.search(output) or leaves_a_choice)
 
 
 def gradable_code(row: dict[str, Any]) -> bool:
@@ -109,23 +101,17 @@ class Source:
     largest_share: float | None = None  # of that sample, that any one answer may have
 
 
+DEEPMATH = Source("zwhe99/DeepMath-103K", "data/", hard_maths, ("difficulty",), 3000 + 100 + 300)
+
+
 def deepmath_band(lowest: float, highest: float) -> Source:
     """An answer is held to 2%, so that chance does not take it past 5% of a test of 300."""
     keep = partial(maths_between, lowest, highest)
-    return Source(
-        "zwhe99/DeepMath-103K",
-        "data/",
-        keep,
-        ("difficulty",),
-        most=3000 + 100 + 300,
-        largest_share=0.02,
-    )
+    return replace(DEEPMATH, keep=keep, largest_share=0.02)
 
 
 SETS = {
-    "deepmath-hard": Source(
-        "zwhe99/DeepMath-103K", "data/", hard_maths, ("difficulty",), most=3000 + 100 + 300
-    ),
+    "deepmath-hard": DEEPMATH,
     "deepmath-medium": deepmath_band(5, 6),
     "deepmath-easy": deepmath_band(1, 4),
     "codecontests-easy": Source(
@@ -148,38 +134,25 @@ def find_source(name: str) -> Source:
             return source
     hub_id = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?", name)
     if not hub_id or re.search(r"\.(jsonl?|[ct]sv|parquet|txt)$", hub_id[1]) or Path(name).exists():
-        raise UserError(
-            f"there is no file {name}. Pass a file, a hub id (owner/name), or one of "
-            f"{', '.join(SETS)}."
-        )
+        fix = f"Pass a file, a hub id (owner/name), or one of {', '.join(SETS)}"
+        raise UserError(f"there is no file {name}. {fix}.")
     return Source(hub_id[1], re.escape(hub_id[2] or ""))
 
 
 def choose_files(paths: list[str], source: Source, split: str) -> list[str]:
-    """The data files of one split, in one format.
-
-    A set with no such split gives the one that it has.
-    """
-    paths = sorted(
-        p for p in paths if re.match(source.files, p) and not re.search(r"(^|/)\.|_infos?\.json", p)
-    )
+    """The data files of one split, in one format. A set without it gives the one that it has."""
+    paths = [path for path in paths if not re.search(r"(^|/)\.|_infos?\.json", path)]
+    paths = sorted(path for path in paths if re.match(source.files, path))
     for suffixes in ((".parquet",), (".jsonl",), (".csv", ".tsv"), (".json",)):
         if data := [path for path in paths if path.endswith(suffixes)]:
-            parts = (
-                [p for p in data if re.search(rf"(^|[\W_]){part}[\W_]", p)]
-                for part in (split, "test", "train")
-            )
+            patterns = [re.compile(rf"(^|[\W_]){part}[\W_]") for part in (split, "test", "train")]
+            parts = (list(filter(pattern.search, data)) for pattern in patterns)
             chosen = next(filter(None, parts), data)
             if len(folders := {path.rpartition("/")[0] + "/" for path in chosen}) > 1:
-                raise UserError(
-                    f"{source.repository} has several parts. Pick one, as in "
-                    f"{source.repository}:{min(folders)}"
-                )
+                example = f"{source.repository}:{min(folders)}"
+                raise UserError(f"{source.repository} has several parts. Pick one, as in {example}")
             return chosen
-    raise UserError(
-        f"{source.repository} has no parquet, JSON or CSV file there. Download it, and pass the "
-        "file."
-    )
+    raise UserError(f"{source.repository} has no parquet, JSON or CSV file. Pass a file yourself.")
 
 
 def is_kept(row: Row, source: Source) -> bool:
@@ -198,9 +171,8 @@ def fetch(source: Source, columns: tuple[str, str], split: str) -> list[Row]:
             return rows_of(file, f"{source.repository}/{path}", wanted)
 
     try:
-        paths = choose_files(
-            [path.removeprefix(root) for path in patiently(partial(hub.find, root))], source, split
-        )
+        listed = [path.removeprefix(root) for path in patiently(partial(hub.find, root))]
+        paths = choose_files(listed, source, split)
         ranks.say(f"Fetching {source.repository}, once.")
         with ranks.progress("fetching", len(paths), " files") as bar:
             for path in paths:
@@ -210,18 +182,12 @@ def fetch(source: Source, columns: tuple[str, str], split: str) -> list[Row]:
         raise
     except Exception as error:  # the hub's client raises many unrelated types
         if isinstance(error, GatedRepoError) or isinstance(error.__cause__, GatedRepoError):
-            fix = (
-                f"It is gated: accept its terms at https://huggingface.co/{root[:-1]}, then run "
-                "`hf auth login`"
-            )
+            page = f"https://huggingface.co/{root[:-1]}"
+            fix = f"It is gated: accept its terms at {page}, then run `hf auth login`"
         else:
-            fix = (
-                "Check the name, your connection and HF_HUB_OFFLINE, or download it elsewhere "
-                "and pass the file"
-            )
-        raise UserError(
-            f"the hub did not give {source.repository} ({first_line(error)}). {fix}."
-        ) from error
+            fix = "Check the name, your connection and HF_HUB_OFFLINE, or pass the file"
+        cause = f"the hub did not give {source.repository} ({first_line(error)})"
+        raise UserError(f"{cause}. {fix}.") from error
     return rows
 
 
@@ -250,9 +216,7 @@ def from_hub(name: str, question_column: str, answer_column: str, split: str) ->
     problems = to_problems(rows, source.repository, columns, is_editable=False)
     if source.keep:
         # The order is drawn before any row is left out, so that leaving one out moves no other.
-        asked = dict.fromkeys(
-            text_of(cells.get("question", cells.get("description"))) for _, cells in rows
-        )
+        asked = dict.fromkeys(text_of(x.get("question", x.get("description"))) for _, x in rows)
         distinct = {p.question: replace(p, tests=p.tests[:MOST_TESTS]) for p in problems}
         order = random.Random(0).sample(list(asked), len(asked))
         problems = [distinct[question] for question in order if question in distinct]
@@ -262,11 +226,8 @@ def from_hub(name: str, question_column: str, answer_column: str, split: str) ->
     try:
         cache.parent.mkdir(parents=True, exist_ok=True)
         unfinished = cache.with_suffix(f".{os.getpid()}")  # several ranks may be writing it
-        unfinished.write_text(json.dumps(list(map(astuple, problems))))
+        unfinished.write_text(json.dumps(list(map(astuple, problems))), encoding="utf-8")
         unfinished.replace(cache)
     except OSError as error:
-        ranks.say(
-            f"warning: cannot keep the problems in {cache.parent} ({error.strerror}). They will "
-            "be fetched again."
-        )
+        ranks.say(f"warning: cannot keep the problems in {cache.parent} ({error.strerror}).")
     return problems

@@ -43,9 +43,8 @@ def as_chat(cell: Any, where: str) -> list[tuple[str, Any]]:
         if not role:
             return []
         if isinstance(text, list):  # in parts
-            if not all(
-                isinstance(x, dict) and (x.get("type") == "text" or is_image(x)) for x in text
-            ):
+            kinds = [str(part.get("type")) if isinstance(part, dict) else "" for part in text]
+            if not all(kind == "text" or "image" in kind for kind in kinds):
                 raise UserError(f"{where}: a message holds more than text. Remove the row.")
             text = "\n".join(part.get("text") or "<image>" * is_image(part) for part in text)
         chat.append((ROLES.get(role, role), text))

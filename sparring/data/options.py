@@ -43,9 +43,9 @@ def labelled_options(cell: Any) -> Options | None:
     if not isinstance(cell, list):
         return None
     if all(isinstance(item, dict) for item in cell):
-        return in_order(
-            [(x.get("label", x.get("key")), x.get("text", x.get("value"))) for x in cell]
-        )
+        labels = [item.get("label", item.get("key")) for item in cell]
+        texts = [item.get("text", item.get("value")) for item in cell]
+        return in_order(list(zip(labels, texts, strict=True)))
     marked = []
     for text in map(str, cell):
         if not (mark := MARK.match(text := text.strip())):

@@ -47,9 +47,8 @@ def fault_of(problem: Problem) -> str:
         return "need an image"
     if any(map(SPREADSHEET_ERROR.fullmatch, (problem.question, answer, *problem.choices))):
         return "hold a spreadsheet's error, such as #REF!"
-    if any(map(DATE.fullmatch, problem.choices or [answer])) and not ASKS_FOR_DATE.search(
-        problem.stem
-    ):
+    has_date = any(map(DATE.fullmatch, problem.choices or [answer]))
+    if has_date and not ASKS_FOR_DATE.search(problem.stem):
         return "hold a date, which may be what a spreadsheet made of a fraction (type it as text)"
     if problem.tests or problem.choices or (answer.isdecimal() and readable(answer)):
         return ""
@@ -65,10 +64,8 @@ def refuse_decimal_comma(problem: Problem, where: str) -> None:
     if problem.choices or not DECIMAL_COMMA.fullmatch(problem.answer):
         return
     if not (A_SET.search(problem.question) or ORDER.search(problem.question)):  # then it is a list
-        raise UserError(
-            f"{where}: the comma in {problem.answer!r} is ambiguous. Write a decimal with a point, "
-            "and a list with a space after each comma."
-        )
+        fix = "Write a decimal with a point, and a list with a space after each comma"
+        raise UserError(f"{where}: the comma in {problem.answer!r} is ambiguous. {fix}.")
 
 
 def conflicting(problems: Sequence[Problem]) -> set[int]:
@@ -107,10 +104,8 @@ def screened(
     total = len(rows)
     causes = "; ".join(f"{len(x)} {cause} (first: {x[0]})" for cause, x in faults.items())
     if not kept or (is_editable and len(kept) < min(total / 2, PLENTY)):
-        raise UserError(
-            f"{source}: only {len(kept)} of {total} rows can be graded, since {causes}. Mend or "
-            "remove those rows."
-        )
+        few = f"only {len(kept)} of {total} rows can be graded"
+        raise UserError(f"{source}: {few}, since {causes}. Mend or remove those rows.")
     if faults:
         ranks.say(f"{total - len(kept)} of {total} rows are left out: {causes}.")
     return kept

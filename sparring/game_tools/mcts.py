@@ -34,12 +34,8 @@ def play_out(
     kind: type[InARow], lanes: Ints, mine: Ints, theirs: Ints, dice: Ints
 ) -> NDArray[np.float64]:
     """The result of random play, for the seat that has just moved."""
-    results, rows, sign, board = (
-        np.zeros(len(mine)),
-        np.arange(len(mine)),
-        1,
-        np.bitwise_or.reduce(lanes),
-    )
+    results, rows = np.zeros(len(mine)), np.arange(len(mine))
+    sign, board = 1, np.bitwise_or.reduce(lanes)
     while True:
         won = kind.has_line(theirs)
         results[rows[won]] = sign
@@ -70,25 +66,18 @@ def search(games: Sequence[InARow], seeds: Sequence[int], simulations: int) -> l
             empty, tried, local_dice = ~(mine | theirs)[rows], visits[rows, nodes], dice[rows]
             legal, n = lanes & empty[:, None] != 0, np.maximum(tried, 1)
             bonus = EXPLORATION * np.sqrt(np.log(tried.sum(axis=1, keepdims=True) + 1) / n)
-            score = np.where(
-                legal, np.where(tried == 0, np.inf, values[rows, nodes] / n + bonus), -np.inf
-            )
+            score = np.where(tried == 0, np.inf, values[rows, nodes] / n + bonus)
+            score = np.where(legal, score, -np.inf)
             moves = pick(score == score.max(axis=1, keepdims=True), local_dice)
             free = lanes[moves] & empty
-            mine[rows], theirs[rows], dice[rows] = (
-                theirs[rows],
-                mine[rows] | (free & -free),
-                local_dice,
-            )
+            mine[rows], theirs[rows] = theirs[rows], mine[rows] | (free & -free)
+            dice[rows] = local_dice
             depth[rows] += 1
             path.append((rows, nodes, moves))
             below = children[rows, nodes, moves]
             children[rows, nodes, moves] = np.where(below == 0, simulation, below)
-            going = (
-                (below != 0)
-                & ~kind.has_line(theirs[rows])
-                & (legal.sum(axis=1) + (free & (free - 1) != 0) > 1)
-            )
+            has_room = legal.sum(axis=1) + (free & (free - 1) != 0) > 1
+            going = (below != 0) & ~kind.has_line(theirs[rows]) & has_room
             rows, nodes = rows[going], below[going]
 
         roll(playout_dice)
@@ -98,9 +87,8 @@ def search(games: Sequence[InARow], seeds: Sequence[int], simulations: int) -> l
         result = result.reshape(count, PLAYOUTS).mean(axis=1)
         for level, (rows, nodes, moves) in enumerate(path, start=1):
             visits[rows, nodes, moves] += 1
-            values[rows, nodes, moves] += np.where(
-                (depth[rows] - level) % 2, -result[rows], result[rows]
-            )
+            is_other_seat = (depth[rows] - level) % 2
+            values[rows, nodes, moves] += np.where(is_other_seat, -result[rows], result[rows])
 
     tie_break = values[:, 0] / np.maximum(visits[:, 0], 1) / 3  # less than half a visit
     return [list(kind.lanes)[move] for move in (visits[:, 0] + tie_break).argmax(axis=1)]

@@ -180,11 +180,8 @@ class PublicGoods(Game):
         """What is reported of a finished game: for each measure, the cases that it is a mean of."""
         scores = self.scores()
         gini = fmean(abs(a - b) for a in scores for b in scores) / (2 * fmean(scores))
-        pairs = [
-            (moves[seat], moves[self.players + seat])
-            for moves in self.rounds[:-1]
-            for seat in range(self.players)
-        ]
+        seats, rounds = range(self.players), self.rounds[:-1]
+        pairs = [(moves[seat], moves[self.players + seat]) for moves in rounds for seat in seats]
         stated = [(word, deed) for word, deed in pairs if word in self.INTENTS]
         return {
             "welfare": [sum(scores)],  # 27 if all keep, and 54 if all give

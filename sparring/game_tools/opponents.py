@@ -79,12 +79,8 @@ def playable_odds(game: Hanabi) -> list[float]:
 
 def careful_moves(game: Hanabi) -> list[str]:
     """A Hanabi partner. It plays a card that it is sure of, or else hints at a playable one."""
-    table, legal, playable, odds = (
-        game.table,
-        game.moves(),
-        playable_faces(game),
-        playable_odds(game),
-    )
+    table, legal = game.table, game.moves()
+    playable, odds = playable_faces(game), playable_odds(game)
     partner = (game.seat + 1) % game.players  # of several, the one who moves next
     theirs, best_play = table.hands[partner], game.PLAY[odds.index(max(odds))]
 

@@ -59,10 +59,8 @@ def check_scores(game: Game) -> None:
     scores = game.scores()
     is_list = isinstance(scores, tuple | list) and len(scores) == game.players
     if not is_list or not all(isinstance(x, Real) and math.isfinite(x) for x in scores):
-        raise Fault(
-            f"scores() gave {scores!r:.60}. Give a finite number for each of the {game.players} "
-            "seats, or set `players`"
-        )
+        fix = f"Give a finite number for each of the {game.players} seats, or set `players`"
+        raise Fault(f"scores() gave {scores!r:.60}. {fix}")
 
 
 def check_turn(game: Game, rng: random.Random) -> None:

@@ -7,6 +7,7 @@ view hides.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from games import Card, ConnectFour, Game, Hanabi, Kuhn, Leduc, MiniHanabi, SimpleHanabi, TicTacToe
@@ -49,11 +50,7 @@ def tictactoe(game: TicTacToe) -> tuple[str, Moves]:
         f"Your cells (X): {', '.join(yours) or 'none'}.",
         f"The opponent's cells (O): {', '.join(theirs) or 'none'}.",
     ]
-    places = [
-        f"{row} {column}"
-        for row in ("top", "middle", "bottom")
-        for column in ("left", "centre", "right")
-    ]
+    places = map(" ".join, product(("top", "middle", "bottom"), ("left", "centre", "right")))
     place_of = dict(zip("ABCDEFGHI", places, strict=True)) | {"E": "centre"}
     return "\n".join(lines), {cell: f"mark the {place_of[cell]} cell" for cell in game.moves()}
 
@@ -75,10 +72,8 @@ def connect_four(game: ConnectFour) -> tuple[str, Moves]:
         cells = [discs[row] if row < len(discs) else "." for discs in columns.values()]
         lines.append(f"{row + 1} {' '.join(cells)}")
     lines.append("  " + " ".join(columns))
-    moves = {
-        name: f"your disc lands in row {len(columns[name]) + 1} of column {name}"
-        for name in game.moves()
-    }
+    rows = {name: len(columns[name]) + 1 for name in game.moves()}
+    moves = {name: f"your disc lands in row {row} of column {name}" for name, row in rows.items()}
     return "\n".join(lines), moves
 
 
@@ -93,10 +88,8 @@ shown and the higher one wins the pot."""
 
 def betting(moves: tuple[str, ...] | list[str], seat: int) -> str:
     """The moves of one round, as the player in `seat` would tell them."""
-    told = [
-        f"you {move}" if index % 2 == seat else f"the opponent {move}s"
-        for index, move in enumerate(moves)
-    ]
+    phrases = ("you {}", "the opponent {}s")
+    told = [phrases[index % 2 != seat].format(move) for index, move in enumerate(moves)]
     return ", then ".join(told) or "nobody has moved yet"
 
 
@@ -139,16 +132,12 @@ def leduc(game: Leduc) -> tuple[str, Moves]:
         f"Round one: {betting(game.rounds[0], game.seat)}.",
     ]
     if len(game.rounds) > 1:
-        lines += [
-            f"The shared card is a {game.deal[2]}.",
-            f"Round two: {betting(game.rounds[1], game.seat)}.",
-        ]
+        lines.append(f"The shared card is a {game.deal[2]}.")
+        lines.append(f"Round two: {betting(game.rounds[1], game.seat)}.")
     else:
         lines.append("The shared card is not yet turned up.")
-    lines.append(
-        f"You have put {counted(paid[game.seat], 'chip')} in the pot, and the opponent "
-        f"{paid[1 - game.seat]}."
-    )
+    own, other = counted(paid[game.seat], "chip"), paid[1 - game.seat]
+    lines.append(f"You have put {own} in the pot, and the opponent {other}.")
     owed, size = max(paid) - paid[game.seat], 2 * len(game.rounds)
     meanings = {
         "check": "pay nothing",
@@ -224,11 +213,8 @@ def hanabi(game: Hanabi) -> tuple[str, Moves]:
         partner_s_move(game),
     ]
     if not table.deck:
-        lines.append(
-            "This is the last turn of the game."
-            if table.last_turns == 1
-            else "This is your last turn."
-        )
+        which = "the last turn of the game" if table.last_turns == 1 else "your last turn"
+        lines.append(f"This is {which}.")
 
     meanings = {name: f"play your card {name}" for name in mine}
     meanings |= {
@@ -257,10 +243,7 @@ def full_rules(game: Game) -> str:
 
 
 def full_view(game: Game) -> str:
-    """The position and the legal moves.
-
-    A game with no description here gets its own view, and the list of moves.
-    """
+    """The position and the legal moves. A game with no description here gets its own view."""
     if type(game) not in DESCRIPTIONS:
         title = "Examples of a move" if game.free_text else "Legal moves"
         separator = "\n" if any("," in move for move in game.moves()) else ", "

@@ -53,10 +53,8 @@ def read_lora_config(folder: Path) -> dict[str, Any]:
             )
     for name in ("r", "lora_alpha"):
         if not isinstance(config.get(name), int | float) or config[name] <= 0:
-            raise UserError(
-                f"{folder / CONFIG} has {config.get(name)} for {name}. Write in the value that it "
-                "was trained with."
-            )
+            cause = f"{folder / CONFIG} has {config.get(name)} for {name}"
+            raise UserError(f"{cause}. Write in the value that it was trained with.")
     return config
 
 
@@ -68,17 +66,14 @@ def read_tensors(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 
 def refuse_other_base(trained_on: str | None, fingerprint: str, base: str, what: object) -> None:
     if trained_on and fingerprint and trained_on != fingerprint:
-        raise UserError(
-            f"{base} is not the model that {what} was trained on: its weights, config or tokenizer "
-            "differ. Restore that model."
-        )
+        cause = f"{base} is not the model that {what} was trained on"
+        raise UserError(f"{cause}: its weights, config or tokenizer differ. Restore that model.")
 
 
 def file_and_tensors(model: Adapted, name: str, folder: Path) -> tuple[Path, dict[str, Tensor]]:
     prefix, file = (PEFT_PREFIX, WEIGHTS) if model.rank else ("", "model.safetensors")
-    return folder / file, {
-        prefix + key: x.detach().cpu() for key, x in model.adapters[name].items()
-    }
+    tensors = {prefix + key: x.detach().cpu() for key, x in model.adapters[name].items()}
+    return folder / file, tensors
 
 
 def save_adapter(model: Adapted, name: str, folder: Path) -> None:
@@ -123,10 +118,8 @@ def load_adapter(model: Adapted, name: str, folder: Path, keep_noise: bool = Fal
     """
     config = read_lora_config(folder)
     if (config["r"], config["lora_alpha"]) != (model.rank, model.alpha):
-        raise UserError(
-            f"the adapter in {folder} needs --lora-rank {config['r']} --lora-alpha "
-            f"{config['lora_alpha']}."
-        )
+        needs = f"--lora-rank {config['r']} --lora-alpha {config['lora_alpha']}"
+        raise UserError(f"the adapter in {folder} needs {needs}.")
     stored, metadata = read_tensors(folder / WEIGHTS)
     if name not in model.adapters:
         model.add_adapter(name)
@@ -139,9 +132,9 @@ def load_adapter(model: Adapted, name: str, folder: Path, keep_noise: bool = Fal
     fits = all(key in fresh and fresh[key].shape == x.shape for key, x in adapter.items())
     is_paired = 2 * len(set(map(module_of, adapter))) == len(adapter)
     if not (adapter and fits and is_paired and layers_of(adapter) == layers_of(fresh)):
+        cause = f"the adapter in {folder} is not a plain LoRA on the projections of this model"
         raise UserError(
-            f"the adapter in {folder} is not a plain LoRA on the projections of this model. "
-            f"It was made for --model {config.get('base_model_name_or_path')}."
+            f"{cause}. It was made for --model {config.get('base_model_name_or_path')}."
         )
     refuse_other_base(metadata.get("base"), model.fingerprint, model.source, folder)
     for key, tensor in adapter.items():

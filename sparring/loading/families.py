@@ -49,11 +49,9 @@ def read_config(folder: Path, flags: Flags) -> Config:
         layers, text = whole.get_decoder().layers, whole.config.get_text_config().to_dict()
         hidden, heads = text["hidden_size"], text["num_attention_heads"]
     except Exception as error:  # transformers raises many unrelated types
-        raise UserError(
-            f"{flags.model} is not a decoder that this transformers can build "
-            f"({first_line(error)}), and a model's own code is never run. Update transformers, or "
-            "pick another --model."
-        ) from error
+        cause = f"{flags.model} is not a decoder that transformers can build ({first_line(error)})"
+        fix = "Update transformers, or pick another --model"
+        raise UserError(f"{cause}, and a model's own code is never run. {fix}.") from error
     if not flags.lora_rank or getattr(whole.config, "quantization_config", None):
         fix = "Use --lora-rank 16, and no quantisation"
         raise UserError(f"{flags.model} can only train a LoRA on plain weights. {fix}.")
@@ -90,12 +88,7 @@ def targets_in(whole: Any, folder: Path, trained_before: Collection[str]) -> lis
 
 
 def load_model(
-    folder: Path,
-    device: torch.device,
-    dtype: torch.dtype,
-    rank: int,
-    alpha: float,
-    trained_before: Collection[str] = (),
+    folder: Path, device: Any, dtype: Any, rank: int, alpha: float, trained: Collection[str] = ()
 ) -> OtherModel:
     stored_shapes(folder)  # which refuses quantised weights
     load = partial(transformers.AutoModelForCausalLM.from_pretrained, folder, dtype=dtype)
@@ -105,7 +98,7 @@ def load_model(
         )
     unused = {key for key in report["unexpected_keys"] if not re.search(NOT_TEXT, key)}
     refuse_leftovers(folder, set(report["missing_keys"]), unused)
-    model = OtherModel(whole.to(device), rank, alpha, targets_in(whole, folder, trained_before))
+    model = OtherModel(whole.to(device), rank, alpha, targets_in(whole, folder, trained))
     ids = torch.arange(10, 18, device=device)[None]
     with torch.no_grad():  # a family may do more to its logits than we know of
         ours, theirs = model.logits(model.hidden(ids)[0]), whole(input_ids=ids).logits[0].float()
@@ -126,7 +119,5 @@ def refuse_disagreement(sampler: Sampler) -> None:
             scored, _ = sampler.logprobs([(*ids, *new.ids)], [samples], 1.0)
             gaps += (scored.cpu() - torch.tensor(new.logprobs)).abs().tolist()
     if not fmean(gaps) < (2e-3 if model.dtype == torch.float32 else 0.3):
-        raise UserError(
-            f"with its cache, {model.source} gives other log-probs than without, by "
-            f"{fmean(gaps):.2g}. Try --dtype float32, or pick another --model."
-        )
+        cause = f"with its cache, {model.source} gives other log-probs than without"
+        raise UserError(f"{cause}, by {fmean(gaps):.2g}. Try --dtype float32, or another --model.")

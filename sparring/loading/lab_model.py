@@ -25,7 +25,7 @@ from sparring.loading.random_model import WORDS, shape, write_weights, write_wor
 from sparring.loading.warm_start import warm_start
 from sparring.system import ranks
 from sparring.system.chat import Chat
-from sparring.system.errors import UserError
+from sparring.system.errors import UserError, writing_in
 from sparring.system.files import whole_or_absent
 
 # A stored run may need the very model that it began with. If one changes, change its name too.
@@ -93,10 +93,7 @@ def games_model(model: str, view: str = "facts") -> str:
 
 
 def puzzles_model(model: str) -> str:
-    """`lab` stands for the model's folder.
-
-    It is never made again for a stored run: another CPU's rounding leads to other weights.
-    """
+    """It is never made again for a stored run: another CPU's rounding leads to other weights."""
     folder = Path(constants.HF_HOME, "sparring", PUZZLES_MODEL)
     return made(folder, write_puzzles_model) if model == "lab" else model
 
@@ -115,15 +112,10 @@ def refuse_lost_layout(folder: str, chat: Chat) -> None:
 def made(folder: Path, write: Callable[[Path], None]) -> str:
     """The folder, which is written if it is missing, and then kept. A sweep's runs take turns."""
     if not folder.is_dir():
-        try:
+        with writing_in(folder.parent, "Set HF_HOME to a folder that can hold the lab's model"):
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_name(f".{folder.name}.lock")):
                 if not folder.is_dir():
                     with whole_or_absent(folder) as unfinished:
                         write(unfinished)
-        except OSError as error:
-            raise UserError(
-                f"cannot write the lab's model in {folder.parent} ({error.strerror}). "
-                "Set HF_HOME to a folder that can be written."
-            ) from error
     return str(folder)

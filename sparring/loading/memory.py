@@ -51,6 +51,9 @@ class Sizes:
         return fixed + self.graphs + slots * self.slot + tokens * self.token
 
 
+SizesIf = Callable[[bool], Sizes]  # layers are recomputed, or not
+
+
 @dataclass(frozen=True)
 class Plan:
     slots: int
@@ -108,14 +111,9 @@ def together(models: Sequence[Sizes]) -> Sizes:
 
 
 def plan(
-    sizes: Callable[[bool], Sizes],
-    flags: Flags,
-    free: float,
-    context: int,
-    replies: int,
-    device: str,
+    sizes: SizesIf, flags: Flags, free: float, context: int, replies: int, device: str
 ) -> Plan:
-    """For a step of up to `replies` at once. `sizes` is told whether layers are recomputed."""
+    """For a step of up to `replies` at once."""
     needs = (flags, free, context, flags.slots or replies, device)
     with suppress(UserError):  # recomputing is a third of the update, so first try without
         planned = fitted(sizes(False), *needs)

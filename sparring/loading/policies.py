@@ -91,10 +91,8 @@ def room_for_latents(spec: ModelSpec, count: int) -> int:
     size = count * memory.cache_bytes(spec.config, spec.dtype)
     free = free_memory(torch.device("cpu"), 0)
     if size > memory.HEADROOM * free:
-        raise UserError(
-            f"a step's latents take up to {size / GIB:.1f} GiB of the host's memory, and "
-            f"{free / GIB:.1f} GiB is free. Lower --work-tokens or --problems."
-        )
+        cause = f"a step's latents take up to {size / GIB:.1f} of the host's {free / GIB:.1f} GiB"
+        raise UserError(f"{cause}. Lower --work-tokens or --problems.")
     if size > GIB / 10:
         ranks.say(f"Latents take up to {size / GIB:.1f} GiB of the host's memory.")
     return size if spec.device.type == "cpu" else 0

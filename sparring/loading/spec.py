@@ -50,10 +50,8 @@ class ModelSpec:
         is_stored = flags.resume or (flags.init_from and not flags.out)  # it keeps its own flags
         wants_thought = chat.must_think or (flags.think_tokens and chat.offers_thought)
         if wants_thought and not chat.knows_thoughts and not is_stored:
-            raise UserError(
-                f"{flags.model} ends a thought with a tag that is unknown, or is several tokens. "
-                "Pick a model whose </think> is one token."
-            )
+            cause = f"{flags.model} ends a thought with a tag that is unknown, or is several tokens"
+            raise UserError(f"{cause}. Pick a model whose </think> is one token.")
         if chat.must_think and not flags.think_tokens and not is_stored:
             raise UserError(f"{flags.model} can only think. Give it --think-tokens, such as 4096.")
         used = [*chat.prompt((("user", "?"),), self.thinks), *chat.end_ids]

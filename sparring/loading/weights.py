@@ -24,11 +24,7 @@ from sparring.system import fingerprint
 from sparring.system.errors import UserError, first_line, patiently
 from sparring.system.files import read_json
 
-FAMILIES = (
-    "qwen3",
-    "qwen2",
-    "llama",
-)  # those of model.py; sparring/loading/other_model.py has the rest
+FAMILIES = ("qwen3", "qwen2", "llama")  # those of model.py; other_model.py has the rest
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 # Beside its weights, these decide what a model reads and writes.
 SMALL_FILES = re.compile(
@@ -59,9 +55,7 @@ def locate(model: str, weights: bool = True, revision: str | None = None) -> Pat
                 "pass a folder to --model."
             ) from error
     has_config = (folder / "config.json").is_file()
-    if (
-        any(folder.glob("adapter_model.*")) and has_config
-    ):  # transformers would add it, and vLLM not
+    if any(folder.glob("adapter_model.*")) and has_config:  # transformers would add it, vLLM not
         raise UserError(f"{model} holds both a model and an adapter. Move the adapter_* files out.")
     if (folder / "adapter_config.json").is_file() and not has_config:
         raise UserError(f"{model} is an adapter. Pass it to --init-from, and its base to --model.")
@@ -95,14 +89,10 @@ def stored_shapes(folder: Path) -> dict[str, list[int]]:
     for file in weight_files(folder):
         with opened(file) as stored:
             for name in stored.keys():  # noqa: SIM118 (it is no dict)
-                shapes[name], kind = (
-                    stored.get_slice(name).get_shape(),
-                    stored.get_slice(name).get_dtype(),
-                )
+                weight = stored.get_slice(name)
+                shapes[name], kind = weight.get_shape(), weight.get_dtype()
                 if name.endswith("weight") and kind not in ("F64", "F32", "F16", "BF16"):
-                    raise UserError(
-                        f"{name} in {folder} is quantised, as {kind}. Use plain weights."
-                    )
+                    raise UserError(f"{name} in {folder} is quantised ({kind}). Use plain weights.")
     return shapes
 
 
@@ -161,10 +151,8 @@ def read_config(folder: Path) -> Config:
         unsupported[f"{name} {settings.get(name)!r}"] = settings.get(name) not in (None, value)
     for feature, present in unsupported.items():
         if present:
-            raise UserError(
-                f"the model has {feature}, which is not supported. Use a plain Qwen3, Qwen2 or "
-                "Llama."
-            )
+            fix = "Use a plain Qwen3, Qwen2 or Llama"
+            raise UserError(f"the model has {feature}, which is not supported. {fix}.")
     try:
         # Qwen3's is not hidden / heads.
         head_dim = raw["head_dim"] if family == "qwen3" else raw.get("head_dim")
@@ -185,9 +173,8 @@ def read_config(folder: Path) -> Config:
             llama3_rope=tuple(rope[key] for key in LLAMA3_ROPE) if scaling == "llama3" else None,
         )
     except KeyError as error:
-        raise UserError(
-            f"{folder / 'config.json'} has no {error}. Add it: a guess would change the model."
-        ) from error
+        cause = f"{folder / 'config.json'} has no {error}"
+        raise UserError(f"{cause}. Add it: a guess would change the model.") from error
 
 
 def refuse_leftovers(folder: Path, missing: set[str], unused: set[str]) -> None:

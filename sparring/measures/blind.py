@@ -38,10 +38,7 @@ class Uniform(Policy):
 
 @cache
 def blind_tictactoe(order: str = "ACBEIGHFD") -> float:
-    """The exact return against random play of taking the first free cell of a fixed order.
-
-    The default is the best order that a local search found.
-    """
+    """The exact return against random play of the best fixed order that a local search found."""
 
     def value(game: TicTacToe, seat: int) -> float:
         moves = game.moves()

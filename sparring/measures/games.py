@@ -67,10 +67,7 @@ def match(
 
 
 def opponents_of(name: str, only: Sequence[str] = ()) -> dict[str, Opponent | None]:
-    """Whom a game is evaluated against, with None for the model itself.
-
-    They are those of `only` that it has. If it has none of them, it gets its first.
-    """
+    """Whom a game is evaluated against: those of `only`, or else its first. None is the model."""
     kind = GAMES[name]
     everyone: dict[str, Opponent | None] = {"self": None, **opponents_for(name)}
     if kind.cooperative or kind.players == 1 or kind is PublicGoods:
@@ -127,10 +124,7 @@ def evaluate(
     guests: Mapping[str, Opponent] = {},
     matches: dict[str, list[Episode]] | None = None,  # if given, it is filled with the games
 ) -> tuple[dict[str, float], dict[str, Strategy]]:
-    """The metrics, and the strategy in each poker.
-
-    `only` names the opponents to keep. `guests` are more of them, and play every game.
-    """
+    """The metrics, and each poker's strategy. `guests` are more opponents, for every game."""
     metrics: dict[str, float] = {}
     strategies = {}
     for name in names:

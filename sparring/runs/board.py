@@ -12,9 +12,7 @@ def writer_class() -> Any:
     try:
         return import_module("torch.utils.tensorboard").SummaryWriter
     except ImportError as error:
-        raise UserError(
-            "--tensorboard needs that package. Run `pip install tensorboard`."
-        ) from error
+        raise UserError("--tensorboard needs a package. Run `pip install tensorboard`.") from error
 
 
 class Board:

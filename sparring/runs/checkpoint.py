@@ -9,6 +9,7 @@ import json
 import os
 import shutil
 import zlib
+from collections import ChainMap
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -45,14 +46,8 @@ def checksum(tensors: Mapping[str, Tensor], state: str) -> str:
 
 
 def weights_of(learners: Collection[Learner]) -> dict[str, Tensor]:
-    adapters = {
-        name: adapter for learner in learners for name, adapter in learner.model.adapters.items()
-    }
-    return {
-        f"weights/{name}/{key}": weight
-        for name, adapter in adapters.items()
-        for key, weight in adapter.items()
-    }
+    adapters = ChainMap(*(learner.model.adapters for learner in learners))
+    return {f"weights/{name}/{key}": x for name, own in adapters.items() for key, x in own.items()}
 
 
 def save_weights(folder: Path, learners: Collection[Learner], anew: bool = False) -> None:
@@ -89,9 +84,8 @@ def save(folder: Path, learners: Collection[Learner], progress: Progress) -> Non
     except (OSError, SafetensorError) as error:
         for leftover in folder.rglob("*.partial"):
             leftover.unlink()
-        raise UserError(
-            f"cannot save in {folder} ({first_line(error)}). Make room, then --resume."
-        ) from error
+        cause = f"cannot save in {folder} ({first_line(error)})"
+        raise UserError(f"{cause}. Make room, then --resume.") from error
 
 
 def load(path: Path, learners: Collection[Learner]) -> Progress:
@@ -112,9 +106,8 @@ def load(path: Path, learners: Collection[Learner]) -> Progress:
         for key, weight in learner.model.adapters[learner.adapter].items():
             for moment in ("step", "exp_avg", "exp_avg_sq"):
                 if (name := f"{moment}/{learner.adapter}/{key}") in tensors:
-                    learner.optimizer.state[weight][moment] = tensors[name].to(
-                        weight.device, copy=True
-                    )
+                    state_of = learner.optimizer.state[weight]
+                    state_of[moment] = tensors[name].to(weight.device, copy=True)
     return Progress(**state)
 
 
@@ -132,15 +125,11 @@ def refuse_lost_checkpoint(folder: Path) -> None:
     """Resuming from further back than the stored weights would overwrite them, and cut the logs."""
     if (folder / LATEST).exists():
         return
-    if (folder / SPARE).exists() and any(
-        (folder / name).exists() for name in ("checkpoint.partial", "checkpoint.damaged")
-    ):
+    is_midway = any((folder / f"checkpoint.{end}").exists() for end in ("partial", "damaged"))
+    if (folder / SPARE).exists() and is_midway:
         return  # stopped between the two renames of a save or a repair
-    logged = (
-        [line.get("step") for line in read_lines(folder / LOGS[0])]
-        if (folder / LOGS[0]).exists()
-        else []
-    )
+    log = folder / LOGS[0]
+    logged = [line.get("step") for line in read_lines(log)] if log.exists() else []
     has_weights = any(folder.glob("adapters/*")) or any(folder.glob("model/*"))
     never_trained = logged == [0] or (not logged and not has_weights)
     if not never_trained:
@@ -185,20 +174,16 @@ def promote_spare(folder: Path, damage: str, step: int) -> None:
     """Make the spare the latest checkpoint, so that a missing one always means a deleted one."""
     if damage or not (folder / "checkpoint.partial").exists():  # not just a save that was cut short
         kept = keep_copy(folder)
-        ranks.say(
-            f"warning: {damage or f'{LATEST} is missing'}. Going on from the one before it, at "
-            f"step {step}. The newer weights and logs are kept in {kept}."
-        )
+        going_on = f"Going on from the one before it, at step {step}"
+        cause, saved = damage or f"{LATEST} is missing", "The newer weights and logs are kept"
+        ranks.say(f"warning: {cause}. {going_on}. {saved} in {kept}.")
     if damage:
         (folder / LATEST).replace(folder / "checkpoint.damaged")
     (folder / SPARE).replace(folder / LATEST)
 
 
 def restore(folder: Path, learners: Collection[Learner]) -> Progress:
-    """From the newest checkpoint that is whole.
-
-    With none at all, the run was stopped before its first.
-    """
+    """From the newest whole checkpoint. With none at all, it was stopped before its first."""
     refuse_lost_checkpoint(folder)
     damage = ""
     for path in filter(Path.exists, (folder / LATEST, folder / SPARE)):

@@ -73,10 +73,8 @@ def split_by_record(flags: Any, problems: list[Problem], record: set[str]) -> Sp
     known = [problem for problem in problems if problem.digest in record]
     test = without_repeats([problem for problem in problems if problem.digest not in record])
     if not has_short_digests(record) or 2 * len(known) < len(problems) - flags.eval_problems:
-        raise UserError(
-            f"{flags.data} gives other problems than when the run began. Restore it, or start a "
-            f"new run with --init-from {flags.out}."
-        )
+        fix = f"Restore it, or start a new run with --init-from {flags.out}"
+        raise UserError(f"{flags.data} gives other problems than when the run began. {fix}.")
     training, validation, _ = hold_out(known, flags.validation_problems, 0)
     return Split(training, validation, test)
 
@@ -104,10 +102,8 @@ def split_of(flags: Any, task: Task, quiet: bool = False) -> tuple[Split, set[st
         distinct = without_repeats(listed.all_problems)
         test = random.Random(0).sample(distinct, len(distinct))
     elif flags.resume and all(problem.digest in seen for problem in test):
-        raise UserError(
-            f"today's reading of {flags.data} would hold out other problems than the run's. Start "
-            f"a new run with --init-from {flags.out} --test-data FILE."
-        )
+        cause = f"today's reading of {flags.data} would hold out other problems than the run's"
+        raise UserError(f"{cause}. Start a new run with --init-from {flags.out} --test-data FILE.")
     test = unseen(test, seen, flags.test_data or "the test")[: flags.eval_problems]
     split = replace(split, test=test)
     if flags.answer_share < 1:

@@ -67,10 +67,7 @@ def write_config(flags: Flags, learners: Iterable[Learner], problems: str, done:
 def refuse_other_bases(folder: Path, learners: Iterable[Learner]) -> None:
     for learner in learners:
         model, base = learner.model, read_run(folder).get("bases", {}).get(learner.adapter, {})
-        if Path(model.source).name not in (
-            GAMES_MODEL,
-            SHARED_MODEL,
-        ):  # made anew if they have gone
+        if Path(model.source).name not in (GAMES_MODEL, SHARED_MODEL):  # those can be made anew
             refuse_other_base(base.get("fingerprint"), model.fingerprint, model.source, folder)
 
 

@@ -18,10 +18,8 @@ from sparring.system import ranks
 
 
 def measure_games(episodes: Sequence[Episode], turns: Sequence[Turn]) -> dict[str, float]:
-    metrics = {
-        "reply_tokens": fmean(len(turn.samples) for turn in turns),
-        "well_formed": fmean(turn.well_formed for turn in turns),
-    }
+    metrics = {"reply_tokens": fmean(len(turn.samples) for turn in turns)}
+    metrics["well_formed"] = fmean(turn.well_formed for turn in turns)
     for name in dict.fromkeys(episode.name for episode in episodes):
         played = [episode for episode in episodes if episode.name == name]
         metrics[f"{name}/forfeits"] = fmean(e.forfeited_by is not None for e in played)

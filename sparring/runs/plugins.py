@@ -73,9 +73,8 @@ def own_file(module: ModuleType | None) -> Path | None:
     libraries.remove(sysconfig.get_path("data"))
     is_installed = any(file.is_relative_to(Path(folder).resolve()) for folder in libraries)
     is_ours = any(file == fingerprint.ROOT / name for name in fingerprint.SOURCE)
-    return (
-        file if file.suffix == ".py" and file.is_file() and not (is_installed or is_ours) else None
-    )
+    is_source = file.suffix == ".py" and file.is_file()
+    return file if is_source and not (is_installed or is_ours) else None
 
 
 def additions_of(path: Path, source: bytes, module_name: str) -> dict[str, dict[str, Any]]:
@@ -126,10 +125,8 @@ def checked_estimator(estimator: Callable[..., Any]) -> Callable[..., Any]:
             is_finite = all(math.isfinite(value) for row in rows for value in row)
             if is_finite and list(map(len, rows)) == list(map(len, rewards)):
                 return rows
-        raise UserError(
-            f"{place_of(estimator)} gave {rows!r:.60}. Have it return a list for each trajectory, "
-            "with a finite number for each turn."
-        )
+        fix = "Have it return a list for each trajectory, with a finite number for each turn"
+        raise UserError(f"{place_of(estimator)} gave {rows!r:.60}. {fix}.")
 
     return checked
 
@@ -140,9 +137,7 @@ def require(recorded: Sequence[Record], folder: Path) -> None:
     other_text = [Path(record["path"]) for record in recorded if record["sha256"] not in hashes]
     if missing := [path for path in other_text if path.name not in names]:
         flags = " ".join(as_command("--plugin", path) for path in missing)
-        raise UserError(
-            f"{folder} was trained with a plug-in, and its code is never run unasked. If you trust "
-            f"it, add {flags}"
-        )
+        cause = f"{folder} was trained with a plug-in, and its code is never run unasked"
+        raise UserError(f"{cause}. If you trust it, add {flags}")
     for path in other_text:  # it may have been mended, which must not cost the run
         print(f"{path.name} has changed since {folder} last trained.", file=sys.stderr)

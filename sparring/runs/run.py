@@ -14,7 +14,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -34,7 +34,7 @@ from sparring.runs.seen import write_seen
 from sparring.runs.snapshots import save_snapshot
 from sparring.runs.stored import StoredRun
 from sparring.system import ranks
-from sparring.system.errors import UserError, as_command, stop_signals
+from sparring.system.errors import UserError, as_command, stop_signals, writing_in
 from sparring.system.files import append_lines, cut_log, read_lines, write_text
 from sparring.system.flags import Flags
 from sparring.system.hardware import GIB, peak_memory
@@ -102,10 +102,8 @@ class Run:
 
     def say_how_to_go_on(self) -> None:
         plugin_flags = chain(*(("--plugin", path) for path in self.flags.plugin))
-        step, resume = (
-            self.saved.trained,
-            as_command("--resume", "--out", self.folder, *plugin_flags),
-        )
+        step = self.saved.trained
+        resume = as_command("--resume", "--out", self.folder, *plugin_flags)
         ranks.say(f"Stopped. The checkpoint is at step {step}. To go on: {resume}")
         if 0 < step < self.flags.steps:
             ranks.say(f"To end it there, with the final evaluation: {resume} --steps {step}")
@@ -148,13 +146,8 @@ class Run:
         lines = read_lines(self.folder / LOGS[0])
         return [line for line in lines if any(name.startswith("eval/") for name in line)]
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            fix = "Make room and --resume, or choose another --out"
-            raise UserError(f"cannot write in {self.folder} ({error.strerror}). {fix}.") from error
+    def writing(self) -> AbstractContextManager[None]:
+        return writing_in(self.folder, "Make room and --resume, or choose another --out")
 
     def at_rest(self) -> bool:
         """Are the weights those of a whole step? Not from its first change until it is logged."""

@@ -50,10 +50,8 @@ def unseen(problems: Sequence[Problem], record: set[str], name: str) -> list[Pro
     seen = with_twins(record, problems)
     kept = [problem for problem in problems if problem.digest not in seen]
     if not kept:
-        raise UserError(
-            f"every problem of {name} was seen in training. Test on other problems, which a "
-            "trainer takes as --test-data."
-        )
+        fix = "Test on other problems, which a trainer takes as --test-data"
+        raise UserError(f"every problem of {name} was seen in training. {fix}.")
     if left_out := len(problems) - len(kept):
         ranks.say(f"{name}: {left_out} of {len(problems)} were seen in training, and are left out.")
     return kept

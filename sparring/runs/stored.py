@@ -133,10 +133,8 @@ class StoredRun:
             return None
         if self.flags["method"] not in METHODS:
             self.require_plugins()
-            raise UserError(
-                f"{self.folder} has --method {self.flags['method']}, which is not defined here. "
-                "Pass the file that adds it to --plugin."
-            )
+            cause = f"{self.folder} has --method {self.flags['method']}, which is not defined here"
+            raise UserError(f"{cause}. Pass the file that adds it to --plugin.")
         return METHODS[self.flags["method"]]
 
     def method_on(self, task: Task | None) -> Method:

@@ -55,14 +55,10 @@ class Chat:
             raise UserError(f"the model in {folder} has no chat template. {fix}.")
         self.template = FIXED_DATE + self.tokenizer.get_chat_template()
         self.vocab = len(self.tokenizer)
-        self.controls = {
-            text: id_
-            for text, id_ in self.tokenizer.get_added_vocab().items()
-            if len(text.strip()) > 1
-        }
-        self.control_pattern = re.compile(
-            "(" + "|".join(map(re.escape, sorted(self.controls, reverse=True))) + ")"
-        )
+        added = self.tokenizer.get_added_vocab()
+        self.controls = {text: id_ for text, id_ in added.items() if len(text.strip()) > 1}
+        longest_first = map(re.escape, sorted(self.controls, reverse=True))
+        self.control_pattern = re.compile(f"({'|'.join(longest_first)})")
         spec = json.loads(self.tokenizer.backend_tokenizer.to_str())
         spec |= {"truncation": None, "padding": None}
         self.whole = self.tokenizer.backend_tokenizer
@@ -70,7 +66,7 @@ class Chat:
         self.whole.no_padding()
         self.plain = Tokenizer.from_str(json.dumps(spec | {"added_tokens": []}))  # knows no control
         in_template = [
-            t for t in THOUGHTS if t[0].strip() in self.template or t[1] in self.template
+            x for x in THOUGHTS if x[0].strip() in self.template or x[1] in self.template
         ]
         known = [tags for tags in in_template if tags[1] in self.controls]
         self.knows_thoughts = bool(known)
@@ -145,16 +141,15 @@ class Chat:
         return tuple(ids)
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.backend_tokenizer.decode(
-            [i for i in ids if i not in self.end_ids], False
-        )
+        return self.whole.decode([id_ for id_ in ids if id_ not in self.end_ids], False)
 
     def tokens_until(self, pattern: re.Pattern[str], ids: Sequence[int]) -> int | None:
         """The fewest of the ids whose text has a match for `pattern`; None if there is none."""
-        lengths = range(len(ids) + 1)
-        length = bisect_left(
-            lengths, True, key=lambda n: bool(pattern.search(self.decode(ids[:n])))
-        )
+
+        def has_match(length: int) -> bool:
+            return bool(pattern.search(self.decode(ids[:length])))
+
+        length = bisect_left(range(len(ids) + 1), True, key=has_match)
         return length if length <= len(ids) else None
 
     def _prompt(self, messages: Messages, think: bool) -> tuple[int, ...]:
@@ -178,22 +173,15 @@ class Chat:
     def _apply_template(self, messages: Messages, think: bool) -> str:
         defused: list[dict[str, Any]] = []
         for role, text in messages:
-            parts = [{"type": "text", "text": self.defused(text)}]
-            defused.append(
-                {"role": role, "content": parts if self.wants_parts else parts[0]["text"]}
-            )
+            text = self.defused(text)
+            content = [{"type": "text", "text": text}] if self.wants_parts else text
+            defused.append({"role": role, "content": content})
         try:
-            return self.tokenizer.apply_chat_template(
-                defused,
-                tokenize=False,
-                add_generation_prompt=True,
-                enable_thinking=think,
-                chat_template=self.template,
-            )
+            apply = partial(self.tokenizer.apply_chat_template, chat_template=self.template)
+            return apply(defused, tokenize=False, add_generation_prompt=True, enable_thinking=think)
         except (TemplateError, TypeError) as error:
-            raise UserError(
-                f"the chat template refused a prompt ({first_line(error)}). Try another --model."
-            ) from error
+            cause = f"the chat template refused a prompt ({first_line(error)})"
+            raise UserError(f"{cause}. Try another --model.") from error
 
     def render(self, messages: Messages, think: bool) -> str:
         if messages[0][0] == "system" and not self.has_system_role:
@@ -212,10 +200,10 @@ class Chat:
         """The one token that spells a move or an option after "Move:" or "Answer:"."""
         ids = self.encode(" " + label)
         if len(ids) != 1:
-            raise UserError(
-                f"{label!r} is not one token for this model, as an option's letter and a poker "
-                "move must be. Use --decoding free, or another --model."
+            cause = (
+                f"{label!r} is not one token for this model, as a letter or a poker move must be"
             )
+            raise UserError(f"{cause}. Use --decoding free, or another --model.")
         return ids[0]
 
     def _labels(self, labels: tuple[str, ...]) -> tuple[int, ...]:

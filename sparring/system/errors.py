@@ -43,6 +43,14 @@ def downloaded(what: str) -> Iterator[None]:
         raise UserError(f"cannot load {what} ({first_line(error)}). Download it again.") from error
 
 
+@contextmanager
+def writing_in(folder: object, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"cannot write in {folder} ({error.strerror}). {fix}.") from error
+
+
 def place_of(function: Callable[..., object]) -> str:
     """Where a user's function is, for a message about what it returned."""
     code = getattr(function, "__code__", None)

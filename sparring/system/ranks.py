@@ -87,10 +87,7 @@ def all_reduce(tensor: Tensor) -> None:
 
 
 def say(text: str) -> None:
-    """Print on rank 0.
-
-    If nobody is reading any more, that must not break off an update: see output_lost.
-    """
+    """Print on rank 0. If nobody is reading any more, that must not break off an update."""
     if rank() == 0:
         try:
             tqdm.write(text)
