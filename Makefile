@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# With no NVIDIA driver, take torch's CPU build, in the release that our results were measured with: on PyPI, torch
-# for Linux brings gigabytes of CUDA libraries. If pip has been pointed at an index of your own, that one is used.
-CPU_TORCH := torch==2.13.0
+# The release that we test: the CUDA path calls one of its private operators. With no NVIDIA driver it is the CPU build,
+# as on PyPI torch for Linux brings gigabytes of CUDA libraries. If pip has an index of your own, that one is used.
+TORCH ?= torch==2.13.0
 CPU_INDEX := https://download.pytorch.org/whl/cpu
 PIP := $(BIN)/python -m pip
 
@@ -17,10 +17,12 @@ lab: .venv/.installed
 	$(BIN)/python -m evaluation.curve runs/lab eval/tictactoe/random/return eval/tictactoe/perfect/return
 	@echo "To play against it: $(BIN)/python -m evaluation.play --model runs/lab"
 
-# The tables of docs/lab.md and docs/beyond.md. Each goes on where it stopped.
+# The tables of docs/results.md. Each goes on where it stopped.
 SWEEP := $(BIN)/python -m lab.sweep
 COMPARE := $(BIN)/python -m evaluation.compare
 SEEDS := 0 1 2 3 4
+AGON_METRICS := $(foreach name,pass@1_equal_tokens pass@1 draft_pass@1 pass@1_shuffled_drafts pass@1_two_samples \
+  pass@1_twice_the_length,--metric $(name))
 
 lab-marshal: .venv/.installed
 	$(SWEEP) marshal --preset lab --seeds $(SEEDS) --out runs/ablate-tictactoe \
@@ -28,7 +30,7 @@ lab-marshal: .venv/.installed
 	  --ablate advantage=trajectory advantage=centre-then-sum shared-baseline=true \
 	  opponent=perfect opponent=random games=tictactoe,kuhn,mini_hanabi
 	$(SWEEP) marshal --preset lab --seeds $(SEEDS) --out runs/ablate-hanabi --games mini_hanabi \
-	  --steps 240 --ablate advantage=turn advantage=centre-then-sum
+	  --steps 240 --ablate baseline=seat 'baseline=seat advantage=trajectory' 'baseline=seat advantage=centre-then-sum'
 	$(COMPARE) runs/ablate-tictactoe
 	$(COMPARE) runs/ablate-hanabi
 
@@ -38,7 +40,7 @@ lab-agon: .venv/.installed
 	    --data lab-$${task%:*} --steps $${task#*:} \
 	    --ablate steps=0 'method=grpo work-tokens=1' 'method=grpo lr=8e-3' method=no-exchange \
 	    method=self-refine method=cooperative method=margin method=fixed-roles \
-	  && $(COMPARE) runs/ablate-$${task%:*} || exit; \
+	  && $(COMPARE) runs/ablate-$${task%:*} $(AGON_METRICS) || exit; \
 	done
 
 lab-latent: .venv/.installed
@@ -80,10 +82,9 @@ gpu-check:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	if $(BIN)/python -c 'import torch' 2>/dev/null; then :; \
-	elif [ -n '$(TORCH)' ]; then $(PIP) install '$(TORCH)'; \
-	elif command -v nvidia-smi >/dev/null; then $(PIP) install torch; \
-	elif $(PIP) config list | grep index-url >/dev/null; then $(PIP) install $(CPU_TORCH); \
-	else $(PIP) install $(CPU_TORCH) --index-url $(CPU_INDEX) --retries 1 || $(PIP) install $(CPU_TORCH); fi
+	elif command -v nvidia-smi >/dev/null; then $(PIP) install '$(TORCH)'; \
+	elif $(PIP) config list | grep index-url >/dev/null; then $(PIP) install '$(TORCH)'; \
+	else $(PIP) install '$(TORCH)' --index-url $(CPU_INDEX) --retries 1 || $(PIP) install '$(TORCH)'; fi
 	$(PIP) install -r requirements.txt
 	touch $@
 

@@ -177,7 +177,7 @@ def play_duels(
 def grade(duels: Sequence[Duel], judge: Judge) -> None:
     problems = [duel.problem for duel in duels for _ in duel.turns]
     turns = [turn for duel in duels for turn in duel.turns]
-    verdicts = judge(problems, turns)
+    verdicts = judge.of_turns(problems, turns)
     for turn, correct in zip(turns, verdicts, strict=True):
         turn.correct = correct
 

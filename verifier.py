@@ -98,12 +98,17 @@ class Judge:
         runs_code = not grade and any(problem.tests for problem in problems)
         self.sandbox = Sandbox(unsafe_code) if runs_code else None
 
-    def __call__(self, problems: Sequence[Problem], replies: Sequence[Any]) -> list[float]:
-        """For each Turn or bare answer: True or False, or a task's own grader's partial credit."""
+    def of_turns(self, problems: Sequence[Problem], turns: Sequence[Any]) -> list[float]:
+        """A task's own grader may ask for the whole reply. Ours reads only the answer."""
         if self.grader:
-            return list(map(self.grader, problems, replies))
-        answers = [getattr(reply, "answer", reply) for reply in replies]
+            return list(map(self.grader, problems, turns))
+        return self(problems, [turn.answer for turn in turns])
+
+    def __call__(self, problems: Sequence[Problem], answers: Sequence[str | None]) -> list[float]:
+        """True or False for each answer, unless the task's own grader gives partial credit."""
         pairs = list(zip(problems, answers, strict=True))
+        if self.grader:
+            return [self.grader(*pair) for pair in pairs]
         # Programs are slow to run, so all go to the sandbox together.
         jobs = {(answer, problem.tests) for problem, answer in pairs if problem.tests and answer}
         passed = self.sandbox.passing(jobs) if self.sandbox else set()

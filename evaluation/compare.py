@@ -12,7 +12,7 @@ from statistics import fmean
 from textwrap import wrap
 
 from evaluation.charts import Curve, curve_of, figure, write_plot
-from evaluation.settings import Setting, settings_of
+from evaluation.settings import Setting, labels_of, settings_of
 from evaluation.tables import FORMATS, as_text
 from evaluation.verdict import training_tokens, verdict
 from sparring.measures.intervals import student_margin
@@ -98,7 +98,7 @@ def chosen_metrics(runs: Sequence[StoredRun], named: Sequence[str]) -> list[str]
 
 
 def curves_of(settings: Sequence[Setting], key: str) -> dict[str, Curve]:
-    return {setting.name: curve_of(setting.logs, key) for setting in settings}
+    return dict(zip(labels_of(settings), (curve_of(x.logs, key) for x in settings), strict=True))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -21,7 +21,15 @@ from sparring.measures.games import (
 from sparring.measures.intervals import interval, student_margin
 from sparring.measures.poker import moves_at_once
 from sparring.runs.command_line import at_least
-from sparring.runs.players import MACHINE, as_opponent, is_stored, label_of, load_as_trained, way_of
+from sparring.runs.players import (
+    MACHINE,
+    WAYS,
+    as_opponent,
+    is_stored,
+    label_of,
+    load_as_trained,
+    way_of,
+)
 from sparring.runs.stored import specs_of, step_of
 from sparring.system import ranks
 from sparring.system.errors import UserError, one_line_errors
@@ -95,7 +103,7 @@ def evaluate_models(argv: Sequence[str] | None) -> dict[str, dict[str, float]]:
     if len(set(map(label_of, stored))) < len(stored):
         raise UserError("two of these opponents have one name. Use evaluation.crossplay.")
     for model in args.model:  # each is refused before any plays
-        specs_of(model, given(args, MACHINE))
+        specs_of(model, given(args, (*WAYS, *MACHINE)))
 
     by_model: dict[str, dict[str, float]] = {}
     first: dict[str, list[Episode]] = {}

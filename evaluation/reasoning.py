@@ -30,7 +30,7 @@ from evaluation.scores import compare, numbered, table
 from evaluation.store import Record, Store, with_code
 from evaluation.tables import as_text
 from problems import TASKS, Problem, Task
-from reply import Policy
+from reply import Policy, Turn
 from rival import Method
 from sparring.data.hub import BENCHMARKS
 from sparring.loading.policies import load_policies
@@ -101,7 +101,8 @@ def answer(
             records = []
             for data in dict.fromkeys(items[id(talk)]["data"] for talk in ended):
                 own = [talk for talk in ended if items[id(talk)]["data"] == data]
-                scores = judges.get(data, judge)([c.problem for c in own], [c.turn for c in own])
+                turns = [talk.turn or Turn(()) for talk in own]
+                scores = judges.get(data, judge).of_turns([talk.problem for talk in own], turns)
                 for talk, score in zip(own, scores, strict=True):
                     said = {"answer": talk.answer, "error": talk.error, "messages": talk.messages}
                     marks = {"correct": score == 1, "score": float(score)}

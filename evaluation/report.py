@@ -3,14 +3,14 @@
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, product
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 
 from evaluation.charts import Curve, as_bytes, curve_of, figure, write_over_own, write_plot
 from evaluation.compare import chosen_metrics, curves_of, rows_of, runs_in
 from evaluation.replays import Html, replays, table, tag
-from evaluation.settings import Setting, settings_of
+from evaluation.settings import Setting, labels_of, settings_of
 from evaluation.verdict import verdict
 from sparring.runs.command_line import PluginParser
 from sparring.runs.stored import StoredRun
@@ -87,11 +87,12 @@ def plots(settings: Sequence[Setting], pattern: str) -> Iterator[Html]:
 def seats(settings: Sequence[Setting]) -> Iterator[Html]:
     yield from plots(settings, r"\w+/seat\d+/return")
     for key in keys(settings, r"\w+/seat\d+/return"):
-        curves: dict[str, Curve] = {setting.name: {} for setting in settings}
-        for setting, name in product(settings, keys(settings, f"{key}=.*")):
-            if late := [x for log in setting.logs for x in [x for x in log if key in x][-10:]]:
+        curves: dict[str, Curve] = {label: {} for label in labels_of(settings)}
+        for setting, curve in zip(settings, curves.values(), strict=True):
+            late = [x for log in setting.logs for x in [x for x in log if key in x][-10:]]
+            for name in keys(settings, f"{key}=.*") if late else ():
                 share = fmean(line.get(name, 0) for line in late)
-                curves[setting.name][float(name.partition("=")[2])] = (share, share, share)
+                curve[float(name.partition("=")[2])] = (share, share, share)
         in_order = {name: dict(sorted(curve.items())) for name, curve in curves.items()}
         yield chart(f"{key}: share of late games", in_order, "return")
 

@@ -1,5 +1,6 @@
 """Which runs are seeds of one setting? Those with the same flags, data and code."""
 
+import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
@@ -77,3 +78,11 @@ def settings_of(runs: Sequence[StoredRun]) -> list[Setting]:
         name += "".join(f" ({change})" for change in changes_in(run.config))
         settings.append(Setting(name, {each.flags["seed"]: each for each in group}))
     return settings
+
+
+def labels_of(settings: Sequence[Setting]) -> list[str]:
+    """For a chart. Where flags are too long for that, a folder's own name will do."""
+    folders = [next(iter(setting.runs.values())).folder.resolve().name for setting in settings]
+    short = [re.sub(r"-seed\d+$", "", folder) for folder in folders]
+    pairs = zip(settings, short, strict=True)
+    return [x.name if len(x.name) <= 28 or short.count(y) > 1 else y for x, y in pairs]

@@ -93,7 +93,7 @@ def test_a_plain_step_stays_in_the_lesson_and_the_engine_may_change(trainer, fla
     monkeypatch.setattr("sparring.runs.logs.log_games", logged)
     train(trainer, tiny, tmp_path, f"{flags} --engine plain --steps 1")
     outside = {path.relative_to(ROOT / "sparring").as_posix() for path in visited if ROOT / "sparring" in path.parents}
-    allowed = {"system/chat.py", "system/ranks.py", "game_tools/views.py"}
+    allowed = {"system/chat.py", "system/ranks.py", "game_tools/views.py", "system/errors.py"}  # a view is text
     assert ROOT / "sampler.py" in visited and {x for x in outside if not x.startswith("answers/")} <= allowed
     monkeypatch.undo()
     trainer.main(["--resume", "--out", str(tmp_path), "--engine", "fast", "--steps", "2"])

@@ -12,7 +12,7 @@ import evaluation.games
 import evaluation.play
 import train_marshal
 from games import GAMES, Kuhn
-from reply import Turn
+from reply import Policy, Turn
 from rollout import Episode, play
 from sparring.measures.blind import Uniform
 from sparring.measures.games import evaluate
@@ -35,7 +35,7 @@ def test_uniform_play(capsys):
     for key, known in {"mini_hanabi/self/return": 1.44, "tictactoe/random/seat0/return": 0.297}.items():
         assert abs(metrics[key] - known) < 1.5 * metrics[f"{key}_ci95"] < 0.12
     assert metrics["tictactoe/random/seat1/return"] < -0.2 and 0.4 < metrics["tictactoe/perfect_moves"] < 0.7
-    training, held_out = text.split("Held-out games")
+    training, held_out = text.split("held-out games")
     assert "ignoring the state: +2.30" in training and "leduc" in held_out and "leduc" not in training
 
 
@@ -71,16 +71,18 @@ def test_a_run_s_folder_scores_as_it_did_in_training(tiny, tmp_path, capsys, fla
     logged = train(train_marshal, tiny, tmp_path, f"--games kuhn --lr 1e-2 {flags}")[-1]
     text, metrics = run(capsys, f"--model {tmp_path} --games kuhn --episodes 2 --device cpu --dtype float32")
     assert {f"eval/{key}": pytest.approx(value, abs=1e-5) for key, value in metrics.items()}.items() <= logged.items()
-    assert ("an estimate" in text) == ("think" in flags) and "This run's training games" in text
+    assert ("an estimate" in text) == ("think" in flags) and "training games" in text
 
 
 def test_a_counted_strategy_approaches_the_exact_one(tiny):
     policy = policy_for(tiny, temperature=2.0)
 
-    class Counted:
-        moves_at_once, growing_chat, reply = False, False, policy.reply
+    class Counted(Policy):  # it says that it is not guided, so its moves are counted
+        def reply(self, requests):
+            return policy.reply(requests)
 
-    exact, counted = (read_strategy(player, Kuhn, 12_000, random.Random(0)) for player in (policy, Counted))
+    players = policy, Counted(**vars(policy) | {"guided": False})
+    exact, counted = (read_strategy(player, Kuhn, 12_000, random.Random(0)) for player in players)
     assert all(counted[view] == pytest.approx(exact[view], abs=0.05) for view in exact)
 
 

@@ -15,6 +15,7 @@ from reply import Policy
 from sampler import Request, Sampling
 from sparring.fast.scoring import SharingSampler
 from sparring.loading import families as planning
+from sparring.loading import memory
 from sparring.loading.adapter_files import save_adapter
 from sparring.loading.other_model import OtherCache
 from sparring.system.chat import Chat
@@ -126,5 +127,5 @@ def test_the_real_configs_can_be_planned(public_data, name, billions):
     folder = public_data / "models" / name
     config = planning.read_config(folder, Flags())
     assert config.layers == json.loads((folder / "config.json").read_text())["text_config"]["num_hidden_layers"]
-    sizes = planning.measure(folder, config, torch.bfloat16, Flags(), 2, 2048)
+    sizes = planning.sizes_for(folder, memory.measure(config, torch.bfloat16, Flags(), 2, 2048, False), torch.bfloat16)
     assert sizes.weights == pytest.approx(2e9 * billions, rel=0.02) and sizes.total(4, 2048) < 22 * 2**30

@@ -83,7 +83,7 @@ def snapshot(model, name):
     ],
 )
 def test_sharing_skipping_and_micro_batches_give_the_plain_gradient(tiny, monkeypatch, budgets, flags):
-    monkeypatch.setattr("grpo.HEAD_CHUNK", 7)
+    monkeypatch.setattr("sparring.fast.scoring.HEAD_CHUNK", 7)
     monkeypatch.setattr("sparring.fast.scoring.SMALL_VOCAB", 0)
     policy = policy_for(tiny, **budgets)
     turns, learner = varied_turns(policy), learner_for(policy, max_grad_norm=1e9, **flags)
@@ -115,7 +115,7 @@ def test_several_updates_each_take_their_share_of_the_turns(tiny):
 
 def test_clip_dual_clip_and_kl_on_paper():
     ratio, advantage = torch.tensor([[1.1, 1.5, 0.5, 0.5, 1.3, 3.0], [2.0, 2, 2, -1, -1, -1]])
-    assert clipped_objective(ratio, advantage, 0.2, 1.4).tolist() == pytest.approx([2.2, 2.4, 1.0, -0.8, -1.3, -1.4])
+    assert clipped_objective(ratio, advantage, Flags()).tolist() == pytest.approx([2.2, 2.4, 1.0, -0.8, -1.3, -1.4])
     kl = k3(torch.tensor([0.5, 0.25, 1e-9]).log(), torch.tensor([0.5, 0.5, 0.5]).log())
     assert kl.tolist() == pytest.approx([0, 2 - math.log(2) - 1, 10])
 
@@ -155,7 +155,7 @@ def test_the_end_token_is_trained_even_when_it_is_also_padding(tiny, tmp_path, b
     turn = Turn(prompt, before, [Sample(8 + len(before), end, was)], advantage=1.0, weight=1.0)
     learner_for(policy, lr=1e-3).update([turn], 1)
     model.use("a")
-    assert token_logprobs(model, [turn], 0.6)[0, 0] > was + 0.05
+    assert token_logprobs(model, [turn], 0.6)[0][0] > was + 0.05
 
 
 def test_a_step_with_nothing_to_learn_changes_nothing(tiny):

@@ -132,7 +132,7 @@ def test_deepmath_hard_is_3000_100_and_300_and_its_solutions_are_not_fetched(hub
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert load_problems("deepmath-hard") == problems
-    with pytest.raises(UserError, match="HF_HUB_OFFLINE, or download it"):
+    with pytest.raises(UserError, match="HF_HUB_OFFLINE, or pass the file"):
         load_problems("gsm8k")
 
 

@@ -19,11 +19,12 @@ from huggingface_hub import constants
 from transformers import AutoModelForCausalLM
 
 import sparring
-from evaluation import compare, report
+import train_marshal
+from evaluation import compare
 from evaluation.tables import as_latex, as_markdown
 from games import GAMES
 from lab import sweep
-from problems import Problem
+from problems import Problem, Split
 from reply import Turn
 from rival import METHODS, withhold
 from rollout import move_request
@@ -126,10 +127,13 @@ def test_the_warm_start_teaches_the_replies_that_guided_decoding_records(tmp_pat
 def test_a_method_that_reads_no_draft_is_given_the_cascade_s_tokens(tiny):
     right, wrong, cut_off = r"\boxed{7}<|im_end|>", r"\boxed{0}<|im_end|>", ["x" * 12, "0}"]
     long_and_right = "x" * 12 + right
-    # In order: validation's two samples; the test's first samples, and its second; then twice the length.
-    texts = [right, right, *cut_off, wrong, right, right, long_and_right, long_and_right]
+    # In order: validation's two samples; the test's first and second; twice the length for each.
+    texts = [right, right, *cut_off, wrong, right, right, long_and_right, long_and_right, wrong]
     policy, problem = scripted(tiny, *texts, work=12), Problem("What is 3 + 4?", "7")
-    found = evaluate(policy, policy, METHODS["grpo"], Judge([]), [problem], [problem] * 2, seed=0)
+    found, rows = evaluate(
+        policy, policy, METHODS["grpo"], Judge([]), Split([problem], [problem], [problem] * 2), 0, False, True
+    )
+    assert (found["pass@1_equal_tokens"], rows[0]["way"]) == (0.5, "two_samples")  # as validation chose
     assert (found["draft_pass@1"], found["pass@1_two_samples"], found["pass@1_twice_the_length"]) == (0, 0.5, 1)
 
 
@@ -142,7 +146,7 @@ def test_the_uniform_kl_decays_over_the_run(tiny):
     assert halfway == pytest.approx(10 * last, rel=1e-3) and learner.uniform_kl == pytest.approx(0.002)
 
 
-QUICK = "marshal --preset lab --games kuhn --episodes 8 --eval-games 2 --jobs 2"
+QUICK = "marshal --baseline seat --preset lab --games kuhn --episodes 8 --eval-games 2 --jobs 2"
 
 
 @pytest.fixture(scope="module")
@@ -161,15 +165,15 @@ def test_a_sweep_runs_every_setting_and_seed_once(swept, monkeypatch, capsys):
     assert contents(swept) == before and "4 are done" in capsys.readouterr().out
 
 
-def test_a_stopped_sweep_saves_its_runs_and_goes_on(tmp_path):
+def test_a_stopped_sweep_saves_its_runs(tmp_path):
     argv, log = f"{QUICK} --seeds 0 --out {tmp_path}".split(), tmp_path / "base-seed0/metrics.jsonl"
-    root = os.path.dirname(sparring.__file__)
+    root = Path(sparring.__file__).parents[1]
     with subprocess.Popen([sys.executable, "-m", "lab.sweep", *argv, "--steps", "99999"], cwd=root) as process:
         while process.poll() is None and not (log.exists() and log.read_text().count("\n") > 2):
             time.sleep(0.1)
         process.send_signal(signal.SIGTERM)
     reached, _ = sparring.load_run(log.parent).saved_steps
-    sweep.main([*argv, "--steps", str(reached + 1)])
+    train_marshal.main(["--resume", "--out", str(log.parent), "--steps", str(reached + 1)])
     assert reached >= 2 and [line["step"] for line in lines(log)] == [*range(reached + 2), reached + 1]
 
 
@@ -226,16 +230,15 @@ def test_a_repeated_seed_other_code_and_an_unfinished_run_are_not_pooled(scored,
     first, second = scored / "base-seed0", scored / "base-seed1"
     again = shutil.copytree(first, scored / "again")
     assert [row[1] for row in table_of(capsys, first, second, again, first)] == ["2", "1"]
-    edit_config(second, code_sha256="another")
+    edit_config(second, history=[{"first_step": 1, "steps": 2, "code": "another"}])
     assert [row[:2] for row in table_of(capsys, first, second)] == [["base", "1"], ["(other code)", "1"]]
-    assert len(report.grouped([report.load(folder) for folder in (first, second, again)])) == 3
     (second / "metrics.jsonl").write_text('{"step": 1}\n')
     assert len(table_of(capsys, first, second)) == 1
 
 
 def test_names_stay_text_in_each_format():
     rows = [["setting", "x"], ["--data a_b|50%.csv", "1 ± 2"]]
-    assert r"-{}-data a\_b|50\%.csv & 1 $\pm$ 2 \\" in as_latex(rows) and r"a_b\|50%" in as_markdown(rows)
+    assert r"-{}-data a\_b\textbar{}50\%.csv & 1 $\pm$ 2 \\" in as_latex(rows) and r"a_b\|50%" in as_markdown(rows)
 
 
 @pytest.mark.parametrize("suffix, start", [(".svg", b"<?xml"), (".pdf", b"%PDF")])
@@ -243,4 +246,6 @@ def test_a_plot_is_drawn_and_never_overwrites(swept, tmp_path, suffix, start):
     pytest.importorskip("matplotlib")
     argv = [str(swept), "--plot", str(tmp_path / f"plot{suffix}")]
     compare.main(argv)
-    assert (tmp_path / f"plot{suffix}").read_bytes().startswith(start) and "a new .svg" in refusal(compare, argv)
+    assert (tmp_path / f"plot{suffix}").read_bytes().startswith(start)
+    (tmp_path / f"plot{suffix}").write_text("mine")
+    assert "Choose another name" in refusal(compare, argv)

@@ -27,7 +27,7 @@ def said(*moves):
 def test_kuhn_credit_worked_on_paper(tiny):
     # Hand 1: Jack checks, King bets, Jack folds (-1, +1).  Hand 2: King bets, Queen calls (+2, -2).
     games = [Kuhn(("Jack", "King")), Kuhn(("King", "Queen"))]
-    episodes = episodes_of(tiny, "kuhn", games, said("check", "bet", "bet", "call", "fold"), guided=False, answer=20)
+    episodes = episodes_of(tiny, "kuhn", games, said("check", "bet", "fold", "bet", "call"), guided=False, answer=20)
     turns = assign_credit(episodes, MarshalFlags())
     # Seat 0's returns are -1, -1, 2, with mean 0. Seat 1's are 1, -2, with mean -0.5.
     assert [(t.seat, t.answer, t.reward, t.advantage) for t in turns] == [
@@ -94,7 +94,7 @@ def test_how_the_loss_is_averaged_with_an_equal_share_for_each_game(tiny, mean, 
 
 def test_each_seat_s_returns_are_logged_as_a_distribution(tiny):
     games = [Kuhn(("Jack", "King")), Kuhn(("King", "Queen"))]
-    episodes = episodes_of(tiny, "kuhn", games, said("bet", "bet", "fold", "call"), guided=False, answer=20)
+    episodes = episodes_of(tiny, "kuhn", games, said("bet", "fold", "bet", "call"), guided=False, answer=20)
     logged = {key: value for key, value in measure_games(episodes, episodes[0].turns).items() if "seat1" in key}
     assert logged == {
         f"kuhn/seat1/return{end}": x for end, x in {"": -1.5, "_std": 0.5, "=-2": 0.5, "=-1": 0.5}.items()

@@ -15,6 +15,7 @@ import train_marshal
 from evaluation import crossplay, export, games, play, reasoning
 from evaluation.sampling import by_samples, pass_at
 from grpo import Learner
+from sparring.loading.adapter_files import read_lora_config
 from tests.kit import chat_of, edit_config, lines
 from tests.test_trainers import arguments, contents, lenient_judge, refusal, train, untimed  # noqa: F401
 
@@ -83,7 +84,7 @@ def test_exporting_an_unfinished_run_says_which_step_it_is(kuhn, tmp_path, capsy
     run = shutil.copytree(kuhn, tmp_path / "run")
     edit_config(run, flags=sparring.load_run(run).flags | {"steps": 9})
     export.main([str(run), "--out", str(tmp_path / "merged")])
-    assert "checkpoint's, of step 3" in capsys.readouterr().err
+    assert "(at step 3)" in capsys.readouterr().out
 
 
 def test_an_adapter_for_serving_has_the_names_of_the_base_s_files(kuhn, tiny, tmp_path):
@@ -93,7 +94,8 @@ def test_an_adapter_for_serving_has_the_names_of_the_base_s_files(kuhn, tiny, tm
     }
     save_file(stored, base / "model.safetensors")
     out.mkdir()
-    export.rename_for_serving(str(base), kuhn / "adapters/policy", out)
+    adapter = kuhn / "adapters/policy"
+    export.write_for_serving(export.lora_for(base, weights(adapter)), read_lora_config(adapter), {}, out)
     modules = {key.removeprefix("base_model.model.").partition(".lora_")[0] + ".weight" for key in weights(out)}
     assert len(modules) == 14 and modules <= set(stored)
     train(train_marshal, tiny, tmp_path / "again", f"{KUHN} --steps 0 --init-from {out}")
@@ -219,5 +221,5 @@ def test_more_samples_reuse_the_first_and_a_changed_model_is_not_taken_for_the_o
     assert {"single/p/pass@3", "single/p/majority@2"} < set(last_json(capsys))
     records = lines(tmp_path / "out/transcripts.jsonl")
     assert len(records) == len({record["messages"][0]["text"] for record in records}) == 6
-    (model / "model.safetensors").touch()
-    assert "other files of" in refusal(reasoning, argv)
+    edit_config(model, rope_theta=500)
+    assert "other weights or --dtype of" in refusal(reasoning, argv)

@@ -136,11 +136,11 @@ def test_the_marshal_paper_preset_wants_more_than_one_small_card(config_of):
         memory.plan(lambda _: sizes, replace(flags, slots=1), CARD_GIB * GIB, 4400, 128, "cuda")
 
 
-@pytest.mark.parametrize("native, dtype", [(True, BF16), (False, torch.float32)])
-def test_hardware_without_bf16_gets_float32(monkeypatch, native, dtype):
+@pytest.mark.parametrize("native, dtype", [(True, (BF16, BF16)), (False, (torch.float16, torch.float32))])
+def test_hardware_without_bf16_gets_fp16_on_a_card_and_fp32_on_a_cpu(monkeypatch, native, dtype):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
-    assert pick_dtype("auto", torch.device("cuda")) == pick_dtype("auto", CPU) == dtype
+    assert (pick_dtype("auto", torch.device("cuda")), pick_dtype("auto", CPU)) == dtype
 
 
 def test_the_plan_has_room_for_every_cuda_graph_that_a_run_can_record(config_of, tiny, monkeypatch):

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from bench.workload import complete
 from sampler import Request, Sampling
 from sparring.fast.prefixes import pack
 from sparring.fast.scheduler import FastSampler
@@ -47,7 +48,7 @@ def assert_same_logits(model, reference, ids=None):
 
 
 def assert_same_greedy(model, reference, prompts, ends=frozenset(), tokens=12):
-    ours = FastSampler(model, 2, 128).complete([Request(p, tokens, ends) for p in prompts], "a", Sampling(0))
+    ours = complete(FastSampler(model, 2, 128), [Request(p, tokens, ends) for p in prompts], "a", Sampling(0))
     for prompt, completion in zip(prompts, ours, strict=True):
         theirs = reference.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=tokens)
         assert completion.ids == theirs[0, len(prompt) :].tolist()

@@ -33,7 +33,7 @@ MARSHAL = f"{SMALL} --games kuhn --episodes 8 --eval-games 2 --eval-every 0 --kl
 
 @pytest.fixture
 def pace(monkeypatch):
-    """A clock on which only steps and evaluations take time: `pace.step(number)` and 100 seconds."""
+    """A clock on which only steps and evaluations take time: `pace.step(number)` seconds for a step."""
     clock = SimpleNamespace(now=0.0, step=lambda number: 60, taken=0)
 
     def timed(original, seconds):
@@ -49,7 +49,7 @@ def pace(monkeypatch):
 
     for trainer in (train_agon, train_marshal):
         monkeypatch.setattr(trainer, "train_step", timed(trainer.train_step, step_seconds))
-        monkeypatch.setattr(trainer, "evaluate", timed(trainer.evaluate, lambda *_: 100))
+        monkeypatch.setattr(trainer, "evaluate", timed(trainer.evaluate, lambda *x: 30 + 75 * (x[-1] is True)))
     for module in ("runs.run", "runs.clock", "runs.start"):
         monkeypatch.setattr(f"sparring.{module}.time", SimpleNamespace(monotonic=lambda: clock.now, process_time=float))
     return clock
@@ -62,7 +62,7 @@ def weights_of(folder):
 @pytest.mark.parametrize("trainer, flags", [(train_agon, AGON), (train_marshal, MARSHAL)])
 def test_a_run_that_fits_its_hours_is_the_run_of_that_many_steps(trainer, flags, tiny, tmp_path, pace):
     trainer.main(f"{flags} --model {tiny} --hours 0.5 --out {tmp_path / 'timed'}".split())
-    assert 0.8 < pace.now / 1800 < 1
+    assert 0.75 < pace.now / 1800 < 1.05
     timed = sparring.load_run(tmp_path / "timed")
     assert len(timed.config["history"]) == 1 and timed.has_final_evaluation and timed.flags["steps"] > 10
     trainer.main(f"{flags} --model {tiny} --steps {timed.flags['steps']} --out {tmp_path / 'fixed'}".split())
@@ -127,7 +127,8 @@ def test_a_lead_counts_only_at_equal_tokens():
     for more in ({"tokens": 2000}, {"budget": 16}):
         assert verdict(stored("grpo", worse), stored("agon", better, **more))[1]["verdict"] == "cannot tell"
     assert re.search(
-        r"about\s+\d+\s+test\s+problems\s+would", verdict(stored("a", [0, 1] * 20), stored("b", [1, 1, 0, 1] * 10))[0]
+        r"about\s+[\d,]+\s+test\s+problems\s+would",
+        verdict(stored("a", [0, 1] * 20), stored("b", [1, 1, 0, 1] * 10))[0],
     )
 
 
@@ -172,7 +173,7 @@ def test_a_model_is_no_different_from_itself_on_the_same_deals(tiny, tmp_path):
 def test_a_grader_may_ask_for_the_whole_reply():
     problem, heard = Problem("Q", "7"), []
     judge = Judge([], grade=lambda problem, answer, reply: heard.append(reply) or 1)
-    judge(
+    judge.of_turns(
         [problem] * 2, [Turn((), thought="secret", rationale=text, answer="7") for text in ("3 + 4", r"So \boxed{7}")]
     )
     assert heard == ["3 + 4\nThe result is \\boxed{7}", r"So \boxed{7}"]

@@ -6,12 +6,11 @@ from statistics import fmean
 import pytest
 
 from games import ConnectFour, Kuhn, Leduc, TicTacToe
-from reply import Turn
 from rollout import Episode, play
 from sparring.game_tools.equilibrium import cfr, decisions, exploitability, in_proportion, kuhn_equilibrium
 from sparring.game_tools.mcts import search
 from sparring.game_tools.opponents import find_opponent, minimax, perfect_moves
-from sparring.measures.blind import BLIND
+from sparring.measures.blind import BLIND, Uniform
 from sparring.measures.games import match
 from tests.test_games import ACTIONS, every_position, random_positions, spiel
 
@@ -52,7 +51,7 @@ def mean_return(name, first, second, games):
             return players[games[0].seat](games, rngs)
 
         episodes = [Episode.new(name, rng, model_seats=()) for _ in range(games // 2)]
-        total += [episode.game.scores()[seat] for episode in play(episodes, None, {name: either})]
+        total += [episode.game.scores()[seat] for episode in play(episodes, Uniform(), {name: either})]
     return fmean(total)
 
 
@@ -89,13 +88,6 @@ def test_the_careful_hanabi_partner_scores_twice_what_random_play_does(name):
 
 
 def test_what_ignoring_the_state_earns():
-    class Habit:
-        def reply(self, asks):
-            return [
-                Turn((), answer=min(ask.labels, key="ACBEIGHFD".find if "Tic" in ask.messages[0][1] else str))
-                for ask in asks
-            ]
-
     for (name, label), exact in list(BLIND.items())[:2]:
-        episodes = match(Habit(), name, find_opponent(name, label), 8000, seed=0)
+        episodes = match(Uniform("ACBEIGHFD"), name, find_opponent(name, label), 8000, seed=0)
         assert fmean(e.game.scores()[e.model_seats[0]] for e in episodes) == pytest.approx(exact(), abs=0.035)

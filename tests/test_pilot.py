@@ -124,7 +124,7 @@ def test_marshal_s_pilot(tiny, tmp_path, capsys):
     argv = arguments(train_marshal, tiny, tmp_path / "run", "--games kuhn --episodes 16 --pilot")
     train_marshal.main(argv)
     assert "looks healthy" in capsys.readouterr().out
-    found, _ = unhealthy(train_marshal, [*argv, "--think-tokens", "3"], capsys)
+    found, _ = unhealthy(train_marshal, [*argv, "--think-tokens", "3", "--context-tokens", "450"], capsys)
     assert "--think-tokens" in found["cut off in the thought"]
     found, command = unhealthy(train_marshal, [*argv, "--decoding", "free"], capsys)
     assert "--decoding guided" in found["forfeits"] and passes_its_pilot(train_marshal, command, capsys)

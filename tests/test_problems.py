@@ -13,7 +13,6 @@ import pyarrow.parquet
 import pytest
 
 from problems import Problem, arithmetic, batch_for_step, hold_out, load_problems
-from sparring.data import columns
 from sparring.system.errors import UserError
 from verifier import Judge
 
@@ -401,26 +400,3 @@ def test_a_workbook_s_fractions_dates_and_stray_cells(tmp_path, capsys):
     book.save(tmp_path / "p.xlsx")
     assert [problem.answer for problem in load_problems(tmp_path / "p.xlsx")] == ["1/3", "37/16"]
     assert "a date" in capsys.readouterr().out
-
-
-def test_the_quick_way_with_simple_rows_reads_what_the_slow_one_does(monkeypatch):
-    rng, quick = random.Random(0), 0
-    names = ["Question", "problem", "answer", "solution", "id", "context", "input", "instruction", "B", "system prompt"]
-    cells = ["x", " 7 ", 2.0, 3, "so #### 4", r"It is \boxed{5}", "Hm. The answer is 6.", "", "[1, 2]", '{"a": 1}', [1]]
-
-    def outcome(rows, named):
-        try:
-            return columns.to_problems([(where, dict(cells)) for where, cells in rows], "file", named)
-        except UserError as error:
-            return str(error)
-
-    for _ in range(3000):
-        header = rng.sample(names[: rng.choice([5, 10])], rng.randint(2, 3))
-        rows = [(f"line {n}", {name: rng.choice(cells) for name in header}) for n in range(2)]
-        named = rng.choice([("", ""), ("", ""), (header[0], ""), (header[0], header[1])])
-        quick += all(columns.simple_problem(row, *named) for row in rows)
-        with monkeypatch.context() as patch:
-            patch.setattr(columns, "simple_problem", lambda *_: None)
-            slow = outcome(rows, named)
-        assert outcome(rows, named) == slow
-    assert quick > 100

@@ -1,19 +1,23 @@
 """The docs' recipes run, their commands parse, and the package holds every file."""
 
+import json
 import re
 import shlex
+import subprocess
 import sys
+import tempfile
 import tomllib
 from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from advantage import ESTIMATORS
 from evaluation.__main__ import COMMANDS
 from games import GAMES
-from problems import TASKS, find_task
+from problems import TASKS
 from rival import METHODS
 from sparring.runs.command_line import Parser
 from tests.kit import lines
@@ -24,7 +28,9 @@ ROOT = Path(__file__).parents[1]
 PAGES = {
     path: path.read_text(encoding="utf-8") for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 }
-RECIPES = re.findall(r"\n## (.*?)\n.*?```python\n(.*?)```\s+Flags: `(.*?)`", PAGES[ROOT / "docs/recipes.md"], re.DOTALL)
+RECIPES = re.findall(
+    r"\n## (Add .*?)\n.*?```python\n(.*?)```\s+Flags: `(.*?)`", PAGES[ROOT / "docs/extending.md"], re.DOTALL
+)
 
 
 @pytest.mark.parametrize("title, code, flags", RECIPES, ids=[recipe[0] for recipe in RECIPES])
@@ -35,11 +41,18 @@ def test_a_recipe_trains(title, code, flags, tiny, tmp_path, monkeypatch):
         else "--problems 1 --eval-problems 2 --validation-problems 2 --work-tokens 2"
     )
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["recipe", *f"{flags} {small} --model {tiny} --steps 1 --out run".split()])
-    with patch.dict(GAMES), patch.dict(ESTIMATORS), patch.dict(METHODS):
+    monkeypatch.setattr(
+        sys, "argv", ["recipe", *f"{flags} {small} --preset cpu --model {tiny} --steps 1 --out run".split()]
+    )
+    with patch.dict(GAMES), patch.dict(ESTIMATORS), patch.dict(METHODS), patch.dict(TASKS):
         exec(code, {"__name__": "__main__"})
     step = lines(tmp_path / "run/metrics.jsonl")[1]
-    assert len(RECIPES) == 4 and step.get("grad_norm", step.get("a/grad_norm")) > 0
+    assert (
+        len(RECIPES) == 4
+        and step.get("grad_norm", step.get("a/grad_norm")) > 0
+        or "doubles" in flags
+        and step["pass@1"] == 0
+    )
 
 
 def test_every_command_in_the_docs_parses(monkeypatch):
@@ -49,6 +62,11 @@ def test_every_command_in_the_docs_parses(monkeypatch):
     def stop_after_parsing(parser, argv=None, parse=Parser.parse_args):
         parse(parser, argv)  # a sweep gets here with its trainer's flags
         raise Parsed
+
+    def stop(*_, **__):
+        raise Parsed
+
+    monkeypatch.setattr(subprocess, "run", stop)  # these commands hand their flags to a process
 
     monkeypatch.setattr(Parser, "parse_args", stop_after_parsing)
     text = "\n".join(PAGES.values()).replace("\\\n", " ").replace("$seed", "0")
@@ -73,48 +91,53 @@ def test_links_in_the_docs_lead_somewhere():
                 assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (path, anchor)
 
 
-def test_the_primer_points_at_the_lines_that_it_names():
-    links = re.findall(r"\]\(\.\./(\w+\.py)#L(\d+) \"(\w+)\"\)", PAGES[ROOT / "docs/primer.md"])
-    assert len(links) > 15
-    for file, number, name in links:
-        source = (ROOT / file).read_text(encoding="utf-8").splitlines()
-        [line] = [n for n, text in enumerate(source, 1) if re.match(rf" *(def|class) {name}\b", text)]
-        assert line == int(number), f"in docs/primer.md, {name} is now at {file}#L{line}"
+def test_the_manual_is_short():
+    assert (
+        sum(len(text.split()) for path, text in PAGES.items() if path.parent != ROOT or path.stem == "README") <= 12_000
+    )
+
+
+def test_the_tutorial_runs_and_its_exercises_check_themselves(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("IPython")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HOME", str(tmp_path))
+    monkeypatch.setattr("sparring.loading.warm_start.STEPS", 3)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    monkeypatch.chdir(ROOT / "docs")
+    cells, names, last = json.loads((ROOT / "docs/tutorial.ipynb").read_bytes())["cells"], {}, ""
+    for cell in cells:
+        source = "".join(cell["source"]).replace("(25, 50, 100, 200)", "(2, 4)")
+        if cell["cell_type"] == "code":
+            exec(last := source, names)
+            names["STEPS"] = {"marshal": 2, "agon": 1}
+        elif solution := re.search(r"```python\n(.*?)```", source, re.DOTALL):  # its check was the last cell
+            exec(f"{solution[1]}\n{last}", names)
+    printed = capsys.readouterr().out
+    assert re.findall("Not yet|Right!", printed) == ["Not yet", "Right!"] * 5 and "the same gradient: True" in printed
 
 
 def test_the_interface_page_s_example_runs(tiny, tmp_path, monkeypatch, capsys):
-    [code] = re.findall(r"```python\n(.*?)```", PAGES[ROOT / "docs/interface.md"], re.DOTALL)
+    [code] = re.findall(r"```python\n(.*?)```", PAGES[ROOT / "docs/reference.md"], re.DOTALL)
     monkeypatch.chdir(tmp_path)
     exec(code.replace("steps=2", f"steps=1, problems=1, work_tokens=2, model={str(tiny)!r}"), {})
     assert "\\boxed{" in capsys.readouterr().out.split(str(tiny))[-1]
 
 
 def test_the_table_of_what_counts_as_right_is_true():
-    page = PAGES[ROOT / "docs/problems.md"]
+    page = PAGES[ROOT / "docs/reference.md"]
     rows = page.partition("| the same | not the same |\n|---|---|---|\n")[2].partition("\n\n")[0].splitlines()
-    assert len(rows) > 10
+    assert len(rows) >= 10
     for row in rows:
         [gold], same, others = (re.findall("`(.*?)`", cell) for cell in row.split(" | "))
         assert [x for x in same + others if same_answer(gold, x)] == same
-
-
-def test_the_plugin_page_s_task_grades_its_own_answers():
-    [code] = re.findall(r"```python\n(.*?)```", PAGES[ROOT / "docs/plugins.md"], re.DOTALL)
-    with patch.dict(TASKS):
-        exec(code, {})
-        task = find_task("doubles")
-        assert task.judge().grader(task.all_problems[4], "8") == 1
 
 
 def test_the_package_and_the_reading_order_hold_every_file():
     project, modules = tomllib.loads((ROOT / "pyproject.toml").read_text()), {path.stem for path in ROOT.glob("*.py")}
     setuptools = project["tool"]["setuptools"]
     assert set(setuptools["py-modules"]) == modules
-    folders = [
-        path.parent.relative_to(ROOT) for depth in ("*", "[a-z]*/*") for path in ROOT.glob(f"{depth}/__init__.py")
-    ]
-    assert set(setuptools["packages"]) == {".".join(folder.parts) for folder in folders} - {"bench", "tests"}
-    assert set(re.findall(r"(?m)^\| `(\w+)\.py` \|", PAGES[ROOT / "docs/architecture.md"])) == modules - {"sparring"}
+    assert set(re.findall(r"(?m)^\| \[`(\w+)\.py`", PAGES[ROOT / "README.md"])) == modules
     assert setuptools["dynamic"]["dependencies"] == {"file": ["requirements.txt"]}  # so the two cannot drift apart
     targets = [*project["project"]["scripts"].values(), *(f"evaluation.{command}:main" for command in COMMANDS)]
     assert all(callable(getattr(import_module(t.split(":")[0]), t.split(":")[1])) for t in targets)

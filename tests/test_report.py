@@ -13,8 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import train_agon
 import train_marshal
 from evaluation import export, report
-from evaluation.charts import curve_of, figure
-from sparring.game_tools.views import COLOURS
+from evaluation.charts import COLOURS, curve_of, figure
 from sparring.measures.intervals import share
 from tests.kit import edit_config, lines, random_ids
 from tests.test_families import folder  # noqa: F401

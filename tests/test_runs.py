@@ -52,7 +52,7 @@ def test_a_signal_at_any_stage_saves_and_the_run_goes_on_as_if_never_stopped(tra
     flags = f"--steps 4 --kl 0.1 --eval-every 3 --lora-rank {rank}" + " --games kuhn" * (trainer is train_marshal)
     train(trainer, tiny, tmp_path / "whole", flags)
     stages = [  # where the signal comes, and the step that is then saved
-        (Run, "rng", 2, signal.SIGINT, 1),  # in the rollouts: the step is given up
+        (Run, "training_due", 2, signal.SIGINT, 1),  # in the rollouts: the step is given up
         (Run, "log_step", 2, signal.SIGTERM, 2),  # after the weights have moved: the step is finished
         (Run, "log_evaluation", 3, signal.SIGINT, 3),  # the evaluation is done again, and its step is not
     ]
@@ -104,7 +104,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(finished, tmp_path, monkey
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(f"training.{where}", full)
+        patch.setattr(f"sparring.runs.{where}", full)
         message = refusal(train_marshal, ["--resume", "--out", str(finished), "--steps", "3"])
     assert "No space left" in message and "--resume" in message and not list(finished.rglob("*.partial"))
     assert (finished / checkpoint.LATEST).read_bytes() == before
@@ -148,7 +148,7 @@ def test_running_out_of_memory_saves_and_names_flags_that_may_change(device, tin
     update = Learner.update
 
     def fail_in_step_2(self, turns, step):
-        if step == 2 and self.flags.micro_batch_tokens > 300:
+        if step == 2 and self.sampler.batch_tokens > 300:
             if device == "cuda":
                 raise torch.OutOfMemoryError("CUDA out of memory")
             torch.empty(2**60, dtype=torch.uint8)
@@ -226,7 +226,7 @@ def test_going_back_to_the_spare_keeps_the_newer_adapters(finished):
 
 def test_a_report_does_not_overwrite_another_page(finished, tmp_path):
     (tmp_path / "mine.html").write_text("<p>my notes")
-    assert "is not one of these reports" in refusal(report, [str(finished), "--out", str(tmp_path / "mine.html")])
+    assert "is not a sparring report" in refusal(report, [str(finished), "--out", str(tmp_path / "mine.html")])
     assert (tmp_path / "mine.html").read_text() == "<p>my notes"
     for argv in [["--out", str(tmp_path / "r.html")], ["--plot", "loss", "--out", str(tmp_path / "r.svg")]] * 2:
         report.main([str(finished), *argv])
@@ -280,13 +280,13 @@ def test_a_log_that_already_holds_half_a_line_still_opens(tmp_path, capsys):
 
 @pytest.mark.parametrize("stopped_in", [2, 3])
 def test_a_run_stopped_early_can_end_there_with_its_test(tiny, tmp_path, monkeypatch, capsys, stopped_in):
-    def interrupted(run, rng=Run.rng):
+    def interrupted(run, due=Run.training_due):
         if run.step == stopped_in:
             raise KeyboardInterrupt
-        return rng(run)
+        return due(run)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(Run, "rng", interrupted)
+        patch.setattr(Run, "training_due", interrupted)
         train(train_agon, tiny, tmp_path, "--steps 9 --eval-every 2")  # step 2 has a validation, and no test
     advice = capsys.readouterr().out.split("with the final evaluation: ")[1].split()
     for _ in range(2):

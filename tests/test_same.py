@@ -117,7 +117,8 @@ def test_a_resume_on_other_code_goes_on_and_is_not_pooled(tiny, tmp_path, monkey
     ).read_text() == "+edited"
     capsys.readouterr()
     compare.main([str(tmp_path)])
-    assert "(other code from step 3) (--steps 2 until step 2)" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "(other code from step 3)" in said and "(--steps 2 until step 2)" in said
 
 
 def test_the_code_s_fingerprint_and_diff_are_of_our_own_source(tmp_path):
@@ -164,14 +165,14 @@ def test_a_killed_run_has_the_weights_of_its_last_evaluation_and_says_which(tiny
     class Killed(BaseException):
         pass
 
-    def killed(run, rng=Run.rng):
+    def killed(run, due=Run.training_due):
         if run.step == 4:
             monkeypatch.setattr(Run, "at_rest", lambda _: False)  # so that nothing more is saved
             raise Killed
-        return rng(run)
+        return due(run)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(Run, "rng", killed)
+        patch.setattr(Run, "training_due", killed)
         train(train_marshal, tiny, tmp_path, "--games kuhn --steps 9 --eval-every 2 --snapshot-every 1")
     monkeypatch.undo()
     games.main(f"--model {tmp_path} --games kuhn --episodes 2 --dtype float32 --json".split())

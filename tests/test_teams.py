@@ -6,11 +6,12 @@ import re
 import pytest
 
 import train_agon
-from evaluation import failures, faults, load, reasoning
+from evaluation import failures, faults, reasoning
 from evaluation.conversation import Conversation, converse
 from evaluation.store import Store
 from problems import Problem, arithmetic, hold_out
 from reply import Turn
+from sparring.runs.stored import specs_of
 from tests.kit import lines, scripted
 from tests.test_trainers import refusal, train
 
@@ -109,7 +110,8 @@ def test_a_pair_takes_its_own_seats_and_problems_advance_together(tiny, monkeypa
     )
     problems = [PROBLEM] * 2 + [Problem("x" * 4000, "1")] + [PROBLEM] * 3
     ended = [c for batch in converse((Conversation("cascade", p, "0") for p in problems), [a, b], 3) for c in batch]
-    assert [(c.answer, bool(c.error)) for c in ended] == [(None, True)] + [("2", False)] * 5 and batches == [2, 2, 3, 3]
+    assert [(c.answer, bool(c.error)) for c in ended] == [("2", False)] * 2 + [(None, True)] + [("2", False)] * 3
+    assert [size for size in batches if size] == [2, 2, 3, 3]
 
 
 @pytest.fixture
@@ -135,7 +137,7 @@ def test_two_models_a_failed_item_and_an_interruption(tiny, data, tmp_path, caps
     )
     assert (whole["model1/cascade/choices/accuracy"], whole["cascade/choices/accuracy"]) == (first, second)
     assert whole["cascade/difference"] == pytest.approx(second - first) and whole["accuracy_low"] < whole["accuracy"]
-    assert len(saved) == 28 and whole["single/choices/failed"] == 1 and "4 conversations outgrew" in text
+    assert len(saved) == 28 and whole["single/choices/failed"] == 1 and "4 outgrew" in text
 
     def stop_after_some(self, records):
         if len(self.records) > 8:
@@ -169,7 +171,7 @@ def test_more_models_join_a_folder_and_each_is_compared_with_the_first(tiny, dat
     assert [metrics[f"model{n}/difference"] for n in (2, 3)] == pytest.approx([x - right[0] for x in right[1:]])
 
     train_agon.main(["--resume", "--out", str(runs[0]), "--steps", "1"])
-    assert f"other weights of {runs[0]}" in refusal(reasoning, command.split())
+    assert f"other weights or --dtype of {runs[0]}" in refusal(reasoning, command.split())
 
 
 def test_a_run_is_never_scored_on_its_training_problems_and_validation_picks_its_drafter(tiny, tmp_path, capsys):
@@ -181,7 +183,7 @@ def test_a_run_is_never_scored_on_its_training_problems_and_validation_picks_its
     with open(tmp_path / "pair/metrics.jsonl", "a") as log:
         log.write('{"step": 1, "eval/b_drafts": 1}\n')
     pair = str(tmp_path / "pair")
-    speakers = reasoning.speakers_of(pair, load.starts_of(pair, {"device": "cpu"}), ["cascade"], [PROBLEM])
+    speakers = reasoning.speakers_of(pair, specs_of(pair, {"device": "cpu"}), ["cascade"], [PROBLEM])
     assert [policy.adapter for policy in speakers] == ["b", "a"]
 
 

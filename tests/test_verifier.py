@@ -5,10 +5,10 @@ import random
 from fractions import Fraction
 
 import pytest
-from extras import algebra
 
 import verifier
 from problems import Problem
+from sparring.answers import algebra
 from sparring.answers.forms import CHOICE, boxed_answer, last_program
 from tests.kit import lines
 from verifier import Judge, same_answer

@@ -20,8 +20,8 @@ from sparring.system.errors import UserError
 def worker() -> "subprocess.Popen[str]":
     # -P: a file of the user's cannot stand in for a module.
     command = [sys.executable, "-P", str(Path(__file__).with_name("algebra_worker.py"))]
-    pipe = subprocess.PIPE
-    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, start_new_session=True)
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "ascii"}
+    process = subprocess.Popen(command, start_new_session=True, **pipes)
     atexit.register(close, process)
     if not process.stdout or process.stdout.readline() != "ready\n":
         raise UserError("math-verify did not start. Run `pip install -r requirements.txt`.")
@@ -31,7 +31,7 @@ def worker() -> "subprocess.Popen[str]":
 def close(process: "subprocess.Popen[str]") -> None:
     atexit.unregister(close)
     with suppress(OSError), process:
-        process.kill()
+        process.terminate()
 
 
 @lru_cache(maxsize=4096)

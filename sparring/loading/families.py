@@ -101,7 +101,10 @@ def load_model(
     model = OtherModel(whole.to(device), rank, alpha, targets_in(whole, folder, trained))
     ids = torch.arange(10, 18, device=device)[None]
     with torch.no_grad():  # a family may do more to its logits than we know of
-        ours, theirs = model.logits(model.hidden(ids)[0]), whole(input_ids=ids).logits[0].float()
+        ours, theirs = (
+            model.logits(model.hidden(ids)[0]),
+            whole(ids, use_cache=False).logits[0].float(),
+        )
     if (ours - theirs).norm() > (1e-3 if dtype == torch.float32 else 0.03) * theirs.norm():
         cause = f"the model in {folder} scales its logits in a way that is not supported"
         raise UserError(f"{cause}. Pick another --model.")

@@ -47,7 +47,7 @@ class Clock:
 
     def has_rehearsed(self, hours: float) -> bool:
         """Two steps at least, unless one is a large part of all the time."""
-        return sum(self.steps) > REHEARSAL * 3600 * hours * (3 if len(self.steps) == 1 else 1)
+        return sum(self.steps) > REHEARSAL * 3600 * hours * (8 if len(self.steps) == 1 else 1)
 
     def steps_within(self, hours: float, step: int, eval_every: int) -> int:
         def whole(steps: int) -> float:

@@ -21,7 +21,7 @@ DRIVERS = {12: 525, 13: 580}  # the oldest driver that runs each major version o
 
 
 def reinstall(build: str) -> str:
-    pip = f"{as_command(sys.executable)} -m pip install --force-reinstall torch"
+    pip = f"{as_command(sys.executable)} -m pip install --force-reinstall torch==2.13.0"
     return f"`{pip} --index-url https://download.pytorch.org/whl/{build}`"
 
 

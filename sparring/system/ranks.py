@@ -94,7 +94,7 @@ def say(text: str) -> None:
             sys.stdout.flush()
         except OSError:  # a closed pipe or terminal
             output_lost.set()
-            sys.stdout = open(os.devnull, "w")  # noqa: SIM115 (it stays open until the end)
+            sys.stdout = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115 (it stays open)
 
 
 def progress(
