@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from sparring.measures.intervals import student_margin
-from sparring.system.errors import UserError
+from sparring.system.errors import UserError, writing_in
+from sparring.system.files import write_text
 
 # Colour-blind readers can tell these apart.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555", "#000000")
@@ -77,5 +78,6 @@ def write_over_own(out: Path, content: bytes, mark: str) -> None:
     """A slip must not overwrite a file that we did not make."""
     if out.exists() and mark.encode() not in out.read_bytes():
         raise UserError(f"{out} exists, and is not a {mark}. Choose another name.")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_bytes(content)
+    with writing_in(out.parent, "Make room, or choose another name"):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        write_text(out, content)

@@ -128,7 +128,7 @@ def test_a_lead_counts_only_at_equal_tokens():
         assert verdict(stored("grpo", worse), stored("agon", better, **more))[1]["verdict"] == "cannot tell"
     assert re.search(
         r"about\s+[\d,]+\s+test\s+problems\s+would",
-        verdict(stored("a", [0, 1] * 20), stored("b", [1, 1, 0, 1] * 10))[0],
+        verdict(stored("a", [0, 1] * 20), stored("b", [1, 1, 0, 0] * 9 + [1] * 4))[0],
     )
 
 

@@ -36,7 +36,7 @@ def with_planted(tiny, folder, **scales):
 
 
 def test_a_residual_stream_past_fp16_s_range_keeps_its_log_probs(tiny, tmp_path):
-    folder = with_planted(tiny, tmp_path / "large", embed_tokens=1e5, down_proj=1.5e4, o_proj=2.5e4)
+    folder = with_planted(tiny, tmp_path / "large", embed_tokens=1.35e5, down_proj=1.5e4, o_proj=1.5e4)
     half, full = (loaded(folder, dtype, noise=0) for dtype in (torch.float16, torch.float32))
     largest, ids = [], torch.tensor([random_ids(30)])
     full.norm.register_forward_pre_hook(lambda _, inputs: largest.append(inputs[0].abs().max()))

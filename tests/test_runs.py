@@ -94,7 +94,9 @@ def test_a_damaged_checkpoint_gives_way_to_the_spare(finished, tmp_path, capsys,
     assert "is damaged" in refusal(train_marshal, ["--resume", "--out", str(finished)]) and contents(finished) == before
 
 
-@pytest.mark.parametrize("where", ["checkpoint.save_file", "adapter_files.save_file", "run.append_lines"])
+@pytest.mark.parametrize(
+    "where", ["runs.checkpoint.save_file", "loading.adapter_files.save_file", "runs.run.append_lines"]
+)
 def test_a_full_disk_leaves_the_last_checkpoint_whole(finished, tmp_path, monkeypatch, where):
     whole, before = shutil.copytree(finished, tmp_path / "whole"), (finished / checkpoint.LATEST).read_bytes()
 
@@ -104,7 +106,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(finished, tmp_path, monkey
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(f"sparring.runs.{where}", full)
+        patch.setattr(f"sparring.{where}", full)
         message = refusal(train_marshal, ["--resume", "--out", str(finished), "--steps", "3"])
     assert "No space left" in message and "--resume" in message and not list(finished.rglob("*.partial"))
     assert (finished / checkpoint.LATEST).read_bytes() == before

@@ -237,14 +237,14 @@ def test_a_stopped_export_leaves_nothing(tiny, tmp_path, monkeypatch):
 
 
 def test_a_report_that_met_a_full_disk_can_be_tried_again(tiny, tmp_path, monkeypatch):
-    def full(path, text, **_):
-        path.write_bytes(b"<!doc")
+    def full(path, text, write=Path.write_bytes):
+        write(path, b"<!doc")
         raise OSError(28, "No space left on device")
 
     train(train_marshal, tiny, tmp_path / "run", f"{QUICK} --steps 0")
     argv = [str(tmp_path / "run"), "--out", str(tmp_path / "r.html")]
     with monkeypatch.context() as patch:
-        patch.setattr(Path, "write_text", full)
+        patch.setattr(Path, "write_bytes", full)
         assert "No space" in refusal(report, argv)
     report.main(argv)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["r.html", "run"]

@@ -12,7 +12,7 @@ import train_marshal
 from evaluation import export, reasoning
 from problems import Problem
 from sparring.runs import data, start
-from tests.kit import lines
+from tests.kit import edit_config, lines
 from tests.test_runs import FIXTURES, resume
 from tests.test_trainers import refusal, train
 
@@ -53,6 +53,7 @@ def test_a_stored_run_whose_cut_has_moved_goes_by_its_record(tiny, tmp_path, mon
         exact = property(lambda p: blake2b("".join(p.question.casefold().split()).encode(), digest_size=8).hexdigest())
         patch.setattr(Problem, "digest", exact)
         train(train_agon, tiny, run, f"--data {quiz} --steps 1 --eval-problems 25")
+    edit_config(run, drop=["problems"])  # as that release stored it
     splits = []
     monkeypatch.setattr(start, "split_of", lambda *args: splits.append(data.split_of(*args)) or splits[-1])
     record = set((run / "seen_questions.txt").read_text().split())

@@ -42,8 +42,8 @@ def contents(folder):
 
 @pytest.fixture(autouse=True)
 def lenient_judge(monkeypatch):
-    """A random model is never right, so Agon would have nothing to learn. This judge accepts every other reply."""
-    monkeypatch.setattr("verifier.Judge.__call__", lambda self, _, answers: [i % 2 == 0 for i in range(len(answers))])
+    """A random model is never right, so Agon would have nothing to learn. This judge accepts every other duel."""
+    monkeypatch.setattr("verifier.Judge.__call__", lambda self, _, answers: [i % 4 < 2 for i in range(len(answers))])
 
 
 @both
@@ -190,7 +190,7 @@ def refusal(trainer, argv):
         (train_marshal, "--init-from nowhere", "no LoRA adapter"),
         (train_marshal, "--memory-gb 0.001", "a smaller --model"),
         (train_agon, "--group-size 1", "--group-size must be at least 2"),
-        (train_agon, "--work-tokens 0", "no draft to read"),
+        (train_agon, "--work-tokens 0", "has no draft"),
         (train_agon, "--data missing.jsonl", "there is no file missing.jsonl"),
         (train_agon, "--method grpo --rival-model x", "trains one model"),
         (train_agon, "--method cooperative --drafter-penalty", "Leave out --drafter-penalty"),

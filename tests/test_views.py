@@ -9,12 +9,11 @@ import pytest
 
 import train_marshal
 from games import GAMES, ConnectFour, Kuhn, Leduc, MiniHanabi, SimpleHanabi, TicTacToe
-from reply import ChatRequest, Turn
+from reply import ChatRequest, Policy, Turn
 from rollout import move_request
 from sparring.answers.forms import CHOICE
 from sparring.game_tools.equilibrium import decisions, exploitability, kuhn_equilibrium
 from sparring.game_tools.views import full_view
-from sparring.measures.blind import Uniform
 from sparring.measures.poker import read_strategy
 from tests.kit import chat_of, lines, policy_for, prompt_room, question, scripted, token_logprobs
 from tests.test_evaluation import run
@@ -139,16 +138,14 @@ def test_an_option_is_read_in_the_same_way():
 
 
 def test_an_equilibrium_whose_thought_settles_the_move_scores_under_003():
-    class Thinker(Uniform):
-        moves_at_once = False
-
+    class Thinker(Policy):
         def reply(self, asks):
             chances = [kuhn_equilibrium()[ask.messages[-1][1]] for ask in asks]
             draws = [random.Random(ask.seed).choices([*p], [*p.values()]) for ask, p in zip(asks, chances, strict=True)]
             return [Turn((), answer=move) for [move] in draws]
 
-    games = preset_of(train_marshal).eval_games
-    scores = [exploitability(Kuhn, read_strategy(Thinker(), Kuhn, games, random.Random(seed))) for seed in range(30)]
+    games, thinker = preset_of(train_marshal).eval_games, Thinker(None, None, "", None, 1, 0, 0, guided=False)
+    scores = [exploitability(Kuhn, read_strategy(thinker, Kuhn, games, random.Random(seed))) for seed in range(30)]
     assert fmean(scores) < 0.03
 
 

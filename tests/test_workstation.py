@@ -79,7 +79,7 @@ def test_make_takes_the_cpu_build_of_torch_where_there_is_no_gpu(tmp_path, machi
 @pytest.mark.parametrize(
     "smi, cuda, message",
     [
-        ("NVIDIA GeForce RTX 3090, 550.54.14, 8.6", "13.0", "RTX 3090.*needs driver 580, and yours is 550.*whl/cu126"),
+        ("NVIDIA GeForce RTX 3090, 550.54.14, 8.6", "13.0", "RTX 3090.*needs driver 580, not 550.*whl/cu126"),
         ("NVIDIA GeForce RTX 5090, 575.51, 12.0", "13.0", "needs driver 580.*pip install.*whl/cu128"),
         ("NVIDIA GeForce RTX 4090, 580.65.06, 8.9", None, "CPU build.*pip install --force-reinstall torch"),
         ("Tesla T4, 470.82, 7.5", "12.6", "470, is too old"),

@@ -34,6 +34,7 @@ def marshal(flags: Any) -> tuple[Run, list[str], Policy, dict[str, Opponent]]:
     started, names = time.monotonic(), checked_games(flags.games)
     only = opponent_names(flags.eval_opponents)
     refuse_idle_clips(flags)
+    ranks.join(flags.device)  # before any download: it refuses a GPU that is not there
     if flags.shared_baseline and flags.baseline != "seat":
         raise UserError("--shared-baseline pools the seats, so it needs --baseline seat. Add that.")
     flags = replace(flags, model=games_model(flags.model, flags.view))

@@ -28,11 +28,11 @@ def move(source: Path, target: Path) -> None:
     os.replace(source, target)
 
 
-def write_text(path: Path, text: str) -> None:
+def write_text(path: Path, text: str | bytes) -> None:
     """A rename is atomic, so neither a kill nor a full disk leaves half a file."""
     unfinished = path.with_name(f"{path.name}.partial")
     try:
-        unfinished.write_text(text, encoding="utf-8", errors="replace", newline="\n")
+        unfinished.write_bytes(text.encode(errors="replace") if isinstance(text, str) else text)
         move(unfinished, path)
     finally:
         unfinished.unlink(missing_ok=True)

@@ -34,7 +34,7 @@ def why_no_gpu() -> str:
     answer = subprocess.run(query, capture_output=True, text=True, check=False)
     said = (answer.stdout + answer.stderr).strip().partition("\n")[0]
     if not (card := re.fullmatch(r"(.+), (\d+)[\d.]*, (\d+)\.\d+", said)):
-        return f"the NVIDIA driver does not answer ({said}). Reinstall it, or use --preset cpu."
+        return f"the NVIDIA driver does not answer ({said}). Reboot, or use --preset cpu."
 
     name, driver, generation = card[1], int(card[2]), int(card[3])
     build = "cu128" if generation >= 10 else "cu126"  # Blackwell cards need CUDA 12.8
