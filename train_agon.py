@@ -9,7 +9,7 @@ Each step:
 
 Every baseline is this same loop, with the same 2N replies to a problem: see rival.METHODS.
 A run begins by saying where its flags depart from the paper. The presets are in
-sparring/runs/presets.py.
+sparring/run/presets.py.
 """
 
 import random
@@ -23,11 +23,11 @@ from problems import Split, batch_for_step
 from reply import Policy
 from rival import METHODS, Duel, Method, play_duels, reward, rounds_of, set_advantages
 from sparring.measures.cascade import evaluate
-from sparring.runs import logs, start
-from sparring.runs.command_line import parse
-from sparring.runs.pilot import with_pilot
-from sparring.runs.run import Run
-from sparring.runs.stored import StoredRun
+from sparring.run import logs, start
+from sparring.run.command_line import parse
+from sparring.run.pilot import with_pilot
+from sparring.run.run import Run
+from sparring.run.stored import StoredRun
 from sparring.system import ranks
 from sparring.system.errors import one_line_errors
 from sparring.system.flags import Flags, flag

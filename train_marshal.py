@@ -7,7 +7,7 @@ Each step:
     3. make the better turns likelier                                grpo.Learner.update
 
 A run begins by saying where its flags depart from the paper. The presets are in
-sparring/runs/presets.py.
+sparring/run/presets.py.
 """
 
 import inspect
@@ -29,11 +29,11 @@ from sparring.measures.games import (
     evaluate,
     opponent_names,
 )
-from sparring.runs import logs, start
-from sparring.runs.command_line import parse
-from sparring.runs.pilot import with_pilot
-from sparring.runs.run import Run
-from sparring.runs.stored import StoredRun
+from sparring.run import logs, start
+from sparring.run.command_line import parse
+from sparring.run.pilot import with_pilot
+from sparring.run.run import Run
+from sparring.run.stored import StoredRun
 from sparring.system import ranks
 from sparring.system.errors import one_line_errors
 from sparring.system.flags import Flags, flag

@@ -29,8 +29,8 @@ from sparring.fast.graphs import GraphedStep
 from sparring.fast.scheduler import FastSampler
 from sparring.loading.rooms import game_room
 from sparring.loading.weights import locate
-from sparring.runs.command_line import Parser
-from sparring.runs.presets import preset_for
+from sparring.run.command_line import Parser
+from sparring.run.presets import preset_for
 from sparring.system.chat import Chat
 from sparring.system.errors import one_line_errors
 from train_marshal import MarshalFlags

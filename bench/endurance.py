@@ -17,8 +17,8 @@ import torch
 from safetensors.torch import load_file
 
 from bench.random_models import SHAPES, write_model
-from sparring.runs.command_line import Parser
-from sparring.runs.run import Run
+from sparring.run.command_line import Parser
+from sparring.run.run import Run
 from sparring.system.errors import one_line_errors
 from sparring.system.files import read_lines
 from sparring.system.hardware import peak_memory

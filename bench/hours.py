@@ -7,8 +7,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from sparring.runs.command_line import Parser
-from sparring.runs.folder import read_run
+from sparring.run.command_line import Parser
+from sparring.run.folder import read_run
 from sparring.system.errors import one_line_errors
 
 

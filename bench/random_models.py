@@ -14,8 +14,8 @@ from sparring.loading.random_model import (
     write_word_tokenizer,
 )
 from sparring.loading.weights import locate, write_small_files
-from sparring.runs.command_line import Parser
-from sparring.runs.folder import refuse_used
+from sparring.run.command_line import Parser
+from sparring.run.folder import refuse_used
 from sparring.system.errors import one_line_errors
 from sparring.system.files import read_json
 

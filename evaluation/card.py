@@ -7,9 +7,9 @@ from pathlib import Path
 
 from evaluation.settings import deciding_flags
 from evaluation.tables import as_markdown
-from sparring.runs.folder import PATH_FLAGS
-from sparring.runs.history import changes_in
-from sparring.runs.stored import StoredRun
+from sparring.run.folder import PATH_FLAGS
+from sparring.run.history import changes_in
+from sparring.run.stored import StoredRun
 from sparring.system.flags import option
 
 RESULTS = r"eval/(\w+/(exploitability|nash_conv|\w+/return)|(validation/|[ab]/|draft_)?pass@1)"

@@ -16,8 +16,8 @@ from evaluation.settings import Setting, labels_of, settings_of
 from evaluation.tables import FORMATS, as_text
 from evaluation.verdict import training_tokens, verdict
 from sparring.measures.intervals import student_margin
-from sparring.runs.command_line import PluginParser
-from sparring.runs.stored import StoredRun
+from sparring.run.command_line import PluginParser
+from sparring.run.stored import StoredRun
 from sparring.system.errors import UserError, one_line_errors, warn
 
 EQUAL = "eval/pass@1_equal_tokens"

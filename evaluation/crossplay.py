@@ -14,10 +14,10 @@ from evaluation.tables import FORMATS
 from games import GAMES
 from reply import Policy
 from sparring.measures.games import checked_games, match, returns_of
-from sparring.runs.command_line import PluginParser, at_least
-from sparring.runs.players import MACHINE, as_opponent, is_stored, label_of, load_as_trained
-from sparring.runs.snapshots import snapshots_of
-from sparring.runs.stored import StoredRun
+from sparring.run.command_line import PluginParser, at_least
+from sparring.run.players import MACHINE, as_opponent, is_stored, label_of, load_as_trained
+from sparring.run.snapshots import snapshots_of
+from sparring.run.stored import StoredRun
 from sparring.system import ranks
 from sparring.system.errors import UserError, one_line_errors
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from sparring.runs.command_line import PluginParser
-from sparring.runs.stored import StoredRun
+from sparring.run.command_line import PluginParser
+from sparring.run.stored import StoredRun
 from sparring.system.errors import UserError, one_line_errors
 
 WIDTH, MOST_BARS = 40, 20

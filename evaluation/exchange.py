@@ -19,10 +19,10 @@ from sparring.loading.policies import load_policies
 from sparring.loading.rooms import solver_context
 from sparring.measures.cascade import for_evaluation
 from sparring.measures.exchange import GIVEN, controls
-from sparring.runs.command_line import PluginParser, at_least
-from sparring.runs.data import split_of, task_of
-from sparring.runs.players import MACHINE
-from sparring.runs.stored import StoredRun
+from sparring.run.command_line import PluginParser, at_least
+from sparring.run.data import split_of, task_of
+from sparring.run.players import MACHINE
+from sparring.run.stored import StoredRun
 from sparring.system.errors import UserError, one_line_errors
 from sparring.system.hardware import free_up
 from train_agon import AgonFlags

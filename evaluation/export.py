@@ -14,11 +14,11 @@ from torch import Tensor
 from evaluation.card import model_card
 from sparring.loading import adapter_files as peft
 from sparring.loading import weights
-from sparring.runs.command_line import PluginParser
-from sparring.runs.data import seen_by
-from sparring.runs.folder import refuse_used
-from sparring.runs.seen import write_seen
-from sparring.runs.stored import StoredRun, named_with_step
+from sparring.run.command_line import PluginParser
+from sparring.run.data import seen_by
+from sparring.run.folder import refuse_used
+from sparring.run.seen import write_seen
+from sparring.run.stored import StoredRun, named_with_step
 from sparring.system.errors import UserError, first_line, one_line_errors
 from sparring.system.files import whole_or_absent, write_json, write_text
 

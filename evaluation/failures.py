@@ -20,9 +20,9 @@ from sampler import Sampling
 from sparring.answers.forms import AnswerFormat, word_after
 from sparring.loading.policies import load_policies
 from sparring.measures.intervals import share
-from sparring.runs.command_line import PluginParser, at_least
-from sparring.runs.players import MACHINE
-from sparring.runs.stored import specs_of
+from sparring.run.command_line import PluginParser, at_least
+from sparring.run.players import MACHINE
+from sparring.run.stored import specs_of
 from sparring.system import fingerprint
 from sparring.system.errors import UserError, one_line_errors
 from sparring.system.ranks import progress

@@ -20,8 +20,8 @@ from sparring.measures.games import (
 )
 from sparring.measures.intervals import interval, student_margin
 from sparring.measures.poker import moves_at_once
-from sparring.runs.command_line import at_least
-from sparring.runs.players import (
+from sparring.run.command_line import at_least
+from sparring.run.players import (
     MACHINE,
     WAYS,
     as_opponent,
@@ -30,7 +30,7 @@ from sparring.runs.players import (
     load_as_trained,
     way_of,
 )
-from sparring.runs.stored import specs_of, step_of
+from sparring.run.stored import specs_of, step_of
 from sparring.system import ranks
 from sparring.system.errors import UserError, one_line_errors
 from sparring.system.hardware import free_up

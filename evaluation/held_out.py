@@ -10,8 +10,8 @@ from typing import Any
 from problems import TASKS, Problem, Task, find_task, without_repeats
 from sparring.data.columns import plain
 from sparring.data.hub import BENCHMARKS, SETS
-from sparring.runs.data import seen_by
-from sparring.runs.seen import unseen, with_twins
+from sparring.run.data import seen_by
+from sparring.run.seen import unseen, with_twins
 
 FlagValues = Mapping[str, Any]
 

@@ -11,10 +11,10 @@ from sampler import Request, Writer
 from sparring.game_tools.views import VIEWS
 from sparring.loading import weights
 from sparring.loading.spec import ModelSpec
-from sparring.runs.clock import as_time
-from sparring.runs.command_line import Parser, PluginParser, add_flag
-from sparring.runs.players import MACHINE, WAYS, load_as_trained
-from sparring.runs.stored import StoredRun
+from sparring.run.clock import as_time
+from sparring.run.command_line import Parser, PluginParser, add_flag
+from sparring.run.players import MACHINE, WAYS, load_as_trained
+from sparring.run.stored import StoredRun
 from sparring.system import fingerprint, ranks
 from sparring.system.flags import Flags
 

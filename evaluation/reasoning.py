@@ -36,10 +36,10 @@ from sparring.data.hub import BENCHMARKS
 from sparring.loading.policies import load_policies
 from sparring.loading.spec import ModelSpec
 from sparring.measures.cascade import for_evaluation
-from sparring.runs.command_line import PluginParser, at_least
-from sparring.runs.origins import method_for
-from sparring.runs.players import MACHINE, WAYS
-from sparring.runs.stored import ANSWERING, StoredRun, named_with_step, specs_of, step_of
+from sparring.run.command_line import PluginParser, at_least
+from sparring.run.origins import method_for
+from sparring.run.players import MACHINE, WAYS
+from sparring.run.stored import ANSWERING, StoredRun, named_with_step, specs_of, step_of
 from sparring.system import fingerprint, ranks
 from sparring.system.errors import UserError, one_line_errors
 from sparring.system.hardware import free_up

@@ -12,8 +12,8 @@ from evaluation.compare import chosen_metrics, curves_of, rows_of, runs_in
 from evaluation.replays import Html, replays, table, tag
 from evaluation.settings import Setting, labels_of, settings_of
 from evaluation.verdict import verdict
-from sparring.runs.command_line import PluginParser
-from sparring.runs.stored import StoredRun
+from sparring.run.command_line import PluginParser
+from sparring.run.stored import StoredRun
 from sparring.system.errors import UserError, one_line_errors
 
 CURVES = r"eval/\w+/(exploitability|nash_conv|perfect_moves|\w+/return|self/(welfare|intent_kept))"

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
-from sparring.runs.history import changes_in
-from sparring.runs.stored import StoredRun
+from sparring.run.history import changes_in
+from sparring.run.stored import StoredRun
 from sparring.system.flags import Flags, option
 
 # These do not change what a run learns.

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from sparring.runs import plugins
-from sparring.runs.folder import FORMAT, locked, refuse_newer, refuse_used
+from sparring.run import plugins
+from sparring.run.folder import FORMAT, locked, refuse_newer, refuse_used
 from sparring.system import fingerprint
 from sparring.system.errors import UserError, writing_in
 from sparring.system.files import append_lines, cut_log, read_json, read_lines, write_json

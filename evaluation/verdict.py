@@ -12,7 +12,7 @@ from typing import Any
 
 from evaluation.tables import as_text
 from sparring.measures.intervals import Z, difference
-from sparring.runs.stored import StoredRun
+from sparring.run.stored import StoredRun
 
 FAIR = 1.1  # the most that the run in front may have spent, as a multiple of what the other did
 ONE_SEED = "This is one seed of each: the interval covers the test's luck, and not training's."

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sparring.runs.command_line import Parser
+from sparring.run.command_line import Parser
 from sparring.system.errors import UserError, one_line_errors
 from sparring.system.fingerprint import ROOT
 

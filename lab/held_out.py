@@ -21,9 +21,9 @@ from sparring.game_tools.opponents import opponents_for
 from sparring.measures.blind import Uniform
 from sparring.measures.games import match, returns_of
 from sparring.measures.poker import POKERS
-from sparring.runs.command_line import Parser, at_least, peek
-from sparring.runs.players import load_as_trained, way_of
-from sparring.runs.stored import StoredRun
+from sparring.run.command_line import Parser, at_least, peek
+from sparring.run.players import load_as_trained, way_of
+from sparring.run.stored import StoredRun
 from sparring.system.errors import one_line_errors
 
 # The paper's opponent in each game, and a fixed order of moves for the state-blind policy.

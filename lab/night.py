@@ -19,9 +19,9 @@ import train_marshal
 from evaluation import compare, games, reasoning, report
 from evaluation.verdict import ONE_SEED, sentence, training_tokens
 from problems import find_task
-from sparring.runs.command_line import Parser, at_least, given_flags, resolve
-from sparring.runs.pilot import as_words
-from sparring.runs.stored import StoredRun
+from sparring.run.command_line import Parser, at_least, given_flags, resolve
+from sparring.run.pilot import as_words
+from sparring.run.stored import StoredRun
 from sparring.system.errors import UserError, one_line_errors
 from sparring.system.files import read_json, write_json
 from sparring.system.flags import Flags

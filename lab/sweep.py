@@ -27,11 +27,11 @@ import train_agon
 import train_marshal
 from evaluation.settings import deciding_flags
 from sparring.loading.weights import fingerprint_of
-from sparring.runs.command_line import Parser, at_least, parse
-from sparring.runs.folder import refuse_busy
-from sparring.runs.history import code_now
-from sparring.runs.start import fitted_to_model
-from sparring.runs.stored import StoredRun
+from sparring.run.command_line import Parser, at_least, parse
+from sparring.run.folder import refuse_busy
+from sparring.run.history import code_now
+from sparring.run.start import fitted_to_model
+from sparring.run.stored import StoredRun
 from sparring.system import ranks
 from sparring.system.errors import UserError, as_command, one_line_errors, stop_signals, writing_in
 from sparring.system.flags import Flags, option

@@ -33,7 +33,7 @@ def _lazily(module: str) -> Any:
 def __getattr__(name: str) -> Any:
     if name != "StoredRun":
         raise AttributeError(f"module 'sparring' has no attribute {name!r}")
-    return _lazily("sparring.runs.stored").StoredRun
+    return _lazily("sparring.run.stored").StoredRun
 
 
 @user_errors()
@@ -43,10 +43,10 @@ def train(trainer: str, **flags: Any) -> Any:
         raise UserError(f'there is no trainer {trainer!r}. Pass "marshal" or "agon".')
     module = _lazily(f"train_{trainer}")
     kind = getattr(module, f"{trainer.title()}Flags")
-    return module.train(_lazily("sparring.runs.command_line").resolve(kind, flags))
+    return module.train(_lazily("sparring.run.command_line").resolve(kind, flags))
 
 
 def load_run(folder: str | Path, plugin: str | Path | Sequence[str | Path] = ()) -> Any:
     """The StoredRun in a folder. It may still be training. Only the plug-ins given are run."""
-    _lazily("sparring.runs.plugins").load([plugin] if isinstance(plugin, str | Path) else plugin)
+    _lazily("sparring.run.plugins").load([plugin] if isinstance(plugin, str | Path) else plugin)
     return __getattr__("StoredRun").open(folder)

@@ -9,7 +9,7 @@ import torch
 from bench.random_models import SHAPES, write_model
 from sparring.loading.random_model import write_weights
 from sparring.loading.weights import locate
-from sparring.runs import plugins
+from sparring.run import plugins
 from sparring.system.errors import UserError
 
 SHARED = Path(__file__).parents[2] / "shared/data"

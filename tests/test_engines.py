@@ -26,8 +26,8 @@ from rollout import Episode, play
 from sampler import Sampler
 from sparring.fast.scheduler import FastSampler
 from sparring.loading.lab_model import PUZZLES_TEMPLATE
-from sparring.runs.command_line import parse
-from sparring.runs.presets import departures
+from sparring.run.command_line import parse
+from sparring.run.presets import departures
 from sparring.system.errors import UserError
 from tests.kit import chat_of, learner_for, lines, policy_for
 from tests.test_trainers import lenient_judge, train  # noqa: F401
@@ -87,10 +87,10 @@ def test_a_plain_step_stays_in_the_lesson_and_the_engine_may_change(trainer, fla
 
     monkeypatch.setattr(trainer, "train_step", traced)
     monkeypatch.setattr(
-        "sparring.runs.logs.log_duels",
+        "sparring.run.logs.log_duels",
         logged := lambda run, *_: setattr(run, "done", replace(run.done, trained=run.step)),
     )
-    monkeypatch.setattr("sparring.runs.logs.log_games", logged)
+    monkeypatch.setattr("sparring.run.logs.log_games", logged)
     train(trainer, tiny, tmp_path, f"{flags} --engine plain --steps 1")
     outside = {path.relative_to(ROOT / "sparring").as_posix() for path in visited if ROOT / "sparring" in path.parents}
     allowed = {"system/chat.py", "system/ranks.py", "game_tools/views.py", "system/errors.py"}  # a view is text

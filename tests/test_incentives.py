@@ -20,8 +20,8 @@ from rival import METHODS, reward, withhold
 from rollout import Episode, play
 from sparring.data.guessing import constant_answer
 from sparring.loading.spec import ModelSpec
-from sparring.runs.command_line import parse
-from sparring.runs.start import fitted_to_model
+from sparring.run.command_line import parse
+from sparring.run.start import fitted_to_model
 from sparring.system.flags import PRESET_NAMES
 from tests.kit import chat_of, duel, edit_config, lines, question, scripted
 from tests.test_runs import FIXTURES

@@ -16,7 +16,7 @@ from evaluation import export
 from sparring.loading.adapter_files import load_adapter, save_adapter
 from sparring.loading.policies import load_policies
 from sparring.loading.random_model import write_weights
-from sparring.runs.stored import StoredRun
+from sparring.run.stored import StoredRun
 from sparring.system.chat import Chat
 from sparring.system.errors import UserError
 from tests.kit import all_logits, edit_config, loaded, question, random_ids, scripted

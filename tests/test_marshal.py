@@ -9,7 +9,7 @@ import train_marshal
 from advantage import group_relative, turn_level
 from games import GAMES, Kuhn, MiniHanabi, TicTacToe
 from rollout import Episode, play
-from sparring.runs.logs import measure_games
+from sparring.run.logs import measure_games
 from tests.kit import lines, policy_for, scripted, token_logprobs
 from tests.test_trainers import train
 from train_marshal import MarshalFlags, assign_credit

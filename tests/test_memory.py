@@ -19,7 +19,7 @@ from sparring.fast.prefixes import PrefixTree
 from sparring.fast.scoring import SharingSampler
 from sparring.loading import memory
 from sparring.loading.weights import read_config
-from sparring.runs.command_line import parse
+from sparring.run.command_line import parse
 from sparring.system.errors import UserError
 from sparring.system.flags import Flags
 from sparring.system.hardware import pick_dtype

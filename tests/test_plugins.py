@@ -18,7 +18,7 @@ from reply import Turn
 from rollout import Episode
 from sampler import Sample
 from sparring.game_tools.facts import facts_view
-from sparring.runs import plugins
+from sparring.run import plugins
 from tests.kit import lines
 from tests.test_games import random_positions
 from tests.test_trainers import contents, refusal, untimed

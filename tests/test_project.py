@@ -19,7 +19,7 @@ from evaluation.__main__ import COMMANDS
 from games import GAMES
 from problems import TASKS
 from rival import METHODS
-from sparring.runs.command_line import Parser
+from sparring.run.command_line import Parser
 from tests.kit import lines
 from tests.test_trainers import lenient_judge  # noqa: F401
 from verifier import same_answer

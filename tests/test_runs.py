@@ -20,10 +20,10 @@ import train_marshal
 from bench import endurance
 from evaluation import export, report
 from grpo import Learner
-from sparring.runs import checkpoint
-from sparring.runs.command_line import parse
-from sparring.runs.folder import locked
-from sparring.runs.run import Run
+from sparring.run import checkpoint
+from sparring.run.command_line import parse
+from sparring.run.folder import locked
+from sparring.run.run import Run
 from sparring.system.files import read_lines
 from tests.kit import edit_config, lines
 from tests.test_trainers import arguments, both, contents, lenient_judge, refusal, train, untimed  # noqa: F401
@@ -327,7 +327,7 @@ def test_a_run_killed_twice_before_its_first_checkpoint_still_resumes(tiny, tmp_
     def die(*_, **__):
         raise Killed
 
-    for where in ("sparring.runs.checkpoint.save_file", "train_marshal.evaluate"):  # the first leaves adapters behind
+    for where in ("sparring.run.checkpoint.save_file", "train_marshal.evaluate"):  # the first leaves adapters behind
         with monkeypatch.context() as patch, pytest.raises(Killed):
             patch.setattr(where, die)
             train(train_marshal, tiny, tmp_path, f"{QUICK} --resume")

@@ -18,8 +18,8 @@ from evaluation import compare, export, failures, games, reasoning, report
 from evaluation.tables import FORMATS
 from lab import sweep
 from sparring.loading import weights
-from sparring.runs.folder import refuse_busy
-from sparring.runs.run import Run
+from sparring.run.folder import refuse_busy
+from sparring.run.run import Run
 from sparring.system import fingerprint
 from tests.kit import edit_config, lines
 from tests.test_runs import FIXTURES, QUICK, resume, saved_step

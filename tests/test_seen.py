@@ -11,7 +11,7 @@ import train_agon
 import train_marshal
 from evaluation import export, reasoning
 from problems import Problem
-from sparring.runs import data, start
+from sparring.run import data, start
 from tests.kit import edit_config, lines
 from tests.test_runs import FIXTURES, resume
 from tests.test_trainers import refusal, train

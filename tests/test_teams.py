@@ -11,7 +11,7 @@ from evaluation.conversation import Conversation, converse
 from evaluation.store import Store
 from problems import Problem, arithmetic, hold_out
 from reply import Turn
-from sparring.runs.stored import specs_of
+from sparring.run.stored import specs_of
 from tests.kit import lines, scripted
 from tests.test_trainers import refusal, train
 

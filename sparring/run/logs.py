@@ -12,8 +12,8 @@ from sparring.game_tools.equilibrium import Strategy
 from sparring.game_tools.views import wording
 from sparring.measures.duels import measure_duels, measure_groups
 from sparring.measures.poker import kuhn_table
-from sparring.runs.health import check_duels, check_games
-from sparring.runs.run import Metrics, Run
+from sparring.run.health import check_duels, check_games
+from sparring.run.run import Metrics, Run
 from sparring.system import ranks
 
 

@@ -15,10 +15,10 @@ from sparring.loading.adapter_files import is_adapter, read_lora_config
 from sparring.loading.policies import load_policies
 from sparring.loading.spec import ModelSpec
 from sparring.measures.cascade import UNGRADED, cascade, for_evaluation
-from sparring.runs import plugins
-from sparring.runs.checkpoint import read_progress
-from sparring.runs.folder import read_run, whole_models
-from sparring.runs.origins import method_for, specs_on
+from sparring.run import plugins
+from sparring.run.checkpoint import read_progress
+from sparring.run.folder import read_run, whole_models
+from sparring.run.origins import method_for, specs_on
 from sparring.system import ranks
 from sparring.system.errors import UserError
 from sparring.system.files import read_lines

@@ -10,8 +10,8 @@ from problems import Problem, Split, Task, batch_for_step, find_task, hold_out, 
 from sparring.data.guessing import thinned
 from sparring.loading.adapter_files import is_adapter
 from sparring.loading.weights import locate
-from sparring.runs.folder import data_checksum, read_run
-from sparring.runs.seen import has_short_digests, read_seen, unseen, with_twins
+from sparring.run.folder import data_checksum, read_run
+from sparring.run.seen import has_short_digests, read_seen, unseen, with_twins
 from sparring.system import fingerprint, ranks
 from sparring.system.errors import UserError
 from sparring.system.files import read_json, read_lines

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from grpo import Learner
-from sparring.runs.checkpoint import save_weights
-from sparring.runs.seen import read_seen, write_seen
+from sparring.run.checkpoint import save_weights
+from sparring.run.seen import read_seen, write_seen
 from sparring.system.files import append_lines, read_json, whole_or_absent, write_json
 
 

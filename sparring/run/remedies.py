@@ -6,7 +6,7 @@ from statistics import quantiles
 from typing import Any
 
 from reply import Turn
-from sparring.runs.health import Checkup
+from sparring.run.health import Checkup
 
 BUDGETS = ("think_tokens", "work_tokens", "answer_tokens", "code_tokens")
 LADDER = ("arithmetic", "gsm8k", "deepmath-easy", "deepmath-medium", "deepmath-hard")

@@ -13,11 +13,11 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-from sparring.runs.health import Checkup, table
-from sparring.runs.presets import preset_for
-from sparring.runs.remedies import BUDGETS, enough_for, remedies
-from sparring.runs.run import Run
-from sparring.runs.stored import StoredRun
+from sparring.run.health import Checkup, table
+from sparring.run.presets import preset_for
+from sparring.run.remedies import BUDGETS, enough_for, remedies
+from sparring.run.run import Run
+from sparring.run.stored import StoredRun
 from sparring.system import ranks
 from sparring.system.errors import UserError, as_command
 from sparring.system.flags import AnyFlags, Flags, option

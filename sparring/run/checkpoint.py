@@ -22,8 +22,8 @@ from torch import Tensor
 from grpo import Learner
 from sparring.loading.adapter_files import is_saved, save_adapter
 from sparring.loading.weights import locate, write_small_files
-from sparring.runs.folder import FORMAT, LOGS, refuse_newer
-from sparring.runs.seen import read_seen, write_seen
+from sparring.run.folder import FORMAT, LOGS, refuse_newer
+from sparring.run.seen import read_seen, write_seen
 from sparring.system import ranks
 from sparring.system.errors import UserError, first_line
 from sparring.system.files import move, read_lines

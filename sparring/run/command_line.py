@@ -14,10 +14,10 @@ from typing import Any, NoReturn
 
 from rival import METHODS
 from sparring.data.binary_tables import is_saved_dataset
-from sparring.runs import plugins
-from sparring.runs.board import writer_class
-from sparring.runs.checkpoint import refuse_lost_checkpoint
-from sparring.runs.folder import (
+from sparring.run import plugins
+from sparring.run.board import writer_class
+from sparring.run.checkpoint import refuse_lost_checkpoint
+from sparring.run.folder import (
     FILE_FLAGS,
     PATH_FLAGS,
     data_checksum,
@@ -26,7 +26,7 @@ from sparring.runs.folder import (
     refuse_used,
     whole_models,
 )
-from sparring.runs.presets import Values, preset_for
+from sparring.run.presets import Values, preset_for
 from sparring.system.errors import UserError, user_errors
 from sparring.system.flags import PRESET_NAMES, AnyFlags, Flags, option
 

@@ -14,8 +14,8 @@ from sparring.loading.adapter_files import load_adapter
 from sparring.loading.policies import load_player
 from sparring.loading.rooms import game_room
 from sparring.loading.spec import ModelSpec
-from sparring.runs.origins import spec_for
-from sparring.runs.stored import StoredRun, specs_of
+from sparring.run.origins import spec_for
+from sparring.run.stored import StoredRun, specs_of
 from sparring.system.errors import UserError
 
 WAYS = ("decoding", "think_tokens", "work_tokens", "answer_tokens", "temperature")

@@ -23,16 +23,16 @@ from typing import Any
 
 from grpo import Learner
 from reply import Policy
-from sparring.runs import checkpoint
-from sparring.runs.board import Board
-from sparring.runs.clock import AIM, Clock, as_time, steps_for_tokens
-from sparring.runs.folder import LOGS, locked, refuse_used
-from sparring.runs.health import NO_ANSWERS, OVERFLOW, Checkup, Figure, overflowed, table
-from sparring.runs.history import refuse_other_bases, write_config
-from sparring.runs.presets import departures
-from sparring.runs.seen import write_seen
-from sparring.runs.snapshots import save_snapshot
-from sparring.runs.stored import StoredRun
+from sparring.run import checkpoint
+from sparring.run.board import Board
+from sparring.run.clock import AIM, Clock, as_time, steps_for_tokens
+from sparring.run.folder import LOGS, locked, refuse_used
+from sparring.run.health import NO_ANSWERS, OVERFLOW, Checkup, Figure, overflowed, table
+from sparring.run.history import refuse_other_bases, write_config
+from sparring.run.presets import departures
+from sparring.run.seen import write_seen
+from sparring.run.snapshots import save_snapshot
+from sparring.run.stored import StoredRun
 from sparring.system import ranks
 from sparring.system.errors import UserError, as_command, stop_signals, writing_in
 from sparring.system.files import append_lines, cut_log, read_lines, write_text

@@ -15,12 +15,12 @@ from sparring.loading.lab_model import games_model, puzzles_model, refuse_lost_l
 from sparring.loading.policies import load_policies
 from sparring.loading.rooms import solver_context
 from sparring.measures.games import checked_games, evaluation_games, opponent_names
-from sparring.runs.clock import Clock
-from sparring.runs.data import fingerprint_of, inherited, seen_by, split_of, task_of
-from sparring.runs.origins import method_for, spec_for, specs_on
-from sparring.runs.pilot import Pilot
-from sparring.runs.players import load_match
-from sparring.runs.run import Run
+from sparring.run.clock import Clock
+from sparring.run.data import fingerprint_of, inherited, seen_by, split_of, task_of
+from sparring.run.origins import method_for, spec_for, specs_on
+from sparring.run.pilot import Pilot
+from sparring.run.players import load_match
+from sparring.run.run import Run
 from sparring.system import ranks
 from sparring.system.errors import UserError
 from sparring.system.flags import AnyFlags, BySize, Flags, option

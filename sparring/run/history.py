@@ -12,9 +12,9 @@ from typing import Any
 from grpo import Learner
 from sparring.loading.adapter_files import refuse_other_base
 from sparring.loading.lab_model import GAMES_MODEL, SHARED_MODEL
-from sparring.runs import plugins
-from sparring.runs.checkpoint import Progress
-from sparring.runs.folder import FILE_FLAGS, FORMAT, data_checksum, read_run
+from sparring.run import plugins
+from sparring.run.checkpoint import Progress
+from sparring.run.folder import FILE_FLAGS, FORMAT, data_checksum, read_run
 from sparring.system import fingerprint
 from sparring.system.errors import UserError
 from sparring.system.files import write_json, write_text
