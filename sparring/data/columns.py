@@ -55,9 +55,10 @@ KNOWN = set(" ".join((*QUESTION, *ANSWER, *STORY, *CHOICES, *TESTS)).split())
 KNOWN |= {"rewardmodel", "inputs", "outputs"}
 MAY_BE_WORKED = re.compile("####|ox|answer", re.I)  # "ox" is in every spelling of a box
 # In JSON, \frac with one backslash is a form feed and "rac". Prose has none of these.
+# Each branch starts with one character, which lets `re` skip ahead.
 LOST_BACKSLASH = re.compile(
-    r"[\f\x08](?=[a-z]{2})|\t(?=imes|heta|ext(?:bf)?\{|frac|riangle|an[(^{])"
-    r"|\r(?=ight|ho\b|floor|ceil|angle)|\n(?=(?:eq|abla|otin)[ ^_{][^$\n]*\$)|(?<= )\n(?=eq )"
+    r"\f(?=[a-z]{2})|\x08(?=[a-z]{2})|\t(?=imes|heta|ext(?:bf)?\{|frac|riangle|an[(^{])"
+    r"|\r(?=ight|ho\b|floor|ceil|angle)|\n(?=(?:eq|abla|otin)[ ^_{][^$\n]*\$)|\n(?<= \n)(?=eq )"
 )
 LONGEST_QUESTION = 500_000  # characters
 LAST_LINE = re.compile(r"(?:\n|\. )[^\n.]*?\banswer(?: is:?|:) *(\S[^\n]{0,100}?)\.?\Z", re.I)
@@ -128,11 +129,12 @@ def single(cell: Any, where: str) -> str:
     cell = nested(cell) if is_listed else cell
     while isinstance(cell, list) and len(cell) == 1:
         [cell] = cell
-    if text_of(cell).startswith("assert "):
+    text = text_of(cell)
+    if text.startswith("assert "):
         raise UserError(f"{where}: its tests call a function. Give them stdin and stdout.")
-    if isinstance(cell, list | dict) or re.match(r"""\{\s*['"].*['"]\s*:""", text_of(cell)):
+    if isinstance(cell, list | dict) or re.match(r"""\{\s*['"].*['"]\s*:""", text):
         raise UserError(f"{where}: the answer is not one text or number, nor tests. Make it so.")
-    return text_of(cell)
+    return text
 
 
 def tests_in_answer(row: Row, named: str) -> Any:
