@@ -102,11 +102,11 @@ def results(settings: Sequence[Setting]) -> Iterator[Html]:
         value, low, high = curve.get(step, (math.nan,) * 3)
         return f"{value:.3f}".replace("nan", "-") + f" ({low:.2f} to {high:.2f})" * (low < high)
 
-    for setting in settings:
+    for setting, label in zip(settings, labels_of(settings), strict=True):
         curves = {key[5:]: curve_of(setting.logs, key) for key in keys([setting], RESULTS)}
         last = max(chain([0], *curves.values()))
         rows = [[name, cell(curve, 0), cell(curve, last)] for name, curve in curves.items()]
-        yield from (tag("h3", setting.name), table(["", "before", f"at step {last}"], rows))
+        yield from (tag("h3", label), table(["", "before", f"at step {last}"], rows))
 
 
 def opening(runs: Sequence[StoredRun]) -> Iterator[Html]:
@@ -129,9 +129,9 @@ def opening(runs: Sequence[StoredRun]) -> Iterator[Html]:
 
 def page(runs: Sequence[StoredRun], settings: Sequence[Setting]) -> str:
     played = []
-    for setting in settings:
+    for setting, label in zip(settings, labels_of(settings), strict=True):
         if shown := replays(next(iter(setting.runs.values())).transcripts):
-            played += [tag("h3", setting.name), *shown]
+            played += [tag("h3", label), *shown]
     sections = {
         "Verdict and health": ("", opening(runs)),
         "Learning curves": ("A band is a 95% interval.", plots(settings, CURVES)),
