@@ -30,7 +30,7 @@ lab-marshal: .venv/.installed
 	  --ablate advantage=trajectory advantage=centre-then-sum shared-baseline=true \
 	  opponent=perfect opponent=random games=tictactoe,kuhn,mini_hanabi
 	$(SWEEP) marshal --preset lab --seeds $(SEEDS) --out runs/ablate-hanabi --games mini_hanabi \
-	  --steps 240 --ablate baseline=seat 'baseline=seat advantage=trajectory' 'baseline=seat advantage=centre-then-sum'
+	  --steps 240 --ablate advantage=turn 'advantage=turn baseline=index' advantage=centre-then-sum
 	$(COMPARE) runs/ablate-tictactoe
 	$(COMPARE) runs/ablate-hanabi
 

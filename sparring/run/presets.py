@@ -162,9 +162,9 @@ LAB: dict[str, Values] = {
     },
     # A hint is worth a fraction of a point, so a strong pull towards uniform would drown it.
     "mini_hanabi": {
-        "steps": 250,
+        "steps": 500,
         "episodes": 192,
-        "baseline": "index",  # which knows the score so far
+        "advantage": "trajectory",  # turn-level credit is as good only with --baseline index
         "lr": 1.5e-3,
         "schedule": "constant",
         "uniform_kl": 0.05,
@@ -183,7 +183,6 @@ LAB["kuhn3"] = LAB["kuhn"] | {
     "eval_every": 250,
 }
 LAB["hanabi3"] = LAB["mini_hanabi"] | {"steps": 280, "eval_every": 140}
-LAB["hanabi3"] |= {"advantage": "trajectory", "baseline": "seat"}
 LAB["public_goods"] = {"steps": 100, "episodes": 64, "eval_every": 25, "eval_opponents": ""}
 
 
