@@ -44,7 +44,8 @@ def curve_of(logs: Sequence[Sequence[Mapping[str, Any]]], key: str) -> Curve:
 @matplotlib.rc_context(STYLE)
 def figure(panels: Mapping[str, Mapping[str, Curve]], x_label: str = "step") -> Figure:
     """A panel for each title. A curve's colour goes by its place, so an empty one keeps its own."""
-    drawn = Figure(figsize=(4.6 * len(panels), 3), layout="constrained")
+    width = sum(7 if len(curves) > 4 else 4.6 for curves in panels.values())
+    drawn = Figure(figsize=(width, 3), layout="constrained")
     for index, (title, curves) in enumerate(panels.items(), start=1):
         axes = drawn.add_subplot(1, len(panels), index, title=title, xlabel=x_label)
         for (name, curve), colour in zip(curves.items(), cycle(COLOURS)):
@@ -57,7 +58,8 @@ def figure(panels: Mapping[str, Mapping[str, Curve]], x_label: str = "step") -> 
             axes.set_ylim(-0.02, 1.02)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(fontsize="small", framealpha=0.6)
+        beside = (1, 1) if len(curves) > 4 else None  # a long legend would cover the curves
+        axes.legend(fontsize="small", framealpha=0.6, bbox_to_anchor=beside)
     return drawn
 
 
