@@ -62,7 +62,7 @@ def table(metrics: Mapping[str, float], names: Sequence[str]) -> str:
             if f"{key}/blind_baseline" in metrics:
                 lines[-1] += f"   (ignoring the state: {metrics[key + '/blind_baseline']:+.2f})"
             if (gain := f"{key}/difference") in metrics:
-                margin = metrics[f"{gain}_high"] - metrics[gain]
+                margin = (metrics[f"{gain}_high"] - metrics[f"{gain}_low"]) / 2
                 lines.append(row("", "less model 1", [f"{metrics[gain]:+.2f} ± {margin:.2f}"], ""))
         start = f"  {name:{game_width}}"
         for measure in ("exploitability", "nash_conv"):
@@ -139,8 +139,11 @@ def paired(key: str, first: Sequence[Episode], second: Sequence[Episode]) -> dic
     pairs = [pair for pair in zip(first, second, strict=True) if not any(map(is_forfeit, pair))]
     if len(gains := [return_of(b) - return_of(a) for a, b in pairs]) < 2:
         return {}
-    gain, margin = fmean(gains), student_margin(gains)
-    return interval(f"{key}/difference", gain, gain - margin, gain + margin)
+    # One more game that went each way, or a few equal gains would seem to leave no doubt.
+    largest = max(1, *map(abs, gains))
+    cautious = [*gains, largest, -largest]
+    centre, margin = fmean(cautious), student_margin(cautious)
+    return interval(f"{key}/difference", fmean(gains), centre - margin, centre + margin)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -167,7 +167,17 @@ def test_marshal_s_night_scores_both_models_in_the_run_s_own_mode(tiny, tmp_path
 def test_a_model_is_no_different_from_itself_on_the_same_deals(tiny, tmp_path):
     twin = shutil.copytree(tiny, tmp_path / "twin")
     found = games.evaluate_models(f"--model {tiny} {twin} --games kuhn --episodes 20 --device cpu".split())[str(twin)]
-    assert found["kuhn/random/return_ci95"] > 0 == found["kuhn/random/difference_high"]
+    assert (
+        found["kuhn/random/return_ci95"] > found["kuhn/random/difference_high"] > 0 == found["kuhn/random/difference"]
+    )
+
+
+@pytest.mark.parametrize("count, is_ahead", [(4, False), (12, True)])
+def test_a_few_equal_gains_leave_doubt(monkeypatch, count, is_ahead):
+    monkeypatch.setattr(games, "is_forfeit", lambda _: False)
+    monkeypatch.setattr(games, "return_of", float)
+    found = games.paired("game", [-1] * count, [1] * count)
+    assert found["game/difference"] == 2 and (found["game/difference_low"] > 0) == is_ahead
 
 
 def test_a_grader_may_ask_for_the_whole_reply():
