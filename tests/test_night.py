@@ -50,7 +50,7 @@ def pace(monkeypatch):
     for trainer in (train_agon, train_marshal):
         monkeypatch.setattr(trainer, "train_step", timed(trainer.train_step, step_seconds))
         monkeypatch.setattr(trainer, "evaluate", timed(trainer.evaluate, lambda *x: 30 + 75 * (x[-1] is True)))
-    for module in ("runs.run", "runs.clock", "runs.start"):
+    for module in ("run.run", "run.clock", "run.start"):
         monkeypatch.setattr(f"sparring.{module}.time", SimpleNamespace(monotonic=lambda: clock.now, process_time=float))
     return clock
 
