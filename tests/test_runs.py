@@ -95,7 +95,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_spare(finished, tmp_path, capsys,
 
 
 @pytest.mark.parametrize(
-    "where", ["runs.checkpoint.save_file", "loading.adapter_files.save_file", "runs.run.append_lines"]
+    "where", ["run.checkpoint.save_file", "loading.adapter_files.save_file", "run.run.append_lines"]
 )
 def test_a_full_disk_leaves_the_last_checkpoint_whole(finished, tmp_path, monkeypatch, where):
     whole, before = shutil.copytree(finished, tmp_path / "whole"), (finished / checkpoint.LATEST).read_bytes()
