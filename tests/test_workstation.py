@@ -53,7 +53,7 @@ def test_every_package_that_we_import_has_a_lower_bound():
         ("plain", ["torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu --retries 1"]),
         ("firewalled", ["torch==2.13.0 --index-url https://download.pytorch.org/whl/cpu --retries 1", "torch==2.13.0"]),
         ("mirrored", ["torch==2.13.0"]),
-        ("gpu", ["torch"]),
+        ("gpu", ["torch==2.13.0"]),
     ],
 )
 def test_make_takes_the_cpu_build_of_torch_where_there_is_no_gpu(tmp_path, machine, installs):
