@@ -42,7 +42,7 @@ class Kernels(TorchDispatchMode):
     launched = 0
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.launched += not (op.is_view or "unsafe_view" in str(op))
+        self.launched += not (op.is_view or "unsafe_view" in str(op) or "empty" in str(op))
         return op(*args, **kwargs or {})
 
 

@@ -5,6 +5,7 @@ Each check's output is added to the log as it goes, so a stop loses nothing.
 
 import json
 import os
+import random
 import shlex
 import signal
 import subprocess
@@ -13,6 +14,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,8 +23,10 @@ from unittest.mock import patch
 import torch
 
 import train_agon
-from bench.lengths import CARD_GIB
+from bench.lengths import CARD_GIB, ToLength, drawn_lengths
 from bench.random_models import SHAPES, write_model
+from reply import Policy
+from sparring.loading.policies import load_policies
 from sparring.system.errors import UserError, one_line_errors
 from sparring.system.files import read_lines
 from sparring.system.hardware import GIB
@@ -30,10 +34,13 @@ from sparring.system.hardware import GIB
 LOG, SECONDS = Path("runs/gpu-check.log"), 570
 SAMPLER = "-m bench.sampler --model qwen3-0.6b --json"
 STEP = "from bench.gpu_check import agon_step; agon_step"
+START = "from bench.gpu_check import agon_start; agon_start"
+LONG = "--work-tokens 3072"  # Qwen3-4B's budget, and so as many graphs as it records
 FULL = "--problems 1"  # of the longest rows that there can be, which set the peak of memory
 SHORT = "--problems 2 --work-tokens 128"
 CHECKS = {  # each with its most seconds
     "CUDA tests": ("-m pytest -q -m cuda", 120),
+    "an evaluation, then a step": (f"-c \"{START}('qwen3-0.6b', '{LONG}'.split())\"", 180),
     "our sampler, and the limit": (f"{SAMPLER} --peer none", 60),
     "Qwen3-4B in 24 GB": (f"-c \"{STEP}('qwen3-4b', '{FULL}'.split())\"", 300),
     "latent exchange": (f"-c \"{STEP}('qwen3-0.6b', '{SHORT} --exchange latent'.split())\"", 60),
@@ -57,6 +64,40 @@ def agon_step(shape: str, extra: Sequence[str] = ()) -> None:
     print(
         json.dumps({name: step[name] for name in ("seconds", "logprob_gap")} | {"peak_gib": peak})
     )
+
+
+def agon_start(shape: str, extra: Sequence[str] = ()) -> None:
+    """The gpu preset's whole first evaluation and first step, with replies of real lengths.
+
+    Such replies end one by one, so the batch passes through the graphs of most sizes.
+    """
+    # In a run on hard problems, replies are about three times as long as those that we have.
+    lengths = (3 * length for length in drawn_lengths(random.Random(0)))
+    rivals: list[Policy] = []
+
+    def load_to_length(*arguments: Any) -> list[Policy]:
+        for policy in load_policies(*arguments):
+            parts = {field.name: getattr(policy, field.name) for field in fields(policy)}
+            rivals.append(ToLength(**parts, lengths=lengths))
+        return rivals
+
+    def first_only(*arguments: Any, evaluate: Any = train_agon.evaluate) -> Any:
+        is_last = arguments[-1]
+        return ({"skipped": 1}, []) if is_last else evaluate(*arguments)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        model = write_model(Path(scratch, "model"), SHAPES[shape], torch.bfloat16)
+        flags = f"--data arithmetic --steps 1 --memory-gb {CARD_GIB}".split()
+        loading = patch("sparring.run.start.load_policies", load_to_length)
+        with loading, patch("train_agon.evaluate", first_only):
+            train_agon.main(["--model", str(model), "--out", f"{scratch}/run", *flags, *extra])
+        evaluation, step, _ = read_lines(Path(scratch, "run/metrics.jsonl"))
+    decode_step = vars(rivals[0].sampler)["step"]
+    graphs = len(getattr(decode_step, "graphs", ()))
+    seconds = {"evaluation_seconds": evaluation["seconds"], "step_seconds": step["seconds"]}
+    print(json.dumps({"graphs": graphs, "logprob_gap": step["logprob_gap"], **seconds}))
+    if rivals[0].sampler.model.device.type == "cuda" and not graphs:
+        sys.exit("The CUDA graphs were given up.")
 
 
 def say(text: str) -> None:

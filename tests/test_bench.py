@@ -4,7 +4,7 @@ import json
 
 import bench.sampler
 from bench import gpu_check
-from bench.gpu_check import agon_step
+from bench.gpu_check import agon_start, agon_step
 
 
 def last_line(capsys):
@@ -21,6 +21,14 @@ def test_the_sampler_benchmark(capsys):
 def test_the_gpu_check_s_agon_step(capsys):
     agon_step("tiny", ["--device", "cpu", "--problems", "1", "--think-tokens", "4", "--work-tokens", "4"])
     assert last_line(capsys)["logprob_gap"] < 0.1
+
+
+def test_the_gpu_check_s_evaluation_and_step(capsys):
+    sizes = "--problems 1 --work-tokens 4 --answer-tokens 2 --eval-problems 2 --validation-problems 2"
+    agon_start("tiny", ["--device", "cpu", *sizes.split()])
+    found = last_line(capsys)
+    assert found["logprob_gap"] < 0.1
+    assert found["evaluation_seconds"] > 0
 
 
 def test_the_gpu_check_goes_on_past_a_failure_and_logs_as_it_goes(tmp_path, monkeypatch):

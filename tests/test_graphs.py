@@ -80,7 +80,8 @@ def test_graphs_stay_right_across_updates_adapters_and_guidance(tiny, device):
         for request, completion in log:
             assert_true_to_the_model(model, request, completion)
         assert [c.ids for _, c in log] == [c.ids for _, c in conversations(plain, 0, adapter)]
-    assert sampler.step.enabled and 2 < len(sampler.step.graphs) <= 5
+    assert sampler.step.enabled
+    assert 4 < len(sampler.step.graphs) <= 8
 
 
 @pytest.mark.cuda

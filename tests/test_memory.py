@@ -14,7 +14,7 @@ from bench.random_models import SHAPES, write_model
 from model import Model
 from sampler import Sampling
 from sparring.fast.decode import PagedCache
-from sparring.fast.graphs import MOST_GRAPHS, GraphedStep
+from sparring.fast.graphs import GraphedStep
 from sparring.fast.prefixes import PrefixTree
 from sparring.fast.scoring import SharingSampler
 from sparring.loading import memory
@@ -66,10 +66,10 @@ def test_weights_optimiser_and_cache_have_their_real_sizes(name, config_of):
 
 
 @pytest.mark.parametrize("checkpointing", [True, False])
-@pytest.mark.parametrize("name", QWEN3)
-def test_a_token_s_activations_are_what_the_plan_expects(name, config_of, checkpointing, monkeypatch):
+@pytest.mark.parametrize("name, dtype", [*((name, BF16) for name in QWEN3), ("qwen3-0.6b", torch.float16)])
+def test_a_token_s_activations_are_what_the_plan_expects(name, dtype, config_of, checkpointing, monkeypatch):
     config, rows, width = config_of(name, num_hidden_layers=3, vocab_size=8), 2, 2048
-    model = Model(config, CPU, BF16, 16, 32)
+    model = Model(config, CPU, dtype, 16, 32)
     monkeypatch.setattr("sparring.fast.scoring.worth_speeding_up", lambda *_: False)
     with FakeTensorMode(allow_non_fake_inputs=True):
         nodes = torch.arange(rows * width)
@@ -77,8 +77,23 @@ def test_a_token_s_activations_are_what_the_plan_expects(name, config_of, checkp
             SharingSampler(model).hidden(
                 PrefixTree(nodes, nodes, nodes.view(rows, width), nodes), checkpointing
             ).sum().backward()
-    planned = rows * width * memory.measure(config, BF16, Flags(checkpointing=checkpointing), 1, width).token
+    planned = rows * width * memory.measure(config, dtype, Flags(checkpointing=checkpointing), 1, width).token
     assert 0.5 * planned < used.peak < planned
+
+
+@pytest.mark.parametrize("dtype, size", [(BF16, 2), (torch.float16, 4)])
+def test_a_recomputed_layer_keeps_its_input_in_the_residual_stream_s_precision(config_of, dtype, size):
+    shallow, deep = (config_of("qwen3-4b", num_hidden_layers=layers) for layers in (3, 4))
+    planned = [memory.measure(config, dtype, Flags(), 1, 2048).token for config in (shallow, deep)]
+    assert planned[1] - planned[0] == size * deep.hidden
+
+
+@pytest.mark.parametrize("generation, is_built, has_it", [(8, True, True), (8, False, False), (7, True, False)])
+def test_flash_attention_takes_both_the_card_and_the_build(monkeypatch, generation, is_built, has_it):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: is_built)
+    assert memory.has_flash(torch.float16, torch.device("cuda")) == has_it
 
 
 @pytest.mark.parametrize("rank", [4, 0])
@@ -145,8 +160,14 @@ def test_hardware_without_bf16_gets_fp16_on_a_card_and_fp32_on_a_cpu(monkeypatch
 
 def test_the_plan_has_room_for_every_cuda_graph_that_a_run_can_record(config_of, tiny, monkeypatch):
     monkeypatch.setattr(GraphedStep, "check", lambda self: None)
-    step = GraphedStep(PagedCache(Model(read_config(tiny), META, BF16), 83, 2500), capture=lambda _: lambda: None)
-    for sampling in (Sampling(0.6), Sampling(0.6, 100, 0.95)):
+    recorded = []
+
+    def capture(work):
+        recorded.append(work.func.__name__)
+        return lambda: None
+
+    step = GraphedStep(PagedCache(Model(read_config(tiny), META, BF16), 83, 2500), capture)
+    for sampling in (Sampling(), Sampling(0.6), Sampling(0.6, 100, 0.95)):
         for rows in range(1, 84):
             for span in [*range(1, 2500, 50), 2500]:
                 step(rows, span, sampling)
@@ -155,14 +176,15 @@ def test_the_plan_has_room_for_every_cuda_graph_that_a_run_can_record(config_of,
                 )
     config = config_of("qwen3-0.6b")
     graphed, plain = (memory.measure(config, BF16, Flags(graphs=on), 2, 2500).total(83, 0) for on in (True, False))
-    assert len(step.graphs) == MOST_GRAPHS
-    assert graphed - plain == len(step.graphs) * config.layers * memory.GRAPH_BYTES_A_LAYER
+    assert len(step.graphs) == len(recorded) > 100  # none was dropped, or recorded twice
+    layers = config.layers * recorded.count("forward") + recorded.count("sample")
+    assert graphed - plain == layers * memory.GRAPH_BYTES_A_LAYER
 
 
 def test_fp32_on_a_card_pays_for_the_fallback_attention_and_4b_is_refused(config_of):
     flags, small = Flags(dtype="float32"), config_of("qwen3-0.6b")
     on_gpu, on_cpu = (memory.measure(small, torch.float32, replace(flags, device=x), 2, 2000) for x in ("cuda", "cpu"))
     assert on_gpu.slot - on_cpu.slot == 2000 * 2 * 8 * 128 * 4
-    sizes = memory.measure(config_of("qwen3-4b"), torch.float32, flags, 2, 2712)
+    sizes = memory.measure(config_of("qwen3-4b"), torch.float32, flags, 2, 6800)
     with pytest.raises(UserError, match="--dtype auto"):
-        memory.plan(lambda _: sizes, flags, CARD_GIB * GIB, 2712, 300, "cuda")
+        memory.plan(lambda _: sizes, flags, CARD_GIB * GIB, 6800, 300, "cuda")

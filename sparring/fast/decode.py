@@ -139,6 +139,11 @@ class PagedCache:
 
         A finished row goes through the motions, but writes only past the end of what it holds.
         """
+        self.forward(rows, span)
+        self.sample(rows, sampling)
+
+    def forward(self, rows: int, span: int) -> None:
+        """Read each row's last id, and keep the live rows' hidden states."""
         length, limit, ids = self.length[:rows], self.limit[:rows], self.ids[:rows]
         last = length - 1  # [rows, 1]
         places = self.places(self.range[:rows], last)[:, 0]
@@ -149,11 +154,14 @@ class PagedCache:
             keys[places], values[places] = k.to(keys.dtype), v.to(keys.dtype)
             return attention(q, keys, values)
 
-        # Read each row's last id, and draw the next.
         hidden = self.model(ids.gather(1, last)[:, 0], last[:, 0], attend)
+        self.hidden[:rows] = torch.where(length < limit, hidden, self.hidden[:rows])
+
+    def sample(self, rows: int, sampling: Sampling) -> None:
+        """Draw each row's next id from its hidden state."""
+        length, limit, ids = self.length[:rows], self.limit[:rows], self.ids[:rows]
         uniforms, is_live = self.uniforms[:rows].gather(1, length), length < limit
-        tokens, logprobs = draw(self.model.logits(hidden), uniforms, sampling)
-        self.hidden[:rows] = torch.where(is_live, hidden, self.hidden[:rows])
+        tokens, logprobs = draw(self.model.logits(self.hidden[:rows]), uniforms, sampling)
 
         # A row that is still reading its prompt keeps the prompt's id in place of the drawn one.
         sampled = length >= self.given[:rows]

@@ -3,22 +3,27 @@
 A step is about a thousand small kernels, and launching them from Python takes longer than running
 them. A graph freezes shapes and addresses but sees new values, so it stays right as long as
 everything changes in place: weights (Model.use), requests and random numbers (PagedCache). Rows and
-span are rounded up to buckets, with one graph for each, recorded when it is first needed.
+span are rounded up to buckets, with one graph for each, recorded when it is first needed. The draw
+is a small graph of its own, so training and evaluation, which sample differently, share the large
+ones.
+
+No graph is ever dropped alone. From torch 2.12 that frees the cuBLAS workspace which the other
+graphs of its stream still use (pytorch/pytorch#193402). The memory plan has room for them all.
 """
 
 import math
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from sampler import Sampling
-from sparring.fast.decode import BLOCK, PagedCache
+from sparring.fast.decode import BLOCK, PagedCache, blocks_for
 from sparring.system import ranks
 from sparring.system.errors import first_line
 
-MOST_GRAPHS = 48  # each holds memory, so past this the oldest is dropped
 Step = Callable[[int, int, Sampling], None]
 Replay = Callable[[], None]
 Capture = Callable[[Callable[[], None]], Replay]
@@ -32,6 +37,14 @@ def buckets(least: int, most: int) -> list[int]:
     """
     sizes = [(factor * least << power) // 2 for power in range(20) for factor in (2, 3)]
     return [size for size in sizes if size < most] + [most]
+
+
+def row_buckets(slots: int) -> list[int]:
+    return buckets(4, slots)
+
+
+def span_buckets(context: int) -> list[int]:
+    return buckets(2 * BLOCK, BLOCK * blocks_for(context))
 
 
 def cuda_capture() -> Capture:
@@ -62,19 +75,21 @@ class GraphedStep:
         self.kv_cache, self.capture = kv_cache, capture
         if kv_cache.model.device.type == "cpu":  # its own attention has no fixed shapes
             kv_cache.attention, kv_cache.is_ragged = kv_cache.masked_attention, False
-        self.graphs: dict[tuple[int, int, Sampling], Replay] = {}
-        self.rows = buckets(4, kv_cache.count)
-        self.spans = buckets(2 * BLOCK, kv_cache.span_for([kv_cache.context]))
+        # The forward passes by (rows, span), and the draws by (rows, sampling).
+        self.graphs: dict[tuple[int, int | Sampling], Replay] = {}
+        self.rows = row_buckets(kv_cache.count)
+        longest = kv_cache.span_for([kv_cache.context])
+        self.spans = [min(span, longest) for span in span_buckets(kv_cache.context)]
         self.enabled = True
         with torch.inference_mode():
             self.check()
 
     def __call__(self, rows: int, span: int, sampling: Sampling) -> None:
-        key = (*self.rounded_up(rows, span), sampling)
-        if self.enabled and key not in self.graphs:
-            self.record(key)
+        more_rows, longer = self.rounded_up(rows, span)
+        self.record_missing(more_rows, longer, sampling)
         if self.enabled:
-            self.graphs[key]()
+            self.graphs[more_rows, longer]()
+            self.graphs[more_rows, sampling]()
         else:
             self.kv_cache.step(rows, span, sampling)
 
@@ -84,14 +99,18 @@ class GraphedStep:
             span = math.ceil((rows * span + (more_rows - rows) * BLOCK) / more_rows)
         return more_rows, self.spans[bisect_left(self.spans, span)]
 
-    def record(self, key: tuple[int, int, Sampling]) -> None:
-        if len(self.graphs) == MOST_GRAPHS:
-            del self.graphs[next(iter(self.graphs))]
+    def record_missing(self, rows: int, span: int, sampling: Sampling) -> None:
+        if self.enabled and (rows, span) not in self.graphs:
+            self.record((rows, span), partial(self.kv_cache.forward, rows, span))
+        if self.enabled and (rows, sampling) not in self.graphs:
+            self.record((rows, sampling), partial(self.kv_cache.sample, rows, sampling))
+
+    def record(self, key: tuple[int, int | Sampling], work: Callable[[], None]) -> None:
         limit = self.kv_cache.limit.clone()
         # With no row live, the warm-up changes nothing that will be read.
         self.kv_cache.limit.zero_()
         try:
-            self.graphs[key] = self.capture(lambda: self.kv_cache.step(*key))
+            self.graphs[key] = self.capture(work)
         except RuntimeError as error:
             self.give_up(f"recording failed ({first_line(error)})")
         self.kv_cache.limit.copy_(limit)
@@ -100,7 +119,7 @@ class GraphedStep:
         """One replay against the plain step, on other ids than the graph was recorded with."""
         kv_cache = self.kv_cache
         key = (*self.rounded_up(1, 2), Sampling())
-        self.record(key)
+        self.record_missing(*key)
 
         def outcome(step: Step) -> tuple[Tensor, Tensor]:
             kv_cache.ids[:] = (kv_cache.range[: kv_cache.count, None] + 1) % kv_cache.model.vocab

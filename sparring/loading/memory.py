@@ -15,7 +15,7 @@ import torch
 from model import Config, Model
 from sparring.fast.cpu import worth_speeding_up
 from sparring.fast.decode import BLOCK, blocks_for, cache_dtype
-from sparring.fast.graphs import MOST_GRAPHS
+from sparring.fast.graphs import row_buckets, span_buckets
 from sparring.fast.scoring import HEAD_CHUNK
 from sparring.system import ranks
 from sparring.system.errors import UserError
@@ -30,7 +30,8 @@ HEADROOM = 0.92  # the allocator's fragments and library workspaces get the rest
 # A micro-batch's tokens × the weights' bytes, below which a GPU waits for Python to launch kernels.
 BUSY = 5e12
 # bench.counts gives a layer's kernels. NVIDIA's CCCL allows 10 kB for each; that is not measured.
-GRAPH_BYTES_A_LAYER = 33 * 10_000
+GRAPH_BYTES_A_LAYER = 35 * 10_000
+DRAWS = 3  # ways to sample: in training, in evaluation and at start-up. Each graph is like a layer.
 NCCL_BYTES = GIB // 2  # its buffers and its kernels, on each of several GPUs; not measured
 
 
@@ -43,12 +44,15 @@ class Sizes:
     slot: int  # with a whole context in the cache
     token: int  # what one token of a micro-batch keeps alive at the backward pass's peak
     logits: int
-    graphs: int = 0
+    graphs: int = 0  # all the CUDA graphs of one bucket of rows
     cached: int = 0  # one token in the paged cache, if there is one
 
     def total(self, slots: int, tokens: int) -> int:
         fixed = self.weights + self.training + self.logits
-        return fixed + self.graphs + slots * self.slot + tokens * self.token
+        return fixed + self.all_graphs(slots) + slots * self.slot + tokens * self.token
+
+    def all_graphs(self, slots: int) -> int:
+        return self.graphs * len(row_buckets(slots))
 
 
 SizesIf = Callable[[bool], Sizes]  # layers are recomputed, or not
@@ -68,9 +72,13 @@ def cache_bytes(c: Config, dtype: torch.dtype) -> int:
 
 
 def has_flash(dtype: torch.dtype, device: torch.device) -> bool:
-    """FlashAttention takes 16 bits, on Ampere or later. With no card to ask, it is taken as new."""
-    is_old = torch.cuda.is_available() and torch.cuda.get_device_capability(device)[0] < 8
-    return dtype.itemsize == 2 and not is_old
+    """FlashAttention takes 16 bits, on Ampere or later. Some builds, such as Windows', lack it."""
+    if dtype.itemsize != 2:
+        return False
+    if not torch.cuda.is_available():  # a plan for another machine, which is taken to have it
+        return True
+    is_built = torch.backends.cuda.is_flash_attention_available()
+    return is_built and torch.cuda.get_device_capability(device)[0] >= 8
 
 
 def measure(
@@ -86,8 +94,9 @@ def measure(
     training += NCCL_BYTES if device.type == "cuda" and ranks.count() > 1 else 0
 
     # What a layer saves for its backward pass: norms and residuals, attention, and the MLP's three.
-    layer = size * (4 * c.hidden + 6 * width + 4 * c.mlp) + 8 * (c.hidden + width)
-    token = c.layers * (size * c.hidden if flags.checkpointing else layer) + 2 * layer
+    residual = c.hidden * (4 if dtype == torch.float16 else size)  # see Model.forward
+    layer = 4 * residual + size * (6 * width + 4 * c.mlp) + 8 * (c.hidden + width)
+    token = c.layers * (residual if flags.checkpointing else layer) + 2 * layer
     logits = c.vocab * 4 * 5  # with the copies that log_softmax and its backward pass make
     token += logits if flags.engine == "plain" else 0  # it makes them all at once
 
@@ -97,8 +106,9 @@ def measure(
         slot += context * (layer + size * context)
     elif device.type == "cuda" and not has_flash(dtype, device):
         slot += context * cache // c.layers  # the fallback copies a layer's keys and values
-    is_graphed = is_paged and flags.graphs and device.type == "cuda"
-    graphs = MOST_GRAPHS * c.layers * GRAPH_BYTES_A_LAYER * is_graphed
+    graphs = 0
+    if is_paged and flags.graphs and device.type == "cuda":
+        graphs = (len(span_buckets(context)) * c.layers + DRAWS) * GRAPH_BYTES_A_LAYER
     weights = (size + packed) * sum(weight.numel() for weight in model.parameters())
     return Sizes(weights, training, slot, token, HEAD_CHUNK * logits, graphs, cache * is_paged)
 
@@ -172,7 +182,7 @@ def describe(sizes: Sizes, free: float, context: int, planned: Plan) -> str:
     cache = slots * sizes.slot + (cache_tokens - slots * (context + 16)) * sizes.cached
     shared = f" for {cache_tokens:,} tokens" if cache_tokens else ""
     update = sizes.logits + max(tokens, context) * sizes.token
-    graphs = f"CUDA graphs {sizes.graphs / GIB:.1f}, " if sizes.graphs else ""
+    graphs = f"CUDA graphs {sizes.all_graphs(slots) / GIB:.1f}, " if sizes.graphs else ""
     return (
         f"Memory plan, of {free / GIB:.1f} GiB: weights {sizes.weights / GIB:.1f}, "
         f"optimiser {sizes.training / GIB:.1f}, "
