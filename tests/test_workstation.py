@@ -80,7 +80,8 @@ def test_make_takes_the_cpu_build_of_torch_where_there_is_no_gpu(tmp_path, machi
     "smi, cuda, message",
     [
         ("NVIDIA GeForce RTX 3090, 550.54.14, 8.6", "13.0", "RTX 3090.*needs driver 580, not 550.*whl/cu126"),
-        ("NVIDIA GeForce RTX 5090, 575.51, 12.0", "13.0", "needs driver 580.*pip install.*whl/cu128"),
+        ("NVIDIA GeForce RTX 5090, 575.51, 12.0", "13.0", "575, is too old. Update the driver to 580 or later. With"),
+        ("NVIDIA GeForce RTX 5090, 580.65.06, 12.0", None, "CPU build.*torch==2.13.0.*whl/cu130"),
         ("NVIDIA GeForce RTX 4090, 580.65.06, 8.9", None, "CPU build.*pip install --force-reinstall torch"),
         ("Tesla T4, 470.82, 7.5", "12.6", "470, is too old"),
         ("NVIDIA L4, 580.65.06, 8.9", "13.0", "CUDA_VISIBLE_DEVICES is ''"),
@@ -114,9 +115,10 @@ def test_expandable_segments_are_not_used_on_wsl2(pretend_gpu, monkeypatch, kern
     assert ("PYTORCH_CUDA_ALLOC_CONF" in os.environ) == used
 
 
-def test_a_card_that_the_build_has_no_kernels_for_is_refused(pretend_gpu, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (6, 1))
-    with pytest.raises(UserError, match="GTX 1080.*cu126"):
+@pytest.mark.parametrize("capability, fix", [((6, 1), "cu126"), ((12, 0), "cu130.*driver 580")])
+def test_a_card_that_the_build_has_no_kernels_for_is_refused(pretend_gpu, monkeypatch, capability, fix):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    with pytest.raises(UserError, match=f"no kernels for your GTX 1080.*{fix}"):
         pick_device("cuda")
 
 

@@ -18,9 +18,12 @@ from sparring.system.errors import UserError, as_command
 
 GIB = 2**30
 DRIVERS = {12: 525, 13: 580}  # the oldest driver that runs each major version of CUDA
+BLACKWELL = 10  # the first generation of cards, with the RTX 50s, that needs the build for CUDA 13
 
 
-def reinstall(build: str) -> str:
+def reinstall(generation: int) -> str:
+    """The command for the build that suits a card. The one for CUDA 12.6 asks least of a driver."""
+    build = "cu130" if generation >= BLACKWELL else "cu126"
     pip = f"{as_command(sys.executable)} -m pip install --force-reinstall torch==2.13.0"
     return f"`{pip} --index-url https://download.pytorch.org/whl/{build}`"
 
@@ -37,15 +40,14 @@ def why_no_gpu() -> str:
         return f"the NVIDIA driver does not answer ({said}). Reboot, or use --preset cpu."
 
     name, driver, generation = card[1], int(card[2]), int(card[3])
-    build = "cu128" if generation >= 10 else "cu126"  # Blackwell cards need CUDA 12.8
-    if driver < DRIVERS[12]:
+    if driver < DRIVERS[13 if generation >= BLACKWELL else 12]:
         cause = f"its driver, {driver}, is too old"
         fix = f"Update the driver to {DRIVERS[13]} or later"
     elif torch.version.cuda is None:
-        cause, fix = "this is PyTorch's CPU build", f"Run {reinstall(build)}"
+        cause, fix = "this is PyTorch's CPU build", f"Run {reinstall(generation)}"
     elif driver < (needed := DRIVERS.get(int(torch.version.cuda.partition(".")[0]), 0)):
         cause = f"its build for CUDA {torch.version.cuda} needs driver {needed}, not {driver}"
-        fix = f"Update the driver, or run {reinstall(build)}"
+        fix = f"Update the driver, or run {reinstall(generation)}"
     elif "CUDA_VISIBLE_DEVICES" in os.environ:
         cause = f"CUDA_VISIBLE_DEVICES is {os.environ['CUDA_VISIBLE_DEVICES']!r}"
         fix = "Run `unset CUDA_VISIBLE_DEVICES`"
@@ -54,13 +56,19 @@ def why_no_gpu() -> str:
     return f"PyTorch cannot use your {name}: {cause}. {fix}. Without a GPU, use --preset cpu."
 
 
-def refuse_old_card(index: int) -> None:
+def refuse_card_without_kernels(index: int) -> None:
     """PyTorch finds a card that it has no kernels for, and fails only at the first product."""
     major, minor = torch.cuda.get_device_capability(index)
-    built_for = list(map(int, re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))))
-    if built_for and 10 * major + minor < min(built_for):
-        cause = f"has no kernels for a card as old as your {torch.cuda.get_device_name(index)}"
-        raise UserError(f"this build of PyTorch {cause}. Run {reinstall('cu126')}.")
+    listed = " ".join(torch.cuda.get_arch_list())
+    if not (built_for := list(map(int, re.findall(r"sm_(\d+)", listed)))):
+        return
+    is_too_old = 10 * major + minor < min(built_for)
+    # With a compute_ entry, the driver compiles kernels for cards that came after the build.
+    is_too_new = major >= BLACKWELL > max(built_for) // 10 and "compute_" not in listed
+    if is_too_old or is_too_new:
+        cause = f"this build of PyTorch has no kernels for your {torch.cuda.get_device_name(index)}"
+        driver = f", which needs driver {DRIVERS[13]} or later" if is_too_new else ""
+        raise UserError(f"{cause}. Run {reinstall(major)}{driver}.")
 
 
 def pick_device(name: str) -> torch.device:
@@ -81,7 +89,7 @@ def pick_device(name: str) -> torch.device:
     if not on_wsl and not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & set(os.environ):
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     torch.cuda.set_device(index)
-    refuse_old_card(index)
+    refuse_card_without_kernels(index)
     # It plans anew for each shape, and ours never repeat.
     torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", index)
