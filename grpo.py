@@ -27,6 +27,8 @@ from sampler import Sampler
 from sparring.system import ranks
 from sparring.system.flags import Flags
 
+MOST_ATTEMPTS = 10  # at one backward pass in fp16, each with a quarter of the last one's loss scale
+
 
 def set_loss_weights(turns: Sequence[Turn], share: float = 1.0, per_token: bool = False) -> None:
     """Spread `share` of the loss evenly over the turns, or with `per_token` over their tokens."""
@@ -159,14 +161,26 @@ class Learner:
         with ranks.progress("learning", tokens) as bar:
             for batch, reference in zip(micro_batches, references, strict=True):
                 loss, sums = self.loss(batch, reference)
-                (self.loss_scale * scale * loss).backward()
+                (scale * loss).backward()
                 model.collect_gradients(self.adapter)
-                totals.update(sums | {"loss": scale * loss.item()})
+                totals.update(sums | {"loss": loss.item()})
                 bar.update(sums["samples"])
 
         ranks.all_reduce(self.gradient)  # with several GPUs, each has had only its shard
-        self.gradient /= self.loss_scale
         return summed(ranks.all_gather(totals))
+
+    def scaled_backward(self, turns: Sequence[Turn], scale: float) -> dict[str, float]:
+        """As `backward`, under fp16's loss scale. A pass that overflows is repeated with less."""
+        if not self.is_scaled:
+            return self.backward(turns, scale)
+        for attempt in range(MOST_ATTEMPTS):
+            loss_scale = self.loss_scale / 4**attempt
+            sums = self.backward(turns, loss_scale * scale)
+            self.gradient /= loss_scale
+            if self.gradient.isfinite().all():
+                self.loss_scale = loss_scale
+                break
+        return sums
 
     def teaches(self, turn: Turn) -> bool:
         """False only if every term of the turn's loss vanishes."""
@@ -183,29 +197,29 @@ class Learner:
         # A reference that follows the policy damps self-play's circling, and biases it nowhere.
         if self.flags.kl and self.flags.reference_every and step % self.flags.reference_every == 0:
             self.freeze_reference()
-        if self.is_scaled and step % 100 == 0:
-            self.loss_scale *= 2
         useful = [turn for turn in turns if self.teaches(turn)]
         updates = max(1, min(self.flags.updates, len(useful)))
         scored = useful or turns[:1]  # one turn at least, so that logprob_gap is always measured
 
         minibatch_sums, norms = [], []
         for first in range(updates):
-            minibatch_sums.append(self.backward(scored[first::updates], scale=updates))
+            minibatch_sums.append(self.scaled_backward(scored[first::updates], scale=updates))
             norm = self.gradient.norm().item()
-            if not math.isfinite(norm):  # an overflow: skip this update, and scale the next less
-                self.loss_scale /= 4 if self.is_scaled else 1
+            if not math.isfinite(norm):  # it must never reach the optimiser
                 continue
             norms.append(norm)
             if useful:
                 self.gradient *= min(1.0, self.flags.max_grad_norm / (norm + 1e-12))
                 self.changed_at = step
                 self.optimizer.step()
+        # Only once the weights have moved: a step that is stopped before that is done again.
+        if self.is_scaled and self.changed_at == step and step % 100 == 0:
+            self.loss_scale *= 2
 
         self.seconds += time.monotonic() - started
         total, before_any_step = summed(minibatch_sums), minibatch_sums[0]
         return {
-            "loss": total["loss"] / updates,
+            "loss": total["loss"],
             "kl": total["kl"] / total["samples"],
             "clipped": total["clipped"] / total["samples"],
             "logprob_gap": before_any_step["gap"] / before_any_step["samples"],

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from copy import deepcopy
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -53,20 +54,48 @@ def test_a_model_whose_forward_pass_overflows_is_refused_and_never_trained(tiny,
             policy_for(folder, dtype=torch.float16, **budgets).reply([question("q", moves=("A", "B"))])
 
 
-def test_an_overflow_skips_the_update_and_lowers_the_scale(tiny):
+def test_a_backward_pass_that_overflows_is_repeated_at_a_lower_scale(tiny):
     policy, exact = policy_for(tiny, work=3, dtype=torch.float16), learner_for(policy_for(tiny, work=3))
     learner, turns = learner_for(policy), varied_turns(policy)
-    before, learner.loss_scale = deepcopy(learner.model.adapters["a"]), 2.0**30
-    assert learner.update(turns, 1)["nonfinite_updates"] == 1 and learner.loss_scale == 2.0**28
+    learner.loss_scale = 2.0**30
+    found, expected = learner.update(turns, 1), exact.update(turns, 1)
+    assert found["nonfinite_updates"] == 0
+    assert learner.loss_scale < 2.0**24
+    assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.02)
+    assert found["loss"] == pytest.approx(expected["loss"], abs=0.01)
+
+
+def test_a_gradient_that_no_scale_mends_changes_neither_the_weights_nor_the_scale(tiny):
+    policy = policy_for(tiny, work=3, dtype=torch.float16)
+    learner, turns = learner_for(policy), varied_turns(policy, count=2)
+    before, turns[0].advantage = deepcopy(learner.model.adapters["a"]), math.nan
+    assert learner.update(turns, 1)["nonfinite_updates"] == 1
+    assert learner.loss_scale == 2.0**14
     torch.testing.assert_close(learner.model.adapters["a"], before, rtol=0, atol=0)
+
+
+def test_the_loss_scale_keeps_small_gradients(tiny):
+    policy, exact = policy_for(tiny, work=3, dtype=torch.float16), learner_for(policy_for(tiny, work=3))
+    learner, turns = learner_for(policy), varied_turns(policy)
     for turn in turns:
         turn.weight *= 1e-6  # with no scaling, these gradients would round to 0
     exact.backward(turns)
     errors = {}
     for learner.loss_scale in (1.0, 2.0**24):
-        learner.backward(turns)
+        learner.scaled_backward(turns, 1)
         errors[learner.loss_scale] = (learner.gradient - exact.gradient).norm() / exact.gradient.norm()
     assert errors[2.0**24] < 0.05 < 0.3 < errors[1.0]
+
+
+def test_a_stop_in_step_100_s_backward_pass_doubles_the_scale_once(tiny):
+    policy = policy_for(tiny, work=3, dtype=torch.float16)
+    learner, turns = learner_for(policy), varied_turns(policy)
+    learner.loss_scale = 8.0
+    with patch.object(learner, "backward", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        learner.update(turns, 100)
+    assert learner.loss_scale == 8  # what the checkpoint would hold
+    learner.update(turns, 100)
+    assert learner.loss_scale == 16
 
 
 def test_an_fp16_run_that_has_overflowed_resumes_exactly(tiny, tmp_path, monkeypatch):
@@ -79,8 +108,9 @@ def test_an_fp16_run_that_has_overflowed_resumes_exactly(tiny, tmp_path, monkeyp
     whole = train(train_marshal, tiny, tmp_path / "whole", f"{flags} --steps 8")
     train(train_marshal, tiny, tmp_path / "parts", f"{flags} --steps 2")
     train_marshal.main(f"--resume --out {tmp_path / 'parts'} --steps 8".split())
-    assert whole[1]["nonfinite_updates"] == 1 and whole[8]["nonfinite_updates"] == 0
+    assert [line["nonfinite_updates"] for line in whole[1:9]] == [0] * 8
     ends = [load_file(tmp_path / name / "checkpoint.safetensors") for name in ("whole", "parts")]
+    assert ends[0]["loss_scale/policy"] < 2.0**22
     torch.testing.assert_close(*ends, rtol=0, atol=0)
 
 

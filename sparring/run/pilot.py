@@ -44,7 +44,8 @@ class Pilot(Run):
     def check(self, checkup: Checkup, overflowed: bool) -> None:
         if len(self.clock.steps) == 1:
             if overflowed:
-                checkup.add("the gradient", "not finite", True, "try --dtype float32", "dtype")
+                fix = "no loss scale helps, so try --dtype float32, or another --model"
+                checkup.add("the gradient", "not finite", True, fix, "dtype")
             self.checkup = checkup
             ranks.say(table(checkup.figures))
         if len(self.clock.steps) == 2 or not checkup.is_healthy:
