@@ -46,6 +46,15 @@ class Config:
     llama3_rope: tuple[float, float, float, int] | None = None  # factor, low, high, context
 
 
+def product(x: Tensor, weight: Tensor, change: Tensor | None = None) -> Tensor:
+    """x·Wᵀ for [tokens, inputs], added to an adapter's `change` before it is rounded.
+
+    bf16 keeps under three digits. A young adapter's change is smaller than the last of them, so
+    it would vanish if it were added to a product that had already been rounded.
+    """
+    return F.linear(x, weight) if change is None else change.addmm_(x, weight.T)
+
+
 class Linear(nn.Module):
     """Several projections of one input, such as q, k and v, stacked into one matrix product.
 
@@ -57,7 +66,7 @@ class Linear(nn.Module):
     ):
         super().__init__()
         self.outputs, self.rank, self.scale = outputs, rank, scale
-        self.product: Callable[[Tensor, Tensor], Tensor] = F.linear  # an engine may have a faster
+        self.product = product  # an engine may have a faster one
         width = sum(outputs.values())
         self.weight = nn.Parameter(torch.empty(width, inputs))
         self.bias = nn.Parameter(torch.empty(width)) if bias else None
@@ -65,15 +74,11 @@ class Linear(nn.Module):
         self.lora_b = nn.Parameter(torch.empty(width, rank * len(outputs)))
 
     def forward(self, x: Tensor) -> Tensor:
-        # The adapter goes first: a recomputed layer can then stop short of its last large product.
-        # Its scale is not add_'s alpha, which torch.compile gets wrong here.
-        change = None
+        tokens, change = x.flatten(0, -2), None  # [tokens, inputs]
         if self.rank:
-            low_rank = self.scale * F.linear(x, self.lora_a)  # [..., rank × projections]
+            low_rank = self.scale * F.linear(tokens, self.lora_a)  # [tokens, rank × projections]
             change = F.linear(low_rank, self.lora_b)
-        y = self.product(x, self.weight)
-        if change is not None:
-            y = y.add_(change)
+        y = self.product(tokens, self.weight, change).unflatten(0, x.shape[:-1])
         return y if self.bias is None else y + self.bias
 
     def blocks(self) -> Iterator[tuple[str, Block]]:
@@ -250,7 +255,7 @@ class Model(Adapted):
         self.to(dtype).to_empty(device=device).requires_grad_(False)
         for parameter in self.parameters():
             parameter.zero_()
-        self.product: Callable[[Tensor, Tensor], Tensor] = F.linear
+        self.product = product
         self.frequencies = rope_frequencies(c).to(device)
 
         # Every weight under the name that it has in a Hugging Face or PEFT file.

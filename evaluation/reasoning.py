@@ -174,10 +174,12 @@ def evaluate(args: argparse.Namespace) -> dict[str, dict[str, float]]:
     agon_runs = [run for run in stored_runs if run.method]
     runs = [run.flags for run in agon_runs]
     # All models reply in the same way: that of the first run, and Agon's come first.
-    usual = (agon_runs + stored_runs)[0].way() if stored_runs else ANSWERING
-    way = usual | load.given(args, WAYS)
+    first = next(iter(agon_runs + stored_runs), None)
+    way = (first.way() if first else ANSWERING) | load.given(args, WAYS)
     pair = any(len(run.adapters) == 2 for run in agon_runs)
     teams, machine = args.team or ["cascade" if pair else "single"], load.given(args, MACHINE)
+    if first:  # a plain model computes in its precision too, so that only the weights differ
+        machine["trained_dtype"] = first.dtype
     if way["work_tokens"] == 0 and teams != ["single"]:
         raise UserError("with --work-tokens 0 speakers have nothing to say. Give it at least 1.")
     if args.question:

@@ -72,7 +72,7 @@ def marshal(args: argparse.Namespace, flags: list[str]) -> None:
     run = trained(train_marshal, train_marshal.MarshalFlags, given, args.out / "marshal")
     start, base = time.monotonic(), run.flags["model"]
     shared = ["--model", base, str(run.folder)]
-    shared += as_words({name: run.flags[name] for name in ("device", "dtype", "memory_gb")})
+    shared += as_words({name: run.flags[name] for name in ("device", "memory_gb")})
     shared += as_words({"plugin": tuple(given.get("plugin", ()))})
 
     def play(size: int) -> Any:

@@ -1,18 +1,18 @@
 """Two ways to make a model faster on x86. Neither changes what it computes, beyond rounding.
 
 Frozen weights are packed once, in 16 bits, in the order that the matrix kernel reads them: oneDNN's
-for bf16, and FBGEMM's for fp32. A decode step is bound by reading the weights, and in fp32 this
-halves them. Checkpoints are stored in bf16, whose values fp16 also holds; weights that it would
-round are left alone. The price is two 16-bit copies, one for each direction of the product, and in
-fp32 a little more rounding: SmolLM2's logits are 2e-4 from those in fp64, where the plain product's
-are 1e-4.
+for bf16 on a CPU that has it, and otherwise FBGEMM's. A decode step is bound by reading the
+weights, and in fp32 this halves them. Checkpoints are stored in bf16, whose values fp16 also holds;
+weights that it would round are left alone. The price is two 16-bit copies, one for each direction
+of the product, and in fp32 a little more rounding: SmolLM2's logits are 2e-4 from those in fp64,
+where the plain product's are 1e-4.
 
 In the update, the start that all rows share, such as a game's rules, attends once and not once a
 row.
 """
 
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import torch
@@ -39,16 +39,36 @@ def fits_in_fp16(weight: Tensor) -> bool:
     return bool(rounding < 1e-7)  # about the smallest step that fp16 has
 
 
+@cache
+def has_bf16_kernel() -> bool:
+    """Can oneDNN multiply in bf16 here, and add an adapter's change before it rounds?"""
+    x, weight = torch.ones(1, 2, dtype=torch.bfloat16), torch.tensor([[256, 1]]).bfloat16()
+    try:
+        in_order = torch.ops.mkldnn._reorder_linear_weight(weight, None)
+        total = multiply(x, in_order, torch.ones(1, 1, dtype=torch.bfloat16))
+    except (AttributeError, RuntimeError):
+        return False
+    return total.item() == 258  # bf16 has no 257, so with two roundings this is 256
+
+
+def is_for_onednn(weight: Tensor) -> bool:
+    return weight.dtype == torch.bfloat16 and has_bf16_kernel()
+
+
 def packed(weight: Tensor) -> Any:
-    if weight.dtype == torch.bfloat16:
+    if is_for_onednn(weight):
         return torch.ops.mkldnn._reorder_linear_weight(weight, None)
     return torch.ops.quantized.linear_prepack_fp16(weight.float(), None)
 
 
-def multiply(x: Tensor, weight: Any) -> Tensor:
-    if x.dtype == torch.bfloat16:
+def multiply(x: Tensor, weight: Any, change: Tensor | None = None) -> Tensor:
+    """As model.product, for a packed weight."""
+    if not isinstance(weight, Tensor):  # FBGEMM's, which computes in fp32
+        y = torch.ops.quantized.linear_dynamic_fp16(x.float(), weight)
+        return (y if change is None else y.add_(change)).to(x.dtype)
+    if change is None:
         return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
-    return torch.ops.quantized.linear_dynamic_fp16(x.float(), weight).to(x.dtype)
+    return torch.ops.mkldnn._linear_pointwise.binary(x, change, weight, None, "add")
 
 
 class Packed:
@@ -59,19 +79,23 @@ class Packed:
     def backward(self) -> Any:
         return packed(self.weight.T.contiguous())
 
-    def __call__(self, x: Tensor, _weight: Tensor) -> Tensor:
-        return Product.apply(x, self) if x.requires_grad else multiply(x, self.forward)
+    def __call__(self, x: Tensor, weight: Tensor, change: Tensor | None = None) -> Tensor:
+        if torch.is_grad_enabled():
+            return Product.apply(x, self, change)
+        return multiply(x, self.forward, change)
 
 
 class Product(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, weight: Packed) -> Tensor:
+    def forward(context: Any, x: Tensor, weight: Packed, change: Tensor | None) -> Tensor:
         context.weight = weight
-        return multiply(x, weight.forward)
+        return multiply(x, weight.forward, change)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return multiply(gradient, context.weight.backward), None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+        x_needs_one, _, change_needs_one = context.needs_input_grad
+        of_x = multiply(gradient, context.weight.backward) if x_needs_one else None
+        return of_x, None, gradient if change_needs_one else None
 
 
 def attend_from_trunk(tree: PrefixTree, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -104,5 +128,5 @@ def speed_up(model: Model) -> None:
     # A CPU or a build of PyTorch without the kernel keeps the plain one.
     with suppress(AttributeError, RuntimeError):
         for owner, weight in [*owners, (model, model.head)]:
-            if model.dtype == torch.bfloat16 or fits_in_fp16(weight):
+            if is_for_onednn(weight) or fits_in_fp16(weight):
                 owner.product = Packed(weight)

@@ -1,8 +1,9 @@
 """Fewer kernels in a layer, for sampling on CUDA. The model that trains is left as it is.
 
-A third of a decode step is norms, RoPE, adapter sums and the MLP's gate: many kernels that each do
-very little. By default each sum is left to the matrix product before it. --compile has torch fuse
-the two halves of a layer. All layers share the compiled functions, so that takes seconds, once.
+A third of a decode step is norms, RoPE, sums and the MLP's gate: many kernels that each do
+very little. By default an adapter's scale is left to its matrix product, and q and k turn together.
+--compile has torch fuse the two halves of a layer. All layers share the compiled functions, so that
+takes seconds, once.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import Layer, Linear, Model, rotate
+from model import Layer, Linear, Model, product, rotate
 from sparring.system import ranks
 from sparring.system.errors import first_line
 
@@ -42,7 +43,8 @@ def fuse(model: Model) -> bool:
     expected = trial(*inputs).float()
     for name in HALVES:
         plain = getattr(Layer, name)
-        fused = torch.compile(plain, dynamic=True)
+        # One of its patterns would take model.product's sum apart, and so round the adapter away.
+        fused = torch.compile(plain, dynamic=True, options={"pattern_matcher": False})
         for layer in (trial, *layers):
             setattr(layer, name, partial(when_sampling, fused, plain, layer))
     try:
@@ -70,12 +72,14 @@ def fused_view(model: Model) -> Model:
     return view if fuse(view := view_of(model)) else lean_view(model)
 
 
-def project(linear: Linear, x: Tensor, onto: Tensor | None = None) -> Tensor:
-    """What `linear(x)` gives; or that added to `onto`, in place."""
-    y = F.linear(x, linear.weight, linear.bias) if onto is None else onto.addmm_(x, linear.weight.T)
-    if linear.rank:
-        y.addmm_(F.linear(x, linear.lora_a), linear.lora_b.T, alpha=linear.scale)
-    return y
+def project(linear: Linear, x: Tensor) -> Tensor:
+    """What `linear(x)` gives, with no kernel for the adapter's scale."""
+    if not linear.rank:
+        return F.linear(x, linear.weight, linear.bias)
+    change = x.new_empty(len(x), len(linear.weight))  # with beta=0, it is only written
+    change.addmm_(F.linear(x, linear.lora_a), linear.lora_b.T, beta=0, alpha=linear.scale)
+    y = product(x, linear.weight, change)
+    return y if linear.bias is None else y + linear.bias
 
 
 def lean_layer(layer: Layer, x: Tensor, cos: Tensor, sin: Tensor, attend: Any) -> Tensor:
@@ -84,9 +88,9 @@ def lean_layer(layer: Layer, x: Tensor, cos: Tensor, sin: Tensor, attend: Any) -
     q, k, v = qkv.split([c.heads, c.kv_heads, c.kv_heads], dim=1)
     turned = rotate(torch.cat([layer.q_norm(q), layer.k_norm(k)], dim=1), cos, sin)
     q, k = turned.split([c.heads, c.kv_heads], dim=1)
-    x = project(layer.out, attend(q, k, v).flatten(1), onto=x)
+    x = x + project(layer.out, attend(q, k, v).flatten(1))
     gate, up = project(layer.gate_up, layer.mlp_norm(x)).chunk(2, dim=1)
-    return project(layer.down, F.silu(gate) * up, onto=x)
+    return x + project(layer.down, F.silu(gate) * up)
 
 
 def lean_view(model: Model) -> Model:

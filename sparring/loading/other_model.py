@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from model import ALL, Adapted, recomputed
+from model import ALL, Adapted, product, recomputed
 
 
 class LoRA(nn.Module):
@@ -23,7 +23,10 @@ class LoRA(nn.Module):
         self.b = nn.Parameter(base.weight.new_zeros(base.out_features, rank))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.base(x) + self.scale * F.linear(F.linear(x, self.a), self.b)
+        tokens = x.flatten(0, -2)  # [tokens, inputs]
+        change = F.linear(self.scale * F.linear(tokens, self.a), self.b)
+        y = product(tokens, self.base.weight, change).unflatten(0, x.shape[:-1])
+        return y if self.base.bias is None else y + self.base.bias
 
 
 class OtherModel(Adapted):

@@ -21,6 +21,8 @@ from sparring.system import ranks
 from sparring.system.errors import UserError
 from sparring.system.hardware import GIB, free_memory
 
+LONG_PROMPT = 2048  # tokens
+
 
 def load_policies(
     adapters: Mapping[str, ModelSpec],
@@ -41,9 +43,7 @@ def load_policies(
     if latents:
         free -= room_for_latents(first, latents)
 
-    def sizes(recompute: bool) -> memory.Sizes:
-        return memory.together([s.sizes(n, context, recompute) for s, n in learners_on.items()])
-
+    sizes = sizes_of(adapters, context)
     own_replies = math.ceil(replies / ranks.count())
     plan = memory.plan(sizes, flags, free, context, own_replies, device.type)
     models = " and ".join(spec.flags.model for spec in learners_on)
@@ -60,6 +60,28 @@ def load_policies(
             load_adapter(model, name, folder, keep_noise=name not in spec.adapters)
         policies.append(spec.policy(samplers[spec], name))
     return policies
+
+
+def sizes_of(adapters: Mapping[str, ModelSpec], context: int) -> memory.SizesIf:
+    learners_on = Counter(adapters.values())
+
+    def sizes(recompute: bool) -> memory.Sizes:
+        return memory.together([s.sizes(n, context, recompute) for s, n in learners_on.items()])
+
+    return sizes
+
+
+def fits_in_memory(adapters: Mapping[str, ModelSpec]) -> bool:
+    """Asked before the prompts are known, so it allows for a long one."""
+    first = next(iter(adapters.values()))
+    context = min(2 * first.reply_tokens + LONG_PROMPT, first.config.max_positions)
+    free = free_memory(first.device, first.flags.memory_gb)
+    sizes = sizes_of(adapters, context)
+    try:
+        memory.plan(sizes, first.flags, free, context, memory.FEWEST_SLOTS, first.device.type)
+    except UserError:
+        return False
+    return True
 
 
 def engine_for(spec: ModelSpec, plan: memory.Plan, context: int) -> Sampler:

@@ -57,6 +57,7 @@ def write_config(flags: Flags, learners: Iterable[Learner], problems: str, done:
         base = {"model": model.source, "revision": model.revision, "fingerprint": model.fingerprint}
         bases[learner.adapter] = base
     config = {"format": FORMAT, "trainer": flags.trainer, "flags": values, "bases": bases}
+    config["dtype"] = str(model.dtype).removeprefix("torch.")  # the flag may be only "auto"
     config |= {f"{name}_sha256": data_checksum(values, name) for name in FILE_FLAGS}
     config |= {"problems": problems, "plugins": plugins.records_of(flags.plugin)}
     config |= {"history": history, "versions": fingerprint.versions()}

@@ -26,8 +26,10 @@ MACHINE += ("slots", "context_tokens", "compile")
 def way_of(source: str) -> dict[str, Any]:
     """The flags by which a MARSHAL run plays. Any other model has none."""
     run = StoredRun.find(source)
-    stored = run.flags if run and "games" in run.flags else {}
-    return {name: stored[name] for name in (*WAYS, "context", "view") if name in stored}
+    if not run or "games" not in run.flags:
+        return {}
+    way = {name: run.flags[name] for name in (*WAYS, "context", "view") if name in run.flags}
+    return way | {"trained_dtype": run.dtype}
 
 
 def load_as_trained(

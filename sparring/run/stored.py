@@ -12,7 +12,7 @@ from reply import Policy
 from rival import METHODS, Duel, Method, draft, draft_room, prompt
 from sampler import Sampling
 from sparring.loading.adapter_files import is_adapter, read_lora_config
-from sparring.loading.policies import load_policies
+from sparring.loading.policies import fits_in_memory, load_policies
 from sparring.loading.spec import ModelSpec
 from sparring.measures.cascade import UNGRADED, cascade, for_evaluation
 from sparring.run import plugins
@@ -35,9 +35,18 @@ ANSWERING: dict[str, Any] = {
 
 
 def specs_for(bases: Mapping[str, str], settings: Mapping[str, Any]) -> dict[str, ModelSpec]:
-    """For each adapter, its base model. With none to load, the smallest changes nothing."""
+    """For each adapter, its base model. With none to load, the smallest changes nothing.
+
+    `settings` are flags, and may add `trained_dtype`: a run's own precision. Another would round
+    differently and so disagree with the run's log, so it is used unless `dtype` is given.
+    """
     flags = {"lora_rank": 1, "device": "cuda" if torch.cuda.is_available() else "cpu", **settings}
-    return specs_on(bases, Flags(**flags))
+    trained_dtype = flags.pop("trained_dtype", "auto")
+    specs = specs_on(bases, Flags(**{"dtype": trained_dtype} | flags))
+    if trained_dtype == "float32" and "dtype" not in flags and not fits_in_memory(specs):
+        ranks.say("The run's own precision, float32, does not fit here, so --dtype is auto.")
+        return specs_on(bases, Flags(**flags))
+    return specs
 
 
 def specs_of(model: str, settings: Mapping[str, Any]) -> dict[str, ModelSpec]:
@@ -94,6 +103,11 @@ class StoredRun:
     @property
     def flags(self) -> dict[str, Any]:
         return self.config["flags"]
+
+    @property
+    def dtype(self) -> str:
+        """The precision that it trained in. Earlier releases kept only the flag."""
+        return self.config.get("dtype", self.flags["dtype"])
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
@@ -169,6 +183,7 @@ class StoredRun:
         self.require_plugins()
         if self.unfinished_step is not None:
             ranks.say(f"{named_with_step(str(self.folder))} has not finished.")
+        settings = {**settings, "trained_dtype": self.dtype}
         if self.flags["lora_rank"]:
             lora = {name: self.flags[name] for name in ("lora_rank", "lora_alpha")}
             settings = {**settings, **lora, "init_from": str(self.folder)}

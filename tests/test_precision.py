@@ -1,0 +1,170 @@
+"""16 bits keep a young adapter's effect, and a run is evaluated in the precision that it trained in."""
+
+import json
+import re
+import shutil
+from copy import deepcopy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import sparring
+import train_agon
+import train_marshal
+from evaluation import games, reasoning
+from model import Config, Linear, Model
+from sparring.fast import cpu
+from sparring.fast.fuse import fuse, lean_view, project
+from sparring.loading import memory, policies
+from sparring.loading.other_model import LoRA
+from tests.kit import edit_config
+from tests.test_trainers import train
+
+BF16, WIDTH, RANK, SCALE = torch.bfloat16, 256, 16, 2.0
+YOUNG = 5e-5  # B's entries after one step at the usual learning rate
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def fill(module, size):
+    """Weights as in a trained model, and an adapter whose B has entries of this size."""
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in module.requires_grad_(False).named_parameters():
+        random = torch.randn(weight.shape, generator=generator)
+        if "norm" in name:
+            weight.fill_(1)
+        elif "lora_b" in name:
+            weight.copy_(size * random.sign())
+        else:
+            weight.copy_(random * (3 if "bias" in name else 0.04))
+
+
+def surviving_share(module, compute, compute_exactly, size):
+    """How much of the adapter's exact effect the computed one has, by projecting it on that."""
+    found, exact = [], []
+    for entries in (0, size):
+        fill(module, entries)
+        with torch.inference_mode():
+            found.append(compute().double())
+            exact.append(compute_exactly())
+    effect, exact_effect = found[1] - found[0], exact[1] - exact[0]
+    return ((effect * exact_effect).sum() / exact_effect.square().sum()).item()
+
+
+def rounded_first(linear, x):
+    """What not to do, which shows that the measure can fail."""
+    return F.linear(x, linear.weight, linear.bias) + F.linear(SCALE * F.linear(x, linear.lora_a), linear.lora_b)
+
+
+def packed(linear, x):
+    packed_linear = deepcopy(linear)
+    packed_linear.product = cpu.Packed(linear.weight)
+    return packed_linear(x)
+
+
+def of_another_family(linear, x):
+    base = nn.Linear(WIDTH, WIDTH)
+    base.weight, base.bias = linear.weight, linear.bias
+    lora = LoRA(base, RANK, SCALE)
+    lora.a, lora.b = linear.lora_a, linear.lora_b
+    return lora(x)
+
+
+def share_in_a_projection(path, size, bias):
+    linear = Linear(WIDTH, {"only": WIDTH}, RANK, SCALE, bias).to(BF16)
+    x = torch.randn(2048, WIDTH, generator=torch.Generator().manual_seed(1)).to(BF16)
+    return surviving_share(linear, lambda: path(linear, x), lambda: deepcopy(linear).double()(x.double()), size)
+
+
+@pytest.mark.parametrize("size, bias", [(YOUNG, False), (YOUNG, True), (8e-4, False)])
+@pytest.mark.parametrize("path", [Linear.forward, project, packed, of_another_family])
+def test_a_young_adapter_s_effect_survives_a_projection_in_bf16(path, size, bias):
+    if path is packed and "fbgemm" not in torch.backends.quantized.supported_engines:
+        pytest.skip("needs FBGEMM")
+    assert 0.9 < share_in_a_projection(path, size, bias) < 1.1
+
+
+def test_it_would_not_survive_being_added_to_a_rounded_product():
+    assert share_in_a_projection(rounded_first, YOUNG, bias=False) < 0.5
+
+
+def compiled(model):
+    if not (shutil.which("g++") or model.device.type == "cuda"):
+        pytest.skip("torch.compile needs a compiler")
+    assert fuse(model)
+    return model
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("view", [lambda model: model, lean_view, compiled], ids=["plain", "lean", "compiled"])
+def test_it_survives_a_whole_layer_with_its_residual_stream(view, device):
+    config = Config(2048, WIDTH, WIDTH, 1, 4, 4, WIDTH // 4, 4096, 1e4)
+    model, exact = (Model(config, torch.device(device), dtype, RANK, SCALE * RANK) for dtype in (BF16, torch.float64))
+    fill(model, 0)
+    [layer], [exact_layer] = view(model).layers, exact.layers
+    x, (cos, sin) = 25 * model.embedding.detach(), model.angles(torch.arange(2048, device=device))
+
+    def attend(q, k, v):
+        return q + k + v
+
+    def exactly():
+        exact.load_state_dict(model.state_dict())
+        return exact_layer(x.double(), cos.double(), sin.double(), attend)
+
+    assert 0.9 < surviving_share(model, lambda: layer(x, cos, sin, attend), exactly, YOUNG) < 1.1
+
+
+def test_onednn_s_kernel_is_called_as_it_expects():
+    """In fp32, which it has on every x86."""
+    if not torch.backends.mkldnn.is_available():
+        pytest.skip("needs oneDNN")
+    generator = torch.Generator().manual_seed(0)
+    weight, x, change = (torch.randn(shape, generator=generator) for shape in ((48, 32), (5, 32), (5, 48)))
+    in_order = torch.ops.mkldnn._reorder_linear_weight(weight, None)
+    torch.testing.assert_close(cpu.multiply(x, in_order, change), x @ weight.T + change)
+
+
+def precisions(printed):
+    return re.findall(r" on cpu in (\w+)", printed)
+
+
+def pretend_cpu(monkeypatch, has_bf16):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
+
+
+@pytest.mark.parametrize("has_bf16, own", [(False, "float32"), (True, "bfloat16")])
+def test_a_run_and_the_base_beside_it_answer_in_its_precision_on_any_cpu(
+    tiny, tmp_path, monkeypatch, capsys, has_bf16, own
+):
+    pretend_cpu(monkeypatch, has_bf16)
+    train(train_agon, tiny, tmp_path / "run", "--dtype auto --steps 0 --snapshot-every 1")
+    pretend_cpu(monkeypatch, not has_bf16)
+    capsys.readouterr()
+    reasoning.main(f"--model {tiny} {tmp_path / 'run'} {tmp_path / 'run/snapshots/0'} --question 1+1".split())
+    sparring.load_run(tmp_path / "run").ask("1+1")
+    assert precisions(capsys.readouterr().out) == [own] * 4
+
+
+@pytest.mark.parametrize("flags, used", [("", "float32"), ("--dtype auto", "bfloat16"), ("--dtype float16", "float16")])
+def test_a_run_plays_in_its_precision_unless_it_is_told_otherwise(tiny, tmp_path, monkeypatch, capsys, flags, used):
+    train(train_marshal, tiny, tmp_path, "--games kuhn --dtype float32 --steps 0")
+    edit_config(tmp_path, drop=["dtype"])  # as earlier releases stored it
+    pretend_cpu(monkeypatch, has_bf16=True)
+    capsys.readouterr()
+    games.main(f"--model {tiny} {tmp_path} --games kuhn --episodes 2 --opponents random {flags}".split())
+    assert precisions(capsys.readouterr().out) == [used] * 2
+
+
+def test_a_run_whose_own_precision_does_not_fit_takes_a_smaller_one(tiny, tmp_path, monkeypatch, capsys):
+    train(train_agon, tiny, tmp_path, "--dtype float32 --steps 0")
+    assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "float32"
+    pretend_cpu(monkeypatch, has_bf16=True)
+    run = sparring.load_run(tmp_path)
+    in_bf16 = policies.sizes_of(run.specs(run.way() | {"dtype": "bfloat16"}), context=500)
+    needed = in_bf16(True).total(slots=1, tokens=500) / memory.HEADROOM
+    capsys.readouterr()
+    run.ask("1+1", memory_gb=needed / 2**30)
+    printed = capsys.readouterr().out
+    assert "float32, does not fit here" in printed
+    assert precisions(printed) == ["bfloat16"]
