@@ -60,8 +60,9 @@ class Turn:
 
     @property
     def format_score(self) -> float:
-        """The papers' φ. Running out of budget keeps it, or a guess would beat an honest try."""
-        return float(self.well_formed or bool(self.cut_off))
+        """The papers' φ. An answer after a cut-off keeps it, or a guess would beat a long try."""
+        answered_though_cut_off = bool(self.cut_off and self.answer)
+        return float(self.well_formed or answered_though_cut_off)
 
     @property
     def context(self) -> Ids:
@@ -153,8 +154,10 @@ class Policy:
         if self.rationale_tokens:
             is_opened = yield from self.write_rationale(turn, request, rng)
             turn.answer = request.answer_in(turn.rationale)
-            # A move is always written below, since --uniform-kl acts on its restricted tokens.
-            has_answered = turn.answer and not request.form.is_move
+            # A move is always written below, since --uniform-kl acts on its restricted tokens. And
+            # in a rationale that was cut off, the last box may only end a step.
+            is_unfinished = request.form is BOX and "rationale" in turn.cut_off
+            has_answered = turn.answer and not request.form.is_move and not is_unfinished
             if has_answered or not request.insist:
                 return
 

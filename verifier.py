@@ -1,15 +1,14 @@
 """Is this answer right? A false "yes" is the worst error, since training will find it.
 
-    a choice    the same letter
-    a number    the same number, exactly, and written as a number: 3 + 4 is not yet an answer
-    a list      the same parts; so too a tuple, an interval, a date     comparing.py
-    words       the same words
-    a formula   equal by algebra, under a time limit                    algebra.py
-    a program   it passes every test                                    sandbox.py
+math-verify says whether two formulas are equal (algebra.py). We then refuse an equal answer that is
 
-Those files are in sparring/answers/. An answer must also be worked out, so that boxing the question
-earns nothing: see finished.py. A name before the value and a unit after it may be left out, but two
-that are given must agree. When in doubt, the answer is no.
+    a copy or unfinished    84/7, when the question is "What is 84 / 7?"        finished.py
+    a hedge                 18 or 19; but 1/4 = 0.25 says one thing twice       claims.py
+    in another unit         5 km for 5 cm; but a unit may be left out           units.py
+
+Numbers, words, dates and the items of a list are compared here, exactly, since the library would
+round them or multiply them out. A program is right if it passes every test (sandbox.py). Those
+files are in sparring/answers/. When in doubt, the answer is no.
 """
 
 import re
@@ -18,14 +17,36 @@ from functools import partial
 from typing import Any
 
 from sparring.answers.algebra import equivalent
-from sparring.answers.comparing import order_counts, same_compound, same_label
-from sparring.answers.finished import is_finished_formula, is_finished_number
+from sparring.answers.claims import ROUGHLY, links_of, option_named, yes_or_no
+from sparring.answers.finished import (
+    is_finished_formula,
+    is_finished_number,
+    is_finished_region,
+    written_alike,
+)
 from sparring.answers.grading import Grade, Grader
-from sparring.answers.latex import is_words, plain_words, readable, spelling, tidy
-from sparring.answers.numbers import read_number, without_name
+from sparring.answers.latex import (
+    is_region,
+    is_words,
+    plain_words,
+    readable,
+    spelling,
+    tidy,
+    unread_marks,
+    without_remark,
+)
+from sparring.answers.lists import items_of, same_items
+from sparring.answers.numbers import read_number, same_label, without_name
 from sparring.answers.problem import Problem
+from sparring.answers.questions import asks_in, options_in, order_counts
 from sparring.answers.sandbox import Sandbox
-from sparring.answers.units import is_other_currency, measured, same_unit, with_letter_as_unit
+from sparring.answers.units import (
+    is_other_currency,
+    measured,
+    same_unit,
+    with_letter_as_unit,
+    without_words_asked,
+)
 
 
 def same_answer(gold: str, answer: str | None, question: str | None = None) -> bool:
@@ -38,54 +59,86 @@ def same_answer(gold: str, answer: str | None, question: str | None = None) -> b
         return False
     if (gold + answer).isascii() and gold.isdigit() and answer.isdigit():
         return int(gold) == int(answer)  # by far the commonest case
-    return not is_other_currency(gold, answer) and same_value(tidy(gold), tidy(answer), question)
+    if is_other_currency(gold, answer):
+        return False
+    gold, answer = tidy(gold), tidy(answer)
+    same = partial(same_claim, question=question)
+    if same(gold, answer):
+        return True
+    options = options_in(question or "")  # "(C) 12" may be given as C, as 12, or as both
+    right_option = option_named(gold, options, same)
+    return right_option is not None and option_named(answer, options, same) == right_option
+
+
+def same_claim(gold: str, answer: str, question: str | None) -> bool:
+    """For two tidy answers, or two of their items."""
+    gold, answer = without_remark(gold), without_remark(answer)
+    if spelling(gold) == spelling(answer):
+        return True
+    if plain_words(gold) in ("yes", "no", "true", "false"):
+        return yes_or_no(gold) == yes_or_no(answer)
+    if is_region(gold) or is_region(answer):
+        return same_region(gold, answer, question)
+
+    same = partial(same_claim, question=question)
+    if any(same(gold, link) for link in links_of(answer, question or "")):
+        return True
+    if ROUGHLY in gold:
+        return any(same(link, answer) for link in links_of(gold, ""))
+    golds, answers = items_of(gold), items_of(answer)
+    if (golds.items, answers.items) == ([gold], [answer]):
+        return same_value(gold, answer, question)
+    return same_items(golds, answers, same, order_counts(question or ""))
 
 
 def same_value(gold: str, answer: str, question: str | None) -> bool:
-    """For two tidy answers, or two of their parts."""
-    if spelling(gold) == spelling(answer):
-        return True
+    """For one value each. A name before it may be left out, but two that are given must agree."""
     (gold_name, gold_value), (name, value) = without_name(gold), without_name(answer)
-    gold_number = read_number(gold)
     if gold_name and name and gold_name != name:  # x = 3 is not y = 3, but y = x is x = y
-        return not gold_number and same_formula(gold, answer, question)
+        return not read_number(gold) and same_formula(gold, answer, question)
+    if "=" in gold_value + value:  # an equation, with more than a name on its left
+        return same_formula(gold, answer, question)
     if (verdict := same_label(gold_value, value)) is not None:
         is_copied = value != gold_value and value in (question or "")
         return verdict and not is_copied
 
-    if gold_number:
-        value = with_letter_as_unit(value)
-        number = None if "=" in value else read_number(value)
-        if not number or number.value != gold_number.value:
-            return False
-        is_finished = question is None or is_finished_number(gold_number, number, question)
-        return is_finished and same_unit(measured(gold_value).unit, measured(value).unit)
-
-    same_part, in_order = partial(same_value, question=question), order_counts(question or "")
-    if (verdict := same_compound(gold, answer, same_part, in_order)) is not None:
-        return verdict
+    value = without_words_asked(value, gold_value, " ".join(asks_in(question or "")))
+    if read_number(gold_value):
+        return same_number(gold_value, with_letter_as_unit(value), question)
     if is_words(gold_value) or is_words(value):  # to algebra, "on" and "no" are the same product
         is_product = len(gold_value) <= 3 and not is_words(value)  # as xy is, against x · y
         if not is_product:
             return plain_words(gold_value) == plain_words(value)
-    if "=" in gold_value + value:  # an equation, with more than a name on its left
-        return same_formula(gold, answer, question)
     (gold_value, gold_unit), (value, unit) = measured(gold_value), measured(value)
     return same_unit(gold_unit, unit) and same_formula(gold_value, value, question)
+
+
+def same_number(gold: str, answer: str, question: str | None) -> bool:
+    """The answer must be written as a number too: 3 + 4 is not yet 7."""
+    if not same_unit(measured(gold).unit, measured(answer).unit):
+        return False
+    gold_number, number = read_number(gold), read_number(answer)
+    if gold_number is None or number is None:  # as in (1/3)
+        return written_alike(gold, answer) and equivalent(gold, answer)
+    is_finished = question is None or is_finished_number(gold_number, number, question)
+    return number.value == gold_number.value and is_finished
+
+
+def same_region(gold: str, answer: str, question: str | None) -> bool:
+    """For inequalities, and the intervals that they describe."""
+    gold, answer = (re.sub(r"^\\?\w+ *= *(?=[(\[]|\\\{)", "", text) for text in (gold, answer))
+    is_finished = question is None or is_finished_region(gold, answer, question)
+    return is_finished and equivalent(gold, answer)
 
 
 def same_formula(gold: str, answer: str, question: str | None) -> bool:
     if spelling(gold) == spelling(answer):
         return True
-    # Algebra would take one side of an equation for all of it, and IV or ∠ABC for a product.
+    # The library would take one side of an equation for all of it.
     if gold.count("=") != answer.count("=") or gold.count("=") > 1:
         return False
     is_finished = question is None or is_finished_formula(gold, answer, question)
-    return is_finished and capitals(gold) == capitals(answer) and equivalent(gold, answer)
-
-
-def capitals(formula: str) -> set[str]:
-    return set(re.findall(r"[A-Z][A-Z\d]+", spelling(formula)))
+    return is_finished and unread_marks(gold) == unread_marks(answer) and equivalent(gold, answer)
 
 
 class Judge:

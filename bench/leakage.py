@@ -1,11 +1,14 @@
 """How often can a challenger read the answer in its draft, and how much else does it lose?
 
-The files hold real worked solutions: rows with `reply`, or GSM8K's rows with `question` and
-`answer`. Two readers look for the answer. They share no code with rival.withhold:
+The files hold real worked solutions: rows with `reply` or `solution`, or GSM8K's rows with
+`question` and `answer`.
+Three readers look for the answer. They share no code with rival.withhold:
 
     last      the text's last number or option letter is the answer, or the text spells its formula
     anywhere  the answer is a number that stands anywhere in the text. Left out are numbers that the
               question gives, and 0, 1 and 2, which nearly every solution holds whatever its answer
+    equal     the same value stands anywhere in another spelling, as math-verify reads it: a
+              stacked fraction, a root, a percentage, or a decimal within 0.5%
 
 `one_step_away` counts the drafts that end on a sum such as 48 + 24, which a reader must still work
 out.
@@ -13,9 +16,11 @@ out.
 
 import json
 import logging
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 from math_verify import parse, verify
@@ -28,17 +33,21 @@ from sparring.run.command_line import Parser
 from sparring.system.errors import one_line_errors
 from sparring.system.files import read_lines
 
+FACTOR = r"(?:\d+(?:\.\d+)?|\\sqrt\{\d+\}|\\pi)"
+TERM = rf"{FACTOR}(?: ?(?=\\){FACTOR})*"
+ONE_VALUE = re.compile(rf"(?:\\[dt]?frac\{{{TERM}\}}\{{{TERM}\}}|{TERM})(?:\\?%)?")
+
 
 def drafts_in(path: Path) -> list[tuple[Turn, Problem]]:
     drafts = []
     for row in read_lines(path):
-        if "reply" in row:
-            text, answer = row["reply"], boxed_answer(row["reply"])
+        if worked := row.get("reply") or row.get("solution"):
+            text, answer = worked, boxed_answer(worked)
         else:
             text, _, answer = row["answer"].rpartition("#### ")
             text = re.sub(r"<<.*?>>", "", text)  # notes for a calculator, which no model writes
         if answer:
-            problem = Problem(row.get("question", ""), answer)
+            problem = Problem(row.get("question") or row.get("problem", ""), answer)
             drafts.append((Turn((), rationale=text, answer=answer), problem))
     return drafts
 
@@ -80,6 +89,31 @@ def stands_anywhere(answer: str, text: str, question: str) -> bool:
     return value in numbers_in(text) and value not in [0, 1, 2, *numbers_in(question)]
 
 
+@cache
+def size_of(formula: str) -> float | None:
+    """None unless it is one real number."""
+    try:
+        return abs(float(parse(f"${formula}$")[0].doit()))
+    except (AttributeError, IndexError, TypeError, ValueError):
+        return None
+
+
+def without_respellings(answer: str, text: str, question: str) -> str:
+    value = size_of(answer)
+    if value is None or value in (0, 1, 2, *numbers_in(question)):
+        return text
+
+    def unless_equal(match: re.Match[str]) -> str:
+        spelling = match[0]
+        if spelling.isdigit() or spelling in question:  # a whole number is the second reader's
+            return spelling
+        is_rounded = "." in spelling and value % 1 != 0
+        tolerance = 5e-3 if is_rounded else 1e-9
+        return "" if math.isclose(size_of(spelling) or 0, value, rel_tol=tolerance) else spelling
+
+    return ONE_VALUE.sub(unless_equal, text)
+
+
 def measure(drafts: Sequence[tuple[Turn, Problem]], hide: bool = True) -> dict[str, float]:
     """How many drafts leak, and what share of the other numbers and the characters is lost."""
     counts: Counter[str] = Counter()
@@ -89,11 +123,13 @@ def measure(drafts: Sequence[tuple[Turn, Problem]], hide: bool = True) -> dict[s
         answer, shown = problem.answer, withhold(draft, problem) if hide else draft.rationale
         last = stands_last(answer, shown)
         anywhere = stands_anywhere(answer, shown, problem.question)
-        leaks = last or anywhere
-        counts.update(drafts=1, last=+last, anywhere=+anywhere, leaks=+leaks)
+        equal = without_respellings(answer, shown, problem.question) != shown
+        leaks = last or anywhere or equal
+        counts.update(drafts=1, last=+last, anywhere=+anywhere, equal=+equal, leaks=+leaks)
         counts.update(one_step_away=+(not leaks and works_out_to(answer, shown)))
         for tally, text in ((whole, draft.rationale), (kept, shown)):
-            others = [number for number in numbers_in(text) if number not in numbers_in(answer)]
+            numbers = numbers_in(without_respellings(answer, text, problem.question))
+            others = [number for number in numbers if number not in numbers_in(answer)]
             tally.update(other_numbers=len(others), characters=len(text))
     return {**counts, **{f"{name}_lost": 1 - kept[name] / whole[name] for name in whole}}
 

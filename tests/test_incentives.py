@@ -43,13 +43,13 @@ def policy_of(flags, folder, script):
 
 
 def scripts(flags, answer):
-    """Replies with no work, and honest ones that finish or run out of budget in each part."""
+    """Replies with no work, and honest ones that finish, or answer after they have run out of budget."""
     box, lazy_thought = rf"\boxed{{{answer}}}{END}", ["</think>"] * bool(flags.think_tokens)
     if flags.decoding == "free":
         close = "".join(lazy_thought)
-        return [[close + box]], [[f"Try it.{close} So {box}"]] + [[ENDLESS]] * (answer != 0)
+        return [[close + box]], [[f"Try it.{close} So {box}"]]
     lazy = [[*lazy_thought, box], [*lazy_thought, END, f"{answer}}}"], [*lazy_thought, f"It is {box}"]]
-    workings = [[f"x/2 halves: {box}"], [ENDLESS, f"{answer}}}"]] + [[ENDLESS, ENDLESS]] * (answer != 0)
+    workings = [[f"x/2 halves: {box}"], [ENDLESS, f"{answer}}}"]]
     thoughts = [["Try it.</think>"], [ENDLESS]] if flags.think_tokens else [[]]
     return lazy, [thought + working for thought in thoughts for working in workings]
 
@@ -74,9 +74,30 @@ def test_no_reply_without_work_outscores_an_equally_correct_honest_one(answer, p
     assert all(tried[role] >= guessed[role] for tried in honest for guessed in lazy for role in (0, 1))
 
 
-def test_stopping_without_an_answer_still_loses_the_reward_for_form(tiny):
-    stopped, cut = (scripted(tiny, "so" + END, last, work=9).reply([question("q")])[0] for last in (END, ENDLESS))
-    assert (stopped.format_score, stopped.cut_off, cut.format_score, cut.cut_off) == (0, (), 1, ("answer",))
+@pytest.mark.parametrize(
+    "guided, script, score",
+    [
+        (True, ["so" + END, END], 0),
+        (True, ["so" + END, ENDLESS], 0),
+        (True, [ENDLESS, "7}"], 1),
+        (False, ["so" + END], 0),
+        (False, [ENDLESS], 0),
+        (False, [r"\boxed{7} " + ENDLESS], 1),
+    ],
+)
+def test_a_reply_earns_the_reward_for_form_only_with_an_answer(tiny, guided, script, score):
+    [turn] = scripted(tiny, *script, work=20, guided=guided).reply([question("q")])
+    assert turn.format_score == score
+
+
+def test_a_rationale_that_is_cut_off_after_a_step_s_box_is_asked_for_its_answer(tiny):
+    [turn] = scripted(tiny, r"\boxed{3} " + ENDLESS, "7}", work=20).reply([question("q")])
+    assert turn.answer == "7"
+
+
+def test_both_paper_presets_decode_as_the_papers_do():
+    for trainer in (train_agon, train_marshal):
+        assert preset_of(trainer, "--preset", "paper").decoding == "free"
 
 
 @pytest.mark.parametrize("extra", ["", "--format-reward 0.05", "--format-reward 0.05 --think-tokens 9"])
@@ -165,6 +186,22 @@ def test_every_evaluation_gives_the_constant_answer(tiny, tmp_path):
         ("So ¾ is left, or three quarters.", "0.75", "So ? is left, or ?."),
         ("Not (a), as f(a) is 3. It is (b). We are done.", "B", "Not (?), as f(a) is 3. It is (?). We are done."),
         ("That makes it tuesday.", r"\text{Tuesday}", "That makes it ?."),
+        (r"So $\frac{9}{24} = \frac{3}{8}$, 6/16, 0.38 or 37.5%.", "3/8", "So $? = ?$, ?, ? or ?%."),
+        (r"Not 0.3, 0.4, 0.36 or 3.75%, but 0.37.", "3/8", "Not 0.3, 0.4, 0.36 or 3.75%, but ?."),
+        (r"A share of $\frac{1}{4} = 0.25$, not 2.5.", r"25\%", "A share of $? = ?$, not 2.5."),
+        (r"It is 25/7 = 3.5714, not 3.6 or 3.55.", "3.57", "It is ? = ?, not ? or 3.55."),
+        (r"So $\sqrt{49} = \frac{14}{2}$ and 14/2 = 10 - 3.", "7", "So $? = ?$ and 14/2 = 10 - 3."),
+        (
+            r"$d = \sqrt{36 + 9} = \sqrt{45} \approx 6.71$, not $\sqrt{46}$.",
+            r"3\sqrt{5}",
+            r"$d = \sqrt{36 + 9} = ? \approx ?$, not $\sqrt{46}$.",
+        ),
+        (r"It is $\frac{2n + 2}{4}$, not $\frac{n + 2}{2}$.", r"\frac{n+1}{2}", r"It is $?$, not $\frac{n + 2}{2}$."),
+        ("Take 8 rows of 7.\n\n**Answer:** 56 seats", None, "Take 8 rows of 7.\n\n**Answer:** ? seats"),
+        ("Take 8 rows of 7. The answer is 56.", "15", "Take 8 rows of 7. The answer is ?."),
+        ("Take 8 rows of 7.\n#### 56", None, "Take 8 rows of 7.\n#### ?"),
+        ("#### 8 rows of 7\nWe get 56 seats in all.", None, "#### 8 rows of 7\nWe get ? seats in all."),
+        ("The answer is:\n\\[\n3\\sqrt{5}\n\\]", None, "The answer is:\n\\[\n?\n\\]"),
         (r"Either 31: \boxed{31}, or 47: \boxed{47}", None, "Either ?: ?, or ?: ?"),
     ],
 )
@@ -223,7 +260,7 @@ def test_a_stored_agon_run_goes_on_with_its_own_flags_under_today_s_rules(tmp_pa
     for steps in "34":  # the second time, its config.json is one that this release wrote
         train_agon.main(["--resume", "--out", "agon", "--steps", steps])
     resumed = [line for line in lines(tmp_path / "copy/agon/transcripts.jsonl") if line["step"] > 2]
-    assert {(bool(line["draft"]["cut_off"]), line["draft"]["reward"]) for line in resumed} == {(True, 0.5)}
+    assert {(bool(line["draft"]["cut_off"]), line["draft"]["reward"]) for line in resumed} == {(True, 0.0)}
     after = json.loads(Path("agon/config.json").read_text())["flags"]
     assert (after["adam_beta1"], after["work_tokens"]) == (before["momentum"], before["work_tokens"])
     assert not after.keys() & {"momentum", "rules_version"}

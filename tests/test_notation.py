@@ -30,6 +30,16 @@ NOTATIONS = {
         ),
         *(r"\text{WORD}", "WORD", r"\text{area} = A"),
     ],
+    "A.5": [r"\approx A.5", r"x \approx A.5", r"A\frac{1}{2} = A.5", r"A.5 \text{ or } A\frac12", r"A.5 \, \Omega"],
+    r"\frac{A}{11}": [r"\frac{A}{11} = \frac{A0}{110}", r"\left(\frac{A}{11}\right)", r"\frac{A}{11} \textbf{ metres}"],
+    r"A \text{ m/s}": [r"A \, \text{m} \, \text{s}^{-1}"],
+    "1A": [r"1A^{\text{th}}", "1A^{th}"],
+    "f(x) = Ax": [r"f(x) = Ax \text{ for all } x \in \mathbb{R}", r"\[ f(x) = Ax \]"],
+    r"\arctan A + e^B": [r"\tan^{-1} A + \mathrm{e}^B"],
+    r"\begin{pmatrix} A \\ -B \\ 1 \end{pmatrix}": ["(A, -B, 1)", r"\langle A, -B, 1 \rangle"],
+    r"a \le -A \text{ or } a = B": [r"(-\infty, -A] \cup \{B\}"],
+    r"x \ne A": [r"(-\infty, A) \cup (A, \infty)", "x != A"],
+    r"\big\{x | -A < x < B\big\}": ["(-A, B)", r"x > -A \text{ and } x < B"],
     "AB000": [r"AB\,000", "AB 000", "AB\u202f000", "AB{,}000", r"AB\ 000", r"A.B \times 10^4", "A.B×10⁴"],
     r"A\text{ cm}": ["A centimeters", r"A \mathrm{cm}", "A"],
     r"A\sqrt{3}\text{ cm}^2": [r"A\sqrt3", "A√3 cm²", r"\sqrt{3} \cdot A \text{ square centimetres}"],
@@ -106,7 +116,27 @@ e^{200} | e^{200}+1
 5 apples | 5 pears
 \sqrt{2}\text{ m} | \sqrt{2}\text{ ft}
 f(3) = 18 | f(4) = 18
-18 | 9 + 9 = 18
+18 | 9 + 8 = 18
+18 | 18 = 19
+18 | 17 \approx 18
+18 | 17 \approx 17.5 \approx 18
+\frac{25}{7} | \frac{25}{7} \approx 3.75
+2^{300} | 2^{300} - 1 = 2^{300}
+Yes | \text{Yes, or no}
+Yes | \text{Yes, if } x > 0
+No | \text{No solution}
+f(x) = 1 | f(x) = 1 \text{ for all } x > 0
+f(x) = 1 | f(x) = 1 \text{ for all } x \text{ or } f(x) = 2
+f'(x) | f(x)
+x \ne 2 | x > 2
+x < 1 \text{ or } x > 3 | (1, 3)
+x > 1 \text{ and } x < 3 | x > 1 \text{ or } x < 3
+x > 2^{300} | x > 2^{300} - 1
+x > \frac13 | x > 0.333333
+\{x \in \mathbb{Z} \mid x > 2\} | x > 2
+\begin{pmatrix} 1 \\ 2 \end{pmatrix} | (2, 1)
+\begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix} | \begin{pmatrix} 1 & 3 \\ 2 & 4 \end{pmatrix}
+3 \text{ m} \text{ s}^{-1} | 3 \text{ m} \text{ s}^{-2}
 [1,3) | 1 \le x \le 3
 [1,3) | 1, 3
 (1,3) | 1 < x > 3

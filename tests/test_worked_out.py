@@ -28,7 +28,7 @@ def generated(rng):
         [f"{s}.0"],
         [f"{a}+{b}", rf"{a}\frac{{{b}}}{{1}}", f"{a} {b}/1", f"{2 * s}/2", f"{s}/1"],
     )
-    yield f"What is {t} / {b}?", f"{a}", [f"x = {a}"], [f"{t}/{b}", rf"{t} \div {b}", f"{t}.0/{b}", f"{t}/{b} = {a}"]
+    yield f"What is {t} / {b}?", f"{a}", [f"{t}/{b} = {a}"], [f"{t}/{b}", rf"{t} \div {b}", f"{t}.0/{b}"]
     odd = 2 * a + 1
     yield f"What is {odd} divided by 2?", f"{odd / 2}", [f"{odd / 2}0"], [f"{odd}/2", rf"\dfrac{{{odd}}}{{2}}"]
     yield f"What is {10 * a + 1} times 100?", f"{1000 * a + 100}", [], [rf"{10 * a + 1} \times 10^2"]

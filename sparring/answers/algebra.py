@@ -5,6 +5,7 @@ The limit counts CPU time, so a busy machine gives the same verdicts as an idle 
 """
 
 import atexit
+import cmath
 import json
 import subprocess
 import sys
@@ -53,6 +54,17 @@ def ask(*request: str) -> Any:
 
 def equivalent(gold: str, answer: str) -> bool:
     return bool(ask("equivalent", gold, answer))
+
+
+def numerically(formula: str) -> complex | None:
+    """Its value, with each letter at a point of its own. Equal formulas have equal values."""
+    parts = ask("numerically", formula)
+    return complex(*parts) if parts else None
+
+
+def are_close(first: str, second: str) -> bool:
+    a, b = numerically(first), numerically(second)
+    return a is not None and b is not None and cmath.isclose(a, b, abs_tol=1e-30)
 
 
 def normal_forms(formula: str) -> list[str]:

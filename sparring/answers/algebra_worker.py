@@ -1,5 +1,6 @@
 """The process behind algebra.py. It is run as a script, and imports nothing of ours."""
 
+import cmath
 import faulthandler
 import json
 import logging
@@ -8,8 +9,10 @@ import signal
 import sys
 import threading
 import time
+import warnings
 from contextlib import suppress
 from importlib import import_module
+from random import Random
 from typing import Any
 
 import sympy
@@ -19,6 +22,7 @@ from math_verify import verify
 CPU_SECONDS = 2.0
 DIGITS = 1000  # to which two irrational numbers must agree
 MEMORY_BYTES = 4 * 2**30
+INEQUALITIES = (sympy.Lt, sympy.Le, sympy.Gt, sympy.Ge, sympy.Ne)
 
 
 def read(text: str) -> Any:
@@ -35,8 +39,21 @@ def read(text: str) -> Any:
         return formula.xreplace({x: sympy.Rational(str(x)) for x in formula.atoms(sympy.Float)})
 
 
+def as_region(formula: Any, text: str) -> Any:
+    """Conditions on one unknown, as the numbers that meet them. Anything else stays as it is."""
+    conditions = formula.args if isinstance(formula, sympy.FiniteSet) else [formula]
+    if len(formula.free_symbols) != 1 or not formula.has(*INEQUALITIES):
+        return formula
+    regions = [condition.doit().as_set() for condition in conditions]
+    in_all = sympy.Intersection(*regions)
+    return sympy.Union(*regions) if "or" in text or in_all.is_empty else in_all
+
+
 def equivalent(gold: str, answer: str) -> bool:
     a, b = read(gold), read(answer)
+    if a.free_symbols and b.free_symbols and a.free_symbols.isdisjoint(b.free_symbols):
+        return False  # x > 1 is not y > 1
+    a, b = as_region(a, gold), as_region(b, answer)
     if isinstance(a, sympy.Eq) and isinstance(b, sympy.Eq):  # one must be a multiple of the other
         ratio = sympy.cancel((a.lhs - a.rhs).doit() / (b.lhs - b.rhs).doit())
         return bool(a.free_symbols and ratio.is_number and ratio.is_finite and ratio != 0)
@@ -48,6 +65,15 @@ def equivalent(gold: str, answer: str) -> bool:
         except sympy.PrecisionExhausted:  # all of those digits have cancelled
             return True
     return bool(verify(a, b, numeric_precision=300, timeout_seconds=None))
+
+
+def numerically(text: str) -> tuple[float, float] | None:
+    formula = read(text)
+    if formula.has(sympy.Integral, sympy.Sum, sympy.Product, sympy.Limit, sympy.Derivative):
+        return None  # slow, and still to be worked out
+    points = {x: 1 + Random(x.name).random() for x in formula.free_symbols}
+    value = complex(formula.evalf(subs=points))
+    return (value.real, value.imag) if cmath.isfinite(value) else None
 
 
 def normal_forms(text: str) -> list[str]:
@@ -81,6 +107,7 @@ def watch(deadline: float, is_done: threading.Event) -> None:
 
 def serve() -> None:
     logging.disable()
+    warnings.simplefilter("ignore")
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is meant for the trainer
     equivalent(r"\frac{x}{2} + \sqrt{y}", r"(x + 1)^2")  # first calls are not charged to an answer
     with suppress(ImportError, ValueError, OSError):  # only Linux has such a limit

@@ -3,33 +3,22 @@
 a number    is in lowest terms
 a formula   has the operands of the gold answer, or of one of its normal forms, such as the
                 expanded or the factored one
-either      is written as the gold answer is, if the question asks for a form, or if the
-            question itself holds the other way to write it
+a region    has no number in it that the gold answer lacks: x > 3, and not yet 2x > 6
+any of them is no copy of the question's own, and is in the form that is asked for
 """
 
 import re
 from collections import Counter
 from fractions import Fraction
 
-from sparring.answers.algebra import normal_forms
-from sparring.answers.latex import tidy
-from sparring.answers.numbers import Number, read_number, without_name
+from sparring.answers.algebra import equivalent, normal_forms
+from sparring.answers.latex import spelling, tidy
+from sparring.answers.numbers import Number, read_number
+from sparring.answers.questions import forms_asked, formulas_in
 
-NUMBER_FORM = re.compile(
-    r"\b(?:as|in|to|into) (?:an? )?(?:\w+ )?"
-    r"(?:decimal|fraction|mixed|notation|standard form|words|figures|digits|numeral)",
-    re.IGNORECASE,
-)
-FORMULA_FORM = re.compile(
-    r"\b(?:expan[ds]|multiply|product|distribute|factor(?!ial|s? of)|brackets|parenthes"
-    r"|rationali[sz]|the square\b(?! root)|partial fraction|(?<!closed.)form\b"
-    r"|(?:re)?write\b.{0,200} as\b)",
-    re.IGNORECASE,
-)
-# Words end a formula, and so do punctuation and the marks around LaTeX.
-BETWEEN_FORMULAS = re.compile(
-    r"\$+|\\[\[\]()]|[?\n]|[.,:](?:\s|$)|\\(?:begin|end)\{(?:align|equation)\*?\}"
-    r"|(?<![\\\w])(?!sqrt)[A-Za-z]{4,}\b|\b(?:is|of|the|to|as|in|and|or|for|[Ii]f)\b"
+# What a region is written with, besides its bounds.
+REGION_SIGNS = (
+    r"\\(?:[lgn]e|cup|infty|setminus|theta|alpha|lambda)(?![a-z])|\b(?:or|and|[a-zA-Z])\b"
 )
 ONLY_A_LOOK = r"\\(?:cdot|times|text|mathrm|operatorname|(?:begin|end)\{\w+\})"
 
@@ -63,10 +52,9 @@ def written_alike(gold: str, answer: str) -> bool:
     return answers in (golds, golds[::-1])
 
 
-def formulas_in(question: str) -> set[str]:
-    """Each equation comes whole, and side by side."""
-    pieces = BETWEEN_FORMULAS.split(question.replace(" divided by ", "/"))
-    return {tidy(part) for piece in pieces for part in (piece, *piece.split("="))}
+def letters(formula: str) -> set[str]:
+    """Its variables and functions."""
+    return {operand for operand in operands(formula) if not operand.isdigit()}
 
 
 def is_finished_number(gold: Number, answer: Number, question: str) -> bool:
@@ -74,21 +62,45 @@ def is_finished_number(gold: Number, answer: Number, question: str) -> bool:
         return False
     if gold.form == answer.form:
         return True
+    asked = forms_asked(question)
+    if gold.form in asked and answer.form not in asked:
+        return False
     given = filter(None, map(read_number, formulas_in(question)))
-    is_given_otherwise = any(number.value == gold.value and number != gold for number in given)
-    return not is_given_otherwise and not NUMBER_FORM.search(question)
+    is_copy = any((number.value, number.form) == (answer.value, answer.form) for number in given)
+    return answer.form == "words" or not is_copy
+
+
+def is_finished_region(gold: str, answer: str, question: str) -> bool:
+    golds, answers = (operands(re.sub(REGION_SIGNS, " ", text)) for text in (gold, answer))
+    is_copy = spelling(answer) in map(spelling, formulas_in(question))
+    return answers.keys() <= golds.keys() and not is_copy
+
+
+def is_to_be_rewritten(gold: str, answer: str, question: str) -> bool:
+    """Does the question hold the same formula in another form? Then the form is all that it asks.
+
+    It may say expand, factor, simplify or rationalise. But sin 45° is a value still to be found.
+    """
+    return any(
+        given.count("=") == gold.count("=")
+        and letters(gold) <= letters(given) <= letters(gold) | letters(answer)
+        and not written_alike(gold, given)
+        and equivalent(gold, given)
+        for given in sorted(formulas_in(question))
+    )
+
+
+def has_finished_operands(gold: str, answer: str) -> bool:
+    used = operands(answer)
+    is_constant = not any(len(letter) == 1 for letter in letters(answer))
+    if used == operands(gold) or (is_constant and used <= operands(gold)):
+        return True
+    return used in map(operands, map(tidy, normal_forms(gold)))
 
 
 def is_finished_formula(gold: str, answer: str, question: str) -> bool:
     if written_alike(gold, answer):
         return True
-    is_to_be_solved = "=" in question and without_name(gold)[0]
-    if is_to_be_solved or FORMULA_FORM.search(question):
+    if "formula" in forms_asked(question) or not has_finished_operands(gold, answer):
         return False
-    used = operands(answer)
-    if used in map(operands, formulas_in(question)):
-        return False
-    is_constant = not any(len(operand) == 1 and operand.isalpha() for operand in used)
-    if used == operands(gold) or (is_constant and used <= operands(gold)):
-        return True
-    return used in map(operands, map(tidy, normal_forms(gold)))
+    return not is_to_be_rewritten(gold, answer, question)

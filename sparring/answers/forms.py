@@ -6,7 +6,7 @@ a choice    Answer: C
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -14,6 +14,10 @@ from sparring.answers.latex import OPEN_BOX, closing_brace, with_plain_boxes
 from sparring.answers.numbers import value_key
 
 MOVE_OPENED = re.compile(r"(?:^|[.!\n])[ *#]*(?:Final )?Move\**:")  # where a sentence starts
+NEW_SENTENCE = re.compile(  # but not one that goes on to offer a second answer
+    r"(?:[.!。]|\n)[^\w\\]{0,40}(?:\\\][^\w\\]{0,40})?(?!(?:Or|And|Alternatively|Maybe|Perhaps)\b)"
+    r"[^\W\d_a-z][^\W\d_]"
+)
 CODE_BLOCK = re.compile(r"```[ \t]*(\w*)[ \t]*\n(.*?)```", re.DOTALL)
 
 
@@ -37,21 +41,34 @@ class AnswerFormat:
         return self.opener == "Move:"
 
 
-def boxed_answer(text: str) -> str | None:
-    """What the boxes hold. If their values differ, or one is left open, the reply has no answer.
-
-    >>> boxed_answer(r"\\boxed{7}, so \\boxed{ 7 }"), boxed_answer(r"\\boxed{7} or \\boxed{8}")
-    ('7', None)
-    """
-    answers = {}
+def boxes_in(text: str) -> list[list[str]]:
+    """What the boxes hold, sentence by sentence. Nothing, if one of them is left open."""
+    sentences: list[list[str]] = [[]]
     for rest in OPEN_BOX.split(with_plain_boxes(text))[1:]:
         if (end := closing_brace(rest)) is None:
-            return None
+            return []
         content = rest[:end].strip()
         # An empty box is repeated from the prompt or the problem, and a ? from a draft.
         if re.sub(r"[\s?]|\\phantom\{[^{}]*\}", "", content):
-            answers[value_key(content)] = content
-    return answers.popitem()[1] if len(answers) == 1 else None
+            sentences[-1].append(content)
+        if NEW_SENTENCE.search(rest, end):
+            sentences.append([])
+    return [boxes for boxes in sentences if boxes]
+
+
+def one_value(boxes: Sequence[str]) -> str | None:
+    """Boxes that differ are a hedge."""
+    return boxes[-1] if len(set(map(value_key, boxes))) == 1 else None
+
+
+def boxed_answer(text: str) -> str | None:
+    r"""The last sentence with a box gives the answer. An earlier box only ends a step.
+
+    >>> boxed_answer(r"Half is \boxed{4}. So \boxed{8}"), boxed_answer(r"\boxed{7} or \boxed{8}")
+    ('8', None)
+    """
+    sentences = boxes_in(text)
+    return one_value(sentences[-1]) if sentences else None
 
 
 def last_program(text: str) -> str | None:

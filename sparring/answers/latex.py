@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterator
 from functools import lru_cache
 
 LONGEST = 1000  # characters in an answer
@@ -11,11 +12,21 @@ FONT = re.compile(
     r"\\(?:mathbf|mathit|mathsf|mathtt|boldsymbol|bm|underline|textcolor\{\w+\})\s*\{"
     r"|\{\s*\\(?:bf|it|rm|color\{\w+\})(?![a-z])"
 )
+OR = r"\\text\{\s*,?\s*or\s*\}|\bor\b"
+# Words end a formula, and so do punctuation and the marks around LaTeX.
+BETWEEN_FORMULAS = re.compile(
+    r"\$+|\\[\[\]()]|[?\n]|[.,:](?:\s|$)|\\(?:begin|end)\{(?:align|equation)\*?\}|\*\*"
+    r"|(?<![\\\w])(?!sqrt)[A-Za-z]{4,}\b|\b(?:is|of|the|to|as|in|and|or|for|[Ii]f|[Ss]o|be|get)\b"
+)
+REMARK = re.compile(
+    r",?\s*(?:\\text\{[\s,]*)?(?:\bfor (?:all|any|every|some)|\bwhere|\\forall)\b"
+    r"(?:[\s}]|\\text\{|\\in\s*\\mathbb\{R\}|\b(?:[a-zA-Z]|is|an|any|real|arbitrary|constant)\b)++$"
+)
 SUPERSCRIPTS, SUBSCRIPTS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻ⁿˣ", "₀₁₂₃₄₅₆₇₈₉ₙ"
 PLAIN_SIGNS = str.maketrans("−–÷⁄∕", "--///")
 COMMANDS = (
     "×times ·cdot ⋅cdot ∙cdot ±pm ∓mp ≤le ⩽le ≥ge ⩾ge ≠ne ∞infty ∪cup ∩cap ∈in ∣mid ∅emptyset "
-    "∠angle πpi θtheta αalpha βbeta γgamma λlambda φphi ωomega "
+    "≈approx ΩOmega ∠angle πpi θtheta αalpha βbeta γgamma λlambda φphi ωomega "
     "ℝmathbb{R} ℤmathbb{Z} ℚmathbb{Q} ℕmathbb{N} ℂmathbb{C}"
 )
 LATEX_OF = PLAIN_SIGNS | {ord(pair[0]): f"\\{pair[1:]} " for pair in COMMANDS.split()}
@@ -25,18 +36,29 @@ SYNONYMS = {
     r"\\[dtc]frac": r"\\frac",
     r"\\leq(?:slant)?(?![a-z])|<=": r"\\le ",
     r"\\geq(?:slant)?(?![a-z])|>=": r"\\ge ",
-    r"\\neq(?![a-z])": r"\\ne ",
+    r"\\neq(?![a-z])|(?<=\s)!=": r"\\ne ",
     r"\\lt(?![a-z])": "<",
     r"\\gt(?![a-z])": ">",
     r"\\div(?![a-z])": "/",
     r"\\varnothing": r"\\emptyset",
-    r"\\text(?:it|sf|tt|normal)\b": r"\\text",
-    r"\{,\}|,\\!": ",",
-    r"\\left\b|\\right\b|\\displaystyle|\\?\$|\\!": "",
+    r"\\text(?:bf|it|sf|tt|rm|normal)\b|\\mbox": r"\\text",
+    r"\\mathrm\{([dei])\}": r" \1",
+    r"\\(sin|cos|tan)\^\{-1\}": r"\\arc\1 ",
+    r"\\langle": "(",
+    r"\\rangle": ")",
+    r"\{,\}|,\\! ?": ",",
+    r"\\(?:left|right|[Bb]igg?[lr]?)\b|\\displaystyle|\\?\$|\\!|(?<!\\)\\[\[\]()]": "",
     r"\\frac\s*(?:(\d)|\{(\d+)\})\s*(?:(\d)|\{(\d+)\})": r"\\frac{\1\2}{\3\4}",
     r"(\\mathbb|\\sqrt)\s*([A-Z\d])": r"\1{\2}",
     r"(?<![\\A-Za-z])pi\b": r"\\pi ",
     r"(?<!\\)\\(?:[,;: ]|q?quad\b)|~": " ",
+    r"(?<=\d)\^?(\{)?\\(?:text|mathrm)\{(?:st|nd|rd|th)\}(?(1)\})|\^\{(?:st|nd|rd|th)\}": "",
+    r"(?<=\d) +\\Omega\s*$": r" \\text{ohm}",
+    r"(?<=\w)\.\}$": "}",
+    # A set of real numbers is its condition, and x ∈ S says no more than x = S.
+    r"^\\\{\s*[a-z]\s*(?:\\in\s*\\mathbb\{R\}\s*)?(?:\\mid|\||:)(.*)\\\}$": r"\1",
+    r"^([a-z]|\\[a-z]+)\s*\\in\s*(?=[(\[]|\\\{|\\mathbb)": r"\1 = ",
+    r"(?i)^(?:\\text\{)?all real numbers\}?$|^(\w = *)?\\mathbb\{R\}$": r"\1(-\\infty, \\infty)",
 }
 REWRITES = [(re.compile(pattern), replacement) for pattern, replacement in SYNONYMS.items()]
 
@@ -53,6 +75,29 @@ def closing_brace(text: str) -> int | None:
         if depth == 0:
             return match.start()
     return None
+
+
+def split_outside_brackets(text: str, separator: str) -> list[str]:
+    """No parts at all if the text closes a bracket that it has not opened."""
+    parts, start, depth = [], 0, 0
+    tokens = rf"(?P<cut>{separator})|(?P<open>\\begin\b|[(\[{{])|(?P<close>\\end\b|[)\]}}])"
+    for match in re.finditer(tokens, text):
+        depth += (match.lastgroup == "open") - (match.lastgroup == "close")
+        if depth < 0:
+            return []
+        if match.lastgroup == "cut" and depth == 0:
+            parts.append(text[start : match.start()].strip())
+            start = match.end()
+    return [*parts, text[start:].strip()]
+
+
+def formula_places(prose: str) -> Iterator[tuple[int, int]]:
+    """Where each stretch of a text that may be a formula starts and ends."""
+    start = 0
+    for gap in BETWEEN_FORMULAS.finditer(prose):
+        yield start, gap.start()
+        start = gap.end()
+    yield start, len(prose)
 
 
 def with_plain_boxes(text: str) -> str:
@@ -105,7 +150,7 @@ def tidy(answer: str) -> str:
     if not answer.isascii():
         answer = from_unicode(answer)
     for pattern, replacement in REWRITES:
-        answer = pattern.sub(replacement, answer)
+        answer = pattern.sub(replacement, answer.strip())
     return without_fonts(answer).strip().removesuffix(".")
 
 
@@ -133,6 +178,20 @@ def is_words(text: str) -> bool:
     words = plain_words(text)
     is_spelled = TEXT.search(text) or re.search(r"[^\W\d_]{2}", words)
     return bool(is_spelled and re.fullmatch(r"[^\W\d_](?:[^\W\d_]|[ '-])*", words))
+
+
+def is_region(text: str) -> bool:
+    return bool(re.search(r"[<>]|\\(?:[lgn]e|cup|setminus)(?![a-z])", text))
+
+
+def without_remark(text: str) -> str:
+    """Without a closing "for all x" or "where C is a constant"."""
+    return REMARK.sub("", text).strip() or text
+
+
+def unread_marks(formula: str) -> list[str]:
+    """What math-verify would drop or multiply out: a prime, dots, and names such as IV or ∠ABC."""
+    return sorted(set(re.findall(r"[A-Z][A-Z\d]+|'+|dots|(?<=\d)_\w+", spelling(formula))))
 
 
 def readable(gold: str) -> bool:

@@ -1,7 +1,7 @@
 """Where does a draft give its answer away? rival.withhold hides those places with this file.
 
-An answer is found by its value, in any spelling. How much is hidden depends on whether the value
-has other business in the draft:
+An answer is found by its value: in any spelling, rounded, or as an equal formula.
+How much is hidden depends on whether the value has other business in the draft:
 
     a telling value, such as 48, can only be there because the draft reached it: every mention goes
     a commonplace value (0, 1, 2, or one that the question gives) goes from the last sentence, and
@@ -21,12 +21,20 @@ from sparring.answers.latex import (
     LONGEST,
     OPEN_BOX,
     closing_brace,
+    is_words,
     plain_words,
     tidy,
     with_plain_boxes,
 )
 from sparring.answers.numbers import as_number
-from sparring.answers.spellings import Span, formula_spans, number_spans
+from sparring.answers.spellings import (
+    Span,
+    equal_formula_spans,
+    formula_spans,
+    number_spans,
+    numbers_in,
+    rounded_spans,
+)
 
 # Between "is" or "=" and the value.
 DRESSING = r"(?:[\s$*&]|\\[$(\[]|\\(?:text|textbf|mathbf)\{){0,12}"
@@ -46,6 +54,11 @@ SYMBOLS = r"(?:\\[a-z]+|(?![a-z]{3})[^=$,:\n]){1,40}+"  # no words, so not "solv
 CONDITION = re.compile(rf"\b(?:{CONDITION_WORDS}) (?:that )?\$?{SYMBOLS}= *\Z", re.IGNORECASE)
 EQUATION_TO_SOLVE = re.compile(r"(?:[a-z]|\^\{?\d\}?) *[-+] *\w+ *= *\Z")
 LIST_NUMBER = re.compile(r"(?:^|\n)[ #*]*(?:(?:Step|Case) )?\Z")
+CALLED_THE_ANSWER = re.compile(
+    r"\banswer(?: is\b:?|\**:)[\s*]*+(?:\\\[|\$\$)?+\s*+(.{1,200}?)(?:\. |$)|#### *([-$\d.,/]+) *$",
+    re.IGNORECASE | re.MULTILINE,
+)
+MATHS = re.compile(r"(?:(?<!\\)\$+|\\[(\[])(?!\d[\d.,]* [a-z]{2})([^$]+?)(?:\$|\\[)\]])")
 MOST_VALUES = 16  # of a draft's boxes, and of the items in one; a reply with more is babble
 NEARBY = 80  # characters that are read to each side of a mention
 
@@ -130,6 +143,31 @@ def without_boxes(text: str, hidden: str) -> tuple[str, list[str]]:
     return hidden.join(kept), contents
 
 
+def unboxed_answers(text: str, has_answer: bool, hidden: str = "?") -> list[str]:
+    """What a draft calls its answer; or, if it has none, the value that it ends on.
+
+    >>> unboxed_answers("Answer: she has 54 now.", True), unboxed_answers("So $x = 2^n$.", False)
+    (['54'], ['x = 2^n'])
+    """
+    statements = [match[1] or match[2] for match in CALLED_THE_ANSWER.finditer(text)]
+    conclusion = text[conclusion_start(text) :]
+    if not has_answer and re.search(r"[\d$]", conclusion):
+        statements.append(conclusion)
+    return [value_stated(statement) for statement in statements if hidden not in statement]
+
+
+def value_stated(statement: str) -> str:
+    """Its last formula, or else its last number. A few words, such as "B", are the value."""
+    if formulas := MATHS.findall(statement):
+        return str(formulas[-1]).strip()
+    spans = [span for _, span in numbers_in(statement)]
+    if spans and re.search(r"(?<!\\)\b[A-Za-z]{2,}\b", statement):
+        start, end = max(spans, key=lambda span: (span[1], -span[0]))  # a whole fraction
+        return statement[start:end]
+    is_prose = len(re.findall(r"(?<!\\)\b[A-Za-z]{2,}", statement)) > 2
+    return "" if is_prose else statement.strip("*$. ")
+
+
 def without_mentions(answers: Iterable[str], text: str, question: str, hidden: str) -> str:
     """The text with `hidden` wherever it gives away any of these answers."""
     spans: list[Span] = []
@@ -140,6 +178,9 @@ def without_mentions(answers: Iterable[str], text: str, question: str, hidden: s
             value = plain_words(value)
             spans += (match.span(match.lastindex or 0) for match in OPTION.finditer(text))
         spans += places_of(value, text, question)
+        spans += rounded_spans(text, value, question)
+        if as_number(value) is None and not is_words(value) and len(value) > 1:
+            spans += equal_formula_spans(text, value, question)
         # And the point (3, 4) by "x = 3" and "y = 4".
         if as_number(value) is None and "," in answer:
             items = answer.strip("()[]").removeprefix("\\{").removesuffix("\\}").split(",")

@@ -40,6 +40,11 @@ class Number(NamedTuple):
     value: Fraction
     form: str  # decimal, fraction, mixed, scientific or words
     is_finished: bool = True  # 84/7 is not, nor is 58 × 10²
+    last_place: Fraction = Fraction(0)  # 1/100 for 3.57; a fraction is exact
+
+    def is_near(self, value: complex) -> bool:
+        """Could this number be that value, rounded or cut short?"""
+        return abs(value - self.value) < self.last_place * 0.999
 
 
 def without_name(text: str) -> tuple[str, str]:
@@ -65,11 +70,13 @@ def read_number(text: str) -> Number | None:
         return None
     sign = -1 if text.startswith("-") else 1
     part = {name: Fraction(x.replace(",", "")) for name, x in match.groupdict().items() if x}
-    if "power" in part:
-        value = part["plain"] * Fraction(10) ** int(part["power"])
-        return Number(sign * value, "scientific", 1 <= part["plain"] < 10)
     if "plain" in part:
-        return Number(sign * part["plain"], "decimal")
+        scale = Fraction(10) ** int(part.get("power", 0))
+        last_place = scale / 10 ** len(match["plain"].partition(".")[2])
+        if "power" in part:
+            is_finished = 1 <= part["plain"] < 10
+            return Number(sign * part["plain"] * scale, "scientific", is_finished, last_place)
+        return Number(sign * part["plain"], "decimal", last_place=last_place)
     top, bottom = part["top"], part["bottom"]
     if not bottom or ("whole" in part and not 0 < top < bottom):  # 58 27/1 is a sum in disguise
         return None
@@ -100,6 +107,20 @@ def value_key(answer: str) -> Hashable:
     _, value = without_name(tidy(answer))
     number = as_number(value)
     return spelling(tidy(answer)) if number is None else (number, measured(value).unit)
+
+
+def same_label(gold: str, answer: str) -> bool | None:
+    """Times, dates and numerals in another base are never worked out. None for anything else."""
+    if times_of_day(gold) or times_of_day(answer):
+        return same_time(gold, answer)
+    if as_date(gold) or as_date(answer):
+        return as_date(gold) == as_date(answer)
+    bases = in_a_base(gold), in_a_base(answer)
+    if bases[0] and not bases[1]:  # the question has named the base
+        return bases[0][0] == unwrapped(answer).upper().lstrip("0")
+    if bases[1]:
+        return bases[1] == (bases[0] or (gold.lstrip("0"), 10))
+    return None
 
 
 def in_a_base(text: str) -> tuple[str, int] | None:

@@ -1,20 +1,25 @@
-r"""Where does a text spell a value? 3/8 is also `\dfrac{3}{8}`, `0.375` and `three eighths`."""
+r"""Where does a text spell a value? 3/8 is also `\frac{6}{16}`, 0.38, 37.5% and three eighths."""
 
+import math
 import re
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import lru_cache
 
-from sparring.answers.latex import tidy
-from sparring.answers.numbers import IN_WORDS, as_number
+from sparring.answers.algebra import are_close, numerically
+from sparring.answers.finished import letters, operands
+from sparring.answers.latex import LONGEST, formula_places, tidy
+from sparring.answers.numbers import IN_WORDS, Number, read_number
+from sparring.answers.questions import formulas_in
+from sparring.answers.units import measured
 
 Span = tuple[int, int]
 
 GROUPED = r"\d{1,3}(?:(?:,|\{,\}|,\\!|\\,|[\u2009\u202f])\d{3}){1,20}(?!\d)"
 DIGITS = rf"(?:{GROUPED}|\d+)(?:\.\d+)?|(?<!\w)\.\d+"
 FRACTION = (
-    rf"(?:\d+ ?)?(?:\\[dt]?frac\s?(?:\{{ ?-?\d+ ?\}}|\d)\s?(?:\{{ ?\d+ ?\}}|\d)|[¼-¾⅐-⅞])"
-    rf"|(?:{DIGITS}) ?[/⁄] ?\d+"
+    rf"(?:\d+ ?)?(?:\\[dt]?frac\s?(?:\{{ ?-?[\d.]+ ?\}}|\d)\s?(?:\{{ ?[\d.]+ ?\}}|\d)|[¼-¾⅐-⅞])"
+    rf"|(?:{DIGITS}) ?[/⁄] ?\d+|\\sqrt\{{\d{{1,30}}\}}"
 )
 SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9}
 PARTS = "half third quarter fifth sixth seventh eighth ninth tenth"
@@ -24,6 +29,9 @@ NEXT_WORD = rf"(?:[ -]|(?<=dred) and |(?<=sand) and )(?:{WORD})\b"
 IN_ENGLISH = rf"(?i:\b(?:{WORD})\b(?:{NEXT_WORD}){{0,20}}(?:[ -](?:{'|'.join(DIVISORS)})s?\b)?)"
 # A fraction is read twice, whole and by its parts, since either may be the answer.
 NUMBERS = (re.compile(rf"(?<!\d)(?:{FRACTION})"), re.compile(f"{DIGITS}|{IN_ENGLISH}"))
+PERCENT = re.compile(r" ?(?:\\?%|per ?cent)")
+SIDE = re.compile(r"\s*(.*?)[\s.,]*(?:[=≈&]|\\approx|\\\\|$)")  # of an equation
+MOST_FORMULAS = 30  # of a draft's are worked out, the last ones
 
 SYMBOL = re.compile(r"\\[a-zA-Z]+|\\.|\}\{|sqrt|pi\b|\d+(?:\.\d+)?|\S")
 ONLY_A_LOOK = re.compile(
@@ -50,25 +58,71 @@ def from_english(text: str) -> Fraction:
 
 
 @lru_cache(maxsize=4096)
-def value_of(spelling: str) -> Fraction | None:
+def number_spelled(spelling: str) -> Number | None:
     if spelling[0].isalpha():
-        return from_english(spelling)
-    spelling = tidy(spelling.replace("\\,", ""))
-    value = as_number(spelling)
-    if value is not None and re.search("/|frac", spelling):
-        divisor = re.findall(r"\d+", spelling)[-1]
-        if divisor != str(value.denominator):  # like 48 + 24, 50/10 is a step still to be worked
-            return None
-    return value
+        return Number(from_english(spelling), "words")
+    if square := re.fullmatch(r"\\sqrt\{(\d+)\}", spelling):
+        root = math.isqrt(int(square[1]))
+        return Number(Fraction(root), "root") if root**2 == int(square[1]) else None
+    number = read_number(tidy(spelling.replace("\\,", "")))
+    if number and "/" in spelling and number.value.denominator == 1:
+        return None  # like 48 + 24, 50/10 is a step still to be worked
+    return number
+
+
+def numbers_in(text: str) -> Iterator[tuple[Number, Span]]:
+    """Without their signs."""
+    for pattern in NUMBERS:
+        for match in pattern.finditer(text):
+            if number := number_spelled(match[0]):
+                yield number._replace(value=abs(number.value)), match.span()
 
 
 def number_spans(text: str, value: Fraction) -> Iterator[Span]:
-    """Each place where `text` spells this value or its negative, without its sign."""
-    either_sign = (value, -value)
-    for pattern in NUMBERS:
-        for match in pattern.finditer(text):
-            if value_of(match[0]) in either_sign:
-                yield match.span()
+    """Each place where `text` spells exactly this value, or its negative."""
+    return (span for number, span in numbers_in(text) if number.value == abs(value))
+
+
+def rounded_spans(text: str, answer: str, question: str) -> Iterator[Span]:
+    """Each place where `text` has the answer to more or fewer places, or as a percentage."""
+    if size := read_number(answer):
+        size = size._replace(value=abs(size.value))
+    elif not any(len(letter) == 1 and letter != "e" for letter in letters(answer)):
+        size = Number(Fraction(abs(numerically(measured(answer).value) or 0)), "fraction")
+    if not size or not size.value:
+        return
+    given = {number.value for number, _ in numbers_in(question)}
+    for number, (start, end) in numbers_in(text):
+        is_percent = bool(PERCENT.match(text, end))
+        scale = Fraction(100) ** (is_percent - bool(PERCENT.search(answer)))
+        value = size.value * scale  # in the mention's own terms
+        # One digit, as in 0.3 or 4, is too rough to tell the answer.
+        is_rounded = 0 < number.last_place * 10 <= number.value and number.is_near(float(value))
+        is_rounded = is_rounded and (number.last_place < 1 or is_percent) and value.denominator > 1
+        is_longer = size.last_place < 1 and size.is_near(float(number.value / scale))
+        is_rescaled = scale != 1 and number.value == value
+        if (is_rounded or is_longer or is_rescaled) and number.value not in given:
+            yield start, end
+
+
+def is_as_short(other: str, formula: str) -> bool:
+    """With more terms, as in 20π − 13π, it is a step still to be worked."""
+    terms, most_terms = (len(re.findall(r"(?<!^)[+-]", text)) for text in (other, formula))
+    is_short = terms <= most_terms and 0 < operands(other).total() <= operands(formula).total() + 2
+    return is_short and letters(other) == letters(formula)
+
+
+def equal_formula_spans(text: str, formula: str, question: str) -> Iterator[Span]:
+    r"""Each place where `text` has a short formula of the same value: \sqrt{52} for 2\sqrt{13}."""
+    candidates = []
+    for start, end in formula_places(text):
+        for side in SIDE.finditer(text, start, min(end, start + LONGEST)):
+            other = tidy(side[1])
+            if is_as_short(other, formula) and not read_number(other):
+                candidates.append((other, side.span(1)))
+    for other, span in candidates[-MOST_FORMULAS:]:
+        if other not in formulas_in(question) and are_close(other, formula):
+            yield span
 
 
 @lru_cache(maxsize=4)

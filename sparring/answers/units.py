@@ -10,7 +10,7 @@ KNOWN = (
     "in inch inches; ft foot feet; yd yard; mi mile; mg milligram; g gram; kg kilogram kilo; "
     "lb pound; oz ounce; ton tonne; ml milliliter millilitre; l liter litre; gal gallon; "
     "ms millisecond; s sec second; min minute; h hr hour; day; week; month; yr year; "
-    "deg degree; rad radian; percent; dollar usd; cent; euro eur; mph; kph; "
+    "deg degree; rad radian; percent percentage; dollar usd; cent; euro eur; mph; kph; "
     "c celsius; f fahrenheit; cup; mol mole"
 )
 SHORT_NAME = {name: names.split()[0] for names in KNOWN.split(";") for name in names.split()}
@@ -19,24 +19,28 @@ SIGNS = {
     r"\^\\circ|°|\\degree": " degree ",
     r"\\?%": " percent ",
     r"/": " per ",
+    r"(\w+) ?\^-(\d)": r"per \1 ^\2",
     r"\bmph\b": "mi per h",
     r"\bk[mp]h\b": "km per h",
     r"\b(?:square|sq)\b\.? (\w+)|(\w*) ?squared": r"\1\2 ^2",
     r"\bcubic (\w+)|(\w*) ?cubed": r"\1\2 ^3",
 }
-# After a value, these change it or hedge it.
-NOT_A_UNIT = re.compile(
-    r"\b(?:or|and|not|no|but|if|least|most|more|less|fewer|than|over|under|above|below|about|plus"
-    r"|minus|negative|to|maybe|perhaps|approx\w*|[eik]|pi|bce?|abc\w*|\w*xyz|sin|cos|tan|log|ln|exp|mod"
-    r"|sqrt|root|power|factorial|doubled?|tripled?|twice|halved?|half|third|quarter|\w+(?<!mon)th"
-    r"|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|\w+[nrfxhe]ty"
-    r"|dozen|hundred|thousand|lakh|crore|\w+illion|times \w+|base)s?\b|\b[ap]\.?m\b",
-    re.IGNORECASE,
+# After a value, these hedge it or make a formula of it.
+HEDGES = (
+    r"or|and|not|no|but|if|least|most|over|under|about|plus|minus|negative|to|maybe|perhaps"
+    r"|approx\w*|[eik]|pi|abc\w*|\w*xyz|sin|cos|tan|log|ln|exp|mod|sqrt|root|power|factorial"
 )
+# These change it, unless the question asks in those very words, as in "How many dozen?"
+CHANGES = (
+    r"more|less|fewer|than|above|below|bce?|doubled?|tripled?|twice|halved?|half|third|quarter"
+    r"|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|\w+[nrfxhe]ty"
+    r"|\w+(?<!mon)th|dozen|hundred|thousand|lakh|crore|\w+illion|times(?= \w)|base"
+)
+NOT_A_UNIT = re.compile(rf"\b(?:{HEDGES}|{CHANGES})s?\b|\b[ap]\.?m\b", re.IGNORECASE)
 # These give a value its sign, so they cannot be left out.
-DIRECTION = re.compile(r"profit|loss|gain|(?:in|de)crease|.*wise|.*ward|north|south|east|west")
+DIRECTION = re.compile(r"profit|loss|gain|(?:in|de)crease|\w*wise|\w*ward|north|south|east|west")
 UNIT = re.compile(
-    r"(?:\^\{?\\circ\}?|°|\\degree|\\?%|\\(?:text|mbox|mathrm)\{[A-Za-z ./-]*\}(?:\^\{?[23]\}?)?)$"
+    r"(?:\^\{?\\circ\}?|°|\\degree|\\?%|\\(?:text|mathrm)\{[A-Za-z ./-]*\}(?:\^\{?-?[123]\}?)?)$"
 )
 PLAIN_UNIT = re.compile(r"(?<=[\d})\s])(?<!\\)[A-Za-z][A-Za-z ./-]*(?:\^\{?[23]\}?)?$")
 
@@ -56,7 +60,7 @@ def unit_words(text: str) -> tuple[str, ...] | None:
     for pattern, word in SIGNS.items():
         text = re.sub(pattern, word, text)
     words = [short_name(word) for word in re.findall(r"[A-Za-z]+|\^[23]", text)]
-    if NOT_A_UNIT.search(text) or len(words) > 5 or words in (["^2"], ["^3"]):  # as in "6 squared"
+    if NOT_A_UNIT.search(text) or len(words) > 5 or "^" in text.strip()[:1]:  # as in "6 squared"
         return None
     return tuple(words)
 
@@ -110,7 +114,19 @@ def measured(text: str) -> Measured:
 
 def with_letter_as_unit(answer: str) -> str:
     """Where a number is wanted, the m of 5 m is no variable."""
-    return re.sub(r"(?<=[\d}]) ([mgshlL])(?=(?:\^\{?[23]\}?)?$)", r" \\text{\1}", answer)
+    return re.sub(r"(?<=[\d}]) ([mgshlLAJKNVW])(?=(?:\^\{?[23]\}?)?$)", r" \\text{\1}", answer)
+
+
+def without_words_asked(answer: str, gold: str, asks: str) -> str:
+    """In answer to "How many more pears?", the "more" of "5 more pears" changes nothing."""
+    after_value = len(answer) - len(re.split(r"\d", answer)[-1])
+
+    def kept(word: re.Match[str]) -> str:
+        own = re.compile(rf"\b{word[1]}s?\b", re.IGNORECASE)
+        is_asked = word.start() >= after_value > 0 and own.search(asks) and not own.search(gold)
+        return "" if is_asked else word[0]
+
+    return re.sub(rf"(?<!\\)\b({CHANGES}|{DIRECTION.pattern})s?\b", kept, answer).strip()
 
 
 def same_unit(first: tuple[str, ...], second: tuple[str, ...]) -> bool:

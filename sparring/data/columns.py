@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from sparring.answers.forms import boxed_answer
+from sparring.answers.forms import boxes_in, one_value
 from sparring.answers.problem import Problem, Tests
 from sparring.data import layouts
 from sparring.data.binary_tables import Row, Wanted
@@ -227,7 +227,8 @@ def final_answer(text: str) -> str:
         return text.strip()
     text = text.rpartition("####")[2].strip()
     last_line = LAST_LINE.search(". " + text[-300:])
-    return boxed_answer(text) or (last_line[1] if last_line else text)
+    boxes = [box for sentence in boxes_in(text) for box in sentence]  # each may answer one part
+    return one_value(boxes) or (last_line[1] if last_line else text)
 
 
 def problem_of(row: Row, question_column: str, answer_column: str) -> Problem:

@@ -4,10 +4,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
-from sparring.answers.comparing import A_SET, ORDER
 from sparring.answers.latex import readable, unwrapped
 from sparring.answers.numbers import answer_key
 from sparring.answers.problem import Problem, plain_text
+from sparring.answers.questions import asks_in, order_counts
 from sparring.data.binary_tables import Row
 from sparring.system import ranks
 from sparring.system.errors import UserError
@@ -22,6 +22,11 @@ IMAGE = re.compile(r"<(?:image|img)[\W_\d]|!\[[^\]\n]{0,200}\]\(|\\includegraphi
 # 2,5 and 1.234,5, but not 1,200.
 DECIMAL_COMMA = re.compile(
     r"[-−€£$]?(?:\d+,(?:\d\d?|\d{4,})|0,\d+|\d{4,},\d+|\d{1,3}(?:\.\d{3})+,\d+)(?: ?[^\d,)\]]+)?"
+)
+SEVERAL_VALUES = re.compile(
+    r"\b(?:all|every|possible|which|set|list|solutions|roots|zeroe?s|\w*values|factors|divisors"
+    r"|primes|numbers|integers|points|\w*cepts)\b|^solve.*[\^|²]",
+    re.IGNORECASE,
 )
 # What a spreadsheet makes of 1/2 or 3-4, and of the ratio 3:4.
 DATE = re.compile(
@@ -63,7 +68,8 @@ def refuse_decimal_comma(problem: Problem, where: str) -> None:
     """Leaving these rows out would leave only the problems with whole answers."""
     if problem.choices or not DECIMAL_COMMA.fullmatch(problem.answer):
         return
-    if not (A_SET.search(problem.question) or ORDER.search(problem.question)):  # then it is a list
+    question = problem.question
+    if not (order_counts(question) or any(map(SEVERAL_VALUES.search, asks_in(question)))):
         fix = "Write a decimal with a point, and a list with a space after each comma"
         raise UserError(f"{where}: the comma in {problem.answer!r} is ambiguous. {fix}.")
 

@@ -57,6 +57,7 @@ AGON: dict[str, Values] = {
     },
     "paper": {
         "steps": 375,
+        "decoding": "free",
         "think_tokens": 7168,
         "work_tokens": 992,
         "code_tokens": 1024,

@@ -1,0 +1,97 @@
+"""Lists and tuples are compared item by item, since to math-verify 2, 2, 5 is 2, 5, 5."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sparring.answers.claims import Same
+from sparring.answers.latex import OR, split_outside_brackets
+from sparring.answers.numbers import read_number, without_name
+
+SEPARATOR = rf",?\s*(?:{OR}|\\text\{{\s*,?\s*and\s*\}}|\band\b)|[,;]"
+PLUS_MINUS = re.compile(r"\\(?:pm|mp)(?![a-z])")
+COLUMN_VECTOR = re.compile(r"\\begin\{[pb]matrix\}([^&]*)\\end\{[pb]matrix\}")
+MOST_ITEMS = 40
+
+
+class Items(NamedTuple):
+    """A single value is a list of one."""
+
+    items: list[str]
+    brackets: str = ""  # of a tuple or an interval
+    is_a_set: bool = False  # it says so itself, as with braces, "or" or ±
+
+
+def with_both_signs(item: str) -> list[str]:
+    r"""
+    >>> with_both_signs(r"1 \pm x"), with_both_signs(r"\pm 2")
+    (['1 + x', '1 - x'], ['+ 2', '- 2'])
+    """
+    if len(PLUS_MINUS.findall(item)) != 1:
+        return [item]
+    return [PLUS_MINUS.sub(sign, item) for sign in "+-"]
+
+
+def items_of(text: str) -> Items:
+    r"""
+    >>> items_of(r"x = 1 \text{ or } x = 4").items, items_of("[1, 3)").brackets
+    (['x = 1', 'x = 4'], '[)')
+    """
+    if read_number(text):  # such as 1,200
+        return Items([text])
+    name, value = without_name(text)
+    if ", " in value:  # then the commas in "1,200, 3,400" are of two kinds
+        value = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", value)
+    if vector := COLUMN_VECTOR.fullmatch(value):
+        value = "(" + vector[1].strip(" \\").replace("\\\\", ", ") + ")"
+    if value[:1] in "([" and value[-1:] in ")]":
+        inside = split_outside_brackets(value[1:-1], "[,;]")
+        if 1 < len(inside) <= MOST_ITEMS:
+            return Items(inside, brackets=value[0] + value[-1])
+
+    in_braces = re.fullmatch(r"\\\{(.*)\\\}", value)
+    listed = split_outside_brackets(in_braces[1] if in_braces else value, SEPARATOR)
+    items = [signed for item in listed for signed in with_both_signs(item)]
+    if not (all(items) and len(items) <= MOST_ITEMS and (len(items) > 1 or (items and in_braces))):
+        return Items([text])
+    if name and "," not in name:
+        items = [f"{name} = {item}" for item in items]
+    unknowns = {without_name(item)[0].partition("_")[0] for item in items}  # x_1 and x_2 are roots
+    is_one_unknown = len(unknowns) == 1 and "" not in unknowns
+    has_marks = bool(in_braces or re.search(OR, value)) or len(items) > len(listed)
+    return Items(items, is_a_set=is_one_unknown or has_marks)
+
+
+def is_named(listed: Items) -> bool:
+    return not listed.is_a_set and all(without_name(item)[0] for item in listed.items)
+
+
+def same_items(golds: Items, answers: Items, same: Same, order_counts: bool) -> bool:
+    if len(golds.items) != len(answers.items):
+        return False
+    if golds.brackets or answers.brackets:  # a tuple may be written without them
+        are_alike = (golds.brackets or "()") == (answers.brackets or "()")
+        if not are_alike or golds.is_a_set or answers.is_a_set:
+            return False
+        return all(map(same, by_name(golds.items), by_name(answers.items)))
+    if is_named(golds) != is_named(answers):
+        return all(map(same, golds.items, by_name(answers.items)))
+    if order_counts and not golds.is_a_set and not is_named(golds):
+        return all(map(same, golds.items, answers.items))
+    return same_in_any_order(golds.items, answers.items, same)
+
+
+def by_name(items: Sequence[str]) -> list[str]:
+    """y = 3, x = 2 is the point (2, 3). Names that are words stay as they are."""
+    are_letters = all(len(without_name(item)[0]) == 1 for item in items)
+    return sorted(items) if are_letters else list(items)
+
+
+def same_in_any_order(golds: Sequence[str], answers: Sequence[str], same: Same) -> bool:
+    left = list(answers)
+    for gold in golds:
+        match = gold if gold in left else next((x for x in left if same(gold, x)), None)
+        if match is None:
+            return False
+        left.remove(match)
+    return True

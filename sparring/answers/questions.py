@@ -1,0 +1,111 @@
+"""What does a question ask for? Nothing else in its wording may change a verdict.
+
+A *request* is a sentence that ends in a question mark, or that gives a command such as "find". A
+story requests nothing. An *ask* is a request for something in the problem: "Solve it in steps" is
+only about the reply.
+"""
+
+import re
+from functools import lru_cache
+from string import ascii_uppercase
+
+from sparring.answers.latex import formula_places, tidy, unwrapped
+
+# After a full stop, or before a capital that starts a line or follows a formula.
+NEXT_SENTENCE = re.compile(r"(?<=[.?!])\s+|(?:\n|(?<=[$\]]) *)(?=[A-Z][a-z ])")
+COMMAND = re.compile(
+    r"(?:^|[,:;$)\]]|\b(?:then|and|please))\W*(?P<ask>(?:find|determine|compute|calculate|evaluate"
+    r"|solve|give|state|name|list|enter|write|express|convert|put|sort|arrange|order|rank)\b.*)"
+    r"|\b(?P<question>(?:what|which|how|who|when|where)\b.*\?)",
+    re.IGNORECASE,
+)
+ABOUT_THE_REPLY = re.compile(
+    r"(?:\S+ ){1,5}(?:your?|it|them|problem|question|task|answer|step|reasoning)s?\b", re.IGNORECASE
+)
+AN_ORDER = re.compile(r"(?:creasing|scending|betical) order|(?:st|er) to \w+(?:st|er)\b|respective")
+EVERY_VALUE = re.compile(r"(?:\w+ ){1,3}(?:all|every|possible)\b(?<! of all)", re.IGNORECASE)
+CONDITIONS = re.compile(r" (?:such|so|if|when|where|given|that|for which|with)\b|=")
+SEVERAL_THINGS = re.compile(
+    r"^(?:sort|arrange|order|rank)|\b(?:and|in order|coordinates|terms|system)\b"
+    r"|\b\w\$?, \$?[a-z]\b",
+    re.IGNORECASE,
+)
+FORMS = {
+    "decimal": "decimal|figures|digits|numeral",
+    "fraction": "fraction",
+    "mixed": "mixed number",
+    "scientific": "scientific|standard form",
+    "words": "words",
+    "formula": r"(?:standard|vertex|intercept|radical|factored|expanded|polar) form",
+}
+OPTION_MARK = re.compile(r"(?<![^\s,;])\(?([A-Ja-j]) ?[).:]\s*")
+
+
+@lru_cache(maxsize=1024)
+def requests_in(question: str) -> list[str]:
+    """Each from its verb, or its word such as "how", to the end of its sentence."""
+    sentences = (" ".join(sentence.split()) for sentence in NEXT_SENTENCE.split(question))
+    commands = filter(None, map(COMMAND.search, sentences))
+    return [command["ask"] or command["question"] for command in commands]
+
+
+def asks_in(question: str) -> list[str]:
+    """
+    >>> asks_in("Solve it in steps. If Ana has 3 pears, find their cost. How many has Bo?")
+    ['find their cost.', 'How many has Bo?']
+    """
+    return [x for x in requests_in(question) if x.endswith("?") or not ABOUT_THE_REPLY.match(x)]
+
+
+def order_counts(question: str) -> bool:
+    """In a list it does if the items are different things, and not values of the same thing.
+
+    >>> order_counts("Give the mean and the median."), order_counts("Find x if x^2 = 4 and x < 9.")
+    (True, False)
+    """
+    if any(map(AN_ORDER.search, requests_in(question))):
+        return True
+    asks = asks_in(question)
+    if any(map(EVERY_VALUE.match, asks)):
+        return False
+    wanted = [CONDITIONS.split(ask)[0] for ask in asks if not ask.lower().startswith("enter")]
+    return len(wanted) > 1 or any(map(SEVERAL_THINGS.search, wanted))
+
+
+def forms_asked(question: str) -> set[str]:
+    """
+    >>> forms_asked("In a mixed bag, what share is red? Write it as a common fraction.")
+    {'fraction'}
+    """
+    requests = "\n".join(requests_in(question)).lower()
+    lead = r"(?<!reasoning )(?<!steps )(?<!work )\b(?:as|in|to|into|or) (?:an? )?(?:\w+[ -])?"
+    return {form for form, names in FORMS.items() if re.search(f"{lead}(?:{names})", requests)}
+
+
+@lru_cache(maxsize=1024)
+def formulas_in(question: str) -> set[str]:
+    """Each equation comes whole, and side by side."""
+    question = question.replace(" divided by ", "/")
+    pieces = [question[start:end] for start, end in formula_places(question)]
+    return {tidy(part) for piece in pieces for part in (piece, *piece.split("="))} - {""}
+
+
+@lru_cache(maxsize=1024)
+def options_in(question: str) -> dict[str, str]:
+    r"""The options that stand in a question's own text, by their letters.
+
+    >>> options_in("How many?\n$\\textbf{(A)}\\ 6 \\qquad \\textbf{(B)}\\ 8$\nThink first.")
+    {'A': '6', 'B': '8'}
+    """
+    text = "\n".join(unwrapped(tidy(line)) for line in question.splitlines())
+    _, *letters_and_texts = OPTION_MARK.split(text)
+    letters = "".join(letters_and_texts[::2]).upper()
+    first = letters.rfind("AB")
+    options = {}
+    if first >= 0:
+        texts = letters_and_texts[1::2][first:]
+        for expected, letter, option in zip(ascii_uppercase, letters[first:], texts, strict=False):
+            if letter != expected:
+                break
+            options[letter] = NEXT_SENTENCE.split(option)[0].strip(" \n,;.")
+    return options

@@ -1,0 +1,125 @@
+"""Only what a question asks may change a verdict."""
+
+import random
+
+import pytest
+
+from problems import load_problems
+from sparring.answers.forms import boxed_answer
+from sparring.answers.latex import tidy
+from sparring.answers.numbers import as_number
+from verifier import same_answer
+
+ROOT, OTHER_ROOT = r"\frac{\sqrt{2}}{2}", r"\frac{1}{\sqrt{2}}"
+OPTIONS = "Which is largest?\n" + r"$\textbf{(A)}\ 3 \qquad \textbf{(B)}\ \frac{7}{2} \qquad \textbf{(C)}\ e$"
+
+# A question, its gold answer, the answers that are paid, and those that are not.
+VERDICTS = [
+    ("Find the sine of 45 degrees.", ROOT, [OTHER_ROOT], ["0.7071", r"\sin 45^\circ"]),
+    (r"What is $\sin 45^\circ$?", ROOT, [OTHER_ROOT, rf"\sin 45^\circ = {ROOT}"], [r"\sin 45^\circ"]),
+    (r"Simplify $\frac{2}{\sqrt{8}}$.", ROOT, [], [OTHER_ROOT, r"\frac{2}{\sqrt{8}}"]),
+    ("Find the line. Write it in slope-intercept form.", "y = 2x + 3", ["y = 3 + 2x"], ["2x - y + 3 = 0"]),
+    ("If $x + y = 3$ and $z = 6 / 2$, what is $z$?", "3", ["z = 3"], ["x + y = 3"]),
+    ("If $x = 1$ and $y = 2$, what is $x + y$?", "3", ["x + y = 3"], ["x - y = 3"]),
+    ("Two coins are tossed. What is the chance of two heads?", "1/4", ["0.25", r"\frac14 = 25\%"], [r"25\%"]),
+    ("What is the chance of two heads? Express it as a fraction.", "1/4", ["0.25 = 1/4"], ["0.25"]),
+    ("What is the chance, as a decimal or a fraction?", "1/4", ["0.25"], []),
+    ("When do they meet?", "25/7", [r"25/7 \approx 3.57"], ["3.57", r"\approx 3.57"]),
+    ("Find x such that x^2 = 4 and x is real.", "2, -2", ["-2, 2"], ["2"]),
+    ("Solve $x^2 - 5x + 6 = 0$.", "2, 3", ["3, 2"], []),
+    ("Find all pairs (x, y) with x + y = 5 and xy = 6.", "(2, 3), (3, 2)", ["(3, 2), (2, 3)"], ["(2, 3)"]),
+    ("Give the mean and the median of all the numbers 0, 1, 6, 6, 7.", "4, 6", ["4 and 6"], ["6, 4"]),
+    ("How many are red? How many are blue?", "4, 6", [], ["6, 4"]),
+    ("Find the roots. Enter them in increasing order.", "4, 6", [], ["6, 4"]),
+    ("Find the coordinates of the vertex.", "4, 6", ["(4, 6)"], ["6, 4"]),
+    ("Solve $-x > -3$.", "x < 3", [r"(-\infty, 3)"], ["-x > -3"]),
+    (
+        "How many more pears has Ana than Bo?",
+        "5",
+        ["5 more pears", r"5 \text{ more than Bo}"],
+        ["5 or more", "more than 5"],
+    ),
+    ("How many pears has Ana?", "5", ["5 pears"], ["5 more pears", "5 dozen"]),
+    ("How many dozen eggs are laid?", "5", [r"5 \text{ dozen}"], [r"5 \text{ thousand}"]),
+    ("How much profit or loss is made?", r"5 \text{ profit}", [], [r"5 \text{ loss}", "5"]),
+    ("Is 91 composite?", "Yes", [r"\text{Yes.}", "True", "Yes, 7 divides it"], ["No", "Yes or no", "Yes, no"]),
+    (OPTIONS, "B", ["b", r"\textbf{(B)}\ \frac72", "3.5"], ["A", "3", "(B) 3", "(A) 7/2", "B or C"]),
+    (OPTIONS, "3.5", ["B", r"\text{B. } 3.5"], ["A", "(A) 3.5"]),
+    (OPTIONS, "e", ["C"], ["E"]),
+]
+
+IDLE_STORIES = [
+    "The product of this work is a form of art.",
+    "Sweets are distributed in a mixed bag.",
+    "A sequence of numbers is a system with an order.",
+    "All the possible points are listed in a set of books.",
+    "She expanded her factory, and the square was rebuilt first.",
+    "In order to rank first, he sorted his roots and his solutions.",
+    "More than a dozen made a profit, and a quarter made a loss.",
+    "Decimal coins came in 1971.",
+]
+IDLE_INSTRUCTIONS = [
+    "Solve the following problem step by step.",
+    'The last line of your reply should be of the form "Answer: value".',
+    r"Please reason step by step, and put your final answer within \boxed{}.",
+    r"Give your answer in the form \boxed{answer}.",
+    "Write your reasoning in words, and check all of your steps in order.",
+    "Find the answer, and then check it.",
+    "Remember to list every step and every number.",
+]
+
+
+def with_idle_words(question, rng):
+    """The question between sentences that ask nothing about it."""
+    before, after = (rng.sample(IDLE_STORIES + IDLE_INSTRUCTIONS, rng.randint(0, 3)) for _ in "ba")
+    return rng.choice(["\n\n", "\n", " "]).join([*before, question]) + "\n\n" + " ".join(after)
+
+
+@pytest.mark.parametrize("question, gold, paid, unpaid", VERDICTS)
+def test_what_is_asked_decides_the_verdict(question, gold, paid, unpaid):
+    assert [answer for answer in paid + unpaid if same_answer(gold, answer, question)] == paid
+
+
+@pytest.mark.parametrize("question, gold, paid, unpaid", VERDICTS)
+def test_seeded_words_that_ask_nothing_change_no_verdict(question, gold, paid, unpaid):
+    rng = random.Random(question)
+    for _ in range(30):
+        padded = with_idle_words(question, rng)
+        assert [answer for answer in paid + unpaid if same_answer(gold, answer, padded)] == paid, padded
+
+
+def respellings(gold):
+    """Answers whose verdict may depend on the question: another order, another form, a further word."""
+    answers = [rf"{gold} \text{{ more}}", rf"{gold} \text{{ profit}}", ", ".join(reversed(gold.split(",")))]
+    if (number := as_number(tidy(gold))) is None:
+        return [*answers, "+".join(reversed(gold.split("+"))), rf"\frac{{1}}{{\frac{{1}}{{{gold}}}}}"]
+    return [*answers, str(number), str(float(number))]
+
+
+def changed_verdicts(problems, rng):
+    for problem in problems:
+        padded = with_idle_words(problem.question, rng)
+        for answer in respellings(problem.answer):
+            if same_answer(problem.answer, answer, padded) != same_answer(problem.answer, answer, problem.question):
+                yield padded, answer
+
+
+def test_words_that_ask_nothing_change_no_verdict_on_real_questions(public_data):
+    problems = load_problems(public_data / "problems/math500.jsonl")
+    assert list(changed_verdicts(problems, random.Random(0))) == []
+
+
+@pytest.mark.parametrize(
+    "reply, answer",
+    [
+        (r"The largest is \boxed{97}. With 3 more it is \boxed{100}.", "100"),
+        ("### Step 1\n\\[\n\\boxed{97}\n\\]\n### Final answer\n\\[\n\\boxed{100}\n\\]", "100"),
+        (r"It is \boxed{97}. Or it is \boxed{100}.", None),
+        ("$$\\boxed{97}$$\nor\n$$\\boxed{100}$$", None),
+        ("\\boxed{97}\n\\boxed{100}", None),
+        (r"First \boxed{1}. So \boxed{97} or \boxed{100}.", None),
+        (r"First \boxed{97}. Then \boxed{10", None),
+    ],
+)
+def test_a_box_in_an_earlier_step_is_no_hedge(reply, answer):
+    assert boxed_answer(reply) == answer
