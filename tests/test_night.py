@@ -93,7 +93,8 @@ def test_a_planned_run_resumes_exactly(length, tiny, tmp_path, pace, monkeypatch
     pace.step = lambda number: 500
     train_agon.main([*flags, str(tmp_path / "stopped")])
     torch.testing.assert_close(weights_of(tmp_path / "whole"), weights_of(tmp_path / "stopped"), rtol=0, atol=0)
-    assert "tokens" not in length or abs(training_tokens(sparring.load_run(tmp_path / "whole")) - 400) <= 20
+    if "tokens" in length:
+        assert abs(training_tokens(sparring.load_run(tmp_path / "whole")) - 400) <= 20
 
 
 def test_the_paired_interval_is_the_published_one():

@@ -18,6 +18,9 @@ from verifier import Judge
 
 CLEAN = [Problem('Zoë’s “3; 4”,\n\nand "more"?', "7"), Problem("Half of 3 €?", "1.5"), Problem("Root?", r"\sqrt{2}")]
 ROWS = [{"question": p.question, "answer": p.answer} for p in CLEAN]
+COUNTDOWN = "prompt,target\n" + "".join(
+    f"Make {n + 13} from 4 and 9 and {n} with + and -.,{n + 13}\n" for n in range(9)
+)
 
 
 def as_csv(delimiter=",", header=("question", "answer"), rows=None):
@@ -139,10 +142,10 @@ def test_a_right_option_in_a_column_of_its_own_is_shuffled(tmp_path):
         (as_lines(ROWS[:1]) + "[1]", "line 2: not a JSON object"),
         (json.dumps(ROWS, indent=1)[:-1], "not JSON"),
         ('{"question": "q", "answer": 1, "answer": 2}', "line 1: .*twice"),
-        (as_lines([ROWS[0], {"question": "q"}]), "line 2: no column 'answer'.*--answer-column"),
-        (as_lines([{"question": "q", "answer": [1, 2]}]), "line 1: the answer is not one text"),
+        (as_lines([{"question": "q"}]), "line 1: no column 'answer'.*--answer-column"),
+        (as_lines([{"question": "q", "answer": [1, 2]}]), "line 1: the answer is a list of different values"),
         (as_lines([{"question": "q", "problem": "p", "answer": 1}]), "line 1: .* differ.*--question-column"),
-        (as_csv() + "last,\n", "line 7: 'answer' holds no text"),
+        ("question,answer\nlast,\n", "line 2: 'answer' holds no text"),
         (as_csv() + "a,b,c\n", "line 7: more cells"),
         (as_csv() + '"open,1\nnext,2\n', "line 7: a quote"),
         ("question;answer\nq;1,5", "line 2: the comma in '1,5' is ambiguous"),
@@ -150,9 +153,12 @@ def test_a_right_option_in_a_column_of_its_own_is_shuffled(tmp_path):
         ("question,options,answer\nq,\"['x', 'y', 'z']\",1", "line 2: .*from 0 or an index from 1"),
         (as_lines([{"question": "q", "ground_truth": "assert f(1) == 2"}]), "call a function"),
         (as_lines([{"question": "q", "ground_truth": '{"functional": "f()"}'}]), "not one text or number, nor tests"),
-        ("question,answer\nq,\"['1', '2']\"", "not one text"),
+        ("question,answer\nq,\"['1', '2']\"", "a list of different values"),
         (as_lines([{"question": "q", "options": "A) 1 B) 2 B) 3", "answer": "B"}]), "write the options as a list"),
-        (as_lines([ROWS[0], {"question": "q", "answer": None, "label": "algebra"}]), "line 2: .*--answer-column"),
+        ("question,solution,label\nq,12,algebra", "either 'label' or 'solution'.*--answer-column"),
+        ("question,target,correct\nq,8,True", "either 'correct' or 'target'.*--answer-column"),
+        ("question,answer,expected\nq,8,9", "either 'answer' or 'expected'.*--answer-column"),
+        (COUNTDOWN, "same place in its question.*examples/countdown.py"),
         pytest.param(as_lines([{"question": "long " * 10**5 + "?", "answer": 1}]), "over the limit", id="long"),
         ("question,answer\na,1\nb,\\frac{1\nc,?", "only 1 of 3 rows can be graded.*line 3"),
         ("question,answer,answer\nq,1,2", "line 1: two columns"),
@@ -179,6 +185,39 @@ def test_what_is_wrong_or_ambiguous_is_named(tmp_path, content, message):
         load(tmp_path, content)
 
 
+@pytest.mark.parametrize(
+    "odd_row",
+    [{"answer": "\n"}, {"answer": None}, {}, {"answer": []}, {"answer": ["1", "2"]}, {"answer": 5, "question": ""}],
+)
+def test_a_row_with_no_single_answer_is_counted_and_the_rest_are_read(tmp_path, capsys, odd_row):
+    rows = [row | {"label": "algebra"} for row in [*ROWS, {"question": "q"} | odd_row]]
+    assert load(tmp_path, as_lines(rows)) == CLEAN
+    assert re.search("1 of 4 rows are left out.*line 4", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    "cells, answer",
+    [
+        ({"answer": ["39\n", "39", "39.0"]}, "39"),
+        ({"answer": [r"\frac{\pi}{2}", r"\pi/2"]}, r"\frac{\pi}{2}"),
+        ({"answer": 1 - 2**-13}, "0.9998779296875"),
+        ({"answer": 0.10000000149011612}, "0.1"),
+        ({"answer": "The Peace of Westphalia of 1648"}, "The Peace of Westphalia of 1648"),
+        ({"answer": "7", "label": "algebra", "response": r"\boxed{8}"}, "7"),
+        ({"label": "7", "solution": r"We add them, and so we get \boxed{7}."}, "7"),
+        ({"label": "7", "solution": "First we add 3 and 4, and then we are done."}, "7"),
+    ],
+)
+def test_an_answer_that_is_in_no_doubt_is_read_as_it_stands(tmp_path, cells, answer):
+    assert load(tmp_path, as_lines([{"question": "q"} | cells])) == [Problem("q", answer)]
+
+
+def test_a_column_that_the_user_names_is_not_doubted_and_is_printed(tmp_path, capsys):
+    assert len(load(tmp_path, COUNTDOWN, answer_column="target")) == 9
+    assert load(tmp_path, "question,solution,label\nq,12,algebra", answer_column="solution") == [Problem("q", "12")]
+    assert "questions from 'question', answers from 'solution'" in capsys.readouterr().out
+
+
 def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     with open(tmp_path / "huge.csv", "wb") as file:
         file.truncate(2**30 + 1)
@@ -199,7 +238,10 @@ def test_every_public_file_loads_and_every_gold_answer_verifies(public_data):
         assert len(problems) > (0.75 if "contests" in path.name else 0.98) * len(path.read_bytes().splitlines())
         training, validation, test = hold_out(problems, 1, min(300, len(problems) // 2))
         assert not set(map(letters_of, test)) & set(map(letters_of, training + validation))
-        assert all(p.tests for p in problems) or all(Judge([])(problems, [p.answer for p in problems]))
+        if "contests" in path.name:
+            assert all(p.tests for p in problems)
+        else:
+            assert all(Judge([])(problems, [p.answer for p in problems]))
 
 
 @pytest.mark.parametrize(
@@ -269,7 +311,8 @@ def test_the_rows_of_other_trainers(tmp_path, row):
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "p.parquet")
     cells = [json.dumps(x) if isinstance(x, list | dict) else x for x in row.values()]
     assert load(tmp_path, as_lines([row])) == load_problems(tmp_path / "p.parquet") == [Problem("Q", "7")]
-    assert len(row) == 1 or load(tmp_path, as_csv(",", list(row), [cells])) == [Problem("Q", "7")]
+    if len(row) > 1:  # a table of one column is refused
+        assert load(tmp_path, as_csv(",", list(row), [cells])) == [Problem("Q", "7")]
 
 
 def test_a_row_s_system_message_and_a_nested_column_by_name(tmp_path):
@@ -347,7 +390,8 @@ def test_float32_answers(tmp_path):
 def test_a_row_that_cannot_be_graded_is_left_out_and_named(tmp_path, capsys, last_row, message):
     assert len(load(tmp_path, f"question\tanswer\na\t1,200\n{last_row}")) == 1 + (not message)
     said = capsys.readouterr().out
-    assert re.search(f"1 of 2 rows are left out.*{message}.*line 3", said) if message else not said
+    assert ("left out" in said) == bool(message)
+    assert bool(re.search(f"1 of 2 rows are left out.*{message}.*line 3", said)) == bool(message)
 
 
 def test_a_question_with_two_answers_is_left_out_whatever_its_spelling_or_its_options_order(tmp_path):

@@ -47,12 +47,15 @@ def test_a_recipe_trains(title, code, flags, tiny, tmp_path, monkeypatch):
     with patch.dict(GAMES), patch.dict(ESTIMATORS), patch.dict(METHODS), patch.dict(TASKS):
         exec(code, {"__name__": "__main__"})
     step = lines(tmp_path / "run/metrics.jsonl")[1]
-    assert (
-        len(RECIPES) == 4
-        and step.get("grad_norm", step.get("a/grad_norm")) > 0
-        or "doubles" in flags
-        and step["pass@1"] == 0
-    )
+    if "doubles" in flags:  # a random model never doubles a number, so there is nothing to learn from
+        assert step["pass@1"] == 0
+        assert lines(tmp_path / "run/transcripts.jsonl")[0]["question"].startswith("What is twice")
+    else:
+        assert step["grad_norm" if "marshal" in code else "a/grad_norm"] > 0
+
+
+def test_every_recipe_of_the_docs_is_found():
+    assert len(RECIPES) == PAGES[ROOT / "docs/extending.md"].count("\nFlags: ") == 4
 
 
 def test_every_command_in_the_docs_parses(monkeypatch):

@@ -11,6 +11,7 @@ import train_agon
 import train_marshal
 from evaluation import export, reasoning
 from problems import Problem
+from sparring.data.instructions import bare_digests
 from sparring.run import data, start
 from tests.kit import edit_config, lines
 from tests.test_runs import FIXTURES, resume
@@ -70,3 +71,66 @@ def test_a_run_with_no_record_is_not_resumed_on_another_cut(tmp_path, monkeypatc
     monkeypatch.setattr("problems.ARITHMETIC_SIZE", 2999)
     assert "--init-from agon" in refusal(train_agon, ["--resume", "--out", "agon", "--steps", "3"])
     assert not Path("agon/seen_questions.txt").exists()
+
+
+WRAPPERS = {
+    "plain": "{}",
+    "before and after": "Solve this problem step by step. End on a line of the form Answer: 1.\n\n{}\n\nRemember that.",
+    "after": "{} Think first, and put the result after ####.",
+    "labels": "Question: {}\nAnswer:",
+}
+
+
+def write_wrapped(path, wrapper, numbers):
+    rows = [{"question": WRAPPERS[wrapper].format(f"What is {n} times 13?"), "answer": 13 * n} for n in numbers]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return str(path)
+
+
+@pytest.mark.parametrize("tested", WRAPPERS)
+@pytest.mark.parametrize("trained", WRAPPERS)
+def test_an_instruction_round_every_question_does_not_hide_that_it_was_seen(tiny, tmp_path, trained, tested):
+    flags = train_agon.AgonFlags(
+        model=str(tiny),
+        data=write_wrapped(tmp_path / "train.jsonl", trained, range(20)),
+        test_data=write_wrapped(tmp_path / "test.jsonl", tested, range(15, 23)),
+        validation_problems=2,
+    )
+    split, _ = data.split_of(flags, data.task_of(flags, flags.data))
+    assert sorted(problem.answer for problem in split.test) == ["260", "273", "286"]
+
+
+def test_a_stored_record_of_wrapped_questions_names_the_bare_ones_too(tiny, tmp_path, monkeypatch):
+    wrapped, run = write_wrapped(tmp_path / "train.jsonl", "after", range(20)), tmp_path / "run"
+    with monkeypatch.context() as patch:
+        patch.setattr("sparring.run.seen.bare_digests", lambda _: {})
+        train(train_agon, tiny, run, f"--data {wrapped} --steps 0")
+    assert len((run / "seen_questions.txt").read_text().split()) == 17
+    assert len(scored(run, write_wrapped(tmp_path / "plain.jsonl", "plain", range(20)), tmp_path / "scores")) == 3
+
+
+def test_a_run_shows_its_first_problem_as_the_model_will_see_it(tiny, tmp_path, capsys):
+    (tmp_path / "p.json").write_text(json.dumps([{"question": f"Is {n}\x1b odd?", "answer": "Yes"} for n in (1, 3, 5)]))
+    flags = train_agon.AgonFlags(model=str(tiny), data=str(tmp_path / "p.json"), validation_problems=1, eval_problems=1)
+    split, _ = data.split_of(flags, data.task_of(flags, flags.data))
+    first = split.training[0]
+    shown = [f"  system {first.instruction}", f"  user   {first.question[:4]}\\x1b odd?", "  gold   Yes"]
+    assert capsys.readouterr().out.splitlines()[-3:] == shown
+
+
+def test_a_shared_sentence_that_decides_the_answer_is_no_instruction():
+    stories = [(f"{first} is tallest. Who is?", first) for first in ("Ana", "Bo")]
+    assert bare_digests([Problem(question, answer) for question, answer in stories * 60]) == {}
+    assert bare_digests([Problem(f"Take {n} and 7. Find the sum.", str(n + 7)) for n in range(9)]) == {}
+
+
+def test_a_stored_run_goes_on_when_today_s_reader_keeps_a_row_more(tiny, tmp_path, monkeypatch):
+    quiz, run = write_quiz(tmp_path / "quiz.jsonl"), tmp_path / "run"
+    with monkeypatch.context() as patch:
+        patch.setattr("sparring.run.history.code_now", lambda _: "an earlier release")
+        patch.setattr("sparring.data.screening.fault_of", lambda problem: "are odd" if problem.answer == "7" else "")
+        train(train_agon, tiny, run, f"--data {quiz} --steps 1")
+    record = (run / "seen_questions.txt").read_text()
+    resume(train_agon, run, "--steps", "2")
+    assert (run / "seen_questions.txt").read_text() == record
+    assert not {outcome["id"] for outcome in lines(run / "outcomes/2.jsonl")} & set(record.split())

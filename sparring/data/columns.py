@@ -7,8 +7,9 @@ import json
 import random
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from decimal import Decimal
 from functools import lru_cache
 from itertools import product
 from pathlib import Path
@@ -17,14 +18,19 @@ from typing import Any
 
 import numpy as np
 
+from sparring.answers.algebra import are_close
 from sparring.answers.forms import boxes_in, one_value
+from sparring.answers.latex import tidy
+from sparring.answers.numbers import answer_key
 from sparring.answers.problem import Problem, Tests
 from sparring.data import layouts
 from sparring.data.binary_tables import Row, Wanted
+from sparring.data.doubts import refuse_given_answers, refuse_rival_columns
 from sparring.data.layouts import flattened, nested
 from sparring.data.options import Options, in_order, labelled_options, right_options, with_options
 from sparring.data.screening import refuse_decimal_comma, screened
 from sparring.data.tables import read_rows
+from sparring.system import ranks
 from sparring.system.errors import UserError
 from sparring.system.hardware import no_garbage_collection
 
@@ -43,6 +49,18 @@ ANSWER = (
     "solution response output a",
     "completion chatreply",
 )
+# These names may also stand for a topic, a verdict or a model's own reply.
+LOOSE = [
+    "correct",
+    "label",
+    "result",
+    "solution",
+    "response",
+    "output",
+    "a",
+    "completion",
+    "chatreply",
+]
 STORY = ("body", "context", "passage", "story", "paragraph")  # what the question is about
 CHOICES = ("choices options",)
 TESTS = ("publictests", "privatetests", "generatedtests", "tests", "testcases", "inputoutput")
@@ -60,8 +78,13 @@ LOST_BACKSLASH = re.compile(
     r"\f(?=[a-z]{2})|\x08(?=[a-z]{2})|\t(?=imes|heta|ext(?:bf)?\{|frac|riangle|an[(^{])"
     r"|\r(?=ight|ho\b|floor|ceil|angle)|\n(?=(?:eq|abla|otin)[ ^_{][^$\n]*\$)|\n(?<= \n)(?=eq )"
 )
+SAMPLE = 200  # rows, by which a file's columns are judged
 LONGEST_QUESTION = 500_000  # characters
 LAST_LINE = re.compile(r"(?:\n|\. )[^\n.]*?\banswer(?: is:?|:) *(\S[^\n]{0,100}?)\.?\Z", re.I)
+
+
+class UnusableRow(UserError):
+    """It leaves no doubt about how to read the other rows, so it is only left out and counted."""
 
 
 @lru_cache(maxsize=1024)
@@ -79,9 +102,9 @@ def wanted_columns(*named: str) -> Wanted:
 def text_of(cell: Any) -> str:
     """A number reads as it would be typed: 18, not 18.0."""
     if isinstance(cell, float):
-        # So many digits, and exactly a float32: it has been one, as 0.10000000149011612 was 0.1.
-        is_long = len(repr(cell)) > 14 and 0 < abs(cell) < 2**24
-        was_float32 = is_long and float(np.float32(cell)) == cell
+        # Digits that do not end, and exactly a float32: as 0.10000000149011612 once was 0.1.
+        is_endless = len(repr(cell)) > 14 and Decimal(repr(cell)) != Decimal(cell)
+        was_float32 = is_endless and abs(cell) < 2**24 and float(np.float32(cell)) == cell
         cell = float(str(np.float32(cell))) if was_float32 else cell
         return "" if cell != cell else repr(cell).removesuffix(".0")
     text = "" if cell is None else str(cell)
@@ -114,7 +137,7 @@ def pick(row: Row, groups: Sequence[str], named: str = "", flag: str = "") -> An
         cell = cells[found[0]]
         if flag and (not text_of(cell) or isinstance(cell, bytes)):
             fix = f"Fill it in, remove the row, or name another column with {flag}"
-            raise UserError(f"{where}: {found[0]!r} holds no text or number. {fix}.")
+            raise UnusableRow(f"{where}: {found[0]!r} holds no text or number. {fix}.")
         return cell
     if flag:
         names = ", ".join(repr(name[:30]) for name in list(cells)[:12])
@@ -124,17 +147,30 @@ def pick(row: Row, groups: Sequence[str], named: str = "", flag: str = "") -> An
 
 
 def single(cell: Any, where: str) -> str:
-    """An answer's text. It may stand alone in a list."""
+    """An answer's text. It may stand in a list, alone or in several accepted spellings."""
     is_listed = isinstance(cell, str) and re.fullmatch(r"""\[\s*(?:['"].*|[-\d.]+)\]""", cell)
     cell = nested(cell) if is_listed else cell
     while isinstance(cell, list) and len(cell) == 1:
         [cell] = cell
+    if isinstance(cell, list) and not any(isinstance(item, list | dict) for item in cell):
+        cell = one_spelling([text_of(item) for item in cell if text_of(item)], where)
     text = text_of(cell)
     if text.startswith("assert "):
         raise UserError(f"{where}: its tests call a function. Give them stdin and stdout.")
     if isinstance(cell, list | dict) or re.match(r"""\{\s*['"].*['"]\s*:""", text):
         raise UserError(f"{where}: the answer is not one text or number, nor tests. Make it so.")
     return text
+
+
+def one_spelling(answers: Sequence[str], where: str) -> str:
+    """Values that differ may be the parts of one answer, or a choice of answers."""
+    first, *others = answers or [""]
+    if first.startswith("assert "):
+        return first
+    for other in others:
+        if answer_key(other) != answer_key(first) and not are_close(tidy(other), tidy(first)):
+            raise UnusableRow(f"{where}: the answer is a list of different values. Give one text.")
+    return first
 
 
 def tests_in_answer(row: Row, named: str) -> Any:
@@ -267,7 +303,44 @@ def without_blanks(rows: Sequence[Row]) -> list[Row]:
     if len(empty) < len(answers):
         for (_, cells), name in product(rows, empty):
             cells.pop(name, None)
+    # A row that lacks the answer's cell must not fall back on its "label".
+    usual = set(answers) - empty
+    for _, cells in rows:
+        if {name for name in cells if plain(name) in ANSWER_NAMES} < usual:
+            cells.update(dict.fromkeys(usual - cells.keys()))
     return rows
+
+
+def answer_columns(row: Row) -> list[str]:
+    """The one that is taken, and then any other that could be the answer."""
+    names = tuple(row[1])
+    [taken, *_] = best_columns(names, ANSWER)
+    others = [name for name in names if plain(name) in ANSWER_NAMES and name != taken]
+    if plain(taken) == "finalanswer":
+        return [taken]
+    if plain(taken) not in LOOSE:
+        others = [name for name in others if plain(name) not in LOOSE]
+    is_option = "b" in map(plain, names)  # and then so is "a"
+    return [taken, *(name for name in others if not (is_option and plain(name) == "a"))]
+
+
+def confirm_columns(
+    rows: Sequence[Row], problems: Mapping[int, Problem], source: str, named: tuple[str, str]
+) -> None:
+    """Refuse an answer's column that is in doubt, and say which columns were taken."""
+    indices = [index for index, problem in problems.items() if not problem.tests and problem.answer]
+    sample = indices[:: 1 + len(indices) // SAMPLE]
+    first = rows[next(iter(sample or problems))]
+    taken = f"questions from {named[0] or best_columns(tuple(first[1]), QUESTION)[0]!r}"
+    if sample and not named[1]:
+        columns = answer_columns(first)
+        cells = {name: [text_of(rows[index][1].get(name)) for index in sample] for name in columns}
+        refuse_rival_columns({name: list(map(final_answer, cells[name])) for name in cells}, source)
+        refuse_given_answers([problems[index] for index in sample], source)
+        taken += f", answers from {columns[0]!r}"
+    elif sample:
+        taken += f", answers from {named[1]!r}"
+    ranks.say(f"{source}: {taken}.")
 
 
 def by_own_labels(rows: Sequence[Row], problems: Sequence[Problem]) -> list[int] | None:
@@ -286,7 +359,7 @@ def by_own_labels(rows: Sequence[Row], problems: Sequence[Problem]) -> list[int]
 def to_problems(
     rows: Sequence[Row], source: str, columns: tuple[str, str] = ("", ""), is_editable: bool = True
 ) -> list[Problem]:
-    """A row that cannot be read stops the run; or is left out, if the user cannot edit it."""
+    """An ambiguous row stops the run; or is left out, if the user cannot edit it."""
     if not (rows := without_blanks(rows)):
         raise UserError(f"{source} holds no problems. Give it rows with a question and an answer.")
     asking = QUESTION_NAMES | {plain(columns[0])}
@@ -303,11 +376,12 @@ def to_problems(
             refuse_decimal_comma(problem, row[0])
             problems[index] = problem
         except UserError as refusal:
-            if is_editable:
+            if is_editable and not isinstance(refusal, UnusableRow):
                 raise
             refusals.append(refusal)
     if not problems:
         raise refusals[0]
+    confirm_columns(rows, problems, source, columns)
 
     keyed = {index: problem for index, problem in problems.items() if problem.choices}
     keys = [(rows[index][0], problem.answer, problem.choices) for index, problem in keyed.items()]

@@ -40,7 +40,10 @@ PLENTY = 1000  # problems: with so many left, it does not matter how many were l
 def is_worked_solution(answer: str) -> bool:
     """Long prose, a sentence with a number in it, or a calculation."""
     words = re.findall(r"(?<![\\\w])[^\W\d_]{2,}", unwrapped(answer))
-    is_sentence = len(words) >= 4 and answer[0].isupper() and re.search(r"[\d=]", answer)
+    capitals = [word[0].isupper() for word in words if len(word) > 3]
+    is_name = 2 * sum(capitals) > len(capitals) > 1  # as "The Treaty of Paris of 1783" is
+    has_number = re.search(r"[\d=]", answer)
+    is_sentence = len(words) >= 4 and answer[0].isupper() and has_number and not is_name
     is_calculation = "=" in answer and not re.search(r"[^\W\d_]", answer)
     return bool(len(words) > MOST_WORDS or is_sentence or is_calculation)
 
@@ -97,7 +100,7 @@ def screened(
     for index, (where, _) in enumerate(rows):
         problem = problems.get(index)
         if problem is None:
-            faults["cannot be read"].append(where)
+            faults["have no single question and answer that can be read"].append(where)
         elif fault := fault_of(problem):
             faults[fault].append(where)
         else:

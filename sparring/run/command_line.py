@@ -143,7 +143,9 @@ def refuse_changes(kind: type[Flags], stored: dict[str, Any], given: dict[str, A
     for spec in fields(kind):
         was = flags.get(spec.name, spec.default)
         has_moved = spec.name in PATH_FLAGS and Path(was).is_absolute() and not Path(was).exists()
-        if given.get(spec.name, was) != was and not spec.metadata.get("free") and not has_moved:
+        is_now_named = spec.name == "answer_column" and not was  # the reader may ask for that
+        may_change = spec.metadata.get("free") or has_moved or is_now_named
+        if given.get(spec.name, was) != was and not may_change:
             fix = "Leave that flag out to resume it"
             raise UserError(f"the run was started with {option(spec.name)} {was}. {fix}.")
     for name in FILE_FLAGS:

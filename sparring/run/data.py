@@ -1,7 +1,9 @@
 """From Agon's flags to its task and its split, and what a model's weights have seen."""
 
 import random
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
+from io import StringIO
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -11,7 +13,7 @@ from sparring.data.guessing import thinned
 from sparring.loading.adapter_files import is_adapter
 from sparring.loading.weights import locate
 from sparring.run.folder import data_checksum, read_run
-from sparring.run.seen import has_short_digests, read_seen, unseen, with_twins
+from sparring.run.seen import read_seen, unseen, with_twins
 from sparring.system import fingerprint, ranks
 from sparring.system.errors import UserError
 from sparring.system.files import read_json, read_lines
@@ -34,9 +36,15 @@ def seen_by(source: str) -> set[str]:
         return read_seen(folder) | (read_seen(Path(base)) if base else set())
     if not folder.is_dir():
         return read_seen(locate(source, weights=False))
-    if (record := read_seen(folder)) or "data" not in read_run(folder).get("flags", ()):
+    record, flags = read_seen(folder), read_run(folder).get("flags", {})
+    if "data" not in flags:
         return record
-    return worked_out_record(folder)
+    record = record or worked_out_record(folder)
+    if Path(flags["data"]).is_file():  # a record may lack the questions without their instruction
+        with suppress(UserError), redirect_stdout(StringIO()):
+            task = task_of(SimpleNamespace(**{"system_prompt": ""} | flags), flags["data"])
+            return with_twins(record, task.all_problems)
+    return record
 
 
 def inherited(flags: Any) -> set[str]:
@@ -72,7 +80,7 @@ def split_by_record(flags: Any, problems: list[Problem], record: set[str]) -> Sp
     """For a run that began when twins or bad rows were read otherwise, and so was cut elsewhere."""
     known = [problem for problem in problems if problem.digest in record]
     test = without_repeats([problem for problem in problems if problem.digest not in record])
-    if not has_short_digests(record) or 2 * len(known) < len(problems) - flags.eval_problems:
+    if 2 * len(known) < len(problems) - flags.eval_problems:
         fix = f"Restore it, or start a new run with --init-from {flags.out}"
         raise UserError(f"{flags.data} gives other problems than when the run began. {fix}.")
     training, validation, _ = hold_out(known, flags.validation_problems, 0)
@@ -93,7 +101,7 @@ def split_of(flags: Any, task: Task, quiet: bool = False) -> tuple[Split, set[st
         if not split.seen() <= seen:
             split = split_by_record(flags, task.all_problems, seen)
     else:
-        seen = with_twins(inherited(flags), task.all_problems) | split.seen()
+        seen = with_twins(inherited(flags) | split.seen(), task.all_problems)
 
     test = split.test
     if flags.test_data:
@@ -110,5 +118,18 @@ def split_of(flags: Any, task: Task, quiet: bool = False) -> tuple[Split, set[st
         training = thinned(split.training, len(split.training), flags.answer_share)
         split = replace(split, training=training)
     if not quiet:
-        ranks.say(f"{flags.data}: {split}")
+        ranks.say(f"{flags.data}: {split}. The first, as the model will see it:")
+        ranks.say(as_shown(split.training[0]))
     return split, seen
+
+
+def as_shown(problem: Problem) -> str:
+    """Shortened, and with nothing in it that would act on the terminal."""
+    gold = f"{len(problem.tests)} tests" if problem.tests else problem.answer
+    parts = {"system": problem.instruction, "user": problem.question, "gold": gold}
+    lines = []
+    for role, text in parts.items():
+        shortened = text if len(text) <= 600 else f"{text[:400]} … {text[-200:]}"
+        printable = "".join(x if x.isprintable() else repr(x)[1:-1] for x in shortened)
+        lines.append(f"  {role:<6} {printable}")
+    return "\n".join(lines)

@@ -1,7 +1,8 @@
 """Which questions have these weights seen? Those are never scored as their test.
 
 The record is a file of digests. It lies beside every copy of the weights that we write, so it
-goes wherever they go, and a run that starts from them adds to it.
+goes wherever they go, and a run that starts from them adds to it. A question that its set
+wraps in an instruction is known both with and without it.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -9,6 +10,7 @@ from hashlib import blake2b
 from pathlib import Path
 
 from problems import Problem
+from sparring.data.instructions import bare_digests
 from sparring.system import ranks
 from sparring.system.errors import UserError
 from sparring.system.files import write_text
@@ -34,16 +36,18 @@ def has_short_digests(record: Collection[str]) -> bool:
     return any(len(digest) == SHORT for digest in record)
 
 
-def with_twins(record: set[str], problems: Iterable[Problem]) -> set[str]:
-    """A record of exact wordings, with today's digests of those among `problems` that it names."""
-    if not has_short_digests(record):
-        return record
+def short_digest(problem: Problem) -> str:
+    wording = "".join(problem.question.casefold().split())
+    return blake2b(wording.encode(errors="replace"), digest_size=SHORT // 2).hexdigest()
 
-    def short_digest(problem: Problem) -> str:
-        wording = "".join(problem.question.casefold().split())
-        return blake2b(wording.encode(errors="replace"), digest_size=SHORT // 2).hexdigest()
 
-    return record | {problem.digest for problem in problems if short_digest(problem) in record}
+def with_twins(record: set[str], problems: Sequence[Problem]) -> set[str]:
+    """The record, with every other digest of those among `problems` that it names."""
+    seen = set(record)
+    if has_short_digests(record):
+        seen |= {problem.digest for problem in problems if short_digest(problem) in record}
+    twins = bare_digests(problems).items() if seen else ()
+    return seen.union(*(pair for pair in twins if not seen.isdisjoint(pair)))
 
 
 def unseen(problems: Sequence[Problem], record: set[str], name: str) -> list[Problem]:

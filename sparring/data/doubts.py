@@ -1,0 +1,43 @@
+"""A file can be read without fault and still give the wrong answers. Then the user must choose."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from sparring.answers.numbers import answer_key
+from sparring.answers.problem import Problem
+from sparring.data.screening import is_worked_solution
+from sparring.system.errors import UserError
+
+NUMBER = re.compile(r"\d+(?:\.\d+)?")
+
+
+def refuse_rival_columns(answers: Mapping[str, Sequence[str]], source: str) -> None:
+    """`answers` has each column's final answers, row by row. The first column was taken."""
+    (name, taken), *rivals = answers.items()
+    for rival, others in rivals:
+        pairs = [(a, b) for a, b in zip(taken, others, strict=True) if a and b]
+        differing = [
+            (a, b) for a, b in pairs if answer_key(a) != answer_key(b) and not is_worked_solution(b)
+        ]
+        if 2 * len(differing) > len(pairs):
+            first, second = (answer[:30] for answer in differing[0])
+            cause = f"either {name!r} or {rival!r} could be the answer, and they differ"
+            example = f"as in {first!r} and {second!r}"
+            raise UserError(f"{source}: {cause}, {example}. Name one with --answer-column.")
+
+
+def refuse_given_answers(problems: Sequence[Problem], source: str) -> None:
+    """In Countdown, the "answer" is the target that the question gives after its numbers."""
+    places: Counter[int] = Counter()  # counted from the start, and from the end
+    for problem in problems:
+        numbers = NUMBER.findall(problem.question)
+        for index, number in enumerate(numbers):
+            if number == problem.answer and len(numbers) > 3:
+                places.update((index, index - len(numbers)))
+    if len(problems) >= 3 and max(places.values(), default=0) >= 0.95 * len(problems):
+        raise UserError(
+            f"{source}: each answer stands at the same place in its question, so a copy would "
+            "always be paid. Such a task needs a grader of its own: see examples/countdown.py. "
+            "If that is the answer after all, name its column with --answer-column."
+        )

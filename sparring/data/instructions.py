@@ -1,0 +1,57 @@
+"""Many sets wrap every question in one instruction. It is still the same question without it."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sparring.answers.problem import Problem
+from sparring.answers.questions import NEXT_SENTENCE, asks_in
+
+SAMPLE = 1000  # questions, in which the instruction is looked for
+MANY = 50  # of those share a sentence of it; or else most do
+
+
+def shared_sentences(questions: Sequence[str]) -> list[str]:
+    """The sentences, and labels such as "Problem:", that many of the questions have."""
+    sample = questions[:: 1 + len(questions) // SAMPLE]
+    separator = re.compile(rf"{NEXT_SENTENCE.pattern}|(?<=:)\s+|\n")
+    counts = Counter(x.strip() for question in sample for x in set(separator.split(question)))
+    least = max(2, min(len(sample) // 2 + 1, MANY))
+    shared = [sentence for sentence, count in counts.items() if sentence and count >= least]
+    shared.sort(key=len, reverse=True)
+    # In "3, 5, 7. Find the sum." the shared sentence is the question itself.
+    still_asking = sum(1 for question in sample if asks_in(without_sentences(question, shared)))
+    if 2 * still_asking < len(sample):
+        return [sentence for sentence in shared if not asks_in(sentence)]
+    return shared
+
+
+def without_sentences(question: str, shared: Sequence[str]) -> str:
+    """Without any that stand at its start or its end.
+
+    >>> without_sentences("Be brief. Q: What is 2 + 3? Be brief.", ["Be brief.", "Q:"])
+    'What is 2 + 3?'
+    """
+    before = None
+    while question != before:
+        before = question
+        for sentence in shared:
+            question = question.removeprefix(sentence).removesuffix(sentence).strip()
+    return question
+
+
+def bare_digests(problems: Sequence[Problem]) -> dict[str, str]:
+    """For each wrapped problem's digest, the one that it has without its set's instruction."""
+    shared = shared_sentences([problem.stem for problem in problems])
+    if not shared:
+        return {}
+    digests, answers = {}, defaultdict(set)
+    for problem in problems:
+        stem = without_sentences(problem.stem, shared)
+        if stem and stem != problem.stem:
+            bare = replace(problem, question=stem + problem.question.removeprefix(problem.stem))
+            digests[problem.digest] = bare.digest
+            answers[bare.digest].add(problem.answer_text)
+    # If what is left has several answers, then what was taken off was a part of the question.
+    return {digest: bare for digest, bare in digests.items() if len(answers[bare]) == 1}
