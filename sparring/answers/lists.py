@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sparring.answers.claims import Same
 from sparring.answers.latex import OR, split_outside_brackets
-from sparring.answers.numbers import read_number, without_name
+from sparring.answers.numbers import as_date, read_number, without_name
 
 SEPARATOR = rf",?\s*(?:{OR}|\\text\{{\s*,?\s*and\s*\}}|\band\b)|[,;]"
 PLUS_MINUS = re.compile(r"\\(?:pm|mp)(?![a-z])")
@@ -37,7 +37,7 @@ def items_of(text: str) -> Items:
     >>> items_of(r"x = 1 \text{ or } x = 4").items, items_of("[1, 3)").brackets
     (['x = 1', 'x = 4'], '[)')
     """
-    if read_number(text):  # such as 1,200
+    if read_number(text) or as_date(text):  # such as 1,200 or March 5, 2024
         return Items([text])
     name, value = without_name(text)
     if ", " in value:  # then the commas in "1,200, 3,400" are of two kinds
