@@ -132,8 +132,6 @@ def same_region(gold: str, answer: str, question: str | None) -> bool:
 
 
 def same_formula(gold: str, answer: str, question: str | None) -> bool:
-    if spelling(gold) == spelling(answer):
-        return True
     # The library would take one side of an equation for all of it.
     if gold.count("=") != answer.count("=") or gold.count("=") > 1:
         return False

@@ -31,6 +31,13 @@ NOTATIONS = {
         *(r"\text{WORD}", "WORD", r"\text{area} = A"),
     ],
     "A.5": [r"\approx A.5", r"x \approx A.5", r"A\frac{1}{2} = A.5", r"A.5 \text{ or } A\frac12", r"A.5 \, \Omega"],
+    "2^{1A}": [r"2^\mathbf{1A}"],
+    r"A\pi": ["A pi"],
+    r"A \text{ mph}": ["A miles per hour"],
+    r"A \text{ km/h}": ["A kph"],
+    r"A \text{ cm}^3": ["A cubic centimetres"],
+    r"A \text{ euros}": ["€A"],
+    r"A \text{ pears}": ["A pear"],
     r"\frac{A}{11}": [r"\frac{A}{11} = \frac{A0}{110}", r"\left(\frac{A}{11}\right)", r"\frac{A}{11} \textbf{ metres}"],
     r"A \text{ m/s}": [r"A \, \text{m} \, \text{s}^{-1}"],
     "1A": [r"1A^{\text{th}}", "1A^{th}"],
@@ -53,12 +60,16 @@ NOTATIONS = {
     "1A_{12}": ["(1A)_{12}", "1A", r"1A \text{ base } 12"],
     "A:1B": ["0A:1B", r"A:1B \text{ p.m.}", r"\text{A:1B}"],
     "2024-0A-0B": ["2024-A-B", "2024/0A/0B", "B.A.2024"],
+    "2024-0A-2B": ["A/2B/2024", "2B/A/2024"],
+    "2024-03-0A": ["March A, 2024", "A March 2024"],
+    "2A_{12}": ["2A"],
+    r"x \le A": ["x <= A", r"A \geq x", r"x \leqslant A", r"(-\infty, A]"],
     "A, A, B": ["B, A, A", r"A \text{ and } B \text{ and } A"],
     "A, -A": [r"\pm A", "±A", r"x = \pm A", r"\{-A, A\}", "x=-A or x=A"],
     r"B+\sqrt{A}, B-\sqrt{A}": [r"B \pm \sqrt{A}"],
     "(A,B)": ["x=A, y=B", "y = B, x = A", "(x, y) = (A, B)", r"\left( A , B.0 \right)"],
     "[-A,B)": [r"-A \le x < B", "−A ≤ x < B", r"B > t \geq -A", r"x \in [-A, B)", r"\{x : -A \leq x < B\}"],
-    r"(A,\infty)": ["x > A", "A < x", r"\{x \mid x > A\}", r"\{y \in \mathbb{R} | y > A\}", "(A, +∞)"],
+    r"(A,\infty)": ["x > A", r"x \gt A", r"A \lt x", r"\{x \mid x > A\}", r"\{y \in \mathbb{R} | y > A\}", "(A, +∞)"],
     r"(-\infty,-A)\cup[B,\infty)": [r"x < -A \text{ or } x \ge B", "[B,∞) ∪ (-∞,-A)"],
 }
 
@@ -113,6 +124,8 @@ e^{200} | e^{200}+1
 5 \text{ minutes} | 5 hours
 5^\circ | 5 \text{ radians}
 \$5 | 5 cents
+£5 | €5
+16:30 | 4:30
 5 apples | 5 pears
 \sqrt{2}\text{ m} | \sqrt{2}\text{ ft}
 f(3) = 18 | f(4) = 18

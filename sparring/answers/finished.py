@@ -12,14 +12,12 @@ from collections import Counter
 from fractions import Fraction
 
 from sparring.answers.algebra import equivalent, normal_forms
-from sparring.answers.latex import spelling, tidy
+from sparring.answers.latex import INEQUALITY, tidy
 from sparring.answers.numbers import Number, read_number
 from sparring.answers.questions import forms_asked, formulas_in
 
 # What a region is written with, besides its bounds.
-REGION_SIGNS = (
-    r"\\(?:[lgn]e|cup|infty|setminus|theta|alpha|lambda)(?![a-z])|\b(?:or|and|[a-zA-Z])\b"
-)
+REGION_SIGNS = rf"{INEQUALITY}|\\(?:cup|infty|setminus|theta|alpha|lambda)|\b(?:or|and|[a-zA-Z])\b"
 ONLY_A_LOOK = r"\\(?:cdot|times|text|mathrm|operatorname|(?:begin|end)\{\w+\})"
 
 
@@ -70,10 +68,19 @@ def is_finished_number(gold: Number, answer: Number, question: str) -> bool:
     return answer.form == "words" or not is_copy
 
 
+def bounds(region: str) -> Counter[str]:
+    return operands(re.sub(REGION_SIGNS, " ", region))
+
+
 def is_finished_region(gold: str, answer: str, question: str) -> bool:
-    golds, answers = (operands(re.sub(REGION_SIGNS, " ", text)) for text in (gold, answer))
-    is_copy = spelling(answer) in map(spelling, formulas_in(question))
-    return answers.keys() <= golds.keys() and not is_copy
+    """An inequality of the question may be given back as an interval, and the reverse."""
+    is_copy = any(
+        bounds(given) == bounds(answer)
+        and bool(re.search(INEQUALITY, given)) == bool(re.search(INEQUALITY, answer))
+        and equivalent(given, answer)
+        for given in sorted(formulas_in(question))
+    )
+    return bounds(answer).keys() <= bounds(gold).keys() and not is_copy
 
 
 def is_to_be_rewritten(gold: str, answer: str, question: str) -> bool:

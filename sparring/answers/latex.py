@@ -13,9 +13,11 @@ FONT = re.compile(
     r"|\{\s*\\(?:bf|it|rm|color\{\w+\})(?![a-z])"
 )
 OR = r"\\text\{\s*,?\s*or\s*\}|\bor\b"
+INEQUALITY = r"[<>]=?|(?<=\s)!=|\\(?:[lgn]eq?(?:slant)?|[lg]t)(?![a-z])"
 # Words end a formula, and so do punctuation and the marks around LaTeX.
 BETWEEN_FORMULAS = re.compile(
-    r"\$+|\\[\[\]()]|[?\n]|[.,:](?:\s|$)|\\(?:begin|end)\{(?:align|equation)\*?\}|\*\*"
+    r"\$+|\\[\[\]()]|[?\n]|\\(?:begin|end)\{(?:align|equation)\*?\}|\*\*"
+    r"|[.:](?:\s|$)|,(?:\s|$)(?![^()\[\]$\n]{0,40}(?<!\\)[)\]])"  # but not the comma of [1, 3)
     r"|(?<![\\\w])(?!sqrt)[A-Za-z]{4,}\b|\b(?:is|of|the|to|as|in|and|or|for|[Ii]f|[Ss]o|be|get)\b"
 )
 REMARK = re.compile(
@@ -34,18 +36,12 @@ ROOTS = {"√": r"\sqrt", "∛": r"\sqrt[3]", "∜": r"\sqrt[4]"}
 RADICAND = r"\s*(?:\(((?:[^()]|\([^()]*\))*)\)|\{([^{}]*)\}|(\d+(?:\.\d+)?|\\?[A-Za-z]+))"
 SYNONYMS = {
     r"\\[dtc]frac": r"\\frac",
-    r"\\leq(?:slant)?(?![a-z])|<=": r"\\le ",
-    r"\\geq(?:slant)?(?![a-z])|>=": r"\\ge ",
-    r"\\neq(?![a-z])|(?<=\s)!=": r"\\ne ",
-    r"\\lt(?![a-z])": "<",
-    r"\\gt(?![a-z])": ">",
     r"\\div(?![a-z])": "/",
     r"\\varnothing": r"\\emptyset",
     r"\\text(?:bf|it|sf|tt|rm|normal)\b|\\mbox": r"\\text",
     r"\\mathrm\{([dei])\}": r" \1",
     r"\\(sin|cos|tan)\^\{-1\}": r"\\arc\1 ",
-    r"\\langle": "(",
-    r"\\rangle": ")",
+    r"\\langle(.*)\\rangle": r"(\1)",
     r"\{,\}|,\\! ?": ",",
     r"\\(?:left|right|[Bb]igg?[lr]?)\b|\\displaystyle|\\?\$|\\!|(?<!\\)\\[\[\]()]": "",
     r"\\frac\s*(?:(\d)|\{(\d+)\})\s*(?:(\d)|\{(\d+)\})": r"\\frac{\1\2}{\3\4}",
@@ -181,7 +177,7 @@ def is_words(text: str) -> bool:
 
 
 def is_region(text: str) -> bool:
-    return bool(re.search(r"[<>]|\\(?:[lgn]e|cup|setminus)(?![a-z])", text))
+    return bool(re.search(rf"{INEQUALITY}|\\cup|\\setminus", text))
 
 
 def without_remark(text: str) -> str:
