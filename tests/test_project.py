@@ -144,3 +144,8 @@ def test_the_package_and_the_reading_order_hold_every_file():
     assert setuptools["dynamic"]["dependencies"] == {"file": ["requirements.txt"]}  # so the two cannot drift apart
     targets = [*project["project"]["scripts"].values(), *(f"evaluation.{command}:main" for command in COMMANDS)]
     assert all(callable(getattr(import_module(t.split(":")[0]), t.split(":")[1])) for t in targets)
+
+
+def test_the_package_has_the_version_of_the_changelog_s_newest_release():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"]
+    assert re.findall(r"(?m)^## (\d.*)", PAGES[ROOT / "CHANGELOG.md"])[0] == version
