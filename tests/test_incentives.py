@@ -209,6 +209,13 @@ def test_the_answer_goes_in_any_spelling_and_the_working_stays(working, answer, 
     assert withhold(Turn((), rationale=working, answer=answer), PROBLEM) == shown
 
 
+def test_no_gap_is_left_in_the_question_s_own_words():
+    problem = Problem("Ana has 16 red jars. How many has Bo?", "16")
+    working = "Think of 16 red jars. Bo's are 8 + 8 = 16 red jars. So Bo has 16 red jars."
+    shown = "Think of 16 red jars. Bo's are 8 + 8 = ? red jars. So Bo has ? red jars."
+    assert withhold(Turn((), rationale=working, answer="16"), problem) == shown
+
+
 @pytest.mark.parametrize(
     "program",
     [

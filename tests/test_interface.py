@@ -1,5 +1,7 @@
 """The Python interface, and the layers."""
 
+import io
+import json
 import os
 import re
 import subprocess
@@ -21,6 +23,13 @@ from tests.test_sampler import assert_true_to_the_model, conversations
 ROOT = Path(__file__).parents[1]
 TINY = {"preset": "cpu", "dtype": "float32", "steps": 1, "lora_rank": 2, "answer_tokens": 2}
 AGON = TINY | {"problems": 1, "group_size": 2, "eval_problems": 2, "validation_problems": 2, "work_tokens": 4}
+
+
+def test_a_question_is_shown_on_a_console_that_lacks_its_signs(tiny, tmp_path, monkeypatch):
+    (tmp_path / "p.json").write_text(json.dumps([{"question": f"√{n * n}?", "answer": n} for n in range(9)]))
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    sparring.train("agon", model=tiny, data=tmp_path / "p.json", out=tmp_path / "run", **AGON | {"steps": 0})
+    assert rb"user   \u221a" in sys.stdout.buffer.getvalue()
 
 
 def test_train_returns_the_stored_run_which_answers_through_its_cascade(tiny, tmp_path, monkeypatch, capsys):

@@ -6,7 +6,7 @@ How much is hidden depends on whether the value has other business in the draft:
     a telling value, such as 48, can only be there because the draft reached it: every mention goes
     a commonplace value (0, 1, 2, or one that the question gives) goes from the last sentence, and
         wherever it stands as a result. It stays as an operand (x + 1), an index (k = 1 under a
-        sum) or a condition (solve f(x) = 0)
+        sum), a condition (solve f(x) = 0) or a quotation from the question
 
 Hiding a commonplace value everywhere would ruin the draft, and the gaps would tell what it was.
 """
@@ -105,6 +105,12 @@ def stands_as_result(before: str, after: str, in_conclusion: bool, is_small: boo
     return not is_operand and bool(INTRODUCED.search(before)) and not condition
 
 
+def quotes(question: str, mention: str, before: str, after: str) -> bool:
+    """A gap in the question's own words, as in "her ? red jars", is filled in by looking it up."""
+    next_words = re.match(r"(?:[ -][a-z]+){2}", after)
+    return bool(next_words and f" {mention}{next_words[0]}" in question and "=" not in before[-3:])
+
+
 def places_of(answer: str, text: str, question: str, is_part: bool = False) -> Iterator[Span]:
     """The places to hide for one value. A part of an answer counts as commonplace."""
     number = as_number(answer)
@@ -124,7 +130,8 @@ def places_of(answer: str, text: str, question: str, is_part: bool = False) -> I
             number is not None and LIST_NUMBER.search(before) and re.match(r"[.):]\** +\S", after)
         )
         sets_up_equation = number == 0 and start < conclusion and EQUATION_TO_SOLVE.search(before)
-        if in_script or numbers_a_step or sets_up_equation:
+        is_a_quote = start < conclusion and quotes(question, text[start:end], before, after)
+        if in_script or numbers_a_step or sets_up_equation or is_a_quote:
             continue
         if number is not None and number < 0 and re.search(r"(?<![\w)])-\Z", before):
             before, start = before[:-1], start - 1  # its sign goes with it

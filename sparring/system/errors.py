@@ -80,6 +80,8 @@ def patiently(request: Callable[[], Result]) -> Result:
 @contextmanager
 def user_errors() -> Iterator[None]:
     """An error in a plug-in is bad input too, and so is a path that the system refuses."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack a sign that a question has
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         yield
     except (UserError, MemoryError, torch.OutOfMemoryError):
@@ -125,8 +127,6 @@ def ending_cleanly() -> Iterator[None]:
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     global exit_status
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack a sign that a model writes
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with ending_cleanly(), explained(), user_errors():
             yield
