@@ -202,6 +202,7 @@ def test_every_evaluation_gives_the_constant_answer(tiny, tmp_path):
         ("Take 8 rows of 7.\n#### 56", None, "Take 8 rows of 7.\n#### ?"),
         ("#### 8 rows of 7\nWe get 56 seats in all.", None, "#### 8 rows of 7\nWe get ? seats in all."),
         ("The answer is:\n\\[\n3\\sqrt{5}\n\\]", None, "The answer is:\n\\[\n?\n\\]"),
+        ("3 8 14 16", None, "3 8 14 ?"),
         (r"Either 31: \boxed{31}, or 47: \boxed{47}", None, "Either ?: ?, or ?: ?"),
     ],
 )

@@ -168,7 +168,8 @@ def value_stated(statement: str) -> str:
     if formulas := MATHS.findall(statement):
         return str(formulas[-1]).strip()
     spans = [span for _, span in numbers_in(statement)]
-    if spans and re.search(r"(?<!\\)\b[A-Za-z]{2,}\b", statement):
+    is_one_formula = not re.search(r"(?<!\\)\b[A-Za-z]{2,}\b|\w\s+\w", statement)
+    if spans and not is_one_formula:
         start, end = max(spans, key=lambda span: (span[1], -span[0]))  # a whole fraction
         return statement[start:end]
     is_prose = len(re.findall(r"(?<!\\)\b[A-Za-z]{2,}", statement)) > 2
