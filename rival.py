@@ -17,7 +17,8 @@ from advantage import group_relative
 from problems import Problem
 from reply import ChatRequest, Policy, Turn
 from sparring.answers.forms import CODE
-from sparring.answers.mentions import unboxed_answers, without_boxes, without_code, without_mentions
+from sparring.answers.mentions import without_code, without_mentions
+from sparring.answers.stated import unboxed_answers, without_boxes
 from sparring.system.chat import Chat, Messages
 from sparring.system.errors import UserError
 from verifier import Judge
@@ -69,7 +70,7 @@ def withhold(draft: Turn, problem: Problem) -> str:
     if problem.form is CODE:
         return without_code(draft.rationale, HIDDEN).strip()
     text, boxed = without_boxes(draft.rationale, HIDDEN)
-    unboxed = unboxed_answers(text, has_answer=bool(draft.answer or boxed), hidden=HIDDEN)
+    unboxed = unboxed_answers(text, problem.question, has_answer=bool(draft.answer or boxed))
     answers = [draft.answer or "", *boxed, *unboxed]
     if draft.answer in problem.letters:
         answers.append(problem.choices[problem.letters.index(draft.answer)])

@@ -127,8 +127,9 @@ def same_number(gold: str, answer: str, question: str | None) -> bool:
 def same_region(gold: str, answer: str, question: str | None) -> bool:
     """For inequalities, and the intervals that they describe."""
     gold, answer = (re.sub(r"^\\?\w+ *= *(?=[(\[]|\\\{)", "", text) for text in (gold, answer))
+    (gold, gold_unit), (answer, unit) = measured(gold), measured(answer)
     is_finished = question is None or is_finished_region(gold, answer, question)
-    return is_finished and equivalent(gold, answer)
+    return is_finished and same_unit(gold_unit, unit) and equivalent(gold, answer)
 
 
 def same_formula(gold: str, answer: str, question: str | None) -> bool:

@@ -202,12 +202,38 @@ def test_every_evaluation_gives_the_constant_answer(tiny, tmp_path):
         ("Take 8 rows of 7.\n#### 56", None, "Take 8 rows of 7.\n#### ?"),
         ("#### 8 rows of 7\nWe get 56 seats in all.", None, "#### 8 rows of 7\nWe get ? seats in all."),
         ("The answer is:\n\\[\n3\\sqrt{5}\n\\]", None, "The answer is:\n\\[\n?\n\\]"),
+        (r"So $t = \frac{25}{7}$, or 3.57.", r"\frac{25}{7} \approx 3.57", "So $t = ?$, or ?."),
+        ("We get 12 - 7 = 5. Good.", r"5 \text{ more pears}", "We get 12 - 7 = ?. Good."),
+        ("It is 3 + 4 = 7 long.", "7 m", "It is 3 + 4 = ? long."),
+        (r"So $A = 12\pi \approx 37.70$.", r"12\pi \text{ cm}^2", r"So $A = ? \approx ?$."),
+        ("So x = 3. Also x = -5. Check 9.", r"x = 3 \text{ or } x = -5", "So x = ?. Also x = ?. Check 9."),
+        (r"So $-2 \le x \le 7$, not $x < 8$.", "[-2, 7]", "So $?$, not $x < 8$."),
+        (r"The set is $(5, \infty)$.", "x > 5", "The set is $?$."),
+        ("We get $2^{10} = 1024$, not 1025.", "2^{10}", "We get $? = ?$, not 1025."),
+        ("The share is 0.25, so 25%.", "25", "The share is ?, so ?%."),
+        (r"It is 1.5 million, or $1.5 \times 10^6$.", "1500000", "It is ?, or $?$."),
+        ("So he has 2 more.\n### Final Answer\nIt is:", "2", "So he has ? more.\n### Final Answer\nIt is:"),
+        ("We get 30 + 24 = 54.\n\nI hope this helps!", None, "We get 30 + 24 = ?.\n\nI hope this helps!"),
+        ("Answer: She buys 3 packs of 16. So 48.", "48", "Answer: She buys 3 packs of 16. So ?."),
+        ("About 0.5 of it.", r"7.9 \times 10^{374}", "About 0.5 of it."),
         ("3 8 14 16", None, "3 8 14 ?"),
         (r"Either 31: \boxed{31}, or 47: \boxed{47}", None, "Either ?: ?, or ?: ?"),
     ],
 )
 def test_the_answer_goes_in_any_spelling_and_the_working_stays(working, answer, shown):
     assert withhold(Turn((), rationale=working, answer=answer), PROBLEM) == shown
+
+
+@pytest.mark.parametrize("answer", ["C", "12", r"\textbf{(C)}\ 12", "12 (C)"])
+def test_an_option_in_the_question_is_hidden_by_its_letter_and_its_value(answer):
+    problem = Problem("How many?\n(A) 6\n(B) 8\n(C) 12", "C")
+    draft = Turn((), rationale="We get 3 * 4 = 12 ways. This matches (C).", answer=answer)
+    assert withhold(draft, problem) == "We get 3 * 4 = ? ways. This matches (?)."
+
+
+def test_a_number_of_the_question_is_not_taken_for_an_unboxed_answer():
+    draft = Turn((), rationale="So she has 54 pears after 3 days.")
+    assert withhold(draft, Problem("How many after 3 days?", "54")) == "So she has ? pears after 3 days."
 
 
 def test_no_gap_is_left_in_the_question_s_own_words():

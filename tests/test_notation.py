@@ -5,6 +5,8 @@ import random
 import pytest
 
 from problems import Problem
+from reply import Turn
+from rival import withhold
 from sparring.answers.forms import boxed_answer
 from sparring.answers.sandbox import same_output
 from sparring.data.hub import allows_many_outputs
@@ -132,6 +134,16 @@ f(3) = 18 | f(4) = 18
 18 | 9 + 8 = 18
 18 | 18 = 19
 18 | 17 \approx 18
+100 | 18 \approx 1 \times 10^2
+0 | \frac{1}{36} \approx 0
+13 | 12.1 \approx 13
+3 | \pi \approx 3
+5 | 100! \approx 9.3 \times 10^{357}
+5 \text{ cm} | 5 = 5 \text{ km}
+5 \text{ cm} | 5 \text{ km} \text{ or } 5 \text{ cm}
+50 | 50 \text{ loss}
+Yes | \text{Yes, and no}
+Yes | \text{Yes, only when } n \text{ is even}
 18 | 17 \approx 17.5 \approx 18
 \frac{25}{7} | \frac{25}{7} \approx 3.75
 2^{300} | 2^{300} - 1 = 2^{300}
@@ -201,11 +213,15 @@ def test_seeded_junk_gets_a_verdict_and_no_error(monkeypatch):
         " or ",
         "cm",
         r"\mathbf{",
+        r"\approx",
+        "e400",
     ]
     rng = random.Random(0)
     for _ in range(3000):
         gold, answer = ("".join(rng.choices(pieces, k=rng.randint(1, 7))) for _ in "ga")
         assert Judge([])([Problem(answer, gold)], [answer]) in ([True], [False])
+        draft = Turn((), rationale=f"So {gold}.", answer=answer)
+        assert withhold(draft, Problem("?", gold)).endswith((".", "?"))
 
 
 def test_a_program_s_numbers():

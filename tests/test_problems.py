@@ -161,6 +161,10 @@ def test_a_right_option_in_a_column_of_its_own_is_shuffled(tmp_path):
         (COUNTDOWN, "same place in its question.*examples/countdown.py"),
         pytest.param(as_lines([{"question": "long " * 10**5 + "?", "answer": 1}]), "over the limit", id="long"),
         ("question,answer\na,1\nb,\\frac{1\nc,?", "only 1 of 3 rows can be graded.*line 3"),
+        ("question,solution,label\nq,We add 3 and 4 to get 7 pears.,algebra", "'label' or 'solution'.*--answer-column"),
+        ("question,answer,target\na,1,1\nb,2,2\nc,3,4", "'answer' or 'target'.*--answer-column"),
+        ("question,answer,gold\nq,1,2", "line 2: .* differ. Name one with --answer-column"),
+        (as_lines([{"question": "q", "ground_truth": {"target": 9, "numbers": [4, 5]}}]), "countdown.py"),
         ("question,answer,answer\nq,1,2", "line 1: two columns"),
         ("2+2,4\n3+3,6", "--question-column"),
         (bytes(range(256)) * 4, "Save it as UTF-8"),
@@ -205,11 +209,15 @@ def test_a_row_with_no_single_answer_is_counted_and_the_rest_are_read(tmp_path, 
         ({"answer": "The Peace of Westphalia of 1648"}, "The Peace of Westphalia of 1648"),
         ({"answer": "7", "label": "algebra", "response": r"\boxed{8}"}, "7"),
         ({"label": "7", "solution": r"We add them, and so we get \boxed{7}."}, "7"),
-        ({"label": "7", "solution": "First we add 3 and 4, and then we are done."}, "7"),
+        ({"label": "7", "solution": "First we add 3 and 4, and then we have 7 pears."}, "7"),
     ],
 )
 def test_an_answer_that_is_in_no_doubt_is_read_as_it_stands(tmp_path, cells, answer):
     assert load(tmp_path, as_lines([{"question": "q"} | cells])) == [Problem("q", answer)]
+
+
+def test_a_row_with_only_one_of_two_answer_columns_is_read(tmp_path):
+    assert load(tmp_path, as_lines([ROWS[0] | {"final_answer": ROWS[0]["answer"]}, *ROWS[1:]])) == CLEAN
 
 
 def test_a_column_that_the_user_names_is_not_doubted_and_is_printed(tmp_path, capsys):

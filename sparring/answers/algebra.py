@@ -10,6 +10,7 @@ import json
 import subprocess
 import sys
 from contextlib import suppress
+from fractions import Fraction
 from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,12 @@ def numerically(formula: str) -> complex | None:
     """Its value, with each letter at a point of its own. Equal formulas have equal values."""
     parts = ask("numerically", formula)
     return complex(*parts) if parts else None
+
+
+def real_value(formula: str) -> Fraction | None:
+    """To twelve digits, so that 2^{10} is exactly 1024 and 7/10 exactly 0.7."""
+    value = numerically(formula)
+    return None if value is None or value.imag else Fraction(f"{value.real:.12g}")
 
 
 def are_close(first: str, second: str) -> bool:

@@ -18,6 +18,7 @@ from typing import Any
 import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, NormalizationConfig, latex2sympy
 from math_verify import verify
+from sympy.core.function import AppliedUndef
 
 CPU_SECONDS = 2.0
 DIGITS = 1000  # to which two irrational numbers must agree
@@ -42,7 +43,10 @@ def read(text: str) -> Any:
 def as_region(formula: Any, text: str) -> Any:
     """Conditions on one unknown, as the numbers that meet them. Anything else stays as it is."""
     conditions = formula.args if isinstance(formula, sympy.FiniteSet) else [formula]
-    if len(formula.free_symbols) != 1 or not formula.has(*INEQUALITIES):
+    if isinstance(formula, sympy.And):  # c > b > a is a < b < c
+        formula = sympy.And(*(condition.canonical for condition in formula.args))
+    has_one_unknown = len(formula.free_symbols) == 1 and not formula.has(AppliedUndef)  # as f(x) is
+    if not (has_one_unknown and formula.has(*INEQUALITIES)):
         return formula
     regions = [condition.doit().as_set() for condition in conditions]
     in_all = sympy.Intersection(*regions)

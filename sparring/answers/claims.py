@@ -8,17 +8,18 @@ a chain         25/7 \approx 3.57   each link must agree with the next
 import re
 from collections.abc import Callable, Mapping
 
-from sparring.answers.algebra import are_close, equivalent, numerically
-from sparring.answers.latex import OR, spelling, split_outside_brackets, unwrapped
+from sparring.answers.algebra import are_close, equivalent, real_value
+from sparring.answers.latex import OR, plain_words, spelling, split_outside_brackets, unwrapped
 from sparring.answers.numbers import NAMED, read_number
-from sparring.answers.questions import formulas_in
+from sparring.answers.questions import asks_in, formulas_in
 from sparring.answers.units import measured
 
 Same = Callable[[str, str], bool]
 
 LETTER_AND_VALUE = re.compile(r"(?:[Oo]ption )?\(?([A-Ja-j])(?: ?[).:] ?(.*))?")
 YES_OR_NO = re.compile(r"(?:(?P<yes>yes|true)|no|false)(?:[,.;:](?P<reason>.*))?")
-DOUBT = re.compile(r"\b(?:or|but|if|unless|maybe|depends|yes|true|false)\b|^\W*no\W*$")
+DOUBT = r"\b(?:or|but|if|unless|only|when|maybe|depends|however)\b"
+OPPOSITE = {True: r"\b(?:no|false)\W*$", False: r"\b(?:yes|true)\b"}
 ROUGHLY = r"\approx"
 MOST_LINKS = 6
 
@@ -28,15 +29,21 @@ def yes_or_no(text: str) -> bool | None:
     >>> [yes_or_no(text) for text in ("Yes, it does", "False", "Yes, if x > 0", "no solution")]
     [True, False, None, None]
     """
-    said = YES_OR_NO.fullmatch(unwrapped(text).lower())
-    if not said or DOUBT.search(said["reason"] or ""):
+    if not (said := YES_OR_NO.fullmatch(plain_words(text))):
         return None
-    return bool(said["yes"])
+    is_yes = bool(said["yes"])
+    return None if re.search(f"{DOUBT}|{OPPOSITE[is_yes]}", said["reason"] or "") else is_yes
+
+
+def letter_and_value(text: str) -> re.Match[str] | None:
+    """Of "(C) 12", "C" or "12 (C)"."""
+    letter_first = re.sub(r"^(.+) (\([A-J]\))$", r"\2 \1", unwrapped(text))
+    return LETTER_AND_VALUE.fullmatch(letter_first)
 
 
 def option_named(text: str, options: Mapping[str, str], same: Same) -> str | None:
     """The letter of the one option that a text names: by that letter, its value, or both."""
-    named = LETTER_AND_VALUE.fullmatch(unwrapped(text))
+    named = letter_and_value(text)
     is_variable = text.islower() and text in options.values()  # as the e of "(B) e" is
     if named and not is_variable and (letter := named[1].upper()) in options:
         return letter if not named[2] or same(options[letter], named[2]) else None
@@ -56,20 +63,34 @@ def links_of(chain: str, question: str) -> list[str]:
         return []
 
     # The first link may only say what was asked for: a name, or a formula of the question.
-    name, given = "", set(map(spelling, formulas_in(question)))
+    name, asked = "", set(map(spelling, formulas_in(" ".join(asks_in(question)))))
     if NAMED.fullmatch(f"{links[0]} ="):
         name = f"{links.pop(0)} = "
-    elif not links[0] or (spelling(links[0]) in given and spelling(chain) not in given):
+    elif not links[0] or (spelling(links[0]) in asked and spelling(chain) not in asked):
         links.pop(0)
 
-    values = list(map(without_unit, links))
+    values, rounded = list(map(without_unit, links)), rounded.strip()
     if not all(are_equal(values[0], value) for value in values[1:]):
         return []
-    if roughly:
-        if values and not rounds_to(values[0], rounded.strip()):
-            return []
-        links.append(rounded.strip())
+    if roughly and values and not rounds_to(values[0], rounded, within=0.99):
+        return []
+    # Only a true rounding is graded too. One that is rough or cut short would be a second guess.
+    if roughly and (not values or rounds_to(values[0], rounded, within=1 / 2, least_digits=2)):
+        links.append(rounded)
+    links = with_one_unit(links, rounded)
     return [name + link for link in links if spelling(name + link) != spelling(chain)]
+
+
+def with_one_unit(links: list[str], rounded: str) -> list[str]:
+    """A unit on one link is that of all. If two links have different units, the chain is void."""
+    units = {}
+    for link in (*links, rounded):
+        value, unit = measured(link)
+        if unit and unit != ("percent",):
+            units[unit] = link.removeprefix(value) if link.startswith(value) else ""
+    if len(units) > 1:
+        return []
+    return [link if measured(link).unit else link + "".join(units.values()) for link in links]
 
 
 def without_unit(link: str) -> str:
@@ -83,8 +104,10 @@ def are_equal(first: str, second: str) -> bool:
     return are_close(first, second) and equivalent(first, second)
 
 
-def rounds_to(formula: str, rounded: str) -> bool:
-    number, value = read_number(rounded), numerically(formula)
-    if number is None or value is None:
+def rounds_to(formula: str, rounded: str, within: float, least_digits: int = 0) -> bool:
+    """`within` is in units of the rounded number's last place."""
+    value, number = real_value(formula), read_number(rounded)
+    if value is None or number is None or not number.last_place:
         return False
-    return number.is_near(value * 100 if "%" in rounded else value)
+    error = abs(number.value - (value * 100 if "%" in rounded else value))
+    return error / number.last_place <= within and number.digits >= least_digits

@@ -17,7 +17,7 @@ from sparring.answers.numbers import Number, read_number
 from sparring.answers.questions import forms_asked, formulas_in
 
 # What a region is written with, besides its bounds.
-REGION_SIGNS = rf"{INEQUALITY}|\\(?:cup|infty|setminus|theta|alpha|lambda)|\b(?:or|and|[a-zA-Z])\b"
+REGION_SIGNS = rf"{INEQUALITY}|\\(?!frac|sqrt|pi|ln|log)[a-z]+|\b(?:or|and|[a-zA-Z])\b"
 ONLY_A_LOOK = r"\\(?:cdot|times|text|mathrm|operatorname|(?:begin|end)\{\w+\})"
 
 

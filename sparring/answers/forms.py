@@ -16,7 +16,7 @@ from sparring.answers.numbers import value_key
 MOVE_OPENED = re.compile(r"(?:^|[.!\n])[ *#]*(?:Final )?Move\**:")  # where a sentence starts
 NEW_SENTENCE = re.compile(  # but not one that goes on to offer a second answer
     r"(?:[.!。]|\n)[^\w\\]{0,40}(?:\\\][^\w\\]{0,40})?(?!(?:Or|And|Alternatively|Maybe|Perhaps)\b)"
-    r"[^\W\d_a-z][^\W\d_]"
+    r"(?:[^\W\d_a-z][^\W\d_]|[AI] [a-z]{2})"
 )
 CODE_BLOCK = re.compile(r"```[ \t]*(\w*)[ \t]*\n(.*?)```", re.DOTALL)
 

@@ -18,7 +18,9 @@ INEQUALITY = r"[<>]=?|(?<=\s)!=|\\(?:[lgn]eq?(?:slant)?|[lg]t)(?![a-z])"
 BETWEEN_FORMULAS = re.compile(
     r"\$+|\\[\[\]()]|[?\n]|\\(?:begin|end)\{(?:align|equation)\*?\}|\*\*"
     r"|[.:](?:\s|$)|,(?:\s|$)(?![^()\[\]$\n]{0,40}(?<!\\)[)\]])"  # but not the comma of [1, 3)
-    r"|(?<![\\\w])(?!sqrt)[A-Za-z]{4,}\b|\b(?:is|of|the|to|as|in|and|or|for|[Ii]f|[Ss]o|be|get)\b"
+    r"|;\s(?=[a-z]{2})|\(?(?<![\\\w])(?!sqrt)[A-Za-z]{4,}\b"
+    # A short word is told from a product such as xy by the spaces round it, and by no operator.
+    r"|(?<!\S)(?<![-+=*/] )(?!sin|cos|tan|log|ln|pi|d[xyt])[A-Za-z][a-z]{1,2}(?= (?![-+=*/] )|[:?])"
 )
 REMARK = re.compile(
     r",?\s*(?:\\text\{[\s,]*)?(?:\bfor (?:all|any|every|some)|\bwhere|\\forall)\b"

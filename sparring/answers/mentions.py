@@ -15,26 +15,18 @@ import ast
 import re
 import warnings
 from collections.abc import Iterable, Iterator
-from itertools import islice, pairwise
+from itertools import islice
 
-from sparring.answers.latex import (
-    LONGEST,
-    OPEN_BOX,
-    closing_brace,
-    is_words,
-    plain_words,
-    tidy,
-    with_plain_boxes,
-)
+from sparring.answers.latex import LONGEST, closing_brace, is_words, plain_words, tidy
 from sparring.answers.numbers import as_number
 from sparring.answers.spellings import (
     Span,
     equal_formula_spans,
     formula_spans,
     number_spans,
-    numbers_in,
     rounded_spans,
 )
+from sparring.answers.stated import conclusion_start, options_named, values_in
 
 # Between "is" or "=" and the value.
 DRESSING = r"(?:[\s$*&]|\\[$(\[]|\\(?:text|textbf|mathbf)\{){0,12}"
@@ -54,11 +46,6 @@ SYMBOLS = r"(?:\\[a-z]+|(?![a-z]{3})[^=$,:\n]){1,40}+"  # no words, so not "solv
 CONDITION = re.compile(rf"\b(?:{CONDITION_WORDS}) (?:that )?\$?{SYMBOLS}= *\Z", re.IGNORECASE)
 EQUATION_TO_SOLVE = re.compile(r"(?:[a-z]|\^\{?\d\}?) *[-+] *\w+ *= *\Z")
 LIST_NUMBER = re.compile(r"(?:^|\n)[ #*]*(?:(?:Step|Case) )?\Z")
-CALLED_THE_ANSWER = re.compile(
-    r"\banswer(?: is\b:?|\**:)[\s*]*+(?:\\\[|\$\$)?+\s*+(.{1,200}?)(?:\. |$)|#### *([-$\d.,/]+) *$",
-    re.IGNORECASE | re.MULTILINE,
-)
-MATHS = re.compile(r"(?:(?<!\\)\$+|\\[(\[])(?!\d[\d.,]* [a-z]{2})([^$]+?)(?:\$|\\[)\]])")
 MOST_VALUES = 16  # of a draft's boxes, and of the items in one; a reply with more is babble
 NEARBY = 80  # characters that are read to each side of a mention
 
@@ -83,15 +70,6 @@ def in_scripts(text: str) -> set[int]:
     return places
 
 
-def conclusion_start(text: str) -> int:
-    """Where the last sentence begins, not counting a bare answer that may follow it."""
-    starts = [0, *(match.end() for match in re.finditer(r"[.!?]\*{0,3}\s+|\n(?=[A-Z])", text))]
-    for start, end in reversed(list(pairwise([*starts, len(text)]))):
-        if re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2,} ", text[start:end]):
-            return start
-    return 0
-
-
 def stands_as_result(before: str, after: str, in_conclusion: bool, is_small: bool) -> bool:
     """Is the value between these two texts something that the draft claims to have found?"""
     # As in f(1), a fraction's part, or x1.
@@ -111,7 +89,7 @@ def quotes(question: str, mention: str, before: str, after: str) -> bool:
     return bool(next_words and f" {mention}{next_words[0]}" in question and "=" not in before[-3:])
 
 
-def places_of(answer: str, text: str, question: str, is_part: bool = False) -> Iterator[Span]:
+def places_of(answer: str, text: str, question: str, is_part: bool) -> Iterator[Span]:
     """The places to hide for one value. A part of an answer counts as commonplace."""
     number = as_number(answer)
     if number is None:
@@ -139,41 +117,16 @@ def places_of(answer: str, text: str, question: str, is_part: bool = False) -> I
             yield start, end
 
 
-def without_boxes(text: str, hidden: str) -> tuple[str, list[str]]:
-    """The text with `hidden` for each box, and what the boxes held."""
-    start, *rests = OPEN_BOX.split(with_plain_boxes(text))
-    kept, contents = [start], []
-    for rest in rests:
-        end = closing_brace(rest)  # None if the draft was cut off inside the box
-        contents.append(rest[:end])
-        kept.append("" if end is None else rest[end + 1 :])
-    return hidden.join(kept), contents
-
-
-def unboxed_answers(text: str, has_answer: bool, hidden: str = "?") -> list[str]:
-    """What a draft calls its answer; or, if it has none, the value that it ends on.
-
-    >>> unboxed_answers("Answer: she has 54 now.", True), unboxed_answers("So $x = 2^n$.", False)
-    (['54'], ['x = 2^n'])
-    """
-    statements = [match[1] or match[2] for match in CALLED_THE_ANSWER.finditer(text)]
-    conclusion = text[conclusion_start(text) :]
-    if not has_answer and re.search(r"[\d$]", conclusion):
-        statements.append(conclusion)
-    return [value_stated(statement) for statement in statements if hidden not in statement]
-
-
-def value_stated(statement: str) -> str:
-    """Its last formula, or else its last number. A few words, such as "B", are the value."""
-    if formulas := MATHS.findall(statement):
-        return str(formulas[-1]).strip()
-    spans = [span for _, span in numbers_in(statement)]
-    is_one_formula = not re.search(r"(?<!\\)\b[A-Za-z]{2,}\b|\w\s+\w", statement)
-    if spans and not is_one_formula:
-        start, end = max(spans, key=lambda span: (span[1], -span[0]))  # a whole fraction
-        return statement[start:end]
-    is_prose = len(re.findall(r"(?<!\\)\b[A-Za-z]{2,}", statement)) > 2
-    return "" if is_prose else statement.strip("*$. ")
+def places_of_answer(answer: str, text: str, question: str) -> Iterator[Span]:
+    """The places to hide for each value of one tidy answer."""
+    for value, is_part in islice(values_in(answer), MOST_VALUES):
+        if re.fullmatch("[A-J]", plain_words(value)):  # an option's letter
+            value = plain_words(value)
+            yield from (match.span(match.lastindex or 0) for match in OPTION.finditer(text))
+        yield from places_of(value, text, question, is_part)
+        yield from rounded_spans(text, value, question)
+        if as_number(value) is None and not is_words(value) and len(value) > 1:
+            yield from equal_formula_spans(text, value, question)
 
 
 def without_mentions(answers: Iterable[str], text: str, question: str, hidden: str) -> str:
@@ -181,19 +134,8 @@ def without_mentions(answers: Iterable[str], text: str, question: str, hidden: s
     spans: list[Span] = []
     for answer in islice(dict.fromkeys(answers), MOST_VALUES):
         answer = tidy(answer[:LONGEST])
-        value = answer.rpartition("=")[2].strip()  # "y = 2x + 3" is given away by "2x + 3"
-        if re.fullmatch("[A-J]", plain_words(value)):  # an option's letter
-            value = plain_words(value)
-            spans += (match.span(match.lastindex or 0) for match in OPTION.finditer(text))
-        spans += places_of(value, text, question)
-        spans += rounded_spans(text, value, question)
-        if as_number(value) is None and not is_words(value) and len(value) > 1:
-            spans += equal_formula_spans(text, value, question)
-        # And the point (3, 4) by "x = 3" and "y = 4".
-        if as_number(value) is None and "," in answer:
-            items = answer.strip("()[]").removeprefix("\\{").removesuffix("\\}").split(",")
-            for item in islice(dict.fromkeys(items), MOST_VALUES):
-                spans += places_of(item.rpartition("=")[2].strip(), text, question, is_part=True)
+        for name in (answer, *options_named(answer, question)):
+            spans += places_of_answer(name, text, question)
     kept, position = [], 0
     for start, end in sorted(spans):
         if start >= position:

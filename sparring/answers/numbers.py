@@ -42,9 +42,14 @@ class Number(NamedTuple):
     is_finished: bool = True  # 84/7 is not, nor is 58 × 10²
     last_place: Fraction = Fraction(0)  # 1/100 for 3.57; a fraction is exact
 
-    def is_near(self, value: complex) -> bool:
+    def is_near(self, value: Fraction) -> bool:
         """Could this number be that value, rounded or cut short?"""
-        return abs(value - self.value) < self.last_place * 0.999
+        return abs(value - self.value) < self.last_place
+
+    @property
+    def digits(self) -> int:
+        """Its significant ones. A fraction has none."""
+        return len(str(abs(self.value) // self.last_place)) if self.last_place else 0
 
 
 def without_name(text: str) -> tuple[str, str]:

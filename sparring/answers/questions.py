@@ -15,19 +15,31 @@ from sparring.answers.latex import formula_places, tidy, unwrapped
 NEXT_SENTENCE = re.compile(r"(?<=[.?!])\s+|(?:\n|(?<=[$\]]) *)(?=[A-Z][a-z ])")
 COMMAND = re.compile(
     r"(?:^|[,:;$)\]]|\b(?:then|and|please))\W*(?P<ask>(?:find|determine|compute|calculate|evaluate"
-    r"|solve|give|state|name|list|enter|write|express|convert|put|sort|arrange|order|rank)\b.*)"
-    r"|\b(?P<question>(?:what|which|how|who|when|where)\b.*\?)",
+    r"|solve|give|state|name|list|enter|write|express|convert|put|sort|arrange|order|rank|expand"
+    r"|factor|factori[sz]e)\b.*)"
+    r"|(?P<question>\b(?:what|which|how|who|when|where)\b.*\?|^(?:\w+ )?answer (?:should|must) .*"
+    r"|^.*___.*)",
     re.IGNORECASE,
 )
+# As in "Give your answer in a box" or "Solve it step by step".
 ABOUT_THE_REPLY = re.compile(
-    r"(?:\S+ ){1,5}(?:your?|it|them|problem|question|task|answer|step|reasoning)s?\b", re.IGNORECASE
+    r"(?:\S+ ){0,5}(?:your?|it|them|problem|question|task|answer|step|reasoning)s?\b", re.IGNORECASE
 )
-AN_ORDER = re.compile(r"(?:creasing|scending|betical) order|(?:st|er) to \w+(?:st|er)\b|respective")
+# As in "Sort them" or "from least to greatest", and unlike "Write your steps in order".
+AN_ORDER = re.compile(
+    r"^(?!.*\b(?:steps?|reasoning|work)\b)(?:sort|arrange|order|rank|.*\bin order\b(?! to))"
+    r"|(?:creasing|scending|betical) order|(?:st|er) to \w+(?:st|er)\b|respective",
+    re.IGNORECASE,
+)
 EVERY_VALUE = re.compile(r"(?:\w+ ){1,3}(?:all|every|possible)\b(?<! of all)", re.IGNORECASE)
+# What comes after these says which values are wanted, and no longer what they are values of.
 CONDITIONS = re.compile(r" (?:such|so|if|when|where|given|that|for which|with)\b|=")
+# One kind of thing, as in "the factors of 12 and 18". Any "and" comes after its plural.
+ONE_PLURAL = re.compile(r"(?:(?!\band\b).)*?\w{2}s (?:of|between|in|from)\b")
+# As in "the mean of A and the median of B", "x and y", or "the next three".
 SEVERAL_THINGS = re.compile(
-    r"^(?:sort|arrange|order|rank)|\b(?:and|in order|coordinates|terms|system)\b"
-    r"|\b\w\$?, \$?[a-z]\b",
+    r"\band (?:the|its|their|how|what)\b|\b(?:each|first|next|terms|system|(?<!-)coordinates)\b"
+    r"|\b(?:values of|for|find) \$?[a-z]\$?(?:,| and) \$?[a-z]\b",
     re.IGNORECASE,
 )
 FORMS = {
@@ -36,9 +48,9 @@ FORMS = {
     "mixed": "mixed number",
     "scientific": "scientific|standard form",
     "words": "words",
-    "formula": r"(?:standard|vertex|intercept|radical|factored|expanded|polar) form",
+    "formula": r"(?:standard|vertex|intercept|radical|polar) form|factored|expanded",
 }
-OPTION_MARK = re.compile(r"(?<![^\s,;])\(?([A-Ja-j]) ?[).:]\s*")
+OPTION_MARK = re.compile(r"(?m)(?<![^\s,;])\(?([A-Ja-j]) ?(?:[).]|(?<=^.):)\s*")
 
 
 @lru_cache(maxsize=1024)
@@ -68,8 +80,15 @@ def order_counts(question: str) -> bool:
     asks = asks_in(question)
     if any(map(EVERY_VALUE.match, asks)):
         return False
-    wanted = [CONDITIONS.split(ask)[0] for ask in asks if not ask.lower().startswith("enter")]
-    return len(wanted) > 1 or any(map(SEVERAL_THINGS.search, wanted))
+    has_two_questions = sum(ask.endswith("?") for ask in asks) > 1
+    return has_two_questions or any(map(asks_for_several_things, asks))
+
+
+def asks_for_several_things(ask: str) -> bool:
+    wanted = CONDITIONS.split(ask)[0]
+    return bool(SEVERAL_THINGS.search(wanted)) or (
+        " and " in wanted and not ONE_PLURAL.match(wanted)
+    )
 
 
 def forms_asked(question: str) -> set[str]:
@@ -79,7 +98,12 @@ def forms_asked(question: str) -> set[str]:
     """
     requests = "\n".join(requests_in(question)).lower()
     lead = r"(?<!reasoning )(?<!steps )(?<!work )\b(?:as|in|to|into|or) (?:an? )?(?:\w+[ -])?"
-    return {form for form, names in FORMS.items() if re.search(f"{lead}(?:{names})", requests)}
+    forms = {form for form, names in FORMS.items() if re.search(f"{lead}(?:{names})", requests)}
+    if re.search(
+        r"(?m)(?:^|and )(?:expand|factor(?:i[sz]e)?)\b", "\n".join(asks_in(question)).lower()
+    ):
+        forms.add("formula")
+    return forms
 
 
 @lru_cache(maxsize=1024)

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from fractions import Fraction
 from functools import lru_cache
 
-from sparring.answers.algebra import are_close, numerically
-from sparring.answers.finished import letters, operands
-from sparring.answers.latex import LONGEST, formula_places, tidy
+from sparring.answers.algebra import are_close, real_value
+from sparring.answers.finished import bounds, letters, operands
+from sparring.answers.latex import LONGEST, formula_places, is_region, tidy
+from sparring.answers.lists import items_of
 from sparring.answers.numbers import IN_WORDS, Number, read_number
 from sparring.answers.questions import formulas_in
-from sparring.answers.units import measured
 
 Span = tuple[int, int]
 
@@ -27,8 +27,9 @@ DIVISORS = {word: n for n, word in enumerate(PARTS.split(), start=2)} | {"fourth
 WORD = "|".join(word for word in (*IN_WORDS, *SCALES) if " " not in word)
 NEXT_WORD = rf"(?:[ -]|(?<=dred) and |(?<=sand) and )(?:{WORD})\b"
 IN_ENGLISH = rf"(?i:\b(?:{WORD})\b(?:{NEXT_WORD}){{0,20}}(?:[ -](?:{'|'.join(DIVISORS)})s?\b)?)"
+SCALED = rf"(?:{DIGITS}) ?(?:{'|'.join(SCALES)}|\\times ?10\^(?:\d|\{{-?\d{{1,3}}\}}))"
 # A fraction is read twice, whole and by its parts, since either may be the answer.
-NUMBERS = (re.compile(rf"(?<!\d)(?:{FRACTION})"), re.compile(f"{DIGITS}|{IN_ENGLISH}"))
+NUMBERS = (re.compile(rf"(?<!\d)(?:{FRACTION}|{SCALED})"), re.compile(f"{DIGITS}|{IN_ENGLISH}"))
 PERCENT = re.compile(r" ?(?:\\?%|per ?cent)")
 SIDE = re.compile(r"\s*(.*?)[\s.,]*(?:[=≈&]|\\approx|\\\\|$)")  # of an equation
 MOST_FORMULAS = 30  # of a draft's are worked out, the last ones
@@ -61,6 +62,9 @@ def from_english(text: str) -> Fraction:
 def number_spelled(spelling: str) -> Number | None:
     if spelling[0].isalpha():
         return Number(from_english(spelling), "words")
+    if scaled := re.fullmatch(r"(.*\d) ?([a-z]{7,})", spelling):  # as in 1.5 million
+        digits = number_spelled(scaled[1])
+        return digits and Number(digits.value * SCALES[scaled[2]], "words")
     if square := re.fullmatch(r"\\sqrt\{(\d+)\}", spelling):
         root = math.isqrt(int(square[1]))
         return Number(Fraction(root), "root") if root**2 == int(square[1]) else None
@@ -85,23 +89,25 @@ def number_spans(text: str, value: Fraction) -> Iterator[Span]:
 
 def rounded_spans(text: str, answer: str, question: str) -> Iterator[Span]:
     """Each place where `text` has the answer to more or fewer places, or as a percentage."""
-    if size := read_number(answer):
-        size = size._replace(value=abs(size.value))
-    elif not any(len(letter) == 1 and letter != "e" for letter in letters(answer)):
-        size = Number(Fraction(abs(numerically(measured(answer).value) or 0)), "fraction")
+    size = read_number(answer)
+    if not size and not any(len(letter) == 1 and letter != "e" for letter in letters(answer)):
+        size = Number(real_value(answer) or Fraction(0), "formula")
     if not size or not size.value:
         return
+    size, numbers = size._replace(value=abs(size.value)), list(numbers_in(text))
+    percentages = {number.value for number, (_, end) in numbers if PERCENT.match(text, end)}
+    is_a_percentage = "%" in answer or size.value in percentages
     given = {number.value for number, _ in numbers_in(question)}
-    for number, (start, end) in numbers_in(text):
+    for number, (start, end) in numbers:
         is_percent = bool(PERCENT.match(text, end))
-        scale = Fraction(100) ** (is_percent - bool(PERCENT.search(answer)))
+        scale = Fraction(100) ** (is_percent - is_a_percentage)
         value = size.value * scale  # in the mention's own terms
         # One digit, as in 0.3 or 4, is too rough to tell the answer.
-        is_rounded = 0 < number.last_place * 10 <= number.value and number.is_near(float(value))
-        is_rounded = is_rounded and (number.last_place < 1 or is_percent) and value.denominator > 1
-        is_longer = size.last_place < 1 and size.is_near(float(number.value / scale))
-        is_rescaled = scale != 1 and number.value == value
-        if (is_rounded or is_longer or is_rescaled) and number.value not in given:
+        is_rounded = number.is_near(value) and number.digits > 1 and value.denominator > 1
+        is_rounded = is_rounded and (number.last_place < 1 or is_percent)
+        is_longer = size.last_place < 1 and size.is_near(number.value / scale)
+        is_exact = number.value == value and (scale != 1 or size.form == "formula")
+        if (is_rounded or is_longer or is_exact) and number.value not in given:
             yield start, end
 
 
@@ -109,13 +115,22 @@ def is_as_short(other: str, formula: str) -> bool:
     """With more terms, as in 20π − 13π, it is a step still to be worked."""
     terms, most_terms = (len(re.findall(r"(?<!^)[+-]", text)) for text in (other, formula))
     is_short = terms <= most_terms and 0 < operands(other).total() <= operands(formula).total() + 2
-    return is_short and letters(other) == letters(formula)
+    is_quick = other.count("^") <= formula.count("^") + 1  # a tower of powers is not
+    return is_short and is_quick and letters(other) == letters(formula)
+
+
+def is_same_region(other: str, formula: str) -> bool:
+    r"""As x > 5 is for (5, \infty). Its bounds are enough to tell."""
+    are_intervals = all(is_region(text) or items_of(text).brackets for text in (other, formula))
+    return are_intervals and is_region(other + formula) and bounds(other) == bounds(formula)
 
 
 def equal_formula_spans(text: str, formula: str, question: str) -> Iterator[Span]:
     r"""Each place where `text` has a short formula of the same value: \sqrt{52} for 2\sqrt{13}."""
     candidates = []
     for start, end in formula_places(text):
+        if is_same_region(tidy(text[start:end][:LONGEST]), formula):
+            yield start, end
         for side in SIDE.finditer(text, start, min(end, start + LONGEST)):
             other = tidy(side[1])
             if is_as_short(other, formula) and not read_number(other):

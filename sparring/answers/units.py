@@ -38,7 +38,7 @@ CHANGES = (
 )
 NOT_A_UNIT = re.compile(rf"\b(?:{HEDGES}|{CHANGES})s?\b|\b[ap]\.?m\b", re.IGNORECASE)
 # These give a value its sign, so they cannot be left out.
-DIRECTION = re.compile(r"profit|loss|gain|(?:in|de)crease|\w*wise|\w*ward|north|south|east|west")
+DIRECTION = re.compile(r"profit|loss?|gain|(?:in|de)crease|\w*wise|\w*ward|north|south|east|west")
 UNIT = re.compile(
     r"(?:\^\{?\\circ\}?|°|\\degree|\\?%|\\(?:text|mathrm)\{[A-Za-z ./-]*\}(?:\^\{?-?[123]\}?)?)$"
 )
@@ -117,16 +117,21 @@ def with_letter_as_unit(answer: str) -> str:
     return re.sub(r"(?<=[\d}]) ([mgshlLAJKNVW])(?=(?:\^\{?[23]\}?)?$)", r" \\text{\1}", answer)
 
 
+def without_changes(answer: str, words: str = f"{CHANGES}|{DIRECTION.pattern}") -> str:
+    """Without any of these words after its value."""
+    value, rest = re.split(r"(?s)(?<=\d)(?!.*\d)|$", answer + " ", maxsplit=1)
+    return (value + re.sub(rf"(?<!\\)\b(?:{words})s?\b", "", rest)).strip()
+
+
 def without_words_asked(answer: str, gold: str, asks: str) -> str:
     """In answer to "How many more pears?", the "more" of "5 more pears" changes nothing."""
-    after_value = len(answer) - len(re.split(r"\d", answer)[-1])
-
-    def kept(word: re.Match[str]) -> str:
-        own = re.compile(rf"\b{word[1]}s?\b", re.IGNORECASE)
-        is_asked = word.start() >= after_value > 0 and own.search(asks) and not own.search(gold)
-        return "" if is_asked else word[0]
-
-    return re.sub(rf"(?<!\\)\b({CHANGES}|{DIRECTION.pattern})s?\b", kept, answer).strip()
+    asks = asks.lower()
+    words = re.findall(rf"\b(?:how many|how much|in) (?:\w+ )??({CHANGES})s?\b", asks)
+    directions = set(re.findall(rf"\b(?:{DIRECTION.pattern})\b", asks))
+    if len(directions) == 1:  # with two, as in "profit or loss", the choice is a part of the answer
+        words += directions
+    words = [word for word in words if word not in gold]
+    return without_changes(answer, "|".join([*words, "than"])) if words else answer
 
 
 def same_unit(first: tuple[str, ...], second: tuple[str, ...]) -> bool:

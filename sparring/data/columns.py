@@ -158,7 +158,8 @@ def single(cell: Any, where: str) -> str:
     if text.startswith("assert "):
         raise UserError(f"{where}: its tests call a function. Give them stdin and stdout.")
     if isinstance(cell, list | dict) or re.match(r"""\{\s*['"].*['"]\s*:""", text):
-        raise UserError(f"{where}: the answer is not one text or number, nor tests. Make it so.")
+        fix = "Make it so, or give the task a grader of its own, as examples/countdown.py does"
+        raise UserError(f"{where}: the answer is not one text or number, nor tests. {fix}.")
     return text
 
 
@@ -176,11 +177,11 @@ def one_spelling(answers: Sequence[str], where: str) -> str:
 def tests_in_answer(row: Row, named: str) -> Any:
     """verl keeps a program's tests where another problem has its answer."""
     for group in [plain(named)] if named else ANSWER[:3]:
-        cell = pick(row, [group])
-        cell = nested(cell) if "input" in str(cell) else None
-        first = cell[0] if isinstance(cell, list) and cell else cell
-        if isinstance(first, dict) and first.keys() & {"input", "inputs"}:
-            return cell
+        for name in best_columns(tuple(row[1]), (group,)):
+            cell = nested(row[1][name]) if "input" in str(row[1][name]) else None
+            first = cell[0] if isinstance(cell, list) and cell else cell
+            if isinstance(first, dict) and first.keys() & {"input", "inputs"}:
+                return cell
     return []
 
 
@@ -306,7 +307,8 @@ def without_blanks(rows: Sequence[Row]) -> list[Row]:
     # A row that lacks the answer's cell must not fall back on its "label".
     usual = set(answers) - empty
     for _, cells in rows:
-        if {name for name in cells if plain(name) in ANSWER_NAMES} < usual:
+        own = {name for name in cells if plain(name) in ANSWER_NAMES}
+        if own < usual and all(plain(name) in LOOSE for name in own):
             cells.update(dict.fromkeys(usual - cells.keys()))
     return rows
 

@@ -10,6 +10,14 @@ from sparring.data.screening import is_worked_solution
 from sparring.system.errors import UserError
 
 NUMBER = re.compile(r"\d+(?:\.\d+)?")
+MOST_DIFFERING = 0.2  # of the rows, as two columns of the same answers may spell some differently
+
+
+def agree(answer: str, other: str) -> bool:
+    """A worked solution agrees with any answer that stands near its end."""
+    if is_worked_solution(other):
+        return bool(re.search(rf"(?<!\w){re.escape(answer)}(?!\w)", other[-200:], re.IGNORECASE))
+    return answer_key(answer) == answer_key(other)
 
 
 def refuse_rival_columns(answers: Mapping[str, Sequence[str]], source: str) -> None:
@@ -17,10 +25,8 @@ def refuse_rival_columns(answers: Mapping[str, Sequence[str]], source: str) -> N
     (name, taken), *rivals = answers.items()
     for rival, others in rivals:
         pairs = [(a, b) for a, b in zip(taken, others, strict=True) if a and b]
-        differing = [
-            (a, b) for a, b in pairs if answer_key(a) != answer_key(b) and not is_worked_solution(b)
-        ]
-        if 2 * len(differing) > len(pairs):
+        differing = [pair for pair in pairs if not agree(*pair)]
+        if len(differing) > MOST_DIFFERING * len(pairs):
             first, second = (answer[:30] for answer in differing[0])
             cause = f"either {name!r} or {rival!r} could be the answer, and they differ"
             example = f"as in {first!r} and {second!r}"
