@@ -180,6 +180,8 @@ class Learner:
             if self.gradient.isfinite().all():
                 self.loss_scale = loss_scale
                 break
+            if not math.isfinite(sums["loss"]):  # the forward pass is at fault, and no scale helps
+                break
         return sums
 
     def teaches(self, turn: Turn) -> bool:

@@ -50,7 +50,8 @@ def product(x: Tensor, weight: Tensor, change: Tensor | None = None) -> Tensor:
     """x·Wᵀ for [tokens, inputs], added to an adapter's `change` before it is rounded.
 
     bf16 keeps under three digits. A young adapter's change is smaller than the last of them, so
-    it would vanish if it were added to a product that had already been rounded.
+    it would vanish if it were added to a product that had already been rounded. The sum is
+    written over `change`.
     """
     return F.linear(x, weight) if change is None else change.addmm_(x, weight.T)
 

@@ -71,8 +71,8 @@ def agon_start(shape: str, extra: Sequence[str] = ()) -> None:
 
     Such replies end one by one, so the batch passes through the graphs of most sizes.
     """
-    # In a run on hard problems, replies are about three times as long as those that we have.
-    lengths = (3 * length for length in drawn_lengths(random.Random(0)))
+    # On hard problems, replies are longer than those that we have.
+    lengths = (2 * length for length in drawn_lengths(random.Random(0)))
     rivals: list[Policy] = []
 
     def load_to_length(*arguments: Any) -> list[Policy]:
@@ -87,7 +87,7 @@ def agon_start(shape: str, extra: Sequence[str] = ()) -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         model = write_model(Path(scratch, "model"), SHAPES[shape], torch.bfloat16)
-        flags = f"--data arithmetic --steps 1 --memory-gb {CARD_GIB}".split()
+        flags = f"--data arithmetic --steps 1 --kl 0.01 --memory-gb {CARD_GIB}".split()
         loading = patch("sparring.run.start.load_policies", load_to_length)
         with loading, patch("train_agon.evaluate", first_only):
             train_agon.main(["--model", str(model), "--out", f"{scratch}/run", *flags, *extra])

@@ -109,7 +109,7 @@ def evaluate_models(argv: Sequence[str] | None) -> dict[str, dict[str, float]]:
     first: dict[str, list[Episode]] = {}
     for model in dict.fromkeys(args.model or ["uniform play"]):
         # A plain model plays the way that the first run was trained to.
-        way = {} if model in runs or not runs else way_of(runs[0])
+        way = {} if model in runs else next(filter(None, map(way_of, runs + args.model)), {})
         loaded = [game_policy(model, args, names, args.episodes, way)] if args.model else []
         guests, matches = {}, dict[str, list[Episode]]()
         for source in stored:

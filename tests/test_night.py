@@ -50,8 +50,8 @@ def pace(monkeypatch):
     for trainer in (train_agon, train_marshal):
         monkeypatch.setattr(trainer, "train_step", timed(trainer.train_step, step_seconds))
         monkeypatch.setattr(trainer, "evaluate", timed(trainer.evaluate, lambda *x: 30 + 75 * (x[-1] is True)))
-    for module in ("run.run", "run.clock", "run.start"):
-        monkeypatch.setattr(f"sparring.{module}.time", SimpleNamespace(monotonic=lambda: clock.now, process_time=float))
+    for module in ("sparring.run.run", "sparring.run.clock", "sparring.run.start", "grpo"):
+        monkeypatch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: clock.now, process_time=float))
     return clock
 
 

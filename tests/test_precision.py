@@ -156,6 +156,30 @@ def test_a_run_plays_in_its_precision_unless_it_is_told_otherwise(tiny, tmp_path
     assert precisions(capsys.readouterr().out) == [used] * 2
 
 
+def test_a_resume_that_trains_nothing_keeps_the_stored_precision(tiny, tmp_path, monkeypatch):
+    pretend_cpu(monkeypatch, has_bf16=False)
+    train(train_marshal, tiny, tmp_path, "--games kuhn --dtype auto --steps 1")
+    pretend_cpu(monkeypatch, has_bf16=True)
+    train_marshal.main(["--resume", "--out", str(tmp_path)])
+    assert sparring.load_run(tmp_path).dtype == "float32"
+
+
+def test_two_runs_of_two_precisions_do_not_share_a_model(tiny, tmp_path, capsys):
+    for dtype in ("float32", "bfloat16"):
+        train(train_marshal, tiny, tmp_path / dtype, f"--games kuhn --dtype {dtype} --steps 0")
+    capsys.readouterr()
+    games.main(f"--model {tmp_path}/bfloat16 --opponents {tmp_path}/float32 --games kuhn --episodes 2".split())
+    assert precisions(capsys.readouterr().out) == ["bfloat16", "float32"]
+
+
+def test_a_base_plays_in_the_precision_of_the_agon_run_beside_it(tiny, tmp_path, monkeypatch, capsys):
+    train(train_agon, tiny, tmp_path, "--dtype float32 --steps 0")
+    pretend_cpu(monkeypatch, has_bf16=True)
+    capsys.readouterr()
+    games.main(f"--model {tiny} {tmp_path} --games kuhn --episodes 2 --opponents random".split())
+    assert precisions(capsys.readouterr().out) == ["float32"] * 2
+
+
 def test_a_run_whose_own_precision_does_not_fit_takes_a_smaller_one(tiny, tmp_path, monkeypatch, capsys):
     train(train_agon, tiny, tmp_path, "--dtype float32 --steps 0")
     assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "float32"
@@ -166,5 +190,5 @@ def test_a_run_whose_own_precision_does_not_fit_takes_a_smaller_one(tiny, tmp_pa
     capsys.readouterr()
     run.ask("1+1", memory_gb=needed / 2**30)
     printed = capsys.readouterr().out
-    assert "float32, does not fit here" in printed
+    assert "float32, which may not fit here" in printed
     assert precisions(printed) == ["bfloat16"]

@@ -79,7 +79,7 @@ class Packed:
     def backward(self) -> Any:
         return packed(self.weight.T.contiguous())
 
-    def __call__(self, x: Tensor, weight: Tensor, change: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, _weight: Tensor, change: Tensor | None = None) -> Tensor:
         if torch.is_grad_enabled():
             return Product.apply(x, self, change)
         return multiply(x, self.forward, change)

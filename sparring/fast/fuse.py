@@ -43,7 +43,8 @@ def fuse(model: Model) -> bool:
     expected = trial(*inputs).float()
     for name in HALVES:
         plain = getattr(Layer, name)
-        # One of its patterns would take model.product's sum apart, and so round the adapter away.
+        # On a GPU, older releases have a pattern that takes model.product's sum apart, and so
+        # would round the adapter away.
         fused = torch.compile(plain, dynamic=True, options={"pattern_matcher": False})
         for layer in (trial, *layers):
             setattr(layer, name, partial(when_sampling, fused, plain, layer))

@@ -22,7 +22,10 @@ LEAST_SIGNAL = 0.25  # of the groups
 MOST_CONSTANT = 0.15  # the constant answer's score, past what a random option would get
 COLLAPSED = 0.9  # of the replies, giving one answer or no work
 
-OVERFLOW = "the gradient is not finite, so updates are skipped. Lower --lr, or try --dtype float32."
+OVERFLOW = (
+    "the gradient is not finite, so updates are skipped. "
+    "Lower --lr, or try --dtype float32 if it fits."
+)
 NO_WORK = "nearly every reply answers with no work. Start again with a lower --lr or a higher --kl."
 ONE_MOVE = "nearly every move in {game} is the same one. Start again with a higher --uniform-kl."
 ONE_ANSWER = (

@@ -4,7 +4,7 @@ Mending a bug must not cost a run. So its history has an entry for its start, an
 that it went on with other code or another number of steps.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -41,7 +41,9 @@ def extended(history: Sequence[Entry], done: int, steps: int, code: str, run: Pa
     return [*kept, entry]
 
 
-def write_config(flags: Flags, learners: Iterable[Learner], problems: str, done: Progress) -> None:
+def write_config(
+    flags: Flags, learners: Collection[Learner], problems: str, done: Progress
+) -> None:
     folder, values = Path(flags.out), asdict(flags)
     stored = read_run(folder)
     code, history = code_now(values.pop("plugin")), stored.get("history", [])
@@ -57,7 +59,10 @@ def write_config(flags: Flags, learners: Iterable[Learner], problems: str, done:
         base = {"model": model.source, "revision": model.revision, "fingerprint": model.fingerprint}
         bases[learner.adapter] = base
     config = {"format": FORMAT, "trainer": flags.trainer, "flags": values, "bases": bases}
-    config["dtype"] = str(model.dtype).removeprefix("torch.")  # the flag may be only "auto"
+    if stored and done.trained == flags.steps:  # nothing more will be trained in today's precision
+        config["dtype"] = stored.get("dtype", stored["flags"]["dtype"])
+    else:  # the flag may be only "auto"
+        config["dtype"] = str(next(iter(learners)).model.dtype).removeprefix("torch.")
     config |= {f"{name}_sha256": data_checksum(values, name) for name in FILE_FLAGS}
     config |= {"problems": problems, "plugins": plugins.records_of(flags.plugin)}
     config |= {"history": history, "versions": fingerprint.versions()}

@@ -24,11 +24,11 @@ MACHINE += ("slots", "context_tokens", "compile")
 
 
 def way_of(source: str) -> dict[str, Any]:
-    """The flags by which a MARSHAL run plays. Any other model has none."""
-    run = StoredRun.find(source)
-    if not run or "games" not in run.flags:
+    """A run's precision, and the flags by which it plays if it is MARSHAL's."""
+    if not (run := StoredRun.find(source)):
         return {}
-    way = {name: run.flags[name] for name in (*WAYS, "context", "view") if name in run.flags}
+    names = (*WAYS, "context", "view") if "games" in run.flags else ()
+    way = {name: run.flags[name] for name in names if name in run.flags}
     return way | {"trained_dtype": run.dtype}
 
 
@@ -58,7 +58,7 @@ def load_as_trained(
 def can_share(other: Policy, spec: ModelSpec, games: Sequence[str], view: str) -> bool:
     model, flags = other.sampler.model, spec.flags
     lora = (flags.model, flags.lora_rank, flags.lora_alpha)
-    if spec.revision != model.revision:
+    if (spec.revision, spec.dtype) != (model.revision, model.dtype):
         return False
     if not spec.adapters or (model.source, model.rank, model.alpha) != lora:
         return False

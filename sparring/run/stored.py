@@ -42,11 +42,17 @@ def specs_for(bases: Mapping[str, str], settings: Mapping[str, Any]) -> dict[str
     """
     flags = {"lora_rank": 1, "device": "cuda" if torch.cuda.is_available() else "cpu", **settings}
     trained_dtype = flags.pop("trained_dtype", "auto")
-    specs = specs_on(bases, Flags(**{"dtype": trained_dtype} | flags))
-    if trained_dtype == "float32" and "dtype" not in flags and not fits_in_memory(specs):
-        ranks.say("The run's own precision, float32, does not fit here, so --dtype is auto.")
-        return specs_on(bases, Flags(**flags))
-    return specs
+    usual = specs_on(bases, Flags(**flags))
+    usual_dtype = str(next(iter(usual.values())).dtype).removeprefix("torch.")
+    if "dtype" in flags or trained_dtype in ("auto", usual_dtype):
+        return usual
+    own = specs_on(bases, Flags(**flags, dtype=trained_dtype))
+    if trained_dtype != "float32":
+        ranks.say(f"The run trained in {trained_dtype}. If that is slow here, pass --dtype auto.")
+    elif not fits_in_memory(own):
+        ranks.say(f"The run trained in float32, which may not fit here, so {usual_dtype} is used.")
+        return usual
+    return own
 
 
 def specs_of(model: str, settings: Mapping[str, Any]) -> dict[str, ModelSpec]:

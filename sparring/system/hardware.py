@@ -92,6 +92,9 @@ def pick_device(name: str) -> torch.device:
     refuse_card_without_kernels(index)
     # It plans anew for each shape, and ours never repeat.
     torch.backends.cuda.enable_cudnn_sdp(False)
+    # A product of few rows is summed in parts. Rounding each part would undo model.product.
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     return torch.device("cuda", index)
 
 
