@@ -216,6 +216,7 @@ def test_every_evaluation_gives_the_constant_answer(tiny, tmp_path):
         ("We get 30 + 24 = 54.\n\nI hope this helps!", None, "We get 30 + 24 = ?.\n\nI hope this helps!"),
         ("Answer: She buys 3 packs of 16. So 48.", "48", "Answer: She buys 3 packs of 16. So ?."),
         ("About 0.5 of it.", r"7.9 \times 10^{374}", "About 0.5 of it."),
+        (r"It is $\frac{200}{9} \approx 22.22\%$.", "22.22", r"It is $? \approx ?\%$."),
         ("3 8 14 16", None, "3 8 14 ?"),
         (r"Either 31: \boxed{31}, or 47: \boxed{47}", None, "Either ?: ?, or ?: ?"),
     ],

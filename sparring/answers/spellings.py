@@ -100,15 +100,21 @@ def rounded_spans(text: str, answer: str, question: str) -> Iterator[Span]:
     given = {number.value for number, _ in numbers_in(question)}
     for number, (start, end) in numbers:
         is_percent = bool(PERCENT.match(text, end))
-        scale = Fraction(100) ** (is_percent - is_a_percentage)
-        value = size.value * scale  # in the mention's own terms
-        # One digit, as in 0.3 or 4, is too rough to tell the answer.
-        is_rounded = number.is_near(value) and number.digits > 1 and value.denominator > 1
-        is_rounded = is_rounded and (number.last_place < 1 or is_percent)
-        is_longer = size.last_place < 1 and size.is_near(number.value / scale)
-        is_exact = number.value == value and (scale != 1 or size.form == "formula")
-        if (is_rounded or is_longer or is_exact) and number.value not in given:
+        # A percentage may stand with or without its sign, or as a share.
+        scales = (Fraction(1), Fraction(100) ** (is_percent - is_a_percentage))
+        if number.value not in given and any(tells(number, size, x, is_percent) for x in scales):
             yield start, end
+
+
+def tells(number: Number, size: Number, scale: Fraction, is_percent: bool) -> bool:
+    """Does this number give away an answer of this size, if it is in units of 1 / `scale`?"""
+    value = size.value * scale
+    # One digit, as in 0.3 or 4, is too rough to tell the answer.
+    is_rounded = number.is_near(value) and number.digits > 1 and value.denominator > 1
+    is_rounded = is_rounded and (number.last_place < 1 or is_percent)
+    is_longer = size.last_place < 1 and size.is_near(number.value / scale)
+    is_exact = number.value == value and (scale != 1 or size.form == "formula")
+    return is_rounded or is_longer or is_exact
 
 
 def is_as_short(other: str, formula: str) -> bool:
