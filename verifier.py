@@ -38,7 +38,7 @@ from sparring.answers.latex import (
 from sparring.answers.lists import items_of, same_items
 from sparring.answers.numbers import read_number, same_label, without_name
 from sparring.answers.problem import Problem
-from sparring.answers.questions import asks_in, options_in, order_counts
+from sparring.answers.questions import asks_in, options_in
 from sparring.answers.sandbox import Sandbox
 from sparring.answers.units import (
     is_other_currency,
@@ -88,7 +88,7 @@ def same_claim(gold: str, answer: str, question: str | None) -> bool:
     golds, answers = items_of(gold), items_of(answer)
     if (golds.items, answers.items) == ([gold], [answer]):
         return same_value(gold, answer, question)
-    return same_items(golds, answers, same, order_counts(question or ""))
+    return same_items(golds, answers, same, question or "")
 
 
 def same_value(gold: str, answer: str, question: str | None) -> bool:

@@ -7,18 +7,19 @@ a chain         25/7 \approx 3.57   each link must agree with the next
 
 import re
 from collections.abc import Callable, Mapping
+from fractions import Fraction
 
 from sparring.answers.algebra import are_close, equivalent, real_value
 from sparring.answers.latex import OR, plain_words, spelling, split_outside_brackets, unwrapped
 from sparring.answers.numbers import NAMED, read_number
-from sparring.answers.questions import asks_in, formulas_in
+from sparring.answers.questions import asks_in, formulas_in, requests_in
 from sparring.answers.units import measured
 
 Same = Callable[[str, str], bool]
 
 LETTER_AND_VALUE = re.compile(r"(?:[Oo]ption )?\(?([A-Ja-j])(?: ?[).:] ?(.*))?")
 YES_OR_NO = re.compile(r"(?:(?P<yes>yes|true)|no|false)(?:[,.;:](?P<reason>.*))?")
-DOUBT = r"\b(?:or|but|if|unless|only|when|maybe|depends|however)\b"
+DOUBT = r"\b(?:or|but|if|unless|only|when|maybe|probably|depends|however)\b"
 OPPOSITE = {True: r"\b(?:no|false)\W*$", False: r"\b(?:yes|true)\b"}
 ROUGHLY = r"\approx"
 MOST_LINKS = 6
@@ -72,10 +73,13 @@ def links_of(chain: str, question: str) -> list[str]:
     values, rounded = list(map(without_unit, links)), rounded.strip()
     if not all(are_equal(values[0], value) for value in values[1:]):
         return []
-    if roughly and values and not rounds_to(values[0], rounded, within=0.99):
-        return []
-    # Only a true rounding is graded too. One that is rough or cut short would be a second guess.
-    if roughly and (not values or rounds_to(values[0], rounded, within=1 / 2, least_digits=2)):
+    if roughly and values:
+        error = rounding_error(values[0], rounded)
+        if error is None or error >= 1:
+            return []
+        if error == 0 or (error <= 1 / 2 and is_rounding_wanted(rounded, question)):
+            links.append(rounded)
+    elif roughly:
         links.append(rounded)
     links = with_one_unit(links, rounded)
     return [name + link for link in links if spelling(name + link) != spelling(chain)]
@@ -104,10 +108,16 @@ def are_equal(first: str, second: str) -> bool:
     return are_close(first, second) and equivalent(first, second)
 
 
-def rounds_to(formula: str, rounded: str, within: float, least_digits: int = 0) -> bool:
-    """`within` is in units of the rounded number's last place."""
+def rounding_error(formula: str, rounded: str) -> Fraction | None:
+    """In units of the rounded number's last place."""
     value, number = real_value(formula), read_number(rounded)
     if value is None or number is None or not number.last_place:
-        return False
-    error = abs(number.value - (value * 100 if "%" in rounded else value))
-    return error / number.last_place <= within and number.digits >= least_digits
+        return None
+    return abs(number.value - (value * 100 if "%" in rounded else value)) / number.last_place
+
+
+def is_rounding_wanted(rounded: str, question: str) -> bool:
+    """If the question does not ask for one, a rough or whole number would be a second guess."""
+    number = read_number(rounded)
+    is_fine = number and number.last_place < 1 and number.digits > 1
+    return bool(is_fine or re.search(r"(?i)\b(?:nearest|round)", " ".join(requests_in(question))))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from sparring.answers.claims import Same
 from sparring.answers.latex import OR, split_outside_brackets
 from sparring.answers.numbers import as_date, read_number, without_name
+from sparring.answers.questions import order_counts
 
 SEPARATOR = rf",?\s*(?:{OR}|\\text\{{\s*,?\s*and\s*\}}|\band\b)|[,;]"
 PLUS_MINUS = re.compile(r"\\(?:pm|mp)(?![a-z])")
@@ -66,25 +67,29 @@ def is_named(listed: Items) -> bool:
     return not listed.is_a_set and all(without_name(item)[0] for item in listed.items)
 
 
-def same_items(golds: Items, answers: Items, same: Same, order_counts: bool) -> bool:
+def same_items(golds: Items, answers: Items, same: Same, question: str) -> bool:
     if len(golds.items) != len(answers.items):
         return False
     if golds.brackets or answers.brackets:  # a tuple may be written without them
         are_alike = (golds.brackets or "()") == (answers.brackets or "()")
         if not are_alike or golds.is_a_set or answers.is_a_set:
             return False
-        return all(map(same, by_name(golds.items), by_name(answers.items)))
+        return all(map(same, by_name(golds.items, question), by_name(answers.items, question)))
     if is_named(golds) != is_named(answers):
-        return all(map(same, golds.items, by_name(answers.items)))
-    if order_counts and not golds.is_a_set and not is_named(golds):
+        return all(map(same, golds.items, by_name(answers.items, question)))
+    if order_counts(question) and not golds.is_a_set and not is_named(golds):
         return all(map(same, golds.items, answers.items))
     return same_in_any_order(golds.items, answers.items, same)
 
 
-def by_name(items: Sequence[str]) -> list[str]:
-    """y = 3, x = 2 is the point (2, 3). Names that are words stay as they are."""
-    are_letters = all(len(without_name(item)[0]) == 1 for item in items)
-    return sorted(items) if are_letters else list(items)
+def by_name(items: Sequence[str], question: str) -> list[str]:
+    """y = 3, x = 2 is the point (2, 3), unless the question speaks of the pair (y, x)."""
+    named = {without_name(item)[0]: item for item in items}
+    if len(named) < len(items) or any(len(name) != 1 for name in named):
+        return list(items)
+    tuples = [re.findall(r"\w", found) for found in re.findall(r"\(\w(?:, ?\w)+\)", question)]
+    order = next((names for names in tuples if sorted(names) == sorted(named)), sorted(named))
+    return [named[name] for name in order]
 
 
 def same_in_any_order(golds: Sequence[str], answers: Sequence[str], same: Same) -> bool:

@@ -17,6 +17,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
+from sparring.answers.claims import yes_or_no
 from sparring.answers.latex import LONGEST, closing_brace, is_words, plain_words, tidy
 from sparring.answers.numbers import as_number
 from sparring.answers.spellings import (
@@ -55,6 +56,8 @@ OPTION = re.compile(
     r"|(?i:option|choice|answer(?: is|:)?) \W?([a-jA-J])\b(?! (?!is|and|or|because)[a-z])"
     r"|\b([A-J]) (?:is|must be|looks|seems) (?:the |in)?(?:correct|right|best|wrong|answer|true)"
 )
+# So does a verdict of either kind, but not the "no" of "no such map".
+VERDICT = re.compile(r"(?im)\b(?:yes|true|false)\b|\bno\b(?! ?\w)")
 FENCED = re.compile(r"(```|~~~).*?(?:\1|\Z)|<(?:code|pre)>.*?(?:</(?:code|pre)>|\Z)", re.DOTALL)
 # Between backticks, or from the first call in a line to its last bracket. O(n) is no call.
 INLINE = re.compile(r"`(?!O\()[^`\n(=]*[(=][^`\n]*`|(?<![\w.\\])[a-z_][\w.]+\((?!s\)).{0,500}\)")
@@ -119,6 +122,9 @@ def places_of(answer: str, text: str, question: str, is_part: bool) -> Iterator[
 
 def places_of_answer(answer: str, text: str, question: str) -> Iterator[Span]:
     """The places to hide for each value of one tidy answer."""
+    if yes_or_no(answer) is not None:
+        yield from (match.span() for match in VERDICT.finditer(text))
+        return
     for value, is_part in islice(values_in(answer), MOST_VALUES):
         if re.fullmatch("[A-J]", plain_words(value)):  # an option's letter
             value = plain_words(value)

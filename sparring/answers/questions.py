@@ -16,7 +16,7 @@ NEXT_SENTENCE = re.compile(r"(?<=[.?!])\s+|(?:\n|(?<=[$\]]) *)(?=[A-Z][a-z ])")
 COMMAND = re.compile(
     r"(?:^|[,:;$)\]]|\b(?:then|and|please))\W*(?P<ask>(?:find|determine|compute|calculate|evaluate"
     r"|solve|give|state|name|list|enter|write|express|convert|put|sort|arrange|order|rank|expand"
-    r"|factor|factori[sz]e)\b.*)"
+    r"|factor|factori[sz]e|round)\b.*)"
     r"|(?P<question>\b(?:what|which|how|who|when|where)\b.*\?|^(?:\w+ )?answer (?:should|must) .*"
     r"|^.*___.*)",
     re.IGNORECASE,
@@ -33,13 +33,14 @@ AN_ORDER = re.compile(
 )
 EVERY_VALUE = re.compile(r"(?:\w+ ){1,3}(?:all|every|possible)\b(?<! of all)", re.IGNORECASE)
 # What comes after these says which values are wanted, and no longer what they are values of.
-CONDITIONS = re.compile(r" (?:such|so|if|when|where|given|that|for which|with)\b|=")
-# One kind of thing, as in "the factors of 12 and 18". Any "and" comes after its plural.
-ONE_PLURAL = re.compile(r"(?:(?!\band\b).)*?\w{2}s (?:of|between|in|from)\b")
-# As in "the mean of A and the median of B", "x and y", or "the next three".
+CONDITIONS = re.compile(
+    r" (?:such|so|if|when|where|given|that|for which|with|whose|between|of intersection)\b|="
+    r"|(?<=values of \w) (?!and)"
+)
+# As in "the mean and the median", "x, y" or "the next three"; but not "the factors of 12 and 18".
 SEVERAL_THINGS = re.compile(
-    r"\band (?:the|its|their|how|what)\b|\b(?:each|first|next|terms|system|(?<!-)coordinates)\b"
-    r"|\b(?:values of|for|find) \$?[a-z]\$?(?:,| and) \$?[a-z]\b",
+    r" and (?!\d|list|give|state|write|express|enter|check)|\b[a-z], [a-z]\b"
+    r"|\b(?:each|first|next|terms|rankings?|system|(?<!-)coordinates)\b",
     re.IGNORECASE,
 )
 FORMS = {
@@ -81,14 +82,9 @@ def order_counts(question: str) -> bool:
     if any(map(EVERY_VALUE.match, asks)):
         return False
     has_two_questions = sum(ask.endswith("?") for ask in asks) > 1
-    return has_two_questions or any(map(asks_for_several_things, asks))
-
-
-def asks_for_several_things(ask: str) -> bool:
-    wanted = CONDITIONS.split(ask)[0]
-    return bool(SEVERAL_THINGS.search(wanted)) or (
-        " and " in wanted and not ONE_PLURAL.match(wanted)
-    )
+    plain_asks = (" ".join(re.sub(r"\$|\\[()]", "", ask).split()) for ask in asks)
+    wanted = [CONDITIONS.split(ask)[0] for ask in plain_asks]
+    return has_two_questions or any(map(SEVERAL_THINGS.search, wanted))
 
 
 def forms_asked(question: str) -> set[str]:

@@ -96,25 +96,26 @@ def rounded_spans(text: str, answer: str, question: str) -> Iterator[Span]:
         return
     size, numbers = size._replace(value=abs(size.value)), list(numbers_in(text))
     percentages = {number.value for number, (_, end) in numbers if PERCENT.match(text, end)}
-    is_a_percentage = "%" in answer or size.value in percentages
+    answer_scale = Fraction(100 if "%" in answer or size.value in percentages else 1)
     given = {number.value for number, _ in numbers_in(question)}
     for number, (start, end) in numbers:
-        is_percent = bool(PERCENT.match(text, end))
+        has_sign = bool(PERCENT.match(text, end))
         # A percentage may stand with or without its sign, or as a share.
-        scales = (Fraction(1), Fraction(100) ** (is_percent - is_a_percentage))
-        if number.value not in given and any(tells(number, size, x, is_percent) for x in scales):
+        scales = (Fraction(1), (100 if has_sign else 1) / answer_scale)
+        if number.value not in given and any(tells(number, size, x, has_sign) for x in scales):
             yield start, end
 
 
-def tells(number: Number, size: Number, scale: Fraction, is_percent: bool) -> bool:
-    """Does this number give away an answer of this size, if it is in units of 1 / `scale`?"""
-    value = size.value * scale
-    # One digit, as in 0.3 or 4, is too rough to tell the answer.
-    is_rounded = number.is_near(value) and number.digits > 1 and value.denominator > 1
-    is_rounded = is_rounded and (number.last_place < 1 or is_percent)
-    is_longer = size.last_place < 1 and size.is_near(number.value / scale)
-    is_exact = number.value == value and (scale != 1 or size.form == "formula")
-    return is_rounded or is_longer or is_exact
+def tells(number: Number, answer: Number, scale: Fraction, is_percent: bool) -> bool:
+    """Does this number give away `scale` times the answer?"""
+    value = answer.value * scale
+    if number.value == value:  # number_spans has found the plain case
+        return scale != 1 or answer.form == "formula"
+    if answer.last_place < 1 and answer.is_near(number.value / scale):  # 3.5714, for 3.57
+        return True
+    # 3.57, for 25/7. One digit, or a whole number, is too rough to tell the answer.
+    is_fine = number.digits > 1 and (number.last_place < 1 or is_percent)
+    return is_fine and value.denominator > 1 and number.is_near(value)
 
 
 def is_as_short(other: str, formula: str) -> bool:

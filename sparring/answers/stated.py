@@ -20,6 +20,7 @@ CALLED_THE_ANSWER = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 MATHS = re.compile(r"(?:(?<!\\)\$+|\\[(\[])(?!\d[\d.,]* [a-z]{2})([^$]+?)(?:\$|\\[)\]])")
+RESULT = re.compile(r"= *([^=\n]{1,80}?) *(?:\\[)\]]|\$(?!\d)|[.,]\s|\n)")  # of an equation
 WORD = re.compile(r"(?<!\\)\b[A-Za-z]{2,}\b")
 
 
@@ -29,7 +30,9 @@ def conclusion_start(text: str) -> int:
     places = reversed(list(pairwise([*starts, len(text)])))
     sentences = [(start, text[start:end]) for start, end in places if WORD.search(text, start, end)]
     for start, sentence in sentences:
-        if "\\" in sentence or any(numbers_in(sentence)):
+        sentence = re.sub(r"Step \d+|\\text\w*", "", sentence)
+        has_formula = re.search(r"\\[a-z]", sentence)
+        if has_formula or any(numbers_in(sentence)):
             return start
     return sentences[0][0] if sentences else 0
 
@@ -59,6 +62,8 @@ def unboxed_answers(text: str, question: str, has_answer: bool) -> list[str]:
             statements.append(statement)
     if not has_answer and re.search(r"[\d$]", text[conclusion:]):
         statements.append(text[conclusion:])
+    if not has_answer:  # it may have been cut off in the sentence after its result
+        statements += RESULT.findall(text)[-1:]
     return [value_stated(statement, question) for statement in statements if "?" not in statement]
 
 
@@ -72,8 +77,9 @@ def value_stated(statement: str, question: str) -> str:
     is_one_formula = not WORD.search(statement) and not re.search(r"\w\s+\w", statement)
     if numbers and not is_one_formula:
         spans = spans or [span for _, span in numbers]
-        start, end = max(spans, key=lambda span: (span[1], -span[0]))  # a whole fraction
-        return statement[start:end]
+        last_end = max(end for _, end in spans)
+        start = min(start for start, end in spans if end == last_end)  # of 3/4, and not only its 4
+        return statement[start:last_end]
     is_prose = len(WORD.findall(statement)) > 2
     return "" if is_prose else statement.strip("*$. ")
 

@@ -119,7 +119,10 @@ def with_letter_as_unit(answer: str) -> str:
 
 def without_changes(answer: str, words: str = f"{CHANGES}|{DIRECTION.pattern}") -> str:
     """Without any of these words after its value."""
-    value, rest = re.split(r"(?s)(?<=\d)(?!.*\d)|$", answer + " ", maxsplit=1)
+    after_last_digit = max(
+        (digit.end() for digit in re.finditer(r"\d", answer)), default=len(answer)
+    )
+    value, rest = answer[:after_last_digit], answer[after_last_digit:]
     return (value + re.sub(rf"(?<!\\)\b(?:{words})s?\b", "", rest)).strip()
 
 

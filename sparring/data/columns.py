@@ -304,13 +304,17 @@ def without_blanks(rows: Sequence[Row]) -> list[Row]:
     if len(empty) < len(answers):
         for (_, cells), name in product(rows, empty):
             cells.pop(name, None)
-    # A row that lacks the answer's cell must not fall back on its "label".
-    usual = set(answers) - empty
-    for _, cells in rows:
-        own = {name for name in cells if plain(name) in ANSWER_NAMES}
-        if own < usual and all(plain(name) in LOOSE for name in own):
-            cells.update(dict.fromkeys(usual - cells.keys()))
     return rows
+
+
+def mark_missing_answers(rows: Sequence[Row]) -> None:
+    """A row that lacks the first row's answer column must not fall back on its "label"."""
+    first_names = tuple(rows[0][1])
+    for _, cells in rows:
+        own = best_columns(tuple(cells), ANSWER)
+        if all(name in first_names and plain(name) in LOOSE for name in own):
+            for name in best_columns(first_names, ANSWER):
+                cells.setdefault(name, None)
 
 
 def answer_columns(row: Row) -> list[str]:
@@ -364,6 +368,7 @@ def to_problems(
     """An ambiguous row stops the run; or is left out, if the user cannot edit it."""
     if not (rows := without_blanks(rows)):
         raise UserError(f"{source} holds no problems. Give it rows with a question and an answer.")
+    mark_missing_answers(rows)
     asking = QUESTION_NAMES | {plain(columns[0])}
     problems, refusals = {}, []
     for index, row in enumerate(rows):
