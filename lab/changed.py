@@ -1,4 +1,4 @@
-"""Did my edit do anything? Train a few steps on the working tree and on a commit, and compare.
+"""Did my edit do anything? Train and evaluate briefly on the working tree and on a commit.
 
 A run is the same bit for bit each time, so the first difference is the edit's. Flags that are not
 listed here go to the trainer.
@@ -19,7 +19,11 @@ from sparring.run.command_line import Parser
 from sparring.system.errors import UserError, one_line_errors
 from sparring.system.fingerprint import ROOT
 
-Step = dict[str, Any]  # what lab/probe.py records
+Record = Step = dict[str, Any]  # what lab/probe.py records of a run, and of each of its steps
+SHORT = {
+    "marshal": "--steps 3 --eval-games 4 --eval-every 0",
+    "agon": "--steps 3 --eval-problems 8 --validation-problems 8 --eval-every 0",
+}
 
 
 def check_out(commit: str, folder: Path) -> None:
@@ -31,12 +35,23 @@ def check_out(commit: str, folder: Path) -> None:
         archive.extractall(folder, filter="data")
 
 
-def record(tree: Path, trainer: str, flags: Sequence[str], out: Path, name: str) -> list[Step]:
-    """Each step of a run on the code in `tree`. A plug-in that is in the tree is the tree's."""
-    flags = [str(tree / x) if x.endswith(".py") and (tree / x).is_file() else x for x in flags]
-    probe: list[Any] = [sys.executable, "-P", Path(__file__).with_name("probe.py"), tree, trainer]
+def in_tree(word: str, tree: Path) -> str:
+    """A plug-in that is a part of the project is taken from the same tree as the rest."""
+    flag, equals, file = word.partition("=") if word.startswith("--") else ("", "", word)
+    path = Path(file).expanduser().resolve()
+    if not file.endswith(".py") or not path.is_relative_to(ROOT):
+        return word
+    twin = tree / path.relative_to(ROOT)
+    return f"{flag}{equals}{twin}" if twin.is_file() else word
+
+
+def record(tree: Path, trainer: str, flags: Sequence[str], out: Path, name: str) -> Record:
+    """A short run on the code in `tree`."""
+    which = "new" if tree == ROOT else "old"
+    probe: list[Any] = [sys.executable, "-P", Path(__file__).with_name("probe.py")]
+    flags = [*SHORT[trainer].split(), *(in_tree(word, tree) for word in flags)]
     print(f"Training on {name}.", flush=True)
-    done = subprocess.run([*probe, "--steps", "3", *flags, "--out", out], capture_output=True)
+    done = subprocess.run([*probe, tree, trainer, which, *flags, "--out", out], capture_output=True)
     if done.returncode:
         last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise UserError(f"on {name}, the trainer stopped: {last_line.removeprefix('error: ')}")
@@ -55,15 +70,22 @@ def first_difference(old: Step, new: Step) -> str:
     return next((x for x in ("rewards", "advantages", "weights") if old[x] != new[x]), "")
 
 
-def verdict(old: Sequence[Step], new: Sequence[Step]) -> str:
-    for number, (before, after) in enumerate(zip(old, new, strict=False), start=1):
+def verdict(old: Record, new: Record) -> str:
+    for number, (before, after) in enumerate(zip(old["steps"], new["steps"], strict=False), 1):
         if part := first_difference(before, after):
-            norms = f"The gradient's norm was {before['norms']}, and is {after['norms']}.\n"
-            return f"{norms * (part == 'weights')}First to differ, in step {number}: {part}"
+            found = f"First to differ, in step {number}: {part}"
+            if part == "weights":
+                return (
+                    f"The gradient's norm was {before['norms']}, and is {after['norms']}.\n{found}"
+                )
+            return found
+    for part in ("evaluation", "log"):
+        if old[part] != new[part]:
+            return f"The training is the same. What differs is: the {part}"
     hint = "The edit is idle under these flags. The trainer's first lines say what a preset skips."
-    if [step["wording"] for step in old] != [step["wording"] for step in new]:
+    if old["wording"] != new["wording"]:
         hint = "The wording differs, but this model's chat template drops it. Try --preset cpu."
-    return f"{hint}\nIn {len(new)} steps, what differs is: nothing"
+    return f"{hint}\nIn {len(new['steps'])} steps, what differs is: nothing"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -77,6 +99,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         check_out(args.against, tree := Path(scratch, "tree"))
         new = record(ROOT, args.trainer, flags, Path(scratch, "new"), "the working tree")
         old = record(tree, args.trainer, flags, Path(scratch, "old"), args.against)
+        if left_out := old["left_out"]:
+            print(f"{args.against} has no {', '.join(left_out)}, so it trained without.")
         print(verdict(old, new))
 
 

@@ -29,7 +29,7 @@ from evaluation.settings import deciding_flags
 from sparring.loading.weights import fingerprint_of
 from sparring.run.command_line import Parser, at_least, parse
 from sparring.run.folder import refuse_busy
-from sparring.run.history import code_now
+from sparring.run.history import changes_in, code_now
 from sparring.run.start import fitted_to_model
 from sparring.run.stored import StoredRun
 from sparring.system import ranks
@@ -112,7 +112,8 @@ def refuse_other_run(run: StoredRun, wanted: Flags) -> None:
     if values["model"] == "lab" and Path(run.flags["model"]).name.startswith("lab-"):
         values["model"] = run.flags["model"]
     other = [f"{option(name)} {was}" for name, was in stored.items() if values[name] != was]
-    if [entry["code"] for entry in run.config["history"]] != [code_now(wanted.plugin)]:
+    other += changes_in(run.config)
+    if run.config["history"][-1]["code"] != code_now(wanted.plugin):
         other.append("other code")
     for base in run.config.get("bases", {}).values():
         folder = Path(base["model"])

@@ -207,9 +207,9 @@ def test_a_band_takes_long_questions():
     assert SETS["deepmath-easy"].keep(row) and not SETS["deepmath-hard"].keep(row | {"difficulty": 9})
 
 
-def test_the_cache_is_not_used_after_an_edit_to_the_reader(hub, monkeypatch):
-    for edited, is_fetched in (("", True), ("rival.py", False), (next(x for x in SOURCE if "columns" in x), True)):
-        monkeypatch.setitem(SOURCE, edited, "edited")
+def test_the_cache_is_not_used_after_an_edit_to_the_reader_but_outlasts_one_to_the_checker(hub, monkeypatch):
+    for edited, is_fetched in (("", True), ("sparring/answers/latex.py", False), ("sparring/data/columns.py", True)):
+        monkeypatch.setitem(SOURCE, edited, b"edited = 1")
         hub.sent = 0
         assert load_problems("amc23") and bool(hub.sent) == is_fetched
 

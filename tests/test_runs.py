@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,7 @@ from sparring.run.command_line import parse
 from sparring.run.folder import locked
 from sparring.run.run import Run
 from sparring.system.files import read_lines
-from tests.kit import edit_config, lines
+from tests.kit import edit_config, learner_for, lines, policy_for
 from tests.test_trainers import arguments, both, contents, lenient_judge, refusal, train, untimed  # noqa: F401
 
 FIXTURES = Path(__file__).parent / "format1"
@@ -332,3 +333,23 @@ def test_a_run_killed_twice_before_its_first_checkpoint_still_resumes(tiny, tmp_
             patch.setattr(where, die)
             train(train_marshal, tiny, tmp_path, f"{QUICK} --resume")
     assert [line["step"] for line in train(train_marshal, tiny, tmp_path, f"{QUICK} --resume")] == [0, 1, 2, 2]
+
+
+def test_adapters_that_a_fork_adds_and_drops_are_restored_on_their_own_models(tiny, tmp_path):
+    def rivals():
+        """On two models, each with one adapter."""
+        policies = [replace(policy_for(tiny), adapter=name) for name in "ab"]
+        for policy, other in zip(policies, "ba", strict=True):
+            del policy.sampler.model.adapters[other]
+        return list(map(learner_for, policies))
+
+    first = rivals()
+    for seed, name in enumerate(("pool9", "pool10")):
+        first[1].model.add_adapter(name, seed, noise=0.1)
+    checkpoint.save(tmp_path, first, checkpoint.Progress())
+
+    second = rivals()
+    second[0].model.add_adapter("dropped")
+    checkpoint.restore(tmp_path, second)
+    assert [list(learner.model.adapters) for learner in second] == [["a"], ["b", "pool9", "pool10"]]
+    torch.testing.assert_close(second[1].model.adapters, first[1].model.adapters, rtol=0, atol=0)

@@ -30,7 +30,7 @@ SHORT = ["--think-tokens", "0", "--work-tokens", "1", "--answer-tokens", "1"]
 
 
 def edit_source(monkeypatch, name="verifier.py"):
-    monkeypatch.setitem(fingerprint.SOURCE, name, "edited")
+    monkeypatch.setitem(fingerprint.SOURCE, name, b"edited = 1")
 
 
 def config_of(run):
@@ -119,6 +119,25 @@ def test_a_resume_on_other_code_goes_on_and_is_not_pooled(tiny, tmp_path, monkey
     compare.main([str(tmp_path)])
     said = capsys.readouterr().out
     assert "(other code from step 3)" in said and "(--steps 2 until step 2)" in said
+
+
+def test_a_comment_a_docstring_or_a_line_break_is_no_other_code(monkeypatch):
+    before, source = fingerprint.of_code(), fingerprint.SOURCE["grpo.py"]
+    edited = source.replace(b'"""GRPO', b'# A note.\n\n"""Our GRPO').replace(b"Schulman's", b"The")
+    assert edited != source
+    monkeypatch.setitem(fingerprint.SOURCE, "grpo.py", edited)
+    assert fingerprint.of_code() == before
+    monkeypatch.setitem(fingerprint.SOURCE, "grpo.py", source.replace(b"0.95", b"0.99"))
+    assert fingerprint.of_code() != before
+
+
+def test_a_precision_that_changes_on_a_resume_is_recorded(tiny, tmp_path, capsys):
+    train(train_marshal, tiny, tmp_path, f"{QUICK} --steps 1 --dtype float32")
+    resume(train_marshal, tmp_path, "--steps", "2", "--dtype", "bfloat16")
+    assert [entry["dtype"] for entry in config_of(tmp_path)["history"]] == ["float32", "bfloat16"]
+    capsys.readouterr()
+    compare.main([str(tmp_path)])
+    assert "(float32 until step 1)" in capsys.readouterr().out
 
 
 def test_the_code_s_fingerprint_and_diff_are_of_our_own_source(tmp_path):

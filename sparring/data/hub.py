@@ -192,8 +192,8 @@ def fetch(source: Source, columns: tuple[str, str], split: str) -> list[Row]:
 
 
 def cache_file(source: Source, *key: object) -> Path:
-    """Its name changes with the code that picks and reads the rows."""
-    code = fingerprint.of_code(("sparring/data/", "sparring/answers/"))
+    """Its name changes with the code that picks and reads the rows, and not with the checker."""
+    code = fingerprint.of_code(("sparring/data/", "sparring/answers/problem.py"))
     digest = fingerprint.of_value([source.repository, source.files, code, *key])
     return Path(constants.HF_HOME, "sparring", f"{plain(source.repository)}-{digest[:12]}.json")
 

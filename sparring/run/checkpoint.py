@@ -1,4 +1,4 @@
-"""Save and restore all that training changes: adapters, Adam's moments and the run's progress.
+"""Save and restore all that training changes: every adapter, Adam's moments and the run's progress.
 
 A checkpoint is one safetensors file, so it cannot run code. It is written under another name and
 then renamed, so it is whole or absent; a checksum finds later damage. The one before it is kept as
@@ -50,6 +50,32 @@ def weights_of(learners: Collection[Learner]) -> dict[str, Tensor]:
     return {f"weights/{name}/{key}": x for name, own in adapters.items() for key, x in own.items()}
 
 
+def owners_of(learners: Collection[Learner]) -> dict[str, str]:
+    """Each adapter, in its model's order, and the first learner that trains on that model."""
+    owners: dict[str, str] = {}
+    for learner in learners:
+        for name in learner.model.adapters:
+            owners.setdefault(name, learner.adapter)
+    return owners
+
+
+def match_adapters(
+    learners: Collection[Learner], owners: Mapping[str, str], tensors: Mapping[str, Tensor]
+) -> None:
+    """Give each model the adapters that it had. A fork may add and drop some as it trains."""
+    models = {learner.adapter: learner.model for learner in learners}
+    for model in dict.fromkeys(models.values()):
+        adapters = {}
+        for name in (name for name, owner in owners.items() if models[owner] is model):
+            if name in model.adapters:  # an optimiser may hold these very tensors
+                adapters[name] = model.adapters[name]
+            else:
+                stored = {key: tensors[f"weights/{name}/{key}"] for key in model.trained}
+                adapters[name] = {key: x.to(model.device, copy=True) for key, x in stored.items()}
+        model.adapters.clear()
+        model.adapters.update(adapters)
+
+
 def save_weights(folder: Path, learners: Collection[Learner], anew: bool = False) -> None:
     """Each learner's adapter in PEFT's format, or its whole model in transformers'."""
     record = read_seen(folder)
@@ -71,10 +97,12 @@ def save(folder: Path, learners: Collection[Learner], progress: Progress) -> Non
         for key, weight in learner.model.adapters[learner.adapter].items():
             for moment, value in learner.optimizer.state.get(weight, {}).items():
                 tensors[f"{moment}/{learner.adapter}/{key}"] = value
+    metadata = {"state": state, "checksum": checksum(tensors, state)}
+    metadata["owners"] = json.dumps(owners_of(learners))
     latest, partial = folder / LATEST, folder / "checkpoint.partial"
     try:
         save_weights(folder, learners)  # first, so that no checkpoint is newer than its adapters
-        save_file(tensors, partial, metadata={"state": state, "checksum": checksum(tensors, state)})
+        save_file(tensors, partial, metadata)
         for path in (partial, *(folder / name for name in LOGS)):
             with open(path, "ab") as written:
                 os.fsync(written.fileno())
@@ -96,6 +124,13 @@ def load(path: Path, learners: Collection[Learner]) -> Progress:
     refuse_newer(state.pop("format"), path)
     if checksum(tensors, metadata["state"]) != metadata["checksum"]:
         raise ValueError("its checksum is wrong")
+    if "owners" in metadata:
+        owners = json.loads(metadata["owners"])
+    else:  # an earlier release did not say which model an adapter belongs to
+        owners = owners_of(learners)
+        for name in sorted(name for name in tensors if name.startswith("weights/")):
+            owners.setdefault(name.split("/")[1], next(iter(learners)).adapter)
+    match_adapters(learners, owners, tensors)
     for name, weight in weights_of(learners).items():
         weight.copy_(tensors[name])
     for learner in learners:

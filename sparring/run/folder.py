@@ -49,6 +49,8 @@ def upgraded(config: dict[str, Any]) -> dict[str, Any]:
         code = fingerprint.of_value([config.get("code_sha256"), commit, *plugins])
         entry = {"first_step": 1, "steps": flags["steps"], "code": code, "commit": commit}
         config["history"] = [entry]
+    if "dtype" not in config and flags["dtype"] != "auto":
+        config["history"][-1]["dtype"] = flags["dtype"]
     return config
 
 

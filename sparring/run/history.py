@@ -1,7 +1,7 @@
 """A run's config.json: all that decides its result, which is its settings, data, weights and code.
 
 Mending a bug must not cost a run. So its history has an entry for its start, and one for each time
-that it went on with other code or another number of steps.
+that it went on with other code, another precision or another number of steps.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -27,13 +27,13 @@ def code_now(plugin_paths: Sequence[str]) -> str:
     return fingerprint.of_value([fingerprint.of_code(), *plugins.fingerprints(plugin_paths)])
 
 
-def extended(history: Sequence[Entry], done: int, steps: int, code: str, run: Path) -> list[Entry]:
+def extended(history: Sequence[Entry], done: int, now: Entry, run: Path) -> list[Entry]:
     """With an entry for the steps after `done`, unless the last entry describes them too."""
-    kept = [entry for entry in history if entry["first_step"] <= done]
-    if kept and (kept[-1]["code"], kept[-1]["steps"]) == (code, steps):
+    kept, code = [entry for entry in history if entry["first_step"] <= done], now["code"]
+    if kept and all(kept[-1].get(name, value) == value for name, value in now.items()):
         return kept
     commit, edits = fingerprint.commit_and_edits()
-    entry = {"first_step": done + 1, "steps": steps, "code": code, "commit": commit}
+    entry = {"first_step": done + 1, **now, "commit": commit}
     if edits:
         entry["edits"] = f"edits/{code[:12]}.diff"
         (run / "edits").mkdir(exist_ok=True)
@@ -50,9 +50,11 @@ def write_config(
     if stored.get("problems", problems) != problems and history[-1]["code"] == code:
         fix = f"Restore them, or start a new run with --init-from {folder}"
         raise UserError(f"the problems have changed since {folder} began. {fix}.")
+    dtype = str(next(iter(learners)).model.dtype).removeprefix("torch.")  # the flag may be "auto"
     if not history or done.evaluated < flags.steps:
         steps = 0 if flags.tokens else flags.steps  # with --tokens they follow from the rest
-        history = extended(history, done.trained, steps, code, folder)
+        now = {"steps": steps, "code": code, "dtype": dtype}
+        history = extended(history, done.trained, now, folder)
     bases = {}
     for learner in learners:
         model = learner.model
@@ -61,8 +63,8 @@ def write_config(
     config = {"format": FORMAT, "trainer": flags.trainer, "flags": values, "bases": bases}
     if stored and done.trained == flags.steps:  # nothing more will be trained in today's precision
         config["dtype"] = stored.get("dtype", stored["flags"]["dtype"])
-    else:  # the flag may be only "auto"
-        config["dtype"] = str(next(iter(learners)).model.dtype).removeprefix("torch.")
+    else:
+        config["dtype"] = dtype
     config |= {f"{name}_sha256": data_checksum(values, name) for name in FILE_FLAGS}
     config |= {"problems": problems, "plugins": plugins.records_of(flags.plugin)}
     config |= {"history": history, "versions": fingerprint.versions()}
@@ -85,4 +87,6 @@ def changes_in(config: Mapping[str, Any]) -> list[str]:
             changes.append(f"other code from step {entry['first_step']}")
         if entry["steps"] != before["steps"]:
             changes.append(f"--steps {before['steps']} until step {entry['first_step'] - 1}")
+        if "dtype" in before and entry["dtype"] != before["dtype"]:
+            changes.append(f"{before['dtype']} until step {entry['first_step'] - 1}")
     return changes

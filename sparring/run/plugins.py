@@ -30,6 +30,7 @@ TABLES: dict[str, dict[str, Any]] = {
     "METHODS": METHODS,
 }
 LOADED: dict[tuple[str, str], dict[str, dict[str, Any]]] = {}  # (path, sha256) -> what it added
+CODE: dict[str, str] = {}  # a plug-in's sha256 -> the fingerprint of what it does
 IMPORTED: dict[str, list[str]] = {}  # a plug-in's path -> the fingerprints of its own modules
 
 
@@ -42,6 +43,7 @@ def load(files: Iterable[str | Path]) -> list[Record]:
         except OSError as error:
             raise UserError(f"cannot read {path} ({error.strerror}). Check --plugin.") from error
         key = str(path), sha256(source).hexdigest()
+        CODE[key[1]] = fingerprint.of_source(source)
         LOADED[key] = LOADED.pop(key, {}) or additions_of(path, source, f"plugin_{key[1][:12]}")
         for table, entries in LOADED[key].items():
             TABLES[table].update(entries)
@@ -57,12 +59,12 @@ def records_of(paths: Sequence[str]) -> list[Record]:
 
 def fingerprints(paths: Sequence[str]) -> list[str]:
     """Of the user's code: these plug-ins, what they import, and a script that adds to a table."""
-    digests = [record["sha256"] for record in records_of(paths)]
+    digests = [CODE[record["sha256"]] for record in records_of(paths)]
     digests += [digest for path in paths for digest in IMPORTED.get(path, ())]
     script = vars(sys.modules["__main__"])
     is_recipe = any(script.get(name) is table for name, table in TABLES.items())
     if is_recipe and (file := own_file(sys.modules["__main__"])):
-        digests.append(fingerprint.of_source(file))
+        digests.append(fingerprint.of_source(file.read_bytes()))
     return sorted(digests)
 
 
@@ -90,7 +92,8 @@ def additions_of(path: Path, source: bytes, module_name: str) -> dict[str, dict[
     with user_errors():
         exec(code, vars(module))
     files = list(filter(None, (own_file(sys.modules[name]) for name in set(sys.modules) - known)))
-    IMPORTED.setdefault(str(path), []).extend(map(fingerprint.of_source, files))
+    imported = [fingerprint.of_source(file.read_bytes()) for file in files]
+    IMPORTED.setdefault(str(path), []).extend(imported)
     PLUGIN_FILES.update(map(str, files))
 
     added = {}

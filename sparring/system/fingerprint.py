@@ -4,13 +4,14 @@ Stored work is reused only if the weights, the data, the settings and the code b
 the fingerprints that they had. A fingerprint is of contents, so it outlasts a move or a copy.
 """
 
+import ast
 import json
 import subprocess
 import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from hashlib import sha256
 from importlib.metadata import distribution, version
 from pathlib import Path
@@ -26,13 +27,28 @@ def of_value(value: object) -> str:
     return sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def of_source(path: Path) -> str:
-    return sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
+@cache
+def of_source(source: bytes) -> str:
+    """Of what a Python file does, so without its comments, its docstrings and its layout.
+
+    >>> of_source(b"x = 1") == of_source(b"x=1  # one") != of_source(b"x = 2")
+    True
+    """
+    try:
+        tree = ast.parse(source)
+    except (SyntaxError, ValueError):  # it is being edited, and has not been imported
+        return sha256(source).hexdigest()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
+            node
+        ):
+            del node.body[0]
+    return of_value(ast.unparse(tree))
 
 
 # Read now, since a file may be edited while the code that was imported from it still runs.
 SOURCE = {
-    path.relative_to(ROOT).as_posix(): of_source(path)
+    path.relative_to(ROOT).as_posix(): path.read_bytes()
     for part in (*TRAINING, "evaluation/")
     for path in ((ROOT / part).rglob("*.py") if part.endswith("/") else [ROOT / part])
 }
@@ -40,7 +56,8 @@ SOURCE = {
 
 def of_code(parts: tuple[str, ...] = TRAINING) -> str:
     """Of those of our files whose paths start with one of `parts`."""
-    return of_value({name: digest for name, digest in SOURCE.items() if name.startswith(parts)})
+    names = [name for name in SOURCE if name.startswith(parts)]
+    return of_value({name: of_source(SOURCE[name]) for name in names})
 
 
 def checksum_at(path: Path, offset: int) -> int:
