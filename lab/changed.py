@@ -19,7 +19,8 @@ from sparring.run.command_line import Parser
 from sparring.system.errors import UserError, one_line_errors
 from sparring.system.fingerprint import ROOT
 
-Record = Step = dict[str, Any]  # what lab/probe.py records of a run, and of each of its steps
+Record = dict[str, Any]  # what lab/probe.py records of a run
+Step = dict[str, Any]  # and of each of its steps
 SHORT = {
     "marshal": "--steps 3 --eval-games 4 --eval-every 0",
     "agon": "--steps 3 --eval-problems 8 --validation-problems 8 --eval-every 0",
