@@ -1,20 +1,32 @@
-"""Games: their rules, and what each seat may see.
+"""Games: their rules, and what each seat is shown. A seat is one player's place in a game.
 
 A game is an immutable value: the deal, which is all that chance has to say, and the moves so far.
-A move's reward is the change in `scores()`. Hidden information is whatever `view()` leaves out.
+A move's reward is the change in `scores()`. Hidden information is whatever a view leaves out.
 
 >>> game = Kuhn(deal=("King", "Jack")).after("bet")
 >>> game.seat, game.view(), game.moves()
 (1, 'They bet. Your card: Jack', ('fold', 'call'))
 >>> game.after("call").scores()
 (2, -2)
+
+A prompt holds the rules and then the position. Each game words them in three ways, since a smaller
+model needs a shorter prompt. `--view` picks one, and rollout.wording puts the prompt together.
+
+    --view     the rules     the position    presets
+    compact    rules         view()          cpu
+    full       full_rules    full_view()     gpu and paper
+    facts      (not shown)   facts()         lab
+
+These are the three games that MARSHAL trains on. The three that it holds out for its test, and our
+games for three players, are in sparring/game_tools/.
 """
 
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Any, ClassVar, Self
 
 
@@ -26,6 +38,7 @@ class Game(ABC):
     history: tuple[str, ...] = ()
 
     rules: ClassVar[str]  # opens every prompt, so it is computed once for a whole batch
+    full_rules: ClassVar[str] = ""  # for someone who has never played; if empty, `rules` serve
     players: ClassVar[int] = 2
     deck: ClassVar[tuple[str, ...]] = ()
     cards_used: ClassVar[int] = 0
@@ -35,6 +48,15 @@ class Game(ABC):
     aliases: ClassVar[tuple[tuple[str, str], ...]] = ()
     # Fixed players of its own, by name: (game, rng) -> move. Ours are in sparring/game_tools/.
     opponents: ClassVar[Mapping[str, Callable[[Any, random.Random], str]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        """A variant with its own rules or view must not show its parent's in the other wordings."""
+        own = set(vars(cls))
+        outdated = {"full_rules", "full_view"} if own & {"rules", "view"} else set()
+        if "view" in own:
+            outdated.add("facts")
+        for name in outdated - own:
+            setattr(cls, name, getattr(Game, name))
 
     @classmethod
     def new(cls, rng: random.Random) -> Self:
@@ -58,6 +80,16 @@ class Game(ABC):
         """The move that a line of free text makes, or None if it forfeits."""
         return text
 
+    def full_view(self) -> str:
+        """What `view` says, in whole sentences, and then the legal moves."""
+        title = "Examples of a move" if self.free_text else "Legal moves"
+        separator = "\n" if any("," in move for move in self.moves()) else ", "
+        return f"{self.view()}\n\n{title}: {separator.join(self.moves())}"
+
+    def facts(self) -> str:
+        """What `view` says, in one word for each fact. The lab's model cannot read sentences."""
+        return self.view()
+
     @abstractmethod
     def moves(self) -> tuple[str, ...]:
         """The legal moves. There are none once the game is over."""
@@ -76,12 +108,40 @@ def zero_sum(winner: int, amount: int) -> tuple[int, int]:
     return (amount, -amount) if winner == 0 else (-amount, amount)
 
 
+def with_legal_moves(game: Game, lines: Iterable[str], meanings: Mapping[str, str]) -> str:
+    """A full view: these lines, and then what each legal move does."""
+    listed = [f"{move}: {meanings[move]}" for move in game.moves()]
+    return "\n".join([*lines, "", "Legal moves:", *listed])
+
+
+def as_words(facts: Iterable[str]) -> str:
+    """The lab's tokenizer has one token for each fact with the space before it."""
+    return "".join(f" {fact}" for fact in facts)
+
+
+def betting(moves: Sequence[str], seat: int) -> str:
+    """The moves of one round, as the player in `seat` would tell them."""
+    told = []
+    for index, move in enumerate(moves):
+        told.append(f"you {move}" if index % 2 == seat else f"the opponent {move}s")
+    return ", then ".join(told) or "nobody has moved yet"
+
+
 class Kuhn(Game):
     """The smallest poker in which a good player has to bluff, and only some of the time."""
 
     rules = (
         "Kuhn poker: ante 1, one card each from Jack < Queen < King. "
         "You may check or bet 1; facing a bet, fold or call. High card wins."
+    )
+    full_rules = (
+        "You are playing one hand of Kuhn poker against one opponent, and you want to win as many "
+        "chips as you can. The deck has three cards: Jack (lowest), Queen and King (highest). "
+        "Each player puts 1 chip in the pot and is dealt one card, which the other cannot see. "
+        "The first player may check, or bet 1 more chip. After a check, the second player may "
+        "also check or bet. A player who faces a bet must fold, and lose the pot, or call by "
+        "paying 1 chip. After two checks or a call, the cards are shown and the higher one wins "
+        "the pot."
     )
     deck = ("Jack", "Queen", "King")
     cards_used = 2
@@ -109,156 +169,94 @@ class Kuhn(Game):
             winner = int(self.deck.index(self.deal[1]) > self.deck.index(self.deal[0]))
         return zero_sum(winner, 2 if self.history[-1] == "call" else 1)
 
+    def full_view(self) -> str:
+        order = "first" if self.seat == 0 else "second"
+        lines = [
+            f"You are the {order} player. Your card is the {self.deal[self.seat]}.",
+            f"So far: {betting(self.history, self.seat)}.",
+            f"The pot holds {2 + self.history.count('bet')} chips.",
+        ]
+        meanings = {
+            "check": "pay nothing",
+            "bet": "put 1 more chip in the pot",
+            "fold": "give up the pot",
+            "call": "pay 1 chip, and show the cards",
+        }
+        return with_legal_moves(self, lines, meanings)
 
-class Leduc(Game):
-    """Poker with a shared card and two rounds of betting."""
-
-    rules = (
-        "Leduc poker: ante 1, one card each from two Jacks < two Queens < two Kings. Two betting "
-        "rounds, with a shared card shown between them. You may check or raise; facing a raise, "
-        "fold, call or raise. A raise is 2, then 4 in round two; at most two a round. A pair with "
-        "the shared card wins, else the high card."
-    )
-    deck = ("Jack", "Jack", "Queen", "Queen", "King", "King")
-    cards_used = 3  # one for each seat, then the shared one
-
-    @cached_property
-    def rounds(self) -> list[list[str]]:
-        """The moves of each round. A third, empty round is the showdown."""
-        rounds: list[list[str]] = [[]]
-        for move in self.history:
-            rounds[-1].append(move)
-            if move == "call" or rounds[-1] == ["check", "check"]:
-                rounds.append([])
-        return rounds
-
-    @property
-    def seat(self) -> int:
-        return len(self.rounds[-1]) % 2
-
-    def moves(self) -> tuple[str, ...]:
-        if len(self.rounds) == 3 or "fold" in self.history:
-            return ()
-        raises = self.rounds[-1].count("raise")
-        if raises == 0:
-            return ("check", "raise")
-        return ("fold", "call", "raise") if raises == 1 else ("fold", "call")
-
-    def view(self) -> str:
-        def story(moves: list[str]) -> str:
-            speakers = ("you", "they") if self.seat == 0 else ("they", "you")
-            told = [f"{speakers[index % 2]} {move}" for index, move in enumerate(moves)]
-            return ", ".join(told) or "you open"
-
-        text = f"Round one: {story(self.rounds[0])}."
-        if len(self.rounds) > 1:
-            text += f" Shared card: {self.deal[2]}. Round two: {story(self.rounds[1])}."
-        return f"{text} Your card: {self.deal[self.seat]}"
-
-    def scores(self) -> tuple[float, float]:
-        if self.moves():
-            return (0, 0)
-        chips = 1  # the ante
-        for raise_size, moves in zip((2, 4), self.rounds, strict=False):
-            chips += raise_size * moves.count("raise")
-        if "fold" in self.history:
-            unmatched_raise = 2 if len(self.rounds) == 1 else 4
-            return zero_sum(self.seat, chips - unmatched_raise)
-
-        def strength(card: str) -> tuple[bool, int]:
-            """A pair with the shared card comes first, and then the rank."""
-            return card == self.deal[2], self.deck.index(card)
-
-        first, second = strength(self.deal[0]), strength(self.deal[1])
-        return (0, 0) if first == second else zero_sum(int(second > first), chips)
+    def facts(self) -> str:
+        return as_words([f"after:{','.join(self.history)}", f"hold:{self.deal[self.seat]}"])
 
 
-class InARow(Game):
-    """A move fills the first free cell of a lane, and a straight line of one player's cells wins.
-
-    A set of cells is an integer. Cell (row, column) is bit `row + column × (height + 1)`; the spare
-    bit on top of each column keeps a line from running on into the next.
-    """
-
-    height: ClassVar[int]
-    line: ClassVar[int]
-    lanes: ClassVar[dict[str, int]]  # move -> the cells that it can fill
-
-    @classmethod
-    def has_line(cls, cells: Any) -> Any:
-        """Do these cells hold a line? Takes one integer, or a NumPy array of them."""
-        found = 0
-        # The step in bits to the next cell in a column, one diagonal, a row and the other diagonal.
-        for direction in (1, cls.height, cls.height + 1, cls.height + 2):
-            starts = cells  # narrowed to those from which a whole line follows
-            for distance in range(1, cls.line):
-                starts = starts & (cells >> distance * direction)
-            found = found | starts
-        return found != 0
-
-    @cached_property
-    def cells(self) -> tuple[int, int]:
-        """Those of the seat to move, and those of the other."""
-        mine = theirs = 0
-        for move in self.history:
-            free = self.lanes[move] & ~(mine | theirs)
-            lowest = free & -free
-            mine, theirs = theirs, mine | lowest  # and it is the other seat's move
-        return mine, theirs
-
-    @cached_property
-    def is_won(self) -> bool:
-        _, theirs = self.cells  # only the seat that has just moved can have won
-        return self.has_line(theirs)
-
-    def moves(self) -> tuple[str, ...]:
-        if self.is_won:
-            return ()
-        mine, theirs = self.cells
-        return tuple(move for move, lane in self.lanes.items() if lane & ~(mine | theirs))
-
-    def scores(self) -> tuple[float, float]:
-        return zero_sum(1 - self.seat, 1) if self.is_won else (0, 0)
-
-
-class TicTacToe(InARow):
-    """Three in a row. Each cell is a lane of its own."""
+class TicTacToe(Game):
+    """Nothing is hidden, and only the last move pays."""
 
     rules = (
         "Tic-Tac-Toe. Players take turns to claim a free cell; three in a row, column or diagonal "
         "wins. The cells are:\nA B C\nD E F\nG H I"
     )
-    reward_scale = 2
-    height, line = 3, 3
-    lanes = {
-        name: 1 << (row + 4 * column)
-        for row, names in enumerate(("ABC", "DEF", "GHI"))
-        for column, name in enumerate(names)
-    }
-
-    def view(self) -> str:
-        yours = " ".join(sorted(self.history[self.seat :: 2]))
-        theirs = " ".join(sorted(self.history[1 - self.seat :: 2]))
-        return f"Yours: {yours or 'none'}. Theirs: {theirs or 'none'}"
-
-
-class ConnectFour(InARow):
-    """Four in a row. Each column is a lane, which fills from the bottom."""
-
-    rules = (
-        "Connect Four. Players take turns to drop a disc into a column, A to G, that is not full; "
-        "four in a row, column or diagonal wins. Your discs are x, and theirs are o."
+    full_rules = (
+        "You are playing Tic-Tac-Toe against one opponent. You are X, and the opponent is O. You "
+        "take turns to mark a free cell of a 3 by 3 board. The first to have three marks in a "
+        "row, a column or a diagonal wins. If the board fills up first, the game is a draw. The "
+        "cells are named by letters:\n"
+        "A B C\nD E F\nG H I"
     )
-    height, line = 6, 4
-    lanes = {name: 0b111111 << 7 * column for column, name in enumerate("ABCDEFG")}
+    reward_scale = 2
+    CELLS = "ABCDEFGHI"
+    ROWS = ("ABC", "DEF", "GHI")
+    LINES = (*ROWS, "ADG", "BEH", "CFI", "AEI", "CEG")
+
+    @cached_property
+    def cells(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """Those of the seat to move, and those of the other."""
+        yours, theirs = self.history[self.seat :: 2], self.history[1 - self.seat :: 2]
+        return tuple(sorted(yours)), tuple(sorted(theirs))
+
+    @cached_property
+    def is_won(self) -> bool:
+        _, theirs = self.cells  # only the seat that has just moved can have won
+        return any(map(set(theirs).issuperset, self.LINES))
+
+    def moves(self) -> tuple[str, ...]:
+        if self.is_won:
+            return ()
+        return tuple(cell for cell in self.CELLS if cell not in self.history)
 
     def view(self) -> str:
-        mine, theirs = self.cells
-        lines = [list(self.lanes)]
-        for row in reversed(range(self.height)):
-            cells = [1 << (row + 7 * column) for column in range(7)]
-            lines.append(["x" if cell & mine else "o" if cell & theirs else "." for cell in cells])
-        return "\n".join(" " + " ".join(line) for line in lines)
+        yours, theirs = self.cells
+        return f"Yours: {' '.join(yours) or 'none'}. Theirs: {' '.join(theirs) or 'none'}"
+
+    def scores(self) -> tuple[float, float]:
+        return zero_sum(1 - self.seat, 1) if self.is_won else (0, 0)
+
+    def full_view(self) -> str:
+        yours, theirs = self.cells
+        marks = dict.fromkeys(yours, "X") | dict.fromkeys(theirs, "O")
+        lines = [
+            "The board, where each free cell shows its letter:",
+            *(" ".join(marks.get(cell, cell) for cell in row) for row in self.ROWS),
+            f"Your cells (X): {', '.join(yours) or 'none'}.",
+            f"The opponent's cells (O): {', '.join(theirs) or 'none'}.",
+        ]
+        places = product(("top", "middle", "bottom"), ("left", "centre", "right"))
+        meanings = {
+            cell: f"mark the {row} {column} cell"
+            for cell, (row, column) in zip(self.CELLS, places, strict=True)
+        }
+        meanings["E"] = "mark the centre cell"
+        return with_legal_moves(self, lines, meanings)
+
+    def facts(self) -> str:
+        yours, theirs = self.cells
+        return as_words([f"x{cell}" for cell in yours] + [f"o{cell}" for cell in theirs])
+
+
+COLOURS = {"R": "red", "Y": "yellow", "G": "green"}
+
+
+def card_name(face: str) -> str:
+    return f"{COLOURS[face[0]]} {face[1]}"
 
 
 @dataclass
@@ -275,6 +273,10 @@ class Card:
             self.ranks = mark if mark in self.face else self.ranks.replace(mark, "")
         else:
             self.colours = mark if mark in self.face else self.colours.replace(mark, "")
+
+    def known_in_words(self) -> str:
+        colours = " or ".join(COLOURS[colour] for colour in self.colours)
+        return f"{colours}, number {' or '.join(self.ranks)}"
 
 
 @dataclass
@@ -326,22 +328,11 @@ class Hanabi(Game):
 
     def __init_subclass__(cls) -> None:
         """The deck and the rules follow from a variant's colours, hand and hints."""
+        super().__init_subclass__()
         cls.deck = tuple(colour + rank for colour in cls.colours for rank in "1112")
         cls.cards_used = len(cls.deck)
-        if cls.players > 2:  # multiplayer.py has its own words for that
-            return
-        plays, discards = " ".join(cls.PLAY[: cls.hand]), " ".join(cls.DISCARD[: cls.hand])
-        hints = ", ".join(hint for hint, mark in cls.HINTS.items() if mark in cls.colours + "12")
-        cls.rules = (
-            f"Hanabi, a team game. Each colour ({' '.join(cls.colours)}) has three 1s and one 2. "
-            "You see your partner's cards, not your own. Build each colour's pile, 1 then 2, for a "
-            "point a card. A wrong card costs a life, and losing the last scores 0. Once the deck "
-            "is empty, you each move once more.\n"
-            f"Play a card: {plays}. Discard one: {discards}, in that order. Either draws a new "
-            "last card. Spend a hint to point out all your partner's cards of a kind they hold: "
-            f"{hints}. A discard or a finished pile wins back a hint; no discards at {cls.hints} "
-            "hints."
-        )
+        if "rules" not in vars(cls):
+            cls.rules, cls.full_rules = hanabi_rules(cls), full_hanabi_rules(cls)
 
     @cached_property
     def table(self) -> Table:
@@ -411,6 +402,99 @@ class Hanabi(Game):
         score = sum(self.table.piles.values()) if self.table.lives else 0
         return (score,) * self.players
 
+    def full_view(self) -> str:
+        table = self.table
+        mine = dict(zip(self.PLAY, table.hands[self.seat], strict=False))
+        theirs = dict(zip(self.PLAY, table.hands[1 - self.seat], strict=False))
+        needs = ("is empty and needs a 1", "has its 1 and needs the 2", "is finished")
+        lines = [
+            f"Lives: {table.lives}. Hint tokens: {table.hints} of {self.hints}. "
+            f"Cards in the deck: {len(table.deck)}.",
+            *(f"The {COLOURS[colour]} pile {needs[top]}." for colour, top in table.piles.items()),
+            f"Discarded: {', '.join(map(card_name, sorted(table.discards))) or 'nothing'}.",
+        ]
+        lines.append("Your partner's cards:")
+        for name, card in theirs.items():
+            face, known = card_name(card.face), card.known_in_words()
+            lines.append(f"- {name} is a {face}. Your partner knows it is {known}.")
+        lines.append("Your cards, as far as hints have told you:")
+        for name, card in mine.items():
+            lines.append(f"- {name} is {card.known_in_words()}.")
+        lines.append(self.partner_s_move())
+        if not table.deck:
+            which = "the last turn of the game" if table.last_turns == 1 else "your last turn"
+            lines.append(f"This is {which}.")
+
+        meanings = {}
+        for name, discard in zip(mine, self.DISCARD, strict=False):
+            meanings[name] = f"play your card {name}"
+            meanings[discard] = f"discard your card {name}"
+        for hint, mark in self.HINTS.items():
+            touched = ", ".join(name for name, card in theirs.items() if mark in card.face)
+            kind = f"{mark}s" if mark.isdigit() else hint
+            meanings[hint] = f"hint to your partner which of their cards are {kind} ({touched})"
+        return with_legal_moves(self, lines, meanings)
+
+    def partner_s_move(self) -> str:
+        if not self.history:
+            return "You move first."
+        move = self.history[-1]
+        if move in self.HINTS:
+            return f'Your partner has just given you the hint "{move}".'
+        if move in self.PLAY:
+            return f"Your partner has just played what was their card {move}."
+        card = self.PLAY[self.DISCARD.index(move)]
+        return f"Your partner has just discarded what was their card {card}."
+
+    def facts(self) -> str:
+        table = self.table
+        deck = "last" if table.last_turns == 1 else len(table.deck)
+        facts = [f"lives:{table.lives}", f"hints:{table.hints}", f"deck:{deck}"]
+        facts += [f"pile:{colour}{top}" for colour, top in table.piles.items()]
+        facts += [f"gone:{face}" for face in sorted(table.discards)]
+        for name, card in zip(self.PLAY, table.hands[1 - self.seat], strict=False):
+            facts.append(f"their{name}:{card.face}/{self.known(card)}")
+        for name, card in zip(self.PLAY, table.hands[self.seat], strict=False):
+            facts.append(f"my{name}:{self.known(card)}")
+        if self.history:
+            facts.append(f"moved:{self.history[-1]}")
+        return as_words(facts)
+
+
+def hanabi_rules(kind: type[Hanabi]) -> str:
+    plays, discards = " ".join(kind.PLAY[: kind.hand]), " ".join(kind.DISCARD[: kind.hand])
+    hints = ", ".join(hint for hint, mark in kind.HINTS.items() if mark in kind.colours + "12")
+    return (
+        f"Hanabi, a team game. Each colour ({' '.join(kind.colours)}) has three 1s and one 2. "
+        "You see your partner's cards, not your own. Build each colour's pile, 1 then 2, for a "
+        "point a card. A wrong card costs a life, and losing the last scores 0. Once the deck "
+        "is empty, you each move once more.\n"
+        f"Play a card: {plays}. Discard one: {discards}, in that order. Either draws a new "
+        "last card. Spend a hint to point out all your partner's cards of a kind they hold: "
+        f"{hints}. A discard or a finished pile wins back a hint; no discards at {kind.hints} "
+        "hints."
+    )
+
+
+def full_hanabi_rules(kind: type[Hanabi]) -> str:
+    *others, last = (COLOURS[colour] for colour in kind.colours)
+    return f"""\
+You are playing Hanabi with a partner. You are a team, and share one score. The cards are \
+{", ".join(others)} and {last}, and each colour has three 1s and one 2. You each hold {kind.hand} \
+cards. You see your partner's cards but not your own, and your partner sees only yours. The aim \
+is to build a pile of each colour: first a 1, then its 2. Each card on a pile scores a point. You \
+take turns, and on your turn you do one of three things.
+- Play one of your cards. If it is the next card that its colour's pile needs, it goes on the \
+pile. If not, it is discarded and the team loses one of its 3 lives. Losing the last life ends \
+the game with a score of 0.
+- Discard one of your cards, which wins back a hint token. You cannot do this while the team has \
+all {kind.hints}.
+- Spend a hint token to name a colour or a number that your partner holds. Your partner learns \
+which of their cards have it, and so also which do not.
+After you play or discard, your later cards move up a letter and you draw a new last card, if the \
+deck has one. Finishing a pile wins back a hint token. The game ends when all piles are finished, \
+or once the deck is empty and you have each had one more turn."""
+
 
 class MiniHanabi(Hanabi):
     """The one that MARSHAL trains on."""
@@ -418,18 +502,5 @@ class MiniHanabi(Hanabi):
     colours, hand, hints = "RY", 3, 3
 
 
-class SimpleHanabi(Hanabi):
-    """A larger one, held out from training."""
-
-    colours, hand, hints = "RYG", 5, 8
-
-
-# multiplayer.py adds three games for three.
-GAMES: dict[str, type[Game]] = {
-    "tictactoe": TicTacToe,
-    "kuhn": Kuhn,
-    "mini_hanabi": MiniHanabi,
-    "connect_four": ConnectFour,
-    "leduc": Leduc,
-    "simple_hanabi": SimpleHanabi,
-}
+# sparring/game_tools/ adds its games here, and so may a plug-in.
+GAMES: dict[str, type[Game]] = {"tictactoe": TicTacToe, "kuhn": Kuhn, "mini_hanabi": MiniHanabi}

@@ -13,17 +13,35 @@ from reply import ChatRequest, Policy, Turn
 from sampler import Writer
 from sparring.answers.forms import FREE_TEXT, MOVE
 from sparring.game_tools.opponents import Opponent
+from sparring.game_tools.shared import shared_view
 from sparring.game_tools.trial import MOST_MOVES
-from sparring.game_tools.views import wording
-from sparring.system.errors import UserError
+from sparring.system.chat import Messages
+from sparring.system.errors import UserError, text_from
 
 EVERY_SEAT = (-1,)  # however many the game has
+VIEWS = ("full", "compact", "facts", "shared")
+
+
+def wording(game: Game, view: str) -> Messages:
+    """What the seat to move is shown: the rules with a request for its move, and the position."""
+    if view == "full":
+        legal = "one of the legal moves, exactly as it is listed"
+        wanted = "your move, on one line" if game.free_text else legal
+        request = f'Reason briefly. Then end your reply with "Move:" and {wanted}.'
+        rules, position = f"{game.full_rules or game.rules}\n\n{request}", text_from(game.full_view)
+    elif view == "compact":
+        rules, position = f"{game.rules}\n{MOVE.request}", text_from(game.view)
+    elif view == "facts":
+        rules, position = game.rules, text_from(game.facts)
+    else:  # the lab's facts for held-out games
+        rules, position = game.rules, shared_view(game)
+    return ("system", rules), ("user", position)
 
 
 def move_request(
     game: Game, seed: int = 0, earlier: Turn | None = None, view: str = "compact"
 ) -> ChatRequest:
-    """The prompt for the seat to move. The smaller the model, the shorter its view should be."""
+    """That prompt, and the moves that a reply may name."""
     messages = wording(game, view)
     if game.free_text:
         return ChatRequest(messages, seed, FREE_TEXT, (), earlier)

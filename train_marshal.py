@@ -21,10 +21,9 @@ from advantage import ESTIMATORS, less_the_others
 from games import GAMES
 from grpo import set_loss_weights
 from reply import Policy, Turn
-from rollout import EVERY_SEAT, Episode, play
+from rollout import EVERY_SEAT, VIEWS, Episode, play
 from sparring.game_tools.equilibrium import Strategy
 from sparring.game_tools.opponents import Opponent
-from sparring.game_tools.views import VIEWS
 from sparring.measures.games import (
     evaluate,
     opponent_names,

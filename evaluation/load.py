@@ -7,8 +7,8 @@ from dataclasses import fields
 from typing import Any
 
 from reply import Policy
+from rollout import VIEWS
 from sampler import Request, Writer
-from sparring.game_tools.views import VIEWS
 from sparring.loading import weights
 from sparring.loading.spec import ModelSpec
 from sparring.run.clock import as_time

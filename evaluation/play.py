@@ -8,7 +8,6 @@ from evaluation.load import game_policy, games_of, model_parser
 from games import GAMES, Game
 from reply import Turn
 from rollout import Episode, play
-from sparring.game_tools.views import full_rules, full_view
 from sparring.measures.games import checked_games
 from sparring.measures.poker import POKERS
 from sparring.system.errors import one_line_errors
@@ -27,7 +26,7 @@ def describe(turn: Turn, thoughts: bool) -> str:
 
 
 def ask_person(game: Game) -> str:
-    print(printable(f"\n{full_view(game)}"))
+    print(printable(f"\n{game.full_view()}"))
     moves = game.moves()
     listed = "" if game.free_text else f" ({(', ' if ' ' in ''.join(moves) else ' ').join(moves)})"
     while True:
@@ -78,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             catch_up()
             return [ask_person(games[0])]
 
-        print(f"\n{full_rules(episode.game)}")
+        print(f"\n{episode.game.full_rules or episode.game.rules}")
         play([episode], policy, {name: person})
         catch_up()
         game, scores = episode.game, episode.game.scores()

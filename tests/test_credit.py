@@ -13,12 +13,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import train_agon
 import train_marshal
 from advantage import ESTIMATORS, group_relative
-from games import ConnectFour, Kuhn, Leduc, TicTacToe
+from games import Kuhn, TicTacToe
 from grpo import set_loss_weights
 from lab import gradients, held_out
 from reply import Turn
 from rollout import Episode, play
 from sampler import Sample
+from sparring.game_tools.held_out import ConnectFour, Leduc
 from sparring.game_tools.shared import WORDS, shared_view
 from sparring.loading.adapter_files import save_adapter
 from sparring.measures.blind import Uniform

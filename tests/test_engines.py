@@ -93,7 +93,7 @@ def test_a_plain_step_stays_in_the_lesson_and_the_engine_may_change(trainer, fla
     monkeypatch.setattr("sparring.run.logs.log_games", logged)
     train(trainer, tiny, tmp_path, f"{flags} --engine plain --steps 1")
     outside = {path.relative_to(ROOT / "sparring").as_posix() for path in visited if ROOT / "sparring" in path.parents}
-    allowed = {"system/chat.py", "system/ranks.py", "game_tools/views.py", "system/errors.py"}  # a view is text
+    allowed = {"system/chat.py", "system/ranks.py", "system/errors.py"}
     assert ROOT / "sampler.py" in visited and {x for x in outside if not x.startswith("answers/")} <= allowed
     monkeypatch.undo()
     trainer.main(["--resume", "--out", str(tmp_path), "--engine", "fast", "--steps", "2"])
@@ -217,6 +217,12 @@ def test_an_edit_behind_a_new_flag_is_run_against_its_commit(compare_edit):
 def test_an_edit_to_the_evaluation_alone_is_not_idle(compare_edit):
     said = compare_edit("train_marshal.py", {"flags.eval_games, flags.seed,": "flags.eval_games, flags.seed + 1,"})
     assert said.endswith("What differs is: the evaluation\n")
+
+
+def test_an_edit_to_a_game_s_wording_reaches_the_gpu_preset(compare_edit):
+    flags = "--preset gpu --device cpu --games kuhn --work-tokens 1"
+    said = compare_edit("games.py", {"The pot holds": "The pot has"}, flags)
+    assert said.endswith("in step 1: prompts\n")
 
 
 def test_an_edit_to_a_plug_in_is_seen_however_its_flag_is_written(compare_edit):

@@ -6,9 +6,10 @@ from itertools import permutations
 
 import pytest
 
-from games import GAMES, ConnectFour, Hanabi, Kuhn, Leduc, MiniHanabi, SimpleHanabi, TicTacToe
+from games import GAMES, Hanabi, Kuhn, MiniHanabi, TicTacToe
 from rollout import move_request
 from sparring.game_tools.equilibrium import decisions
+from sparring.game_tools.held_out import ConnectFour, Leduc, SimpleHanabi
 from sparring.game_tools.opponents import careful_moves
 from tests.kit import chat_of, prompt_room
 

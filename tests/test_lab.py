@@ -29,7 +29,6 @@ from reply import Turn
 from rival import METHODS, withhold
 from rollout import move_request
 from sparring.data.puzzles import PUZZLES, WORK_TOKENS, shifted
-from sparring.game_tools.facts import facts_view
 from sparring.loading import warm_start
 from sparring.loading.lab_model import games_model, puzzles_model
 from sparring.loading.weights import load_model
@@ -61,10 +60,10 @@ def test_the_lab_model_is_an_ordinary_folder_that_is_kept(lab):
 @pytest.mark.parametrize("name", GAMES)
 def test_the_facts_are_those_of_the_compact_view_at_one_token_each(name, lab):
     chat, games = Chat(lab), list(random_positions(GAMES[name], random.Random(5), 100))
-    pairs = {(game.view(), facts_view(game)) for game in games}
+    pairs = {(game.view(), game.facts()) for game in games}
     assert len(pairs) == len(dict(pairs)) == len({facts for _, facts in pairs})
     exact = [
-        len(chat.prompt(move_request(g, view="facts").messages, False)) == 1 + len(facts_view(g).split()) for g in games
+        len(chat.prompt(move_request(g, view="facts").messages, False)) == 1 + len(g.facts().split()) for g in games
     ]
     assert sum(exact) > 0.98 * len(games)
 

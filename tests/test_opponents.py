@@ -5,9 +5,10 @@ from statistics import fmean
 
 import pytest
 
-from games import ConnectFour, Kuhn, Leduc, TicTacToe
+from games import Kuhn, TicTacToe
 from rollout import Episode, play
 from sparring.game_tools.equilibrium import cfr, decisions, exploitability, in_proportion, kuhn_equilibrium
+from sparring.game_tools.held_out import ConnectFour, Leduc
 from sparring.game_tools.mcts import search
 from sparring.game_tools.opponents import find_opponent, minimax, perfect_moves
 from sparring.measures.blind import BLIND, Uniform

@@ -17,7 +17,6 @@ from problems import TASKS, Problem
 from reply import Turn
 from rollout import Episode
 from sampler import Sample
-from sparring.game_tools.facts import facts_view
 from sparring.run import plugins
 from tests.kit import lines
 from tests.test_games import random_positions
@@ -207,7 +206,7 @@ def test_the_lab_sees_openspiel_s_board_as_one_sign_for_each_cell():
     pytest.importorskip("pyspiel")
     plugins.load([EXAMPLES / "openspiel_games.py"])
     positions = list(random_positions(GAMES["openspiel_tic_tac_toe"], random.Random(0), 50))
-    pairs = {(game.view(), facts_view(game)) for game in positions}
+    pairs = {(game.view(), game.facts()) for game in positions}
     assert len(pairs) == len(dict(pairs)) == len({facts for _, facts in pairs if len(set(facts)) == 9})
 
 

@@ -8,12 +8,12 @@ from statistics import fmean
 import pytest
 
 import train_marshal
-from games import GAMES, ConnectFour, Kuhn, Leduc, MiniHanabi, SimpleHanabi, TicTacToe
+from games import GAMES, Kuhn, MiniHanabi, TicTacToe
 from reply import ChatRequest, Policy, Turn
 from rollout import move_request
 from sparring.answers.forms import CHOICE
 from sparring.game_tools.equilibrium import decisions, exploitability, kuhn_equilibrium
-from sparring.game_tools.views import full_view
+from sparring.game_tools.held_out import ConnectFour, Leduc, SimpleHanabi
 from sparring.measures.poker import read_strategy
 from tests.kit import chat_of, lines, policy_for, prompt_room, question, scripted, token_logprobs
 from tests.test_evaluation import run
@@ -31,25 +31,25 @@ def test_the_gpu_and_paper_presets_have_the_full_view():
 def test_the_full_view_lists_exactly_the_legal_moves_and_fits_its_room(name, tiny):
     room, _ = prompt_room([name], chat_of(tiny), view="full")
     for game in random_positions(GAMES[name], random.Random(1), 20):
-        listed = re.findall(r"(?m)^(\w+): \w", full_view(game).partition("Legal moves:")[2])
-        assert tuple(listed) == game.moves() and "?" not in full_view(game)
+        listed = re.findall(r"(?m)^(\w+): \w", game.full_view().partition("Legal moves:")[2])
+        assert tuple(listed) == game.moves() and "?" not in game.full_view()
         assert len(chat_of(tiny).prompt(move_request(game, view="full").messages, False)) <= room
 
 
 def test_positions_worked_on_paper():
-    assert "O B O\nD X F\nG H I" in full_view(TicTacToe((), tuple("AEC")))
-    board = full_view(ConnectFour((), tuple("DDE")))
+    assert "O B O\nD X F\nG H I" in TicTacToe((), tuple("AEC")).full_view()
+    board = ConnectFour((), tuple("DDE")).full_view()
     assert "2 . . . X . . .\n1 . . . O O . .\n  A B C D E F G" in board and "D: your disc lands in row 3" in board
-    leduc = full_view(Leduc(("King", "Jack", "Queen"), ("raise", "call", "raise", "raise")))
+    leduc = Leduc(("King", "Jack", "Queen"), ("raise", "call", "raise", "raise")).full_view()
     assert "You have put 7 chips in the pot, and the opponent 11." in leduc and "call: pay 4 chips" in leduc
-    hanabi = full_view(MiniHanabi(("R1", "Y2", "R1", "Y1", "R2", "Y1", "R1", "Y1"), ("one", "A", "C", "yellow")))
+    hanabi = MiniHanabi(("R1", "Y2", "R1", "Y1", "R2", "Y1", "R1", "Y1"), ("one", "A", "C", "yellow")).full_view()
     for fact in ("A is a red 2. Your partner knows it is red or yellow, number 2", "- B is yellow, number 1 or 2."):
         assert fact in hanabi
 
 
 @pytest.mark.parametrize("kind", [Kuhn, Leduc])
 def test_a_full_poker_view_tells_apart_what_the_compact_one_does(kind):
-    pairs = {(game.view(), full_view(game)) for game in random_positions(kind, random.Random(0), 4000)}
+    pairs = {(game.view(), game.full_view()) for game in random_positions(kind, random.Random(0), 4000)}
     assert len(pairs) == len(dict(pairs)) == len({full for _, full in pairs}) > 0.9 * len(decisions(kind))
 
 
@@ -63,11 +63,18 @@ def test_a_full_hanabi_view_does_not_change_with_what_its_seat_cannot_see(kind):
         other = replace(game, deal=tuple(deal))
         if other != game and hanabi_unseen(other)[1] == pointed:
             changed += 1
-            assert full_view(other) == full_view(game)
+            assert other.full_view() == game.full_view()
     assert changed > 100
 
 
 def test_a_game_of_the_user_s_own_keeps_its_rules_and_gets_a_list_of_moves():
+    class Blindfold(Kuhn):
+        def view(self):
+            return "You see nothing."
+
+    assert Blindfold(("Jack", "King")).facts() == "You see nothing."
+    assert "Jack" not in Blindfold(("Jack", "King")).full_view()
+
     class Variant(Kuhn):
         rules = "My own rules."
 

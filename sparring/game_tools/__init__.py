@@ -1,1 +1,1 @@
-"""Around the games: the wording of views, opponents, equilibria, and games for three."""
+"""Around the games: held-out games, games for three, opponents and equilibria."""

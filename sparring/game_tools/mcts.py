@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from games import InARow
+from sparring.game_tools.in_a_row import InARow
 
 EXPLORATION, PLAYOUTS = 2.0, 10
 Ints = NDArray[np.int64]

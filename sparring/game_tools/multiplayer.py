@@ -15,7 +15,7 @@ import random
 from itertools import product
 from statistics import fmean
 
-from games import GAMES, Card, Game, Hanabi
+from games import GAMES, Card, Game, Hanabi, as_words
 
 
 class Kuhn3(Game):
@@ -45,6 +45,9 @@ class Kuhn3(Game):
         told = [f"player {index % 3 + 1} {move}s" for index, move in enumerate(self.history)]
         story = ", ".join(told) or "nobody has moved"
         return f"You are player {self.seat + 1}. So far, {story}. Your card: {self.deal[self.seat]}"
+
+    def facts(self) -> str:
+        return as_words([f"after:{','.join(self.history)}", f"hold:{self.deal[self.seat]}"])
 
     def scores(self) -> tuple[float, ...]:
         if self.moves():
@@ -101,6 +104,23 @@ class Hanabi3(Hanabi):
         own = zip(self.PLAY, table.hands[self.seat], strict=False)
         lines.append("Yours could be " + ", ".join(f"{name}: {known(card)}" for name, card in own))
         return "\n".join(lines)
+
+    def facts(self) -> str:
+        table = self.table
+        deck = len(table.deck) or f"last{table.last_turns}"
+        facts = [f"lives:{table.lives}", f"hints:{table.hints}", f"deck:{deck}"]
+        facts += [f"pile:{colour}{top}" for colour, top in table.piles.items()]
+        facts += [f"gone:{face}" for face in sorted(table.discards)]
+        for side, distance in self.SIDES.items():
+            hand = table.hands[(self.seat + distance) % self.players]
+            for name, card in zip(self.PLAY, hand, strict=False):
+                facts.append(f"{side}{name}:{card.face}")
+                if self.known(card) != "??":
+                    facts.append(f"{side}{name}/{self.known(card)}")
+            facts.append(f"{side}:{self.last_move(side)}")
+        for name, card in zip(self.PLAY, table.hands[self.seat], strict=False):
+            facts.append(f"my{name}:{self.known(card)}")
+        return as_words(facts)
 
     def last_move(self, side: str) -> str:
         moves_ago = self.players - self.SIDES[side]
@@ -167,6 +187,14 @@ class PublicGoods(Game):
             if told[3:]:
                 lines[-1] += f" Did: {', '.join(told[3:])}."
         return "\n".join([*lines, "Speak." if self.is_talking else "Choose."])
+
+    def facts(self) -> str:
+        facts = []
+        for number, moves in enumerate(self.public):
+            for index, move in enumerate(moves):
+                who = ("me", "left", "right")[(index - self.seat) % self.players]
+                facts.append(f"{len(self.rounds) - 1 - number}ago:{who}:{move}")
+        return as_words([*facts, f"seat:{self.seat}", f"round:{len(self.rounds)}"])
 
     def scores(self) -> tuple[float, ...]:
         coins = [0] * self.players

@@ -5,13 +5,15 @@ An opponent is given all the games in which it is to move, each with its own ran
 
 import random
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from statistics import fmean
 from typing import Any
 
-from games import GAMES, Game, Hanabi, Leduc, TicTacToe
+from games import GAMES, Game, Hanabi, TicTacToe
 from sparring.game_tools.equilibrium import Strategy, cfr, kuhn_equilibrium
+from sparring.game_tools.held_out import Leduc
+from sparring.game_tools.in_a_row import as_bits
 from sparring.game_tools.mcts import search
 from sparring.game_tools.multiplayer import Kuhn3
 
@@ -44,10 +46,10 @@ def following(strategy: Callable[[], Strategy]) -> Opponent:
 
 def mcts(games: Sequence[Any], rngs: Sequence[random.Random], simulations: int) -> list[str]:
     """Monte Carlo tree search, for Tic-Tac-Toe and Connect Four."""
-    return search(games, [rng.getrandbits(63) for rng in rngs], simulations)
+    return search(list(map(as_bits, games)), [rng.getrandbits(63) for rng in rngs], simulations)
 
 
-SOLVED: dict[tuple[int, int], float] = {}
+SOLVED: dict[Hashable, float] = {}  # by the cells of both seats
 
 
 def minimax(game: TicTacToe) -> float:

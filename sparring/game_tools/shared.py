@@ -6,9 +6,10 @@ These facts stand in for what a pretrained model can see for itself, such as tha
 
 from collections import Counter
 from statistics import fmean
-from typing import Any, cast
 
-from games import Game, Hanabi, InARow, Kuhn, Leduc
+from games import Game, Hanabi, Kuhn, TicTacToe, as_words
+from sparring.game_tools.held_out import Leduc
+from sparring.game_tools.in_a_row import InARow, as_bits
 from sparring.game_tools.opponents import playable_faces, playable_odds
 from sparring.system.errors import UserError
 
@@ -50,7 +51,10 @@ def hanabi(game: Hanabi) -> list[str]:
 
 
 def shared_view(game: Game) -> str:
-    for kinds, facts in ((InARow, in_a_row), ((Kuhn, Leduc), poker), (Hanabi, hanabi)):
-        if isinstance(game, kinds) and game.players == 2:
-            return "".join(f" {fact}" for fact in cast(Any, facts)(game))
+    if isinstance(game, InARow | TicTacToe):
+        return as_words(in_a_row(as_bits(game)))
+    if isinstance(game, Kuhn | Leduc):
+        return as_words(poker(game))
+    if isinstance(game, Hanabi) and game.players == 2:
+        return as_words(hanabi(game))
     raise UserError("--view shared has only the paper's six games. Use --view facts.")

@@ -15,12 +15,12 @@ import torch
 from filelock import FileLock
 from huggingface_hub import constants
 
+from games import GAMES
 from problems import Problem
 from rival import prompt
 from sparring.answers.forms import BOX, MOVE
 from sparring.data import puzzles
 from sparring.game_tools import shared
-from sparring.game_tools.facts import FACTS
 from sparring.loading.random_model import WORDS, shape, write_weights, write_word_tokenizer
 from sparring.loading.warm_start import warm_start
 from sparring.system import ranks
@@ -49,14 +49,20 @@ PUZZLES_TEMPLATE = (
 )
 
 
+# Their order decides the tokenizer, on which stored runs depend.
+GAMES_WITH_FACTS = (
+    "tictactoe connect_four kuhn leduc mini_hanabi simple_hanabi kuhn3 hanabi3 public_goods"
+)
+
+
 def fact_words() -> list[str]:
     """The facts and moves that turn up in random play. A rarer one is spelled out in bytes."""
     rng, words = random.Random(0), set[str]()
-    for kind, facts in FACTS.items():
+    for kind in (GAMES[name] for name in GAMES_WITH_FACTS.split()):
         for _ in range(1000):
             game = kind.new(rng)
             while game.moves():
-                words.update(facts(game), game.moves())
+                words.update(game.facts().split(), game.moves())
                 game = game.after(rng.choice(game.moves()))
     return sorted(words)
 

@@ -9,11 +9,12 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from games import Game, Kuhn, Leduc
+from games import Game, Kuhn
 from reply import ChatRequest, Policy, Turn
 from rollout import move_request
 from sampler import Ids, Request
 from sparring.game_tools.equilibrium import Strategy, decisions, in_proportion, kuhn_equilibrium
+from sparring.game_tools.held_out import Leduc
 from sparring.game_tools.multiplayer import Kuhn3
 from sparring.measures.blind import Uniform
 from sparring.system import ranks

@@ -7,9 +7,8 @@ from statistics import fmean, pstdev
 
 from reply import Turn
 from rival import Duel
-from rollout import Episode
+from rollout import Episode, wording
 from sparring.game_tools.equilibrium import Strategy
-from sparring.game_tools.views import wording
 from sparring.measures.duels import measure_duels, measure_groups
 from sparring.measures.poker import kuhn_table
 from sparring.run.health import check_duels, check_games
