@@ -160,7 +160,8 @@ def test_two_models_a_failed_item_and_an_interruption(tiny, data, tmp_path, caps
 def test_more_models_join_a_folder_and_each_is_compared_with_the_first(tiny, data, tmp_path, capsys):
     runs = [tmp_path / name for name in ("second", "third")]
     for seed, out in enumerate(runs):
-        train(train_agon, tiny, out, f"--noise 3 --steps 0 --seed {seed}")
+        # With these two, a later step moves the weights even if every group is flat.
+        train(train_agon, tiny, out, f"--noise 3 --steps 0 --seed {seed} --kl 0.1 --weight-decay 1")
     command = f"--team cascade --data {data} --limit 6 --out {tmp_path / 'out'} --model {tiny} {runs[0]}"
     run(capsys, reasoning, command)
     text, metrics = run(capsys, reasoning, f"{command} {runs[1]}")
