@@ -80,7 +80,8 @@ def main() -> None:
     trainer.main(used)
     for own in steps.values():  # from when each turn began to the turns' order
         own["began"] = sorted(range(len(own["began"])), key=own["began"].__getitem__)
-    record = logged(out) | {"steps": list(steps.values()), "wording": sorted(wording)}
+    record = logged(out)
+    record["steps"], record["wording"] = list(steps.values()), sorted(wording)
     record["evaluation"] += [[without_latents(x.prompt), x.reply] for x in untrained.values()]
     record["left_out"] = [word for word in flags if word.startswith("--") and word not in used]
     (out / "probe.json").write_text(json.dumps(record), encoding="utf-8")
