@@ -15,7 +15,7 @@ model needs a shorter prompt. `--view` picks one, and rollout.wording puts the p
     --view     the rules     the position    presets
     compact    rules         view()          cpu
     full       full_rules    full_view()     gpu and paper
-    facts      (not shown)   facts()         lab
+    facts      rules         facts()         lab, whose tiny model's chat template drops the rules
 
 These are the three games that MARSHAL trains on. The three that it holds out for its test, and our
 games for three players, are in sparring/game_tools/.
@@ -32,12 +32,12 @@ from typing import Any, ClassVar, Self
 
 @dataclass(frozen=True)
 class Game(ABC):
-    """A position. A new game needs `rules`, and the three abstract methods at the end."""
+    """A position. A new game needs `rules`, `moves`, `view` and `scores`."""
 
     deal: tuple[str, ...] = ()
     history: tuple[str, ...] = ()
 
-    rules: ClassVar[str]  # opens every prompt, so it is computed once for a whole batch
+    rules: ClassVar[str]  # they open the prompt, so a whole batch computes them once
     full_rules: ClassVar[str] = ""  # for someone who has never played; if empty, `rules` serve
     players: ClassVar[int] = 2
     deck: ClassVar[tuple[str, ...]] = ()
@@ -48,15 +48,6 @@ class Game(ABC):
     aliases: ClassVar[tuple[tuple[str, str], ...]] = ()
     # Fixed players of its own, by name: (game, rng) -> move. Ours are in sparring/game_tools/.
     opponents: ClassVar[Mapping[str, Callable[[Any, random.Random], str]]] = {}
-
-    def __init_subclass__(cls) -> None:
-        """A variant with its own rules or view must not show its parent's in the other wordings."""
-        own = set(vars(cls))
-        outdated = {"full_rules", "full_view"} if own & {"rules", "view"} else set()
-        if "view" in own:
-            outdated.add("facts")
-        for name in outdated - own:
-            setattr(cls, name, getattr(Game, name))
 
     @classmethod
     def new(cls, rng: random.Random) -> Self:
@@ -115,7 +106,7 @@ def with_legal_moves(game: Game, lines: Iterable[str], meanings: Mapping[str, st
 
 
 def as_words(facts: Iterable[str]) -> str:
-    """The lab's tokenizer has one token for each fact with the space before it."""
+    """The lab's tokenizer has a token for each of our facts. A new one is spelled in bytes."""
     return "".join(f" {fact}" for fact in facts)
 
 
@@ -314,7 +305,7 @@ class Hanabi(Game):
 
     cooperative = True
     colours: ClassVar[str]
-    hand: ClassVar[int]  # cards in each
+    hand: ClassVar[int]  # the cards that each seat holds
     hints: ClassVar[int]  # at the start, and at most
 
     # A move is one token, so playing the first card is A, and discarding it is P.
@@ -328,11 +319,10 @@ class Hanabi(Game):
 
     def __init_subclass__(cls) -> None:
         """The deck and the rules follow from a variant's colours, hand and hints."""
-        super().__init_subclass__()
         cls.deck = tuple(colour + rank for colour in cls.colours for rank in "1112")
         cls.cards_used = len(cls.deck)
-        if "rules" not in vars(cls):
-            cls.rules, cls.full_rules = hanabi_rules(cls), full_hanabi_rules(cls)
+        if "rules" not in vars(cls):  # unless it has written its own
+            cls.rules = hanabi_rules(cls)
 
     @cached_property
     def table(self) -> Table:
@@ -420,7 +410,7 @@ class Hanabi(Game):
         lines.append("Your cards, as far as hints have told you:")
         for name, card in mine.items():
             lines.append(f"- {name} is {card.known_in_words()}.")
-        lines.append(self.partner_s_move())
+        lines.append(self.last_move_in_words())
         if not table.deck:
             which = "the last turn of the game" if table.last_turns == 1 else "your last turn"
             lines.append(f"This is {which}.")
@@ -435,7 +425,7 @@ class Hanabi(Game):
             meanings[hint] = f"hint to your partner which of their cards are {kind} ({touched})"
         return with_legal_moves(self, lines, meanings)
 
-    def partner_s_move(self) -> str:
+    def last_move_in_words(self) -> str:
         if not self.history:
             return "You move first."
         move = self.history[-1]
@@ -476,11 +466,11 @@ def hanabi_rules(kind: type[Hanabi]) -> str:
     )
 
 
-def full_hanabi_rules(kind: type[Hanabi]) -> str:
-    *others, last = (COLOURS[colour] for colour in kind.colours)
+def full_hanabi_rules(colours: str, hand: int, hints: int) -> str:
+    *others, last = (COLOURS[colour] for colour in colours)
     return f"""\
 You are playing Hanabi with a partner. You are a team, and share one score. The cards are \
-{", ".join(others)} and {last}, and each colour has three 1s and one 2. You each hold {kind.hand} \
+{", ".join(others)} and {last}, and each colour has three 1s and one 2. You each hold {hand} \
 cards. You see your partner's cards but not your own, and your partner sees only yours. The aim \
 is to build a pile of each colour: first a 1, then its 2. Each card on a pile scores a point. You \
 take turns, and on your turn you do one of three things.
@@ -488,7 +478,7 @@ take turns, and on your turn you do one of three things.
 pile. If not, it is discarded and the team loses one of its 3 lives. Losing the last life ends \
 the game with a score of 0.
 - Discard one of your cards, which wins back a hint token. You cannot do this while the team has \
-all {kind.hints}.
+all {hints}.
 - Spend a hint token to name a colour or a number that your partner holds. Your partner learns \
 which of their cards have it, and so also which do not.
 After you play or discard, your later cards move up a letter and you draw a new last card, if the \
@@ -500,6 +490,7 @@ class MiniHanabi(Hanabi):
     """The one that MARSHAL trains on."""
 
     colours, hand, hints = "RY", 3, 3
+    full_rules = full_hanabi_rules(colours, hand, hints)
 
 
 # sparring/game_tools/ adds its games here, and so may a plug-in.

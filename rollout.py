@@ -23,7 +23,10 @@ VIEWS = ("full", "compact", "facts", "shared")
 
 
 def wording(game: Game, view: str) -> Messages:
-    """What the seat to move is shown: the rules with a request for its move, and the position."""
+    """What the seat to move is shown: the rules with a request for its move, and the position.
+
+    `text_from` calls a method, and refuses a plug-in's game if that gives no text.
+    """
     if view == "full":
         legal = "one of the legal moves, exactly as it is listed"
         wanted = "your move, on one line" if game.free_text else legal
@@ -33,7 +36,7 @@ def wording(game: Game, view: str) -> Messages:
         rules, position = f"{game.rules}\n{MOVE.request}", text_from(game.view)
     elif view == "facts":
         rules, position = game.rules, text_from(game.facts)
-    else:  # the lab's facts for held-out games
+    else:  # for lab.held_out: facts that mean the same in a game and in its larger cousin
         rules, position = game.rules, shared_view(game)
     return ("system", rules), ("user", position)
 

@@ -83,10 +83,13 @@ def verdict(old: Record, new: Record) -> str:
     for part in ("evaluation", "log"):
         if old[part] != new[part]:
             return f"The training is the same. What differs is: the {part}"
-    hint = "The edit is idle under these flags. The trainer's first lines say what a preset skips."
+    hint = (
+        "The edit is idle under these flags. The trainer's first lines say what a preset skips, "
+        "and the top of games.py which wording it shows."
+    )
     if old["wording"] != new["wording"]:
         hint = "The wording differs, but this model's chat template drops it. Try --preset cpu."
-    return f"{hint}\nIn {len(new['steps'])} steps, what differs is: nothing"
+    return f"{hint}\nUp to step {len(new['steps'])}, what differs is: nothing"
 
 
 def main(argv: Sequence[str] | None = None) -> None:

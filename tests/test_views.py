@@ -14,6 +14,7 @@ from rollout import move_request
 from sparring.answers.forms import CHOICE
 from sparring.game_tools.equilibrium import decisions, exploitability, kuhn_equilibrium
 from sparring.game_tools.held_out import ConnectFour, Leduc, SimpleHanabi
+from sparring.measures.games import checked_games
 from sparring.measures.poker import read_strategy
 from tests.kit import chat_of, lines, policy_for, prompt_room, question, scripted, token_logprobs
 from tests.test_evaluation import run
@@ -67,19 +68,29 @@ def test_a_full_hanabi_view_does_not_change_with_what_its_seat_cannot_see(kind):
     assert changed > 100
 
 
-def test_a_game_of_the_user_s_own_keeps_its_rules_and_gets_a_list_of_moves():
-    class Blindfold(Kuhn):
-        def view(self):
-            return "You see nothing."
+class Blindfold:
+    rules = "My own rules."
 
-    assert Blindfold(("Jack", "King")).facts() == "You see nothing."
-    assert "Jack" not in Blindfold(("Jack", "King")).full_view()
+    def view(self):
+        return "You see nothing."
 
-    class Variant(Kuhn):
-        rules = "My own rules."
 
-    (_, rules), (_, position) = move_request(Variant(("Jack", "King")), view="full").messages
-    assert rules.startswith("My own rules.") and position.endswith("Legal moves: check, bet")
+@pytest.mark.parametrize("parent", [Kuhn, MiniHanabi])
+def test_a_variant_shows_none_of_its_parent_s_longer_wordings(parent, own_tables):
+    GAMES["variant"] = type("Variant", (Blindfold, parent), {"rules": Blindfold.rules})
+    checked_games("variant")
+    game = GAMES["variant"].new(random.Random(0))
+    (_, rules), (_, position) = move_request(game, view="full").messages
+    assert rules.startswith("My own rules.")
+    assert position == f"You see nothing.\n\nLegal moves: {', '.join(game.moves())}"
+    assert game.facts() == "You see nothing."
+
+
+def test_a_variant_keeps_the_wording_that_it_has_written_itself(own_tables):
+    GAMES["variant"] = type("Variant", (MiniHanabi,), {"full_rules": "My own rules."})
+    checked_games("variant")
+    (_, rules), _ = move_request(GAMES["variant"].new(random.Random(0)), view="full").messages
+    assert rules.startswith("My own rules.")
 
 
 def test_a_run_is_evaluated_in_the_view_that_it_was_trained_with(tiny, tmp_path, capsys):

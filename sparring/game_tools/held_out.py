@@ -2,7 +2,16 @@
 
 from functools import cached_property
 
-from games import GAMES, Game, Hanabi, as_words, betting, with_legal_moves, zero_sum
+from games import (
+    GAMES,
+    Game,
+    Hanabi,
+    as_words,
+    betting,
+    full_hanabi_rules,
+    with_legal_moves,
+    zero_sum,
+)
 from sparring.game_tools.in_a_row import InARow
 
 
@@ -165,6 +174,7 @@ class SimpleHanabi(Hanabi):
     """Mini Hanabi with a third colour, larger hands and more hints."""
 
     colours, hand, hints = "RYG", 5, 8
+    full_rules = full_hanabi_rules(colours, hand, hints)
 
 
 GAMES.update(connect_four=ConnectFour, leduc=Leduc, simple_hanabi=SimpleHanabi)

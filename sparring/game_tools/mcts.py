@@ -11,7 +11,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from sparring.game_tools.in_a_row import InARow
+from games import TicTacToe
+from sparring.game_tools.in_a_row import InARow, as_bits
 
 EXPLORATION, PLAYOUTS = 2.0, 10
 Ints = NDArray[np.int64]
@@ -48,8 +49,11 @@ def play_out(
         mine, theirs, sign = theirs, mine | (free & -free), -sign
 
 
-def search(games: Sequence[InARow], seeds: Sequence[int], simulations: int) -> list[str]:
+def search(
+    positions: Sequence[InARow | TicTacToe], seeds: Sequence[int], simulations: int
+) -> list[str]:
     """The most visited move in each of these positions of one game."""
+    games = list(map(as_bits, positions))
     kind, count = type(games[0]), len(games)
     lanes, dice = np.array(list(kind.lanes.values())), np.array(seeds)
     generators = map(np.random.default_rng, seeds)

@@ -82,6 +82,8 @@ class Hanabi3(Hanabi):
         "at 3 hints."
     )
 
+    full_view = Game.full_view  # Hanabi's own speaks of one partner
+
     def hearer(self, seat: int, hint: str) -> int:
         side, _ = hint.split("-")
         return (seat + self.SIDES[side]) % self.players

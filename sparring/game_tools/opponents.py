@@ -13,7 +13,6 @@ from typing import Any
 from games import GAMES, Game, Hanabi, TicTacToe
 from sparring.game_tools.equilibrium import Strategy, cfr, kuhn_equilibrium
 from sparring.game_tools.held_out import Leduc
-from sparring.game_tools.in_a_row import as_bits
 from sparring.game_tools.mcts import search
 from sparring.game_tools.multiplayer import Kuhn3
 
@@ -46,7 +45,7 @@ def following(strategy: Callable[[], Strategy]) -> Opponent:
 
 def mcts(games: Sequence[Any], rngs: Sequence[random.Random], simulations: int) -> list[str]:
     """Monte Carlo tree search, for Tic-Tac-Toe and Connect Four."""
-    return search(list(map(as_bits, games)), [rng.getrandbits(63) for rng in rngs], simulations)
+    return search(games, [rng.getrandbits(63) for rng in rngs], simulations)
 
 
 SOLVED: dict[Hashable, float] = {}  # by the cells of both seats

@@ -16,6 +16,15 @@ class Fault(Exception):
     """What is wrong, and what to do."""
 
 
+def drop_inherited_wordings(kind: type[Game]) -> None:
+    """A variant of one of our games may play differently. Its parent's longer wordings could then
+    be false, or show a card that it hides, so it falls back on its `rules` and `view`."""
+    parents = [parent for parent in kind.__mro__[1:] if vars(parent).get("full_rules")]
+    for name in ("full_rules", "full_view", "facts"):
+        if any(getattr(kind, name) is getattr(parent, name) for parent in parents):
+            setattr(kind, name, getattr(Game, name))
+
+
 def check_game(name: str, kind: type[Game]) -> None:
     rng, game = random.Random(0), None
     try:

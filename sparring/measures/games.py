@@ -18,7 +18,7 @@ from rollout import EVERY_SEAT, Episode, play
 from sparring.game_tools.equilibrium import Strategy, decisions, exploitability, nash_conv
 from sparring.game_tools.multiplayer import PublicGoods
 from sparring.game_tools.opponents import Opponent, opponents_for, perfect_moves
-from sparring.game_tools.trial import check_game
+from sparring.game_tools.trial import check_game, drop_inherited_wordings
 from sparring.measures.blind import BLIND
 from sparring.measures.intervals import mean
 from sparring.measures.poker import POKERS, moves_at_once, read_strategy, samples_per_view
@@ -39,7 +39,9 @@ def checked_games(listed: str) -> list[str]:
     """As game_names, with a trial of each game that is not one of ours."""
     names = game_names(listed)
     for name in names:
-        if GAMES[name].__module__ not in (Kuhn.__module__, PublicGoods.__module__):
+        module = GAMES[name].__module__
+        if module != "games" and not module.startswith("sparring."):
+            drop_inherited_wordings(GAMES[name])
             check_game(name, GAMES[name])
     return names
 
