@@ -5,14 +5,16 @@
     logits = head(norm(x))
     a projection with LoRA:  y = W x + (alpha / rank) · B A x
 
-The `attend` function that is passed in decides who may look at whom, so training, prefill and
-decoding share every line here. A shape's `...` stands for the tokens, as rows or as one flat list.
+The caller passes in an `attend` function. In training it is plain causal attention, and in
+sampling it also reads and fills a KV cache. So training, prefill and decoding share every line
+here. A shape's `...` stands for the tokens, as rows or as one flat list.
 """
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -46,64 +48,23 @@ class Config:
     llama3_rope: tuple[float, float, float, int] | None = None  # factor, low, high, context
 
 
-def product(x: Tensor, weight: Tensor, change: Tensor | None = None) -> Tensor:
-    """x·Wᵀ for [tokens, inputs], added to an adapter's `change` before it is rounded.
+def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None) -> Tensor:
+    """softmax(q·kᵀ / √head_dim)·v, where each is [rows, tokens, heads, head_dim].
 
-    bf16 keeps under three digits. A young adapter's change is smaller than the last of them, so
-    it would vanish if it were added to a product that had already been rounded. The sum is
-    written over `change`.
+    `visible` is [rows, queries, keys]. Without it, a token sees itself and those before it.
     """
-    return F.linear(x, weight) if change is None else change.addmm_(x, weight.T)
+    group = q.shape[2] // k.shape[2]  # query heads that share one KV head
+    k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # [rows, heads, tokens, head_dim]
+    mask = None if visible is None else visible[:, None]
+    attended = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
+    return attended.transpose(1, 2)
 
 
-class Linear(nn.Module):
-    """Several projections of one input, such as q, k and v, stacked into one matrix product.
-
-    Each has its own LoRA: their As are stacked too, and their Bs are the diagonal blocks of one B.
-    """
-
-    def __init__(
-        self, inputs: int, outputs: dict[str, int], rank: int, scale: float, bias: bool = False
-    ):
-        super().__init__()
-        self.outputs, self.rank, self.scale = outputs, rank, scale
-        self.product = product  # an engine may have a faster one
-        width = sum(outputs.values())
-        self.weight = nn.Parameter(torch.empty(width, inputs))
-        self.bias = nn.Parameter(torch.empty(width)) if bias else None
-        self.lora_a = nn.Parameter(torch.empty(rank * len(outputs), inputs))
-        self.lora_b = nn.Parameter(torch.empty(width, rank * len(outputs)))
-
-    def forward(self, x: Tensor) -> Tensor:
-        tokens, change = x.flatten(0, -2), None  # [tokens, inputs]
-        if self.rank:
-            low_rank = self.scale * F.linear(tokens, self.lora_a)  # [tokens, rank × projections]
-            change = F.linear(low_rank, self.lora_b)
-        y = self.product(tokens, self.weight, change).unflatten(0, x.shape[:-1])
-        return y if self.bias is None else y + self.bias
-
-    def blocks(self) -> Iterator[tuple[str, Block]]:
-        """Each projection's part of the stacked weights, under its name in a checkpoint."""
-        start = 0
-        for index, (name, width) in enumerate(self.outputs.items()):
-            rows = slice(start, start + width)
-            ranks = slice(index * self.rank, (index + 1) * self.rank)
-            start += width
-            yield f"{name}.weight", (self.weight, (rows,))
-            if self.bias is not None:
-                yield f"{name}.bias", (self.bias, (rows,))
-            if self.rank:
-                yield f"{name}.lora_A.weight", (self.lora_a, (ranks,))
-                yield f"{name}.lora_B.weight", (self.lora_b, (rows, ranks))
-
-
-class Norm(nn.RMSNorm):
-    """It reads the residual stream, which may be wider than the weights, and gives their dtype."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        if x.dtype == self.weight.dtype:
-            return super().forward(x)
-        return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.eps).to(self.weight.dtype)
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE: channels i and i + head_dim/2 turn together. `sin` has its first half negated."""
+    halves_swapped = x.roll(x.shape[-1] // 2, dims=-1)
+    return torch.addcmul(x * cos, halves_swapped, sin)  # x·cos + halves_swapped·sin
 
 
 def rope_frequencies(config: Config) -> Tensor:
@@ -116,21 +77,6 @@ def rope_frequencies(config: Config) -> Tensor:
         kept = ((context * frequencies / (2 * math.pi) - low) / (high - low)).clamp(0, 1)
         frequencies = frequencies * (kept + (1 - kept) / factor)
     return frequencies
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE: channels i and i + head_dim/2 turn together. `sin` has its first half negated."""
-    halves_swapped = x.roll(x.shape[-1] // 2, dims=-1)
-    return torch.addcmul(x * cos, halves_swapped, sin)  # x·cos + halves_swapped·sin
-
-
-def attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None = None) -> Tensor:
-    """Each is [rows, tokens, heads, head_dim]. With no [rows, queries, keys] mask, it is causal."""
-    group = q.shape[2] // k.shape[2]  # query heads that share one KV head
-    k, v = k.repeat_interleave(group, dim=2), v.repeat_interleave(group, dim=2)
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # [rows, heads, tokens, head_dim]
-    mask = None if visible is None else visible[:, None]
-    return F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None).transpose(1, 2)
 
 
 class Layer(nn.Module):
@@ -170,6 +116,7 @@ class Layer(nn.Module):
         return x + self.down(F.silu(gate) * up)
 
     def blocks(self) -> Iterator[tuple[str, Block]]:
+        """Each weight, under its name in a checkpoint."""
         for linear in (self.qkv, self.out, self.gate_up, self.down):
             yield from linear.blocks()
         norms = {
@@ -183,12 +130,73 @@ class Layer(nn.Module):
                 yield f"{name}.weight", (norm.weight, (ALL,))
 
 
-class Adapted(nn.Module):
-    """Several policies on one model, and all that the rest of the code asks of it.
+class Norm(nn.RMSNorm):
+    """RMSNorm. In fp16 the residual stream stays in fp32, and this is where it is cast down."""
 
-    It holds one live set of weights, in the dtype that it computes in. An *adapter* is a named fp32
-    copy of those that train: LoRA's A and B, or everything when the rank is 0. `use` copies one in.
-    So small updates are not rounded away, and the base never changes.
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dtype == self.weight.dtype:
+            return super().forward(x)
+        return F.rms_norm(x, x.shape[-1:], self.weight.to(x.dtype), self.eps).to(self.weight.dtype)
+
+
+class Linear(nn.Module):
+    """A projection with LoRA: y = W x + scale · B A x, where W is frozen and A has `rank` rows.
+
+    Projections of one input, such as q, k and v, are stacked into one product, which is faster.
+    Each keeps its own LoRA: their As are stacked too, and their Bs are diagonal blocks of one B.
+    """
+
+    def __init__(
+        self, inputs: int, outputs: dict[str, int], rank: int, scale: float, bias: bool = False
+    ):
+        super().__init__()
+        self.outputs, self.rank, self.scale = outputs, rank, scale
+        self.product = product  # an engine may have a faster one
+        width = sum(outputs.values())
+        self.weight = nn.Parameter(torch.empty(width, inputs))
+        self.bias = nn.Parameter(torch.empty(width)) if bias else None
+        self.lora_a = nn.Parameter(torch.empty(rank * len(outputs), inputs))
+        self.lora_b = nn.Parameter(torch.empty(width, rank * len(outputs)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        tokens, change = x.flatten(0, -2), None  # [tokens, inputs]
+        if self.rank:
+            low_rank = self.scale * F.linear(tokens, self.lora_a)  # [tokens, rank × projections]
+            change = F.linear(low_rank, self.lora_b)
+        y = self.product(tokens, self.weight, change).unflatten(0, x.shape[:-1])
+        return y if self.bias is None else y + self.bias
+
+    def blocks(self) -> Iterator[tuple[str, Block]]:
+        """Each projection's part of the stacked weights, under its name in a checkpoint."""
+        start = 0
+        for index, (name, width) in enumerate(self.outputs.items()):
+            rows = slice(start, start + width)
+            ranks = slice(index * self.rank, (index + 1) * self.rank)
+            start += width
+            yield f"{name}.weight", (self.weight, (rows,))
+            if self.bias is not None:
+                yield f"{name}.bias", (self.bias, (rows,))
+            if self.rank:
+                yield f"{name}.lora_A.weight", (self.lora_a, (ranks,))
+                yield f"{name}.lora_B.weight", (self.lora_b, (rows, ranks))
+
+
+def product(x: Tensor, weight: Tensor, change: Tensor | None = None) -> Tensor:
+    """x·Wᵀ for [tokens, inputs], added to an adapter's `change` before it is rounded.
+
+    bf16 keeps under three digits. A young adapter's change is smaller than the last of them, so
+    it would vanish if it were added to a product that had already been rounded. The sum is
+    written over `change`.
+    """
+    return F.linear(x, weight) if change is None else change.addmm_(x, weight.T)
+
+
+class Adapted(nn.Module):
+    """One model that can hold several policies, such as two rivals and their KL references.
+
+    An *adapter* is a named fp32 copy of the weights that train: every LoRA's A and B, or all the
+    weights when the rank is 0. The optimiser steps these copies, so small updates are not rounded
+    away. `use` copies one of them into the live weights, which the model computes with.
     """
 
     def __init__(
@@ -259,28 +267,10 @@ class Model(Adapted):
         self.product = product
         self.frequencies = rope_frequencies(c).to(device)
 
-        # Every weight under the name that it has in a Hugging Face or PEFT file.
-        self.blocks: dict[str, Block] = {}
-        for index, layer in enumerate(layers):
-            for name, block in layer.blocks():
-                self.blocks[f"model.layers.{index}.{name}"] = block
-        self.blocks["model.embed_tokens.weight"] = (self.embedding, (ALL,))
-        self.blocks["model.norm.weight"] = (self.norm.weight, (ALL,))
-        if not c.tied:
-            self.blocks["lm_head.weight"] = (self.head, (ALL,))
+        self.blocks = self.named_blocks()
         for name, (weight, part) in self.blocks.items():
             if rank == 0 or "lora_" in name:
                 self.trained[name] = (weight.requires_grad_(True), part)
-
-    @property
-    def head(self) -> Tensor:
-        return self.embedding if self.untied_head is None else self.untied_head
-
-    def angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """[...] -> RoPE's cos and sin, each [..., 1, head_dim]"""
-        angles = positions[..., None, None] * self.frequencies
-        cos, sin = angles.cos().to(self.dtype), angles.sin().to(self.dtype)
-        return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
 
     def forward(
         self, tokens: Tensor, positions: Tensor, attend: Attend, recompute: bool = False
@@ -297,10 +287,36 @@ class Model(Adapted):
 
     def hidden(self, ids: Tensor, recompute: bool = False) -> Tensor:
         positions = torch.arange(ids.shape[1], device=self.device)
-        return self(ids, positions, lambda _, q, k, v: attention(q, k, v), recompute)
+
+        def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            return attention(q, k, v)
+
+        return self(ids, positions, attend, recompute)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.product(hidden, self.head)
         if self.vocab < self.config.vocab:  # the head has spare rows that are no token
             logits = logits[:, : self.vocab]
         return logits.float()
+
+    def angles(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """[...] -> RoPE's cos and sin, each [..., 1, head_dim]"""
+        angles = positions[..., None, None] * self.frequencies
+        cos, sin = angles.cos().to(self.dtype), angles.sin().to(self.dtype)
+        return torch.cat([cos, cos], dim=-1), torch.cat([-sin, sin], dim=-1)
+
+    @property
+    def head(self) -> Tensor:
+        return self.embedding if self.untied_head is None else self.untied_head
+
+    def named_blocks(self) -> dict[str, Block]:
+        """Every weight, under the name that it has in a Hugging Face or PEFT file."""
+        blocks: dict[str, Block] = {}
+        for index, layer in enumerate(self.layers):
+            for name, block in cast(Layer, layer).blocks():
+                blocks[f"model.layers.{index}.{name}"] = block
+        blocks["model.embed_tokens.weight"] = (self.embedding, (ALL,))
+        blocks["model.norm.weight"] = (self.norm.weight, (ALL,))
+        if not self.config.tied:
+            blocks["lm_head.weight"] = (self.head, (ALL,))
+        return blocks

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sampler import Ids, Request, Sample, Sampler, Sampling, Writer
+from sampler import Coroutine, Ids, Request, Sample, Sampler, Sampling
 from sparring.answers.forms import BOX, FORMS, MOVE_OPENED, AnswerFormat
 from sparring.answers.labels import named_label
 from sparring.system.chat import Chat, Messages
@@ -42,9 +42,9 @@ class Turn:
     correct: float = False  # for a problem: True or False, or partial credit between them
     seat: int = 0  # these two are for a move
     game: Any = None  # as it stood
-    reward: float = 0.0
-    advantage: float = 0.0
-    weight: float = 0.0  # of each sample in the loss
+    reward: float = 0.0  # from rollout.py for a move, and from rival.py for a problem
+    advantage: float = 0.0  # from advantage.py
+    weight: float = 0.0  # of each sample in the loss, from grpo.py
     cut_off: tuple[str, ...] = ()  # the parts that ran out of budget
     rationale_span: range = range(0)  # where in `reply` the rationale is
 
@@ -60,7 +60,11 @@ class Turn:
 
     @property
     def format_score(self) -> float:
-        """The papers' φ. An answer after a cut-off keeps it, or a guess would beat a long try."""
+        """The papers' φ: 1 for a reply in good format.
+
+        A reply that was cut off and still gave an answer gets it too. Otherwise a quick guess would
+        be paid more than a long attempt.
+        """
         answered_though_cut_off = bool(self.cut_off and self.answer)
         return float(self.well_formed or answered_though_cut_off)
 
@@ -78,7 +82,7 @@ class ChatRequest:
     seed: int
     form: AnswerFormat = BOX
     labels: Labels = ()  # the legal moves or the options' letters; none for free text
-    earlier: Turn | None = None  # the seat's previous turn in this game
+    earlier: Turn | None = None  # in a game: this player's previous turn
     insist: bool = True  # if False, a reply with no answer is left without one
     aliases: tuple[tuple[str, str], ...] = ()  # other phrases for a label, each with that label
     ids: Ids = ()  # the prompt itself, if a method has one that no message can spell
@@ -98,37 +102,43 @@ class ChatRequest:
 
 @dataclass(frozen=True)
 class Policy:
-    """One adapter, and the way that it is to reply. Its write methods are sampler.py's writers."""
+    """One adapter of a model, with its budgets for a reply.
+
+    Call `reply`. The `generate` methods are coroutines, as Sampler.run explains: read each
+    `yield from` as a plain call, which waits until the batch has been sampled.
+    """
 
     sampler: Sampler
-    chat: Chat
+    chat: Chat  # the model's tokenizer and chat template
     adapter: str
     sampling: Sampling
-    think_tokens: int
-    rationale_tokens: int
-    answer_tokens: int
-    guided: bool = True
-    growing_chat: bool = False  # a seat reads its own earlier turns, thoughts included
-    view: str = "compact"  # the wording of a game's prompts
+    think_tokens: int  # --think-tokens
+    rationale_tokens: int  # --work-tokens
+    answer_tokens: int  # --answer-tokens
+    guided: bool = True  # --decoding
+    growing_chat: bool = False  # --context chat: a seat reads its earlier turns, thoughts included
+    view: str = "compact"  # --view: the wording of a game's prompts
 
     def reply(self, requests: Sequence[ChatRequest]) -> list[Turn]:
         """One turn for each request, all sampled in one batch."""
         turns = {}
 
-        def writer(index: int) -> Writer[None]:
-            turns[index] = yield from self.write(requests[index])
+        def reply_to(index: int) -> Coroutine[None]:
+            turns[index] = yield from self.generate(requests[index])
 
         indices = range(len(requests))
-        self.run([writer(index) for index in indices])
+        self.run([reply_to(index) for index in indices])
         return [turns[index] for index in indices]
 
-    def run(self, writers: Sequence[Writer[None]]) -> None:
-        self.sampler.generate(writers, self.adapter, self.sampling)
+    def run(self, coroutines: Sequence[Coroutine[None]]) -> None:
+        self.sampler.run(coroutines, self.adapter, self.sampling)
 
-    def write(self, request: ChatRequest) -> Writer[Turn]:
+    def generate(self, request: ChatRequest) -> Coroutine[Turn]:
         turn = Turn(self.prompt(request), adapter=self.adapter)
-        write = self.write_guided if self.guided else self.write_free
-        yield from write(turn, request)
+        if self.guided:
+            yield from self.generate_guided(turn, request)
+        else:
+            yield from self.generate_free(turn, request)
         return turn
 
     def prompt(self, request: ChatRequest) -> Ids:
@@ -137,7 +147,7 @@ class Policy:
             _, new_message = request.messages[-1]
             so_far = (*request.earlier.prompt, *request.earlier.reply)
             ids = so_far + self.chat.follow_up(new_message, thinks)
-            if len(ids) + self.reply_tokens <= self.sampler.context:
+            if len(ids) + self.reply_tokens <= self.sampler.max_model_len:
                 return ids  # otherwise the chat starts again: the view alone is enough to play on
         return request.ids or self.chat.prompt(request.messages, thinks)
 
@@ -145,14 +155,14 @@ class Policy:
     def reply_tokens(self) -> int:
         return reply_room(self.chat, self.think_tokens, self.rationale_tokens, self.answer_tokens)
 
-    def write_guided(self, turn: Turn, request: ChatRequest) -> Writer[None]:
+    def generate_guided(self, turn: Turn, request: ChatRequest) -> Coroutine[None]:
         """The three parts in turn. A part with no budget is skipped."""
         rng = random.Random(request.seed)
         if self.think_tokens:
-            yield from self.write_thought(turn, rng)
+            yield from self.generate_thought(turn, rng)
         is_opened = False  # whether the model has itself begun its answer
         if self.rationale_tokens:
-            is_opened = yield from self.write_rationale(turn, request, rng)
+            is_opened = yield from self.generate_rationale(turn, request, rng)
             turn.answer = request.answer_in(turn.rationale)
             # A move is always written below, since --uniform-kl acts on its restricted tokens. And
             # in a rationale that was cut off, the last box may only end a step.
@@ -165,14 +175,14 @@ class Policy:
             line_break = "\n" if turn.rationale else ""
             turn.reply += self.chat.encode(line_break + request.form.opener)
         if request.labels:
-            yield from self.write_label(turn, request.labels, rng)
+            yield from self.generate_label(turn, request.labels, rng)
         else:
-            yield from self.write_answer(turn, request, rng)
+            yield from self.generate_answer(turn, request, rng)
 
-    def write_thought(self, turn: Turn, rng: random.Random) -> Writer[None]:
+    def generate_thought(self, turn: Turn, rng: random.Random) -> Coroutine[None]:
         chat = self.chat
         close = chat.controls[chat.close_thought]
-        ids = yield from self.sample(turn, rng, self.think_tokens, stops=chat.end_ids | {close})
+        ids = yield from self.sample(turn, rng, self.think_tokens, stop_ids=chat.end_ids | {close})
         turn.thought = chat.decode([token for token in ids if token != close])
         if ids[-1] == close:
             turn.reply += chat.encode(chat.after_thought)
@@ -182,43 +192,51 @@ class Policy:
         if ids[-1] not in chat.end_ids:
             turn.cut_off += ("thought",)
 
-    def write_rationale(self, turn: Turn, request: ChatRequest, rng: random.Random) -> Writer[bool]:
+    def generate_rationale(
+        self, turn: Turn, request: ChatRequest, rng: random.Random
+    ) -> Coroutine[bool]:
         """Returns True if the model wrote "Move:" itself. The rationale then ends right there."""
         chat, reply_start, samples_start = self.chat, len(turn.reply), len(turn.samples)
-        ids = yield from self.sample(turn, rng, self.rationale_tokens, stops=chat.end_ids)
-        kept = chat.tokens_until(MOVE_OPENED, ids) if request.form.is_move else None
+        ids = yield from self.sample(turn, rng, self.rationale_tokens, stop_ids=chat.end_ids)
+        kept = None  # the number of tokens up to "Move:", if it is there
+        if request.form.is_move:
+            kept = chat.tokens_until(MOVE_OPENED, ids)
         turn.rationale = chat.decode(ids[:kept])
         if kept is not None:  # what it wrote next is dropped, to be drawn again from legal moves
-            del turn.reply[reply_start + kept :], turn.samples[samples_start + kept :]
+            del turn.reply[reply_start + kept :]
+            del turn.samples[samples_start + kept :]
         elif ids[-1] not in chat.end_ids:
             turn.well_formed = False
             turn.cut_off += ("rationale",)
         turn.rationale_span = range(reply_start, len(turn.reply))
         return kept is not None
 
-    def write_label(self, turn: Turn, labels: Labels, rng: random.Random) -> Writer[None]:
+    def generate_label(self, turn: Turn, labels: Labels, rng: random.Random) -> Coroutine[None]:
         """Spell one of the labels. Each token is picked from those that still lead to one."""
         left = self.chat.spellings(labels)  # label -> the ids that it still needs
         while True:
             choices = tuple(dict.fromkeys(ids[0] for ids in left.values()))
-            if len(choices) == 1 < len(left):  # they all go on alike, so there is nothing to choose
-                turn.reply.append(token := choices[0])
+            if len(choices) == 1 and len(left) > 1:  # they share this token: nothing is chosen yet
+                token = choices[0]
+                turn.reply.append(token)
             else:
-                [token] = yield from self.sample(turn, rng, budget=1, choices=choices)
+                [token] = yield from self.sample(turn, rng, max_tokens=1, choices=choices)
             left = {label: ids[1:] for label, ids in left.items() if ids[0] == token}
             if len(left) == 1:
                 [(turn.answer, rest)] = left.items()
                 turn.reply += rest
                 return
 
-    def write_answer(self, turn: Turn, request: ChatRequest, rng: random.Random) -> Writer[None]:
+    def generate_answer(
+        self, turn: Turn, request: ChatRequest, rng: random.Random
+    ) -> Coroutine[None]:
         """Finish an answer that has been opened for the model, as with `\\boxed{`."""
         chat, form = self.chat, request.form
-        stops = chat.end_ids | chat.tokens_with(form.closer)
+        stop_ids = chat.end_ids | chat.tokens_with(form.closer)
         ids: list[int] = []
         # A brace may close only an inner group, as in \frac{1}{2}, and then sampling goes on.
         while len(ids) < self.answer_tokens:
-            ids += yield from self.sample(turn, rng, self.answer_tokens - len(ids), stops)
+            ids += yield from self.sample(turn, rng, self.answer_tokens - len(ids), stop_ids)
             turn.answer = request.answer_in(form.opener + chat.decode(ids))
             if turn.answer:
                 return
@@ -228,7 +246,7 @@ class Policy:
         if ids[-1] not in chat.end_ids:
             turn.cut_off += ("answer",)
 
-    def write_free(self, turn: Turn, request: ChatRequest) -> Writer[None]:
+    def generate_free(self, turn: Turn, request: ChatRequest) -> Coroutine[None]:
         """One completion with the three budgets together, taken apart afterwards."""
         chat = self.chat
         budget = self.think_tokens + self.rationale_tokens + self.answer_tokens
@@ -250,13 +268,13 @@ class Policy:
         self,
         turn: Turn,
         rng: random.Random,
-        budget: int,
-        stops: frozenset[int] = frozenset(),
+        max_tokens: int,
+        stop_ids: frozenset[int] = frozenset(),
         choices: Ids = (),
-    ) -> Writer[list[int]]:
+    ) -> Coroutine[list[int]]:
         """Let the model add to the turn, and record what it chose."""
         context = [*turn.prompt, *turn.reply]
-        new = yield Request(context, budget, stops, choices, rng.getrandbits(32))
+        new = yield Request(context, max_tokens, stop_ids, choices, rng.getrandbits(32))
         self.sampler.sampled[self.adapter] += len(new.ids)
         for offset, (token, logprob) in enumerate(zip(new.ids, new.logprobs, strict=True)):
             turn.samples.append(Sample(len(context) + offset, token, logprob, choices))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from games import GAMES, Game
 from reply import ChatRequest, Policy, Turn
-from sampler import Writer
+from sampler import Coroutine
 from sparring.answers.forms import FREE_TEXT, MOVE
 from sparring.game_tools.opponents import Opponent
 from sparring.game_tools.shared import shared_view
@@ -83,17 +83,17 @@ class Episode:
         """One seat's turns, in order."""
         return [turn for turn in self.turns if turn.seat == seat]
 
-    def play(self, policy: Policy) -> Writer[None]:
+    def play(self, policy: Policy) -> Coroutine[None]:
         """The model's moves, until the game ends or a fixed opponent is to move.
 
-        This is a writer, as sampler.py defines them: it pauses at `yield from` until its reply has
+        This is a coroutine, as Sampler.run explains: it pauses at `yield from` until its reply has
         been sampled. So each game goes on at its own pace, and none waits for another's long reply.
         """
         while not self.over and self.game.seat in self.model_seats:
             own_turns = self.trajectory(self.game.seat)
             earlier = own_turns[-1] if own_turns else None
             request = move_request(self.game, self.rng.getrandbits(32), earlier, policy.view)
-            turn = yield from policy.write(request)
+            turn = yield from policy.generate(request)
             self.take(turn)
 
     def take(self, turn: Turn) -> None:

@@ -13,7 +13,7 @@ import torch
 from bench.random_models import SHAPES
 from bench.workload import GROUP
 from reply import ChatRequest, Policy, Turn
-from sampler import Writer
+from sampler import Coroutine
 from sparring.loading import memory
 from sparring.loading.weights import read_config
 from sparring.system.files import write_json
@@ -32,9 +32,9 @@ class ToLength(Policy):
 
     lengths: Iterator[int] = repeat(1)
 
-    def write(self, request: ChatRequest) -> Writer[Turn]:
+    def generate(self, request: ChatRequest) -> Coroutine[Turn]:
         length = min(next(self.lengths), self.rationale_tokens)
-        return Policy.write(replace(self, rationale_tokens=length), request)
+        return Policy.generate(replace(self, rationale_tokens=length), request)
 
 
 def drawn_lengths(rng: random.Random) -> Iterator[int]:

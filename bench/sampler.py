@@ -38,7 +38,7 @@ def our_side(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
     sampler = workload.our_sampler(args, folder, args.rows, context, **fast)
 
     def write(work: Sequence[Job]) -> Figures:
-        workload.write(sampler, work)
+        workload.generate(sampler, work)
         return (
             {"cache_bytes": sampler.kv_cache.cache.nbytes} if hasattr(sampler, "kv_cache") else {}
         )

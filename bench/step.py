@@ -37,7 +37,7 @@ def our_side(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
     learner = Learner(sampler, "policy", Flags(kl=KL, lr=LR, temperature=1.0))
 
     def step(work: Sequence[Job]) -> Figures:
-        start, completions = now(model.device), workload.write(sampler, work)
+        start, completions = now(model.device), workload.generate(sampler, work)
         sampling_seconds, turns = now(model.device) - start, []
         advantages = group_relative(REWARDS) * (len(work) // GROUP)
         for (prompt, _), new, advantage in zip(work, completions, advantages, strict=True):

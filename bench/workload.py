@@ -16,7 +16,7 @@ import torch
 from transformers import AutoModelForCausalLM, logging
 
 from bench.random_models import SHAPES, write_model
-from sampler import Completion, Request, Sampler, Sampling, Writer
+from sampler import Completion, Coroutine, Request, Sampler, Sampling
 from sparring.fast.scheduler import FastSampler
 from sparring.fast.scoring import SharingSampler
 from sparring.loading.adapter_files import load_adapter, save_adapter
@@ -106,14 +106,14 @@ def complete(
 ) -> list[Completion]:
     completions = {}
 
-    def writer(index: int) -> Writer[None]:
+    def coroutine(index: int) -> Coroutine[None]:
         completions[index] = yield requests[index]
 
-    sampler.generate([writer(index) for index in range(len(requests))], adapter, sampling)
+    sampler.run([coroutine(index) for index in range(len(requests))], adapter, sampling)
     return [completions[index] for index in range(len(requests))]
 
 
-def write(sampler: Sampler, work: Sequence[Job]) -> list[Completion]:
+def generate(sampler: Sampler, work: Sequence[Job]) -> list[Completion]:
     requests = [Request(ids, length, seed=index) for index, (ids, length) in enumerate(work)]
     completions = complete(sampler, requests, "policy", Sampling())
     assert [len(completion.ids) for completion in completions] == [length for _, length in work]

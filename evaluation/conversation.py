@@ -80,7 +80,7 @@ def speech_of(turn: Turn, request: ChatRequest, policy: Policy) -> Speech:
 
 
 def fits(request: ChatRequest, policy: Policy, more: int = 0) -> bool:
-    return len(policy.prompt(request)) + more + policy.reply_tokens <= policy.sampler.context
+    return len(policy.prompt(request)) + more + policy.reply_tokens <= policy.sampler.max_model_len
 
 
 def play_cascades(talks: Sequence[Conversation], speakers: Sequence[Policy]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from reply import Policy
 from rollout import VIEWS
-from sampler import Request, Writer
+from sampler import Coroutine, Request
 from sparring.loading import weights
 from sparring.loading.spec import ModelSpec
 from sparring.run.clock import as_time
@@ -75,9 +75,12 @@ def game_policy(
 
 def say_time(model: str, policy: Policy, replies: int) -> None:
     """How long these replies will take, from a few decode steps of a full batch."""
-    batch, ids = min(policy.sampler.slots, replies), policy.chat.prompt((("user", "?"),), False)
+    batch, ids = (
+        min(policy.sampler.max_num_seqs, replies),
+        policy.chat.prompt((("user", "?"),), False),
+    )
 
-    def trial(tokens: int) -> Writer[None]:
+    def trial(tokens: int) -> Coroutine[None]:
         yield Request(ids, min(tokens, policy.reply_tokens))
 
     seconds = []

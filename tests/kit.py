@@ -121,22 +121,22 @@ class Script(Sampler):
     """Stands in for the model: each request gets the next of these texts, cut as the sampler would cut it."""
 
     def __init__(self, chat, *texts):
-        super().__init__(SimpleNamespace(use=lambda adapter: None), slots=1, context=10**6)
+        super().__init__(SimpleNamespace(use=lambda adapter: None), max_num_seqs=1, max_model_len=10**6)
         self.chat, self.texts, self.requests = chat, list(texts), []
 
-    def generate(self, writers, adapter, sampling):
-        for writer in writers:
-            super().generate([writer], adapter, sampling)
+    def run(self, coroutines, adapter, sampling):
+        for coroutine in coroutines:
+            super().run([coroutine], adapter, sampling)
 
-    def write(self, requests, sampling):
+    def generate(self, requests, sampling):
         [request], text = requests, self.texts.pop(0)
         self.requests.append(request)
-        ids = list(self.chat.encode(text) if isinstance(text, str) else text)[: request.budget]
-        ids = ids[: next((i + 1 for i, id_ in enumerate(ids) if id_ in request.stops), len(ids))]
-        assert len(ids) == request.budget or ids[-1] in request.stops
+        ids = list(self.chat.encode(text) if isinstance(text, str) else text)[: request.max_tokens]
+        ids = ids[: next((i + 1 for i, id_ in enumerate(ids) if id_ in request.stop_ids), len(ids))]
+        assert len(ids) == request.max_tokens or ids[-1] in request.stop_ids
         return [Completion(ids, [-1.0] * len(ids))]
 
-    choose = write
+    choose = generate
 
 
 def scripted(folder, *texts, think=0, work=0, answer=8, guided=True):

@@ -120,12 +120,12 @@ def test_a_duel_of_three_rounds_is_trained_counted_and_evaluated(tiny, tmp_path,
         for duel in duels:
             duel.turns[-1].correct = len(duel.turns) == 3
 
-    def spy(policy, request, write=Policy.write):
+    def spy(policy, request, write=Policy.generate):
         written.append((yield from write(policy, request)))
         return written[-1]
 
     monkeypatch.setattr("rival.grade", only_the_third_is_right)
-    monkeypatch.setattr(Policy, "write", spy)
+    monkeypatch.setattr(Policy, "generate", spy)
     monkeypatch.setattr(
         Learner,
         "update",

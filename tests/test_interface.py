@@ -37,11 +37,11 @@ def test_train_returns_the_stored_run_which_answers_through_its_cascade(tiny, tm
     assert run == sparring.load_run(tmp_path) and run.config["flags"]["difficulty"] == 1  # the preset's
     assert [line["step"] for line in run.metrics] == [0, 1, 1]
 
-    def spy(self, request, write=Policy.write):
+    def spy(self, request, write=Policy.generate):
         heard.append((self.adapter, request.messages[-1][1], (yield from write(self, request))))
         return heard[-1][2]
 
-    monkeypatch.setattr(Policy, "write", spy)
+    monkeypatch.setattr(Policy, "generate", spy)
     capsys.readouterr()
     said = run.ask("What is 2 + 2?", device="cpu")
     (drafter, question, _), (challenger, challenge, turn) = heard

@@ -104,7 +104,7 @@ def test_each_seat_s_returns_are_logged_as_a_distribution(tiny):
 def test_a_growing_chat_keeps_a_seat_s_own_thoughts_and_never_the_other_s(tiny_qwen3):
     script = ["my plan</think>", " check", "their plan</think>", " bet", "so</think>", " fold"]
     policy = replace(scripted(tiny_qwen3, *script, think=9), growing_chat=True)
-    policy.sampler.context = 999
+    policy.sampler.max_model_len = 999
     [episode] = play([Episode("kuhn", Kuhn(("Jack", "King")), random.Random(0))], policy)
     first, _, third = episode.turns
     assert third.prompt[: len(first.prompt) + len(first.reply)] == (*first.prompt, *first.reply)
@@ -117,7 +117,7 @@ def test_a_growing_chat_keeps_a_seat_s_own_thoughts_and_never_the_other_s(tiny_q
 
 def test_a_growing_chat_trains_on_what_it_read_and_starts_again_when_full(tiny_qwen3):
     policy = replace(policy_for(tiny_qwen3, think=3), growing_chat=True)
-    policy.sampler.context = 190
+    policy.sampler.max_model_len = 190
     [episode] = play([Episode.new("tictactoe", random.Random(0))], policy)
     first, second, third, *_ = (len(turn.prompt) for turn in episode.trajectory(0))
     assert second > first + 30 and third < second

@@ -44,10 +44,10 @@ def watched(sampler):
 
 
 def long_conversations(sampler, seed):
-    """Writers whose prompts share whole blocks and parts of blocks, and which go back and on."""
+    """Coroutines whose prompts share whole blocks and parts of blocks, and which go back and on."""
     stem, log = random_ids(150, seed), {}
 
-    def writer(index):
+    def coroutine(index):
         rng = random.Random(f"{seed}/{index}")
         ids = stem[: rng.choice([0, 64, 100, 150])] + random_ids(rng.choice([1, 3, 40]), rng.randrange(2))
         for part in range(rng.randint(1, 3)):
@@ -56,7 +56,7 @@ def long_conversations(sampler, seed):
             log[index, part] = request, (completion := (yield request))
             ids = (ids + completion.ids)[: rng.choice([63, 70, 128, 400])] + random_ids(rng.choice([0, 2, 30]), part)
 
-    sampler.generate([writer(index) for index in range(10)], "a", Sampling(0.6))
+    sampler.run([coroutine(index) for index in range(10)], "a", Sampling(0.6))
     return [log[key] for key in sorted(log)]
 
 
@@ -82,10 +82,8 @@ def test_a_full_cache_changes_no_token(tiny, seed, burst, cache_tokens):
 def test_a_row_that_loses_its_blocks_is_computed_again(tiny, monkeypatch):
     model, requests = loaded(tiny), [Request([i], 400, seed=i) for i in range(3)]
     sampler, kept = FastSampler(model, 3, 401, cache_tokens=600), []
-    send_back = sampler.send_back
-    monkeypatch.setattr(
-        sampler, "send_back", lambda slot, rows: (kept.append(rows[slot].length), send_back(slot, rows))
-    )
+    preempt = sampler.preempt
+    monkeypatch.setattr(sampler, "preempt", lambda slot, rows: (kept.append(rows[slot].length), preempt(slot, rows)))
     completions = complete(sampler, requests, "a", Sampling(0.6))
     assert 1 <= sum(length > 100 for length in kept) <= 3
     for request, completion in zip(requests, completions, strict=True):
@@ -103,18 +101,18 @@ def test_a_group_s_prompt_is_stored_once_and_a_reply_costs_what_it_holds(tiny, b
 class InRounds(Policy):
     """No reply begins until the last round's have all ended."""
 
-    def write(self, request):
+    def generate(self, request):
         return (yield request)
 
-    def run(self, writers):
-        asked = dict.fromkeys(writers)
+    def run(self, coroutines):
+        asked = dict.fromkeys(coroutines)
         while asked := {w: request for w, turn in asked.items() if (request := sent(w, turn))}:
             asked = dict(zip(asked, Policy(**vars(self)).reply(list(asked.values())), strict=True))
 
 
-def sent(writer, turn):
+def sent(coroutine, turn):
     with suppress(StopIteration):
-        return writer.send(turn)
+        return coroutine.send(turn)
 
 
 def ragged_policy(tiny, monkeypatch, **options):

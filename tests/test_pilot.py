@@ -29,10 +29,10 @@ def model_writes(tiny, monkeypatch):
             for request in requests:
                 rng = random.Random(request.seed)
                 ids = [rng.choice(request.choices)] if request.choices else None
-                ids = ids or list(chat.encode(write(chat.decode(request.ids), rng)))[: request.budget]
+                ids = ids or list(chat.encode(write(chat.decode(request.ids), rng)))[: request.max_tokens]
                 yield Completion(ids, [-6.0] * len(ids))
 
-        for name, method in {"generate": Sampler.generate, "write": serve, "choose": serve}.items():
+        for name, method in {"run": Sampler.run, "generate": serve, "choose": serve}.items():
             monkeypatch.setattr(FastSampler, name, method)
 
     return install

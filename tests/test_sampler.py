@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from bench.workload import complete
-from sampler import Request, Sampling, draw
+from sampler import Request, Sampling, sample_tokens
 from sparring.fast.scheduler import FastSampler
 from sparring.system.errors import UserError
 from tests.kit import all_logits, chat_of, loaded, policy_for, question, random_ids
@@ -22,16 +22,16 @@ def assert_true_to_the_model(model, request, completion, temperature=0.6, tolera
         logits[:, sorted(set(range(model.vocab)) - set(request.choices))] = -math.inf
     expected = logits.log_softmax(1)[range(len(completion.ids)), completion.ids].cpu()
     torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=tolerance, rtol=0)
-    assert not request.stops & set(completion.ids[:-1])
-    assert len(completion.ids) == request.budget or completion.ids[-1] in request.stops
-    assert len(completion.ids) <= request.budget
+    assert not request.stop_ids & set(completion.ids[:-1])
+    assert len(completion.ids) == request.max_tokens or completion.ids[-1] in request.stop_ids
+    assert len(completion.ids) <= request.max_tokens
 
 
 def conversations(sampler, seed, adapter="a", count=14):
-    """Ragged writers with shared starts, stops, restrictions and follow-ups. Returns all that they were sent."""
+    """Ragged coroutines with shared starts, stops, restrictions and follow-ups. Returns all that they were sent."""
     stem, log = random_ids(40, seed), {}
 
-    def writer(index):
+    def coroutine(index):
         rng = random.Random(f"{seed}/{index}")
         ids = stem[: rng.choice([0, 10, 40])] + random_ids(rng.choice([1, 3, 30]), rng.randrange(3))
         for part in range(rng.randint(1, 3)):
@@ -40,7 +40,7 @@ def conversations(sampler, seed, adapter="a", count=14):
             log[index, part] = request, (completion := (yield request))
             ids = ids + completion.ids[: rng.choice([-1, 99])] + random_ids(rng.choice([0, 2, 30]), part)
 
-    sampler.generate([writer(index) for index in range(count)], adapter, Sampling(0.6))
+    sampler.run([coroutine(index) for index in range(count)], adapter, Sampling(0.6))
     return [log[key] for key in sorted(log)]
 
 
@@ -107,7 +107,9 @@ def test_a_head_wider_than_the_tokenizer_cannot_write_its_spare_ids(tiny_qwen3):
 )
 def test_tokens_are_drawn_in_proportion(sampling, expected):
     logits = torch.tensor([0.5, 0, 0.3, 0.2, 0]).log().repeat(1000, 1)
-    counts = Counter(draw(logits, torch.linspace(0, 1 - 2**-24, 1000)[:, None], sampling)[0].flatten().tolist())
+    counts = Counter(
+        sample_tokens(logits, torch.linspace(0, 1 - 2**-24, 1000)[:, None], sampling)[0].flatten().tolist()
+    )
     assert [counts[token] / 1000 for token in range(5)] == pytest.approx(expected, abs=0.002)
     assert counts[1] == counts[4] == 0
 

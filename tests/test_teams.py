@@ -21,7 +21,7 @@ PROBLEM = Problem("What is 3 + 4?", "7")
 
 def speaker(tiny, *texts, **options):
     policy = scripted(tiny, *(text + END for text in texts), work=60, **options)
-    policy.sampler.context = 4000
+    policy.sampler.max_model_len = 4000
     return policy
 
 
@@ -60,7 +60,7 @@ def test_thoughts_stay_private_and_a_forced_answer_is_heard_except_in_the_cascad
         think=20,
         work=60,
     )
-    policy.sampler.context = 4000
+    policy.sampler.max_model_len = 4000
     list(converse([Conversation(team, PROBLEM, "0")], [policy], 1))
     later = "".join(policy.chat.decode(request.ids) for request in policy.sampler.requests[3:])
     assert "secret" not in later and "hm" in later and (r"\boxed{88}" in later) == heard
@@ -96,7 +96,7 @@ def test_autogen_ends_by_either_speaker_or_by_its_limit(tiny):
 
 def test_a_moderator_may_name_an_option(tiny):
     policy = scripted(tiny, "a" + END, " A", "b" + END, " B", "Answer: B" + END, work=20)
-    policy.sampler.context, conversation = 4000, Conversation("debate", Problem("Which?", "B", ("x", "y")), "0")
+    policy.sampler.max_model_len, conversation = 4000, Conversation("debate", Problem("Which?", "B", ("x", "y")), "0")
     list(converse([conversation], [policy], 1))
     assert [m["text"] for m in conversation.messages] == ["a\nAnswer: A", "b\nAnswer: B", "Answer: B"]
     assert conversation.answer == "B"

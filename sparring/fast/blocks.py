@@ -39,7 +39,7 @@ class BlockTables:
         self.padded[slot, : len(table)] = table
         self.padded[slot, len(table) :] = 0
 
-    def grow(self, slot: int, tokens: int) -> bool:
+    def allocate(self, slot: int, tokens: int) -> bool:
         """Give a slot room for this many tokens. False, with nothing changed, if there is none."""
         missing = blocks_for(tokens) - len(self.tables[slot])
         if missing > len(self.free):

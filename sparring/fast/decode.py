@@ -22,7 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from model import Model
-from sampler import Sampling, draw
+from sampler import Sampling, sample_tokens
 from sparring.fast.prefixes import pack
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # (q, cached keys, cached values)
@@ -161,7 +161,7 @@ class PagedCache:
         """Draw each row's next id from its hidden state."""
         length, limit, ids = self.length[:rows], self.limit[:rows], self.ids[:rows]
         uniforms, is_live = self.uniforms[:rows].gather(1, length), length < limit
-        tokens, logprobs = draw(self.model.logits(self.hidden[:rows]), uniforms, sampling)
+        tokens, logprobs = sample_tokens(self.model.logits(self.hidden[:rows]), uniforms, sampling)
 
         # A row that is still reading its prompt keeps the prompt's id in place of the drawn one.
         sampled = length >= self.given[:rows]

@@ -1,16 +1,16 @@
-"""Continuous batching: many replies of unequal length, written side by side on one paged KV cache.
+"""Continuous batching: replies of unequal length, generated side by side on one paged KV cache.
 
     until every reply is done:
         1. give each free slot to a waiting request
         2. prefill the new prompts, less any prefix that some slot has already cached
-        3. find each row the blocks for its next tokens; if they run out, the shortest row waits
+        3. allocate each row the blocks for its next tokens; if they run out, preempt the shortest
         4. decode a few steps, over only the live rows
         5. hand back what has finished, and close the gaps that nobody is waiting for
 
-A row that had to wait is prefilled again, with what it had written. Each of its positions has its
+A preempted row is prefilled again, with what it had generated. Each of its positions has its
 own random number, so it goes on to the same tokens.
 
-A writer's next request goes on in the same slot, so a guided reply keeps its cache.
+A coroutine's next request goes on in the same slot, so a guided reply keeps its cache.
 """
 
 from collections import deque
@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 
 from model import Model
-from sampler import Completion, Request, Sampling, Writer, batches, pick
+from sampler import Completion, Coroutine, Request, Sampling, batches, sample_choice
 from sparring.fast.blocks import BlockTables
 from sparring.fast.decode import BLOCK, PagedCache, blocks_for
 from sparring.fast.flash import MOST_BLOCKS
@@ -41,10 +41,10 @@ LOOKAHEAD = 2 * BLOCK  # a row comes in only if every row then has room for this
 class Row:
     """One reply in the batch, with the request that it is now on."""
 
-    writer: Writer[Any]
+    coroutine: Coroutine[Any]
     request: Request
     length: int = 0  # the host's copy of PagedCache.length; 0 until the request is loaded
-    earlier: Completion = field(default_factory=lambda: Completion([], []))  # before it had to wait
+    earlier: Completion = field(default_factory=lambda: Completion([], []))  # before a preemption
 
     @property
     def prompt(self) -> list[int]:
@@ -52,7 +52,7 @@ class Row:
 
     @property
     def limit(self) -> int:
-        return len(self.request.ids) + self.request.budget
+        return len(self.request.ids) + self.request.max_tokens
 
 
 class FastSampler(SharingSampler):
@@ -61,14 +61,15 @@ class FastSampler(SharingSampler):
     def __init__(
         self,
         model: Model,
-        slots: int,
-        context: int,
+        max_num_seqs: int,
+        max_model_len: int,
         batch_tokens: int = 2048,
         graphs: bool = True,
         fused: bool = False,
         cache_tokens: int = 0,  # with none, every slot has room for the whole context
     ):
-        slots = min(slots, MOST_BLOCKS // blocks_for(context))
+        context = max_model_len
+        slots = min(max_num_seqs, MOST_BLOCKS // blocks_for(context))
         super().__init__(model, slots, context, batch_tokens)
         needed = blocks_for(cache_tokens) if cache_tokens else slots * blocks_for(context)
         blocks = max(needed, blocks_for(context), slots) + 2  # block 0, and one to copy into
@@ -78,20 +79,20 @@ class FastSampler(SharingSampler):
         self.burst = 16 if model.device.type == "cuda" else 1
 
     @torch.inference_mode()
-    def generate(self, writers: Sequence[Writer[Any]], adapter: str, sampling: Sampling) -> None:
+    def run(self, coroutines: Sequence[Coroutine[Any]], adapter: str, sampling: Sampling) -> None:
         self.model.use(adapter)
-        requests = self.resume(dict.fromkeys(writers))
+        requests = self.advance(dict.fromkeys(coroutines))
         # Moves with nothing written before them need no cache, and all fit in a pass or two.
         while requests and all(request.choices for request in requests.values()):
             completions = self.choose(list(requests.values()), sampling)
-            requests = self.resume(dict(zip(requests, completions, strict=True)))
+            requests = self.advance(dict(zip(requests, completions, strict=True)))
         if requests:
             self.schedule([Row(*each) for each in requests.items()], sampling)
 
     def schedule(self, waiting: Sequence[Row], sampling: Sampling) -> None:
         # What is in the cache is from other weights, so it starts empty.
         self.waiting, self.blocks = deque(waiting), BlockTables(self.kv_cache)
-        self.cached: list[Sequence[int]] = [()] * self.slots  # the ids that each slot holds
+        self.cached: list[Sequence[int]] = [()] * self.max_num_seqs  # the ids that each slot holds
         self.is_full = False  # a row has found no room, and none has finished since
         self.bursts = 0  # since the last prefill pass
         self.kv_cache.park(slice(None))
@@ -99,10 +100,10 @@ class FastSampler(SharingSampler):
         with progress("sampling") as bar:
             while rows or self.waiting:
                 self.admit(rows)  # 1.
-                self.load(rows)  # 2.
-                self.make_room(rows)  # 3.
+                self.prefill_new(rows)  # 2.
+                self.allocate_or_preempt(rows)  # 3.
                 finished, written = self.decode(rows, sampling) if rows else ([], 0)  # 4.
-                self.hand_over(finished, rows, sampling)  # 5.
+                self.finish(finished, rows, sampling)  # 5.
                 left = len(rows) + len(self.waiting)
                 bar.set_postfix_str(f"{left} of {len(waiting)} left", refresh=False)
                 bar.update(written)
@@ -113,7 +114,7 @@ class FastSampler(SharingSampler):
         while self.waiting and len(rows) < self.kv_cache.count:
             rows.append(self.waiting.popleft())
 
-    def load(self, rows: list[Row]) -> None:
+    def prefill_new(self, rows: list[Row]) -> None:
         """Get each new request's prompt into the cache. Those that find no room go back to wait."""
         # For each new request, the tokens that its own slot lacks.
         lacking = {}
@@ -128,7 +129,7 @@ class FastSampler(SharingSampler):
             return
         for slot, row in enumerate(rows):  # those that are under way come first
             if row.length:
-                self.blocks.grow(slot, min(row.length + LOOKAHEAD, row.limit))
+                self.blocks.allocate(slot, min(row.length + LOOKAHEAD, row.limit))
         # A token that is only attended to takes far less room than one that is computed.
         costs = [max(lacking[slot], len(rows[slot].prompt) // 8) for slot in new_slots]
         for batch in batches(costs, 2 * self.batch_tokens):
@@ -136,7 +137,7 @@ class FastSampler(SharingSampler):
                 break
         left_out = [slot for slot in new_slots if rows[slot].length == 0]
         for slot in reversed(left_out):
-            self.send_back(slot, rows)
+            self.preempt(slot, rows)
         self.is_full = len(left_out) == len(new_slots)
 
     def prefill(self, rows: dict[int, Row]) -> bool:
@@ -145,7 +146,7 @@ class FastSampler(SharingSampler):
         for slot, row in rows.items():
             prompt = row.prompt[:-1]  # the last id is left for the decode step
             self.reuse_cache(slot, prompt)
-            if not self.blocks.grow(slot, min(len(prompt) + LOOKAHEAD, row.limit)):
+            if not self.blocks.allocate(slot, min(len(prompt) + LOOKAHEAD, row.limit)):
                 break
             prompts[slot] = prompt
 
@@ -164,7 +165,7 @@ class FastSampler(SharingSampler):
                 self.cached[slot] = prompt
         for slot in prompts:
             rows[slot].length = len(self.cached[slot]) + 1
-            self.write_request(slot, rows[slot])
+            self.upload_request(slot, rows[slot])
         return len(prompts) == len(rows)
 
     def reuse_cache(self, slot: int, prompt: Sequence[int]) -> None:
@@ -178,29 +179,29 @@ class FastSampler(SharingSampler):
                     source, longest = other, shared
         self.cached[slot] = prompt[: self.blocks.fork(source, slot, longest)]
 
-    def write_request(self, slot: int, row: Row) -> None:
+    def upload_request(self, slot: int, row: Row) -> None:
         """Copy a request into the tensors that the decode step reads."""
         cache, request, prompt = self.kv_cache, row.request, row.prompt
         cache.ids[slot, : len(prompt)] = torch.tensor(prompt)
         cache.uniforms[slot, len(request.ids) : row.limit] = request.uniforms()
         cache.length[slot], cache.given[slot] = row.length, len(prompt)
         cache.limit[slot] = row.limit
-        cache.stops[slot] = as_mask(request.stops, self.model.vocab, self.model.device)
+        cache.stops[slot] = as_mask(request.stop_ids, self.model.vocab, self.model.device)
 
-    def make_room(self, rows: list[Row]) -> None:
-        """Preemption. The shortest row is the cheapest to compute again."""
+    def allocate_or_preempt(self, rows: list[Row]) -> None:
+        """The shortest row is the cheapest to compute again."""
 
         def has_room(slot: int, row: Row) -> bool:
-            return self.blocks.grow(slot, min(row.length + self.burst - 1, row.limit))
+            return self.blocks.allocate(slot, min(row.length + self.burst - 1, row.limit))
 
         while not all(has_room(slot, row) for slot, row in enumerate(rows)):
-            self.send_back(min(range(len(rows)), key=lambda slot: rows[slot].length), rows)
+            self.preempt(min(range(len(rows)), key=lambda slot: rows[slot].length), rows)
             self.is_full = True
 
-    def send_back(self, slot: int, rows: list[Row]) -> None:
+    def preempt(self, slot: int, rows: list[Row]) -> None:
         """Free a row's blocks, and put it first among the waiting."""
         row = rows[slot]
-        self.waiting.appendleft(Row(row.writer, row.request, 0, self.written(slot, row)))
+        self.waiting.appendleft(Row(row.coroutine, row.request, 0, self.completion(slot, row)))
         self.close_gap(slot, rows)
 
     def decode(self, rows: list[Row], sampling: Sampling) -> tuple[list[int], int]:
@@ -225,26 +226,26 @@ class FastSampler(SharingSampler):
         finished = [slot for slot in loaded if lengths[slot] >= limits[slot]]
         return finished, written
 
-    def written(self, slot: int, row: Row) -> Completion:
+    def completion(self, slot: int, row: Row) -> Completion:
         """All that a row has written for its request so far."""
         new = slice(len(row.request.ids) + len(row.earlier.ids), row.length)
         ids, logprobs = self.kv_cache.ids[slot, new], self.kv_cache.logprobs[slot, new]
         return Completion(row.earlier.ids + ids.tolist(), row.earlier.logprobs + logprobs.tolist())
 
-    def hand_over(self, finished: Sequence[int], rows: list[Row], sampling: Sampling) -> None:
-        """Send each finished request's completion to its writer, which may ask for more."""
-        completions = {slot: self.written(slot, rows[slot]) for slot in finished}
+    def finish(self, finished: Sequence[int], rows: list[Row], sampling: Sampling) -> None:
+        """Send each finished request's completion to its coroutine, which may ask for more."""
+        completions = {slot: self.completion(slot, rows[slot]) for slot in finished}
         # The step knows no choices. Its token is put aside, and one is picked from the same state.
         if choosers := [slot for slot in finished if rows[slot].request.choices]:
             choices = [rows[slot].request.choices for slot in choosers]
             found = self.among(self.kv_cache.hidden[choosers], choices, sampling.temperature)
             for slot, logprobs in zip(choosers, found, strict=True):
-                completions[slot] = pick(rows[slot].request, logprobs)
+                completions[slot] = sample_choice(rows[slot].request, logprobs)
         for slot in reversed(finished):
             row, self.is_full = rows[slot], False
             self.cached[slot] = [*row.request.ids, *completions[slot].ids[:-1]]
-            if asked := self.resume({row.writer: completions[slot]}):
-                rows[slot] = Row(row.writer, asked[row.writer])
+            if asked := self.advance({row.coroutine: completions[slot]}):
+                rows[slot] = Row(row.coroutine, asked[row.coroutine])
             elif self.waiting:
                 rows[slot] = self.waiting.popleft()
             else:

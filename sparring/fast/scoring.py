@@ -22,8 +22,8 @@ SMALL_VOCAB = 2048  # up to here, as in the lab, logits take about as much room 
 
 
 class SharingSampler(Sampler):
-    def __init__(self, model: Adapted, slots: int = 1, context: int = 0, batch_tokens: int = 2048):
-        super().__init__(model, slots, context, batch_tokens)
+    def __init__(self, model: Adapted, *sizes: int):
+        super().__init__(model, *sizes)
         self.attend_in_tree = attend_in_rows
         if isinstance(model, Model) and worth_speeding_up(model, model.device):
             speed_up(model)

@@ -115,7 +115,7 @@ def refuse_disagreement(sampler: Sampler) -> None:
     """Training is right only if a cached, padded pass gives the log-probs that a plain one does."""
     model, prompts = sampler.model, [tuple(range(20, 20 + length)) for length in (3, 12)]
     with torch.inference_mode():
-        written = sampler.write([Request(ids, 4) for ids in prompts], Sampling())
+        written = sampler.generate([Request(ids, 4) for ids in prompts], Sampling())
         gaps = []
         for ids, new in zip(prompts, written, strict=True):
             samples = list(map(Sample, count(len(ids)), new.ids, new.logprobs))

@@ -1,6 +1,6 @@
 """Other model families, such as Qwen3.5 and Gemma 4, through transformers' own classes.
 
-They write with sampler.py's loop, and so have none of the fast engine's speed in sampling.
+They generate with sampler.py's loop, and so have none of the fast engine's speed in sampling.
 """
 
 from collections.abc import Callable, Collection
@@ -66,7 +66,13 @@ class OtherCache:
         self.decoder, self.is_token, self.length = model.decoder, is_token.long(), 0
         self.kept: dict[str, Any] = {}
 
-    def read(self, ids: Tensor) -> Tensor:
+    def prefill(self, prompts: Tensor) -> Tensor:
+        return self.forward(prompts)
+
+    def decode(self, tokens: Tensor) -> Tensor:
+        return self.forward(tokens)
+
+    def forward(self, ids: Tensor) -> Tensor:
         self.length += ids.shape[1]
         mask = self.is_token[:, : self.length]
         positions = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, -ids.shape[1] :]

@@ -9,7 +9,7 @@ from statistics import fmean
 
 from games import Game, MiniHanabi, Table, TicTacToe
 from reply import ChatRequest, Policy, Turn
-from sampler import Writer
+from sampler import Coroutine
 from sparring.game_tools.multiplayer import Hanabi3
 from sparring.system.errors import UserError
 
@@ -25,15 +25,15 @@ class Uniform(Policy):
             :1
         ] or request.labels
 
-    def write(self, request: ChatRequest) -> Writer[Turn]:
+    def generate(self, request: ChatRequest) -> Coroutine[Turn]:
         if not request.labels:
             raise UserError("free text has no uniform play. Pass --model in place of --policy.")
         yield from ()  # it asks nothing of a sampler
         return Turn((), answer=random.Random(request.seed).choice(self.moves(request)))
 
-    def run(self, writers: Sequence[Writer[None]]) -> None:
-        for writer in writers:
-            next(writer, None)
+    def run(self, coroutines: Sequence[Coroutine[None]]) -> None:
+        for coroutine in coroutines:
+            next(coroutine, None)
 
 
 @cache

@@ -63,7 +63,7 @@ def can_share(other: Policy, spec: ModelSpec, games: Sequence[str], view: str) -
     if not spec.adapters or (model.source, model.rank, model.alpha) != lora:
         return False
     tokens, _ = game_room(spec, games, view)
-    return tokens + spec.reply_tokens <= other.sampler.context
+    return tokens + spec.reply_tokens <= other.sampler.max_model_len
 
 
 def as_opponent(policy: Policy) -> Opponent:

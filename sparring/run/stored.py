@@ -248,7 +248,9 @@ class StoredRun:
             )
             return longest + draft_room((usual | settings)["work_tokens"]) + 16
 
-        fits = all(prompt_tokens(p) + p.reply_tokens <= p.sampler.context for p in self._policies)
+        fits = all(
+            prompt_tokens(p) + p.reply_tokens <= p.sampler.max_model_len for p in self._policies
+        )
         if not (self._policies and fits and (settings, len(problems) > 1) == self._loaded_with):
             self._policies = []  # their memory is needed
             specs, replies = self.specs(usual | settings), 1 if len(problems) == 1 else 256
