@@ -1,35 +1,102 @@
-"""A task: its problems, how to ask for their answers, and how to grade them.
+"""Problems: a question, how its answer is asked for, and the gold answer that grades it.
 
-    the problems    generated ones, a set by name, a hub id or a file       find_task
-    how to ask      each problem's instruction names its answer's format    Problem.instruction
-    how to grade    by verifier.py, or by the task's own function           Task.judge
+A task is a set of problems. It is split once into three parts, and no question is in two of them:
 
-A task is split once into training, validation and test problems. No question is in two parts.
+    training     to learn from
+    validation   to make choices by, such as which rival drafts
+    test         to report
 """
 
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from string import ascii_uppercase
+from typing import NamedTuple
 
-from sparring.answers.grading import Grade, checked_problems
-from sparring.answers.problem import Problem
-from sparring.data.binary_tables import is_saved_dataset
-from sparring.data.columns import read_problems
-from sparring.data.guessing import constant_answer
-from sparring.data.hub import from_hub
-from sparring.data.puzzles import PUZZLES
+from sparring.answers.digests import digest_of
+from sparring.answers.forms import BOX, CHOICE, CODE, AnswerFormat
 from sparring.system.errors import UserError
-from verifier import Judge
 
+# A problem's system message is this, and then the request for its kind of answer.
+SYSTEM_PROMPT = "Solve the problem."
+REQUESTS = {
+    BOX: "Put the final answer in \\boxed{}.",
+    CHOICE: 'End with "Answer:" and the letter of the right option.',
+    CODE: (
+        "Explain your plan, then give one Python program in a code block. "
+        "It reads stdin and prints to stdout."
+    ),
+}
 ARITHMETIC_SIZE = 3000
 
 
 @dataclass(frozen=True)
-class Split:
-    """Training problems; validation problems, to make choices by; and test problems, to report."""
+class Problem:
+    """A question with its gold answer: maths or a word, a choice among options, or a program.
+
+    >>> print(Problem("What is 3 + 4?", "7").instruction)
+    Solve the problem. Put the final answer in \\boxed{}.
+    """
+
+    question: str  # with its options, if it has any
+    answer: str  # a letter for multiple choice; empty for code
+    choices: tuple[str, ...] = ()
+    tests: tuple[tuple[str, str], ...] = ()  # a program's stdin, and the stdout that is expected
+    system_prompt: str = ""  # these two are its task's, if that has its own
+    request: str = ""
+    drafter_note: str = ""  # only the lab's `secret` task has one, to test what a draft can carry
+
+    @property
+    def form(self) -> AnswerFormat:
+        """How its answer is opened in a guided reply, and how it is found in a text."""
+        if self.tests:
+            return CODE
+        return CHOICE if self.choices else BOX
+
+    @property
+    def answer_request(self) -> str:
+        return self.request or REQUESTS[self.form]
+
+    @property
+    def instruction(self) -> str:
+        """The whole system message."""
+        return f"{self.system_prompt or SYSTEM_PROMPT} {self.answer_request}"
+
+    @property
+    def letters(self) -> tuple[str, ...]:
+        """Those of its options."""
+        return tuple(ascii_uppercase[: len(self.choices)])
+
+    @property
+    def stem(self) -> str:
+        """The question without its options."""
+        return self.question.rsplit("\nA) ", 1)[0] if self.choices else self.question
+
+    @property
+    def answer_text(self) -> str:
+        """For multiple choice, the right option in place of its letter."""
+        options = dict(zip(self.letters, self.choices, strict=True))
+        return options.get(self.answer, self.answer)
+
+    @cached_property
+    def stem_digest(self) -> str:
+        return digest_of(self.stem)
+
+    @cached_property
+    def digest(self) -> str:
+        """A short name by which repeats are found, so that no test problem is trained on.
+
+        Case, spacing and typography do not change it, and nor do the wrong options.
+        """
+        if self.choices:
+            return digest_of(self.stem_digest + self.answer_text)
+        return self.stem_digest
+
+
+class Split(NamedTuple):
+    """A task's three parts."""
 
     training: list[Problem]
     validation: list[Problem]
@@ -43,70 +110,33 @@ class Split:
         """The digests of the questions that a run learns from or is steered by."""
         return {problem.digest for problem in self.training + self.validation}
 
-    @cached_property
-    def constant_answer(self) -> tuple[str | None, float]:
-        """The commonest answer in training, and its share. A policy learns it without reading."""
-        return constant_answer(self.training)
-
-    def constant_score(self, judge: Judge) -> float:
-        """The test score of always giving that answer: the baseline for any accuracy."""
-        answer, _ = self.constant_answer
-        answers = [None if problem.tests else answer for problem in self.test]
-        return judge(self.test, answers).count(1) / len(self.test)
-
 
 @dataclass(frozen=True)
 class Task:
-    """What the Agon trainer and the evaluation commands know of a set of problems."""
+    """A set of problems. It may ask, grade and withhold in its own way, in place of ours."""
 
     problems: Callable[[], list[Problem]]  # a function, so that nothing is fetched until it is used
-    grade: Grade | None = None  # (problem, answer) -> a score from 0 to 1
+    grade: Callable[..., float] | None = None  # (problem, answer) -> a score from 0 to 1
     request: str = ""  # how to ask for the answer, which goes in \boxed{}
     system_prompt: str = ""  # what comes before that request
     withhold: Callable[[Problem, str, str], str] | None = None  # (_, rationale, answer) -> shown
 
     @cached_property
     def all_problems(self) -> list[Problem]:
-        problems = checked_problems(self.problems)
-        asking = {"request": self.request, "system_prompt": self.system_prompt}
-        own: dict[str, Any] = {name: text for name, text in asking.items() if text}
-        return [replace(problem, **own) for problem in problems] if own else problems
+        problems = list(self.problems())
+        if self.request:
+            problems = [replace(problem, request=self.request) for problem in problems]
+        if self.system_prompt:
+            problems = [replace(problem, system_prompt=self.system_prompt) for problem in problems]
+        return problems
 
     def split(self, validation: int, test: int) -> Split:
-        return Split(*hold_out(self.all_problems, validation, test))
-
-    def judge(self, unsafe_code: bool = False, others: Sequence[Problem] = ()) -> Judge:
-        """For the task's problems, and for any `others` that are graded in the same way."""
-        return Judge([*self.all_problems, *others], unsafe_code, self.grade)
+        return hold_out(self.all_problems, validation, test)
 
 
-TASKS = {f"lab-{name}": Task(puzzle.problems) for name, puzzle in PUZZLES.items()}
-
-
-def find_task(
-    data: str,
-    difficulty: int = 1,
-    question_column: str = "",
-    answer_column: str = "",
-    split: str = "train",
-) -> Task:
-    """The task that `--data` names."""
-    if data in TASKS:
-        return TASKS[data]
-    if data == "arithmetic":
-        return Task(partial(arithmetic, difficulty))
-    columns = {"question_column": question_column, "answer_column": answer_column}
-    return Task(partial(load_problems, data, split=split, **columns))
-
-
-def load_problems(
-    path: str | Path, *, question_column: str = "", answer_column: str = "", split: str = "train"
-) -> list[Problem]:
-    """From a file, a set's name or a hub id. `split` picks among a set's parts, if it has any."""
-    file = Path(path).expanduser()
-    if file.is_file() or is_saved_dataset(file):
-        return read_problems(file, question_column, answer_column, split)
-    return from_hub(str(path), question_column, answer_column, split)
+# What --data may name, beside `arithmetic`, a file or a set on the hub. sparring/data/tasks.py
+# adds the lab's puzzles, and a plug-in may add more.
+TASKS: dict[str, Task] = {}
 
 
 def arithmetic(difficulty: int) -> list[Problem]:
@@ -131,8 +161,8 @@ def without_repeats(problems: Sequence[Problem]) -> list[Problem]:
     return list({problem.digest: problem for problem in problems}.values())
 
 
-def hold_out(problems: Sequence[Problem], validation: int, test: int) -> list[list[Problem]]:
-    """Training, validation and test problems. The cut is the same whatever the --seed."""
+def hold_out(problems: Sequence[Problem], validation: int, test: int) -> Split:
+    """The cut is the same whatever the --seed, so that runs can be compared problem by problem."""
     distinct = without_repeats(problems)
     if len(distinct) <= validation + test:
         held = f"holding out {validation} + {test} of {len(distinct)} distinct problems"
@@ -141,7 +171,7 @@ def hold_out(problems: Sequence[Problem], validation: int, test: int) -> list[li
     random.Random(0).shuffle(distinct)
     held_out = {problem.digest for problem in distinct[: test + validation]}
     training = [problem for problem in problems if problem.digest not in held_out]
-    return [training, distinct[test : test + validation], distinct[:test]]
+    return Split(training, distinct[test : test + validation], distinct[:test])
 
 
 def batch_for_step(problems: Sequence[Problem], size: int, step: int, seed: int) -> list[Problem]:
@@ -154,3 +184,12 @@ def batch_for_step(problems: Sequence[Problem], size: int, step: int, seed: int)
             orders[epoch] = random.Random(f"{seed}/pass/{epoch}").sample(problems, len(problems))
         batch.append(orders[epoch][index])
     return batch
+
+
+def load_problems(
+    path: str | Path, *, question_column: str = "", answer_column: str = "", split: str = "train"
+) -> list[Problem]:
+    """From a file, a set's name or a hub id. `split` picks among a set's parts, if it has any."""
+    from sparring.data.tasks import read_or_fetch  # not on top, since it imports Problem from here
+
+    return read_or_fetch(path, question_column, answer_column, split)

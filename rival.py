@@ -10,7 +10,7 @@ changes one part of this: see METHODS.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise, zip_longest
 
 from advantage import group_relative
@@ -96,7 +96,8 @@ def draft(policy: Policy, duels: Sequence[Duel]) -> None:
     turns = policy.reply([duel.request() for duel in duels])
     for duel, turn in zip(duels, turns, strict=True):
         duel.turns.append(turn)
-        duel.problem = duel.problem.without_note
+        if duel.problem.drafter_note:  # the challenger is not told it
+            duel.problem = replace(duel.problem, drafter_note="")
 
 
 def challenge(policy: Policy, duels: Sequence[Duel], method: "Method") -> None:

@@ -33,7 +33,8 @@ def wording(game: Game, view: str) -> Messages:
         request = f'Reason briefly. Then end your reply with "Move:" and {wanted}.'
         rules, position = f"{game.full_rules or game.rules}\n\n{request}", text_from(game.full_view)
     elif view == "compact":
-        rules, position = f"{game.rules}\n{MOVE.request}", text_from(game.view)
+        request = 'End with "Move:" and your move.'
+        rules, position = f"{game.rules}\n{request}", text_from(game.view)
     elif view == "facts":
         rules, position = game.rules, text_from(game.facts)
     else:  # for lab.held_out: facts that mean the same in a game and in its larger cousin

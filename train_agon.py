@@ -22,6 +22,7 @@ from grpo import set_loss_weights
 from problems import Split, batch_for_step
 from reply import Policy
 from rival import METHODS, Duel, Method, play_duels, reward, rounds_of, set_advantages
+from sparring.data.guessing import constant_answer
 from sparring.measures.cascade import evaluate
 from sparring.run import logs, start
 from sparring.run.command_line import parse
@@ -91,7 +92,7 @@ def train_step(
             set_loss_weights(own, per_token=flags.loss_mean == "token")
             updates[adapter] = learner.update(own, run.step)
 
-    logs.log_duels(run, groups, updates, split.constant_answer)
+    logs.log_duels(run, groups, updates, constant_answer(split.training))
 
 
 @with_pilot

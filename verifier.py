@@ -16,6 +16,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from problems import Problem
 from sparring.answers.algebra import equivalent
 from sparring.answers.claims import ROUGHLY, links_of, option_named, yes_or_no
 from sparring.answers.finished import (
@@ -24,7 +25,6 @@ from sparring.answers.finished import (
     is_finished_region,
     written_alike,
 )
-from sparring.answers.grading import Grade, Grader
 from sparring.answers.latex import (
     is_region,
     is_words,
@@ -37,7 +37,6 @@ from sparring.answers.latex import (
 )
 from sparring.answers.lists import items_of, same_items
 from sparring.answers.numbers import read_number, same_label, without_name
-from sparring.answers.problem import Problem
 from sparring.answers.questions import asks_in, options_in
 from sparring.answers.sandbox import Sandbox
 from sparring.answers.units import (
@@ -47,6 +46,7 @@ from sparring.answers.units import (
     with_letter_as_unit,
     without_words_asked,
 )
+from sparring.data.grading import Grade, Grader
 
 
 def same_answer(gold: str, answer: str | None, question: str | None = None) -> bool:

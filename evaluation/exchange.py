@@ -26,6 +26,7 @@ from sparring.run.stored import StoredRun
 from sparring.system.errors import UserError, one_line_errors
 from sparring.system.hardware import free_up
 from train_agon import AgonFlags
+from verifier import Judge
 
 MEASURES = {"pass@1": "pass@1", "copies": "repeats a wrong draft", "tokens": "tokens sampled"}
 
@@ -47,7 +48,7 @@ def measure(run: StoredRun, args: argparse.Namespace) -> dict[str, float]:
     problems = split_of(flags, task, quiet=True)[0].test[: args.limit]
     if len(problems) < 2 or run.method is None:
         raise UserError("another problem's cache takes at least 2 problems. Raise --limit.")
-    judge = task.judge(args.unsafe_code, others=problems)
+    judge = Judge([*task.all_problems, *problems], args.unsafe_code, task.grade)
     way = run.way()
     if any(problem.tests for problem in problems):
         way["answer_tokens"] = flags.code_tokens

@@ -7,9 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from problems import TASKS, Problem, Task, find_task, without_repeats
+from problems import TASKS, Problem, Task, without_repeats
 from sparring.data.columns import plain
 from sparring.data.hub import BENCHMARKS, SETS
+from sparring.data.tasks import find_task
 from sparring.run.data import seen_by
 from sparring.run.seen import unseen, with_twins
 

@@ -37,6 +37,7 @@ from sparring.loading.policies import load_policies
 from sparring.loading.spec import ModelSpec
 from sparring.measures.cascade import for_evaluation
 from sparring.run.command_line import PluginParser, at_least
+from sparring.run.data import content_of
 from sparring.run.origins import method_for
 from sparring.run.players import MACHINE, WAYS
 from sparring.run.stored import ANSWERING, StoredRun, named_with_step, specs_of, step_of
@@ -86,7 +87,11 @@ def answer(
     teams, problems = [*{item["team"] for item, _ in todo}], [*{problem for _, problem in todo}]
     speakers = speakers_of(model, specs, teams, problems)
     methods = {data: cascade_of(model, task) for data, task in tasks.items()}
-    judges = {data: task.judge() for data, task in tasks.items() if task.grade}
+    judges = {
+        data: Judge(task.all_problems, grade=task.grade)
+        for data, task in tasks.items()
+        if task.grade
+    }
     talks, items = [], {}
     for item, problem in todo:
         # A seed does not depend on the model, so all models meet the same luck.
@@ -213,7 +218,9 @@ def evaluate(args: argparse.Namespace) -> dict[str, dict[str, float]]:
         for (index, problem), sample in product(enumerate(sets[data]), range(args.samples)):
             item = {"model": model, "team": team, "data": data, "index": index, "sample": sample}
             item |= {"question": problem.question, "gold": problem.answer}
-            items.append((item | {"problem": fingerprint.of_value(problem.content)[:16]}, problem))
+            items.append(
+                (item | {"problem": fingerprint.of_value(content_of(problem))[:16]}, problem)
+            )
     with Store.open(out, settings) as store:
         # One that failed is tried again, as --context-tokens may have been raised.
         left = [(item, asked) for item, asked in items if item not in store or store[item]["error"]]

@@ -18,7 +18,7 @@ import train_agon
 import train_marshal
 from evaluation import compare, games, reasoning, report
 from evaluation.verdict import ONE_SEED, sentence, training_tokens
-from problems import find_task
+from sparring.data.tasks import find_task
 from sparring.run.command_line import Parser, at_least, given_flags, resolve
 from sparring.run.pilot import as_words
 from sparring.run.stored import StoredRun

@@ -20,6 +20,7 @@ from rival import METHODS, reward, withhold
 from rollout import Episode, play
 from sparring.data.guessing import constant_answer
 from sparring.loading.spec import ModelSpec
+from sparring.measures.cascade import constant_score
 from sparring.run.command_line import parse
 from sparring.run.start import fitted_to_model
 from sparring.system.flags import PRESET_NAMES
@@ -136,7 +137,7 @@ def test_the_constant_answer_is_the_training_set_s_and_is_scored_on_the_test():
     training = [Problem("?", answer) for answer in ("7", "7", "0.5", r"\dfrac{1}{2}", "1/2")]
     assert constant_answer(training) == ("0.5", 0.6)
     test = [Problem("?", answer) for answer in ("7", "7", "7", "1/2")]
-    assert Split(training, [], test).constant_score(Judge([])) == 0.25
+    assert constant_score(Split(training, [], test), Judge([])) == 0.25
     assert constant_answer([Problem("?", "", tests=(("", "1"),))]) == (None, 0)
 
 

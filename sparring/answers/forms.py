@@ -1,4 +1,4 @@
-"""The format of an answer: how a prompt asks for it, how guidance opens it, and how it is found.
+"""The format of an answer: how guidance opens it, and how it is found.
 
 a move      Move: bet           maths    \\boxed{42}
 free text   Move: I offer 3     code     a fenced block of Python
@@ -25,16 +25,17 @@ CODE_BLOCK = re.compile(r"```[ \t]*(\w*)[ \t]*\n(.*?)```", re.DOTALL)
 class AnswerFormat:
     """One of the formats at the end of this file."""
 
-    request: str  # the sentence in the prompt
     opener: str  # what guidance writes before the answer
     find: Callable[[str], str | None]  # the answer in a reply, if it has one
     closer: str = ""  # a token with this character may end the answer
     lead: str = ""  # a pattern for what comes before a move or an option's letter
 
     def written(self, answer: str) -> str:
-        return self.opener + {"}": f"{answer}}}", "`": f"{answer}```"}.get(
-            self.closer, f" {answer}"
-        )
+        if self.closer == "}":
+            return self.opener + answer + "}"
+        if self.closer == "`":
+            return self.opener + answer + "```"
+        return f"{self.opener} {answer}"
 
     @property
     def is_move(self) -> bool:
@@ -98,27 +99,22 @@ def line_after(lead: str, text: str) -> str | None:
 
 
 MOVE = AnswerFormat(
-    'End with "Move:" and your move.',
     "Move:",
     partial(word_after, "Move:"),
     lead=r"(?<![a-z])Move\**\s?:",
 )
-FREE_TEXT = AnswerFormat(MOVE.request, "Move:", partial(line_after, MOVE.lead), closer="\n")
+FREE_TEXT = AnswerFormat("Move:", partial(line_after, MOVE.lead), closer="\n")
 CHOICE = AnswerFormat(
-    'End with "Answer:" and the letter of the right option.',
     "Answer:",
     partial(word_after, r"Answer\**:|\\boxed\{(?:\\text\{)?"),
     lead=r"(?<![a-z])Answer\**\s?:|\\boxed\{",
 )
 BOX = AnswerFormat(
-    "Put the final answer in \\boxed{}.",
     "The result is \\boxed{",  # not "Answer:", after which a small model may settle on "Yes"
     boxed_answer,
     closer="}",
 )
 CODE = AnswerFormat(
-    "Explain your plan, then give one Python program in a code block. "
-    "It reads stdin and prints to stdout.",
     "\n```python\n",
     last_program,
     closer="`",

@@ -19,9 +19,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sparring.answers.problem import Tests
 from sparring.system.errors import UserError
 
+Tests = tuple[tuple[str, str], ...]  # a program's stdin, and the stdout that is expected
 CPU_SECONDS = 10  # a contest gives C++ one or two, and Python needs several times as long
 PATIENCE = 2  # a program that only sleeps gets this many times its CPU time
 MEMORY_BYTES, OUTPUT_BYTES, SCRATCH_BYTES = 2**30, 2**23, 2**25

@@ -18,11 +18,12 @@ from typing import Any
 
 import numpy as np
 
+from problems import Problem
 from sparring.answers.algebra import are_close
 from sparring.answers.forms import boxes_in, one_value
 from sparring.answers.latex import tidy
 from sparring.answers.numbers import answer_key
-from sparring.answers.problem import Problem, Tests
+from sparring.answers.sandbox import Tests
 from sparring.data import layouts
 from sparring.data.binary_tables import Row, Wanted
 from sparring.data.doubts import refuse_given_answers, refuse_rival_columns

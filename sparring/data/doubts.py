@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from problems import Problem
 from sparring.answers.numbers import answer_key
-from sparring.answers.problem import Problem
 from sparring.data.screening import is_worked_solution
 from sparring.system.errors import UserError
 

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
+from problems import Problem
 from sparring.answers.numbers import answer_key
-from sparring.answers.problem import Problem
 
 MOST_SPELLINGS = 10_000  # reading each is slow, and the rarer ones cannot change the outcome much
 

@@ -18,7 +18,7 @@ from typing import Any
 from huggingface_hub import HfFileSystem, constants
 from huggingface_hub.errors import GatedRepoError
 
-from sparring.answers.problem import Problem
+from problems import Problem
 from sparring.data.binary_tables import Row
 from sparring.data.columns import plain, tests_of, text_of, to_problems, wanted_columns
 from sparring.data.guessing import thinned
@@ -193,7 +193,7 @@ def fetch(source: Source, columns: tuple[str, str], split: str) -> list[Row]:
 
 def cache_file(source: Source, *key: object) -> Path:
     """Its name changes with the code that picks and reads the rows, and not with the checker."""
-    code = fingerprint.of_code(("sparring/data/", "sparring/answers/problem.py"))
+    code = fingerprint.of_code(("sparring/data/", "sparring/answers/digests.py"))
     digest = fingerprint.of_value([source.repository, source.files, code, *key])
     return Path(constants.HF_HOME, "sparring", f"{plain(source.repository)}-{digest[:12]}.json")
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sparring.answers.problem import Problem
+from problems import Problem
 from sparring.answers.questions import NEXT_SENTENCE, asks_in
 
 SAMPLE = 1000  # questions, in which the instruction is looked for

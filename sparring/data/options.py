@@ -6,7 +6,7 @@ from dataclasses import replace
 from string import ascii_uppercase
 from typing import Any
 
-from sparring.answers.problem import Problem
+from problems import Problem
 from sparring.system.errors import UserError
 
 Options = dict[str, Any]  # each option under its label, in order

@@ -19,7 +19,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from sparring.answers.problem import Problem
+from problems import Problem
 
 RING = "ABCDEFGHIJKLMNOP"
 SLIP = 0.2  # the chance that a teacher writes a step's result at random

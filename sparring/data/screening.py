@@ -4,9 +4,10 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
+from problems import Problem
+from sparring.answers.digests import plain_text
 from sparring.answers.latex import readable, unwrapped
 from sparring.answers.numbers import answer_key
-from sparring.answers.problem import Problem, plain_text
 from sparring.answers.questions import asks_in, order_counts
 from sparring.data.binary_tables import Row
 from sparring.system import ranks
@@ -79,7 +80,7 @@ def refuse_decimal_comma(problem: Problem, where: str) -> None:
 
 def conflicting(problems: Sequence[Problem]) -> set[int]:
     """The indices of the questions that come with more than one answer."""
-    stems = [problem.stem_key for problem in problems]
+    stems = [problem.stem_digest for problem in problems]
     counts = Counter(stems)
     answers: dict[Hashable, dict[int, Hashable]] = defaultdict(dict)
     for index, problem in enumerate(problems):

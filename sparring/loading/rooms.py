@@ -6,10 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from games import GAMES
-from problems import Problem
+from problems import REQUESTS, Problem
 from rival import draft_room, prompt
 from rollout import move_request
-from sparring.answers.forms import FORMS
 from sparring.loading.spec import ModelSpec
 from sparring.measures.poker import POKERS
 
@@ -49,7 +48,7 @@ def solver_context(spec: ModelSpec, problems: Sequence[Problem]) -> int:
 
     draft, longest, question = draft_room(spec.flags.work_tokens), 0, ""
     template = len(spec.chat.prompt(prompt(Problem("", ""), ""), spec.thinks))
-    template += max(len(form.request) for form in FORMS)
+    template += max(map(len, REQUESTS.values()))
     limit = min(spec.flags.context_tokens or math.inf, spec.config.max_positions)
     for index, problem in enumerate(sorted(problems, key=size, reverse=True)):
         at_most = template + size(problem)

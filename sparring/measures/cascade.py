@@ -13,6 +13,7 @@ from itertools import chain
 from problems import Problem, Split
 from reply import Policy, Turn
 from rival import Duel, Method, challenge, draft, grade, play_duels, rounds_of
+from sparring.data.guessing import constant_answer
 from sparring.latent import chunks_of, forget_latents
 from sparring.measures.duels import measure_duels, outcomes, tokens_of
 from sparring.measures.intervals import share
@@ -109,6 +110,13 @@ def on_shuffled_drafts(
     return cascade(challenger, challenger, control, judge, swapped)
 
 
+def constant_score(split: Split, judge: Judge) -> float:
+    """The test score of always giving the training set's commonest answer."""
+    answer, _ = constant_answer(split.training)
+    answers = [None if problem.tests else answer for problem in split.test]
+    return judge(split.test, answers).count(1) / len(split.test)
+
+
 def solved(duels: Sequence[Duel]) -> list[bool]:
     return [duel.challenge.solved for duel in duels]
 
@@ -145,7 +153,7 @@ def evaluate(
             played[direction] = cascade(*rivals, method, judge, duels)
         return played
 
-    metrics, chosen = {"constant_answer": split.constant_score(judge)}, "a_then_b"
+    metrics, chosen = {"constant_answer": constant_score(split, judge)}, "a_then_b"
     if validates:
         validated = play(split.validation)
         chosen = max(validated, key=lambda x: sum(d.challenge.correct for d in validated[x]))

@@ -2,14 +2,15 @@
 
 import random
 from contextlib import redirect_stdout, suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from io import StringIO
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from problems import Problem, Split, Task, batch_for_step, find_task, hold_out, without_repeats
+from problems import Problem, Split, Task, batch_for_step, hold_out, without_repeats
 from sparring.data.guessing import thinned
+from sparring.data.tasks import find_task
 from sparring.loading.adapter_files import is_adapter
 from sparring.loading.weights import locate
 from sparring.run.folder import data_checksum, read_run
@@ -83,13 +84,17 @@ def split_by_record(flags: Any, problems: list[Problem], record: set[str]) -> Sp
     if 2 * len(known) < len(problems) - flags.eval_problems:
         fix = f"Restore it, or start a new run with --init-from {flags.out}"
         raise UserError(f"{flags.data} gives other problems than when the run began. {fix}.")
-    training, validation, _ = hold_out(known, flags.validation_problems, 0)
-    return Split(training, validation, test)
+    return hold_out(known, flags.validation_problems, 0)._replace(test=test)
+
+
+def content_of(problem: Problem) -> list[object]:
+    """All that is asked, and all that it is graded by."""
+    return [getattr(problem, spec.name) for spec in fields(problem)]
 
 
 def fingerprint_of(split: Split) -> str:
     problems = (*split.training, *split.validation, *split.test)
-    return fingerprint.of_value([problem.content for problem in problems])
+    return fingerprint.of_value([content_of(problem) for problem in problems])
 
 
 @no_garbage_collection()
@@ -113,10 +118,10 @@ def split_of(flags: Any, task: Task, quiet: bool = False) -> tuple[Split, set[st
         cause = f"today's reading of {flags.data} would hold out other problems than the run's"
         raise UserError(f"{cause}. Start a new run with --init-from {flags.out} --test-data FILE.")
     test = unseen(test, seen, flags.test_data or "the test")[: flags.eval_problems]
-    split = replace(split, test=test)
+    split = split._replace(test=test)
     if flags.answer_share < 1:
         training = thinned(split.training, len(split.training), flags.answer_share)
-        split = replace(split, training=training)
+        split = split._replace(training=training)
     if not quiet:
         ranks.say(f"{flags.data}: {split}. The first, as the model will see it:")
         ranks.say(as_shown(split.training[0]))

@@ -17,8 +17,9 @@ from typing import Any
 
 from advantage import ESTIMATORS
 from games import GAMES, Game
-from problems import TASKS, Task
+from problems import Task
 from rival import METHODS, Method
+from sparring.data.tasks import TASKS
 from sparring.system import fingerprint
 from sparring.system.errors import PLUGIN_FILES, UserError, as_command, place_of, user_errors
 

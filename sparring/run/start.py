@@ -53,7 +53,7 @@ def agon(flags: Any) -> tuple[Run, Method, Judge, Policy, Policy, Split]:
     flags = fitted_to_model(flags)
     task = task_of(flags, flags.data)
     split, seen = split_of(flags, task)
-    judge = task.judge(flags.unsafe_code, others=split.test)
+    judge = Judge(task.all_problems + split.test, flags.unsafe_code, task.grade)
     method = method_for(METHODS[flags.method], task, flags.exchange)
     flags = replace(flags, model=puzzles_model(flags.model))
     rivals = load_rivals(flags, method, task.all_problems + split.test)

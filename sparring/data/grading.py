@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sparring.answers.problem import Problem
+from problems import Problem
 from sparring.system.errors import UserError, first_line, warn
 
 Grade = Callable[..., float]  # (problem, answer), and `reply` if it has such a parameter
