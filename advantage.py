@@ -78,7 +78,7 @@ ESTIMATORS = {
 }
 
 
-def less_the_others(
+def leave_one_out(
     values: Trajectories, situations: Sequence[Sequence[Sequence[Hashable]]]
 ) -> list[list[float]]:
     """Each value less the mean of other trajectories' values in the same situation.
@@ -87,7 +87,7 @@ def less_the_others(
     fixed before its move. Its own trajectory is left out, so the baseline adds no bias. A coarser
     baseline counts as one more value in the next finer one, and takes over where a turn is alone.
 
-    >>> less_the_others([[4], [2], [0]], [[("all", "x")], [("all", "x")], [("all", "y")]])
+    >>> leave_one_out([[4], [2], [0]], [[("all", "x")], [("all", "x")], [("all", "y")]])
     [[2.5], [-1.0], [-3.0]]
     """
     totals: dict[Hashable, float] = defaultdict(float)

@@ -5,42 +5,69 @@ For each token that the policy sampled, with advantage A and ratio ρ = π / π_
     objective = min(ρ·A, clip(ρ, 1 − ε, 1 + ε′)·A),  and at least c·A when A < 0     (dual clip)
     loss      = weight · (−objective + β·KL(π ‖ π_ref) + u·KL(uniform ‖ π))
 
-π_old is the policy as it sampled, and π_ref the policy at the start of the run. The last term is
-ours, and applies only to a token that was restricted to legal moves. Unlike an entropy bonus, it
-keeps its gradient as a move's probability nears 0, so self-play can leave a pure strategy again.
+π_old is the policy as it sampled, and π_ref the policy at the start of the run. With one update
+for each batch ρ is 1, and the gradient is simply that of −weight · A · log π.
 
-Loss weights are fixed for the whole batch first. So the gradient does not depend on how the batch
-is then cut into micro-batches or dealt to GPUs.
+The last term is ours, and applies only to a token that was restricted to a game's legal moves.
+Unlike an entropy bonus, it keeps its gradient as a move's probability nears 0, so self-play can
+take up a move again that it had dropped.
+
+examples/plain_grpo.py uses this file to train a model in one short loop.
 """
 
 import math
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from reply import Turn
-from sampler import Sampler
+from reply import Policy, Turn
 from sparring.system import ranks
-from sparring.system.flags import Flags
+from sparring.system.flags import flag
 
+SCHEDULES = ("cosine", "linear", "constant")
 MOST_ATTEMPTS = 10  # at one backward pass in fp16, each with a quarter of the last one's loss scale
 
 
-def set_loss_weights(turns: Sequence[Turn], share: float = 1.0, per_token: bool = False) -> None:
-    """Spread `share` of the loss evenly over the turns, or with `per_token` over their tokens."""
-    all_tokens = sum(turn.decisions for turn in turns)
-    for turn in turns:
-        if per_token:
-            turn.weight = share / all_tokens
-        else:
-            turn.weight = share / (turn.decisions * len(turns))
+@dataclass
+class GRPOFlags:
+    """The settings of the loss and the optimiser. Each is a flag of both trainers."""
+
+    clip: float = flag(0.2, "PPO's ε: the ratio earns nothing outside 1 ± ε", "update", above=0)
+    clip_high: float = flag(0.0, "DAPO's upper ε′, such as 0.28; 0 is the same as --clip", "update")
+    dual_clip: float = flag(1.4, "c: the largest ratio for a negative advantage", "update", above=1)
+    ratio: str = flag("token", "GSPO has one for the reply", "update", choices=("token", "reply"))
+    kl: float = flag(0.0, "β: weight of the KL to the starting model", "update")
+    reference_every: int = flag(0, "steps after which that model is renewed; 0: never", "update")
+    uniform_kl: float = flag(0.0, "u: weight of the KL from uniform over legal moves", "update")
+    uniform_kl_decay: float = flag(1.0, "what is left of that weight at the end", "update", above=0)
+
+    lr: float = flag(5e-5, "AdamW's peak learning rate", "update", above=0)
+    schedule: str = flag("cosine", "how the learning rate decays", "update", choices=SCHEDULES)
+    warmup: float = flag(0.05, "share of the run over which the rate rises", "update", most=1)
+    adam_beta1: float = flag(0.9, "AdamW's β₁", "update", most=0.999)
+    weight_decay: float = flag(0.0, "AdamW's weight decay", "update")
+    max_grad_norm: float = flag(1.0, "a longer gradient is scaled down to this", "update", above=0)
+    updates: int = flag(1, "minibatches in a batch, with an optimiser step each", "update", least=1)
 
 
-def clipped_objective(ratio: Tensor, advantage: Tensor, flags: Flags) -> Tensor:
+class Progress(NamedTuple):
+    """Where a step stands in its run, which is all that the schedules depend on.
+
+    With --hours or --tokens, `steps` is as many as that budget pays for at the pace so far. So in
+    every run, (step − 1) / steps is the share of the budget that is spent.
+    """
+
+    step: int  # 1, 2, ...
+    steps: float
+
+
+def clipped_objective(ratio: Tensor, advantage: Tensor, flags: GRPOFlags) -> Tensor:
     """PPO's objective. It stops paying once a token's probability has moved past the clip."""
     clipped_ratio = ratio.clamp(1 - flags.clip, 1 + (flags.clip_high or flags.clip))
     objective = torch.minimum(ratio * advantage, clipped_ratio * advantage)
@@ -55,63 +82,50 @@ def k3(logprob: Tensor, reference: Tensor) -> Tensor:
     return (log_ratio.exp() - log_ratio - 1).clamp(max=10)
 
 
-def learning_rate(flags: Flags, step: int) -> float:
-    """For steps 1, 2, ...: a linear warm-up, then a decay that reaches 0 a step after the last."""
-    warmup_steps = round(flags.warmup * flags.steps)
-    if step <= warmup_steps:
-        return flags.lr * step / warmup_steps
-    progress = (step - warmup_steps - 1) / (flags.steps - warmup_steps)
-    if flags.schedule == "cosine":
-        return flags.lr * ((1 + math.cos(math.pi * progress)) / 2)
-    if flags.schedule == "linear":
-        return flags.lr * (1 - progress)
-    return flags.lr
+def set_loss_weights(turns: Sequence[Turn], share: float = 1.0, per_token: bool = False) -> None:
+    """Spread `share` of the loss evenly over the turns, or with `per_token` over their tokens.
 
-
-def alike(turn: Turn) -> tuple[object, ...]:
-    """An order in which neighbours start alike and are of much the same length."""
-    return turn.prompt, turn.samples[-1].position, turn.context
+    This is done for the whole batch first. So the gradient does not depend on how the batch is then
+    cut into micro-batches, or dealt to several GPUs.
+    """
+    all_tokens = sum(turn.decisions for turn in turns)
+    for turn in turns:
+        if per_token:
+            turn.weight = share / all_tokens
+        else:
+            turn.weight = share / (turn.decisions * len(turns))
 
 
 class Learner:
-    """Trains one adapter. Read `loss`, then `backward`, then `update`: each calls the one above."""
+    """Trains one policy's adapter. `update` calls `backward`, which calls `loss`."""
 
-    def __init__(self, sampler: Sampler, adapter: str, flags: Flags):
-        self.sampler, self.model, self.adapter, self.flags = sampler, sampler.model, adapter, flags
-        self.seconds = 0.0  # spent in updates
-        # In fp16 small gradients round to 0, so the loss is scaled up for the backward pass.
-        self.is_scaled = self.model.dtype == torch.float16
-        self.loss_scale = 2.0**14 if self.is_scaled else 1.0
-        self.changed_at = 0  # the last step in which the weights moved
-        self.uniform_kl = flags.uniform_kl
-        weights = self.model.adapters[adapter]
+    def __init__(self, policy: Policy, flags: GRPOFlags):
+        self.flags = flags
+        self.sampler, self.model = policy.sampler, policy.sampler.model
+        self.adapter = policy.adapter
+        self.temperature = policy.sampling.temperature  # the loss must see the π that sampled
 
-        self.reference = f"{adapter}_start"
-        if flags.kl:
-            self.freeze_reference()
-
-        # All gradients are views of one buffer, so the norm and the all-reduce are one call each.
-        sizes = [weight.numel() for weight in weights.values()]
-        self.gradient = torch.zeros(sum(sizes), device=self.model.device)
-        for weight, part in zip(weights.values(), self.gradient.split(sizes), strict=True):
-            weight.grad = part.view_as(weight)
+        weights = list(self.model.adapters[self.adapter].values())
         self.optimizer = torch.optim.AdamW(
-            weights.values(),
+            weights,
             flags.lr,
             betas=(flags.adam_beta1, 0.95),
             weight_decay=flags.weight_decay,
             fused=True,
         )
+        # Every weight's .grad is a view of this one buffer, which is clipped and summed as a whole.
+        sizes = [weight.numel() for weight in weights]
+        self.gradient = torch.zeros(sum(sizes), device=self.model.device)
+        for weight, part in zip(weights, self.gradient.split(sizes), strict=True):
+            weight.grad = part.view_as(weight)
 
-    def freeze_reference(self) -> None:
-        """π_ref becomes a copy of the adapter as it is now."""
-        model, weights = self.model, self.model.adapters[self.adapter]
-        copies = {key: weight.to(model.dtype, copy=True) for key, weight in weights.items()}
-        model.adapters[self.reference] = copies
-
-    def logprobs(self, turns: Sequence[Turn]) -> tuple[Tensor, Tensor]:
-        contexts, samples = [turn.context for turn in turns], [turn.samples for turn in turns]
-        return self.sampler.logprobs(contexts, samples, self.flags.temperature)
+        self.reference = f"{self.adapter}_start"  # the adapter that holds π_ref
+        if flags.kl:
+            self.freeze_reference()
+        self.uniform_kl = flags.uniform_kl  # u, which may decay
+        self.is_fp16 = self.model.dtype == torch.float16
+        self.loss_scale = 2.0**14 if self.is_fp16 else 1.0  # see `scaled_backward`
+        self.seconds = 0.0  # spent in updates
 
     def loss(
         self, turns: Sequence[Turn], reference: Tensor | None
@@ -119,7 +133,10 @@ class Learner:
         """The formula at the top of this file, and sums for the log. Each tensor is [samples]."""
         flags = self.flags
         logprob, kl_from_uniform = self.logprobs(turns)
-        rows = [(s.logprob, turn.advantage, turn.weight) for turn in turns for s in turn.samples]
+        rows = []
+        for turn in turns:
+            for sample in turn.samples:
+                rows.append((sample.logprob, turn.advantage, turn.weight))
         old_logprob, advantage, weight = torch.tensor(rows, device=self.model.device).T
 
         log_ratio = logprob - old_logprob
@@ -133,6 +150,7 @@ class Learner:
         loss = (weight * token_loss).sum()
 
         sums = {
+            "loss": loss.item(),
             "kl": kl.sum().item(),
             "clipped": (objective != ratio * advantage).sum().item(),
             "gap": (logprob - old_logprob).abs().sum().item(),
@@ -140,21 +158,26 @@ class Learner:
         }
         return loss, sums
 
+    def logprobs(self, turns: Sequence[Turn]) -> tuple[Tensor, Tensor]:
+        """Under whichever adapter is in use."""
+        contexts = [turn.context for turn in turns]
+        samples = [turn.samples for turn in turns]
+        return self.sampler.logprobs(contexts, samples, self.temperature)
+
     def backward(self, turns: Sequence[Turn], scale: float = 1) -> dict[str, float]:
         """Leave the gradient of these turns' loss, times `scale`, in self.gradient."""
-        model, flags = self.model, self.flags
-        turns = sorted(turns, key=alike)
+        turns = sorted(turns, key=by_prompt_and_length)
         cuts = self.sampler.micro_batches([turn.context for turn in turns])
-        micro_batches = ranks.shard([turns[cut] for cut in cuts])
+        micro_batches = ranks.shard([turns[cut] for cut in cuts])  # all of them, on one GPU
 
         references: list[Tensor | None] = [None] * len(micro_batches)
-        if flags.kl:
-            model.use(self.reference)
+        if self.flags.kl:
+            self.model.use(self.reference)
             with torch.no_grad():
                 for index, batch in enumerate(micro_batches):
                     references[index], _ = self.logprobs(batch)
 
-        model.use(self.adapter)  # and it must stay in use: recomputed layers read it again
+        self.model.use(self.adapter)
         self.gradient.zero_()
         totals: Counter[str] = Counter()
         tokens = sum(len(turn.samples) for batch in micro_batches for turn in batch)
@@ -162,62 +185,35 @@ class Learner:
             for batch, reference in zip(micro_batches, references, strict=True):
                 loss, sums = self.loss(batch, reference)
                 (scale * loss).backward()
-                model.collect_gradients(self.adapter)
-                totals.update(sums | {"loss": loss.item()})
+                self.model.collect_gradients(self.adapter)
+                totals.update(sums)
                 bar.update(sums["samples"])
 
         ranks.all_reduce(self.gradient)  # with several GPUs, each has had only its shard
         return summed(ranks.all_gather(totals))
 
-    def scaled_backward(self, turns: Sequence[Turn], scale: float) -> dict[str, float]:
-        """As `backward`, under fp16's loss scale. A pass that overflows is repeated with less."""
-        if not self.is_scaled:
-            return self.backward(turns, scale)
-        for attempt in range(MOST_ATTEMPTS):
-            loss_scale = self.loss_scale / 4**attempt
-            sums = self.backward(turns, loss_scale * scale)
-            self.gradient /= loss_scale
-            if self.gradient.isfinite().all():
-                self.loss_scale = loss_scale
-                break
-            if not math.isfinite(sums["loss"]):  # the forward pass is at fault, and no scale helps
-                break
-        return sums
-
-    def teaches(self, turn: Turn) -> bool:
-        """False only if every term of the turn's loss vanishes."""
-        has_uniform_term = self.flags.uniform_kl and turn.samples[-1].choices
-        return bool(turn.advantage or self.flags.kl or has_uniform_term)
-
-    def update(self, turns: Sequence[Turn], step: int) -> dict[str, float]:
+    def update(self, turns: Sequence[Turn], progress: Progress) -> dict[str, float]:
         """Learn from one batch, in `--updates` optimiser steps on a minibatch each."""
-        started, lr = time.monotonic(), learning_rate(self.flags, step)
-        self.optimizer.param_groups[0]["lr"] = lr
-        # The pull towards uniform also keeps play off the equilibrium, so it may be let go slowly.
-        progress = step / max(self.flags.steps, 1)
-        self.uniform_kl = self.flags.uniform_kl * self.flags.uniform_kl_decay**progress
-        # A reference that follows the policy damps self-play's circling, and biases it nowhere.
-        if self.flags.kl and self.flags.reference_every and step % self.flags.reference_every == 0:
-            self.freeze_reference()
-        useful = [turn for turn in turns if self.teaches(turn)]
-        updates = max(1, min(self.flags.updates, len(useful)))
+        started, flags = time.monotonic(), self.flags
+        lr = self.follow_schedules(progress)
+        useful = [turn for turn in turns if self.has_gradient(turn)]
+        updates = max(1, min(flags.updates, len(useful)))
         scored = useful or turns[:1]  # one turn at least, so that logprob_gap is always measured
 
         minibatch_sums, norms = [], []
         for first in range(updates):
-            minibatch_sums.append(self.scaled_backward(scored[first::updates], scale=updates))
-            norm = self.gradient.norm().item()
+            minibatch = scored[first::updates]
+            # The loss weights are the whole batch's, of which a minibatch has only 1 / updates.
+            minibatch_sums.append(self.scaled_backward(minibatch, scale=updates))
+            norm = clip_grad_norm_(self.gradient, flags.max_grad_norm)
             if not math.isfinite(norm):  # it must never reach the optimiser
                 continue
             norms.append(norm)
-            if useful:
-                self.gradient *= min(1.0, self.flags.max_grad_norm / (norm + 1e-12))
-                self.changed_at = step
+            if useful:  # otherwise Adam's momentum alone would move the weights
                 self.optimizer.step()
-        # Only once the weights have moved: a step that is stopped before that is done again.
-        if self.is_scaled and self.changed_at == step and step % 100 == 0:
-            self.loss_scale *= 2
 
+        if self.is_fp16 and useful and norms and progress.step % 100 == 0:
+            self.loss_scale *= 2
         self.seconds += time.monotonic() - started
         total, before_any_step = summed(minibatch_sums), minibatch_sums[0]
         return {
@@ -232,6 +228,78 @@ class Learner:
             "lr": lr,
         }
 
+    def has_gradient(self, turn: Turn) -> bool:
+        """False if every term of the turn's loss vanishes, so that it need not be scored."""
+        has_uniform_term = self.flags.uniform_kl and turn.samples[-1].choices
+        return bool(turn.advantage or self.flags.kl or has_uniform_term)
 
-def summed(parts: Sequence[dict[str, float]] | Sequence[Counter[str]]) -> dict[str, float]:
+    def follow_schedules(self, progress: Progress) -> float:
+        """Set what changes from step to step, and return the learning rate."""
+        flags, (step, steps) = self.flags, progress
+        # The pull towards uniform also keeps play from its best, so it may be let go slowly.
+        self.uniform_kl = flags.uniform_kl * flags.uniform_kl_decay ** (step / steps)
+        # Self-play tends to circle its equilibrium. A reference that follows the policy damps that.
+        if flags.kl and flags.reference_every and step % flags.reference_every == 0:
+            self.freeze_reference()
+        lr = learning_rate(flags, progress)
+        self.optimizer.param_groups[0]["lr"] = lr
+        return lr
+
+    def freeze_reference(self) -> None:
+        """π_ref becomes a copy of the adapter as it is now."""
+        model, weights = self.model, self.model.adapters[self.adapter]
+        copies = {key: weight.to(model.dtype, copy=True) for key, weight in weights.items()}
+        model.adapters[self.reference] = copies
+
+    def scaled_backward(self, turns: Sequence[Turn], scale: float) -> dict[str, float]:
+        """As `backward`. But in fp16 small gradients round to 0, so there the loss is scaled up.
+
+        A pass that overflows is repeated with less, and every 100 steps the scale is doubled again.
+        """
+        if not self.is_fp16:
+            return self.backward(turns, scale)
+        for attempt in range(MOST_ATTEMPTS):
+            loss_scale = self.loss_scale / 4**attempt
+            sums = self.backward(turns, loss_scale * scale)
+            self.gradient /= loss_scale
+            if self.gradient.isfinite().all():
+                self.loss_scale = loss_scale
+                break
+            if not math.isfinite(sums["loss"]):  # the forward pass is at fault, and no scale helps
+                break
+        return sums
+
+
+def learning_rate(flags: GRPOFlags, progress: Progress) -> float:
+    """A linear warm-up, and then a decay that reaches 0 as the budget runs out.
+
+    >>> flags = GRPOFlags(lr=1.0, warmup=1 / 3, schedule="linear")
+    >>> [learning_rate(flags, Progress(step, steps=6)) for step in range(1, 7)]
+    [0.5, 1.0, 1.0, 0.75, 0.5, 0.25]
+    """
+    step, steps = progress
+    warmup_steps = round(flags.warmup * steps)
+    if step <= warmup_steps:
+        return flags.lr * step / warmup_steps
+    decayed = (step - warmup_steps - 1) / (steps - warmup_steps)  # from 0 towards 1
+    if flags.schedule == "cosine":
+        return flags.lr * ((1 + math.cos(math.pi * decayed)) / 2)
+    if flags.schedule == "linear":
+        return flags.lr * (1 - decayed)
+    return flags.lr
+
+
+def clip_grad_norm_(gradient: Tensor, max_norm: float) -> float:
+    """As torch's function does for a list of weights, on our one buffer. Returns the old norm."""
+    norm = gradient.norm().item()
+    gradient *= min(1.0, max_norm / (norm + 1e-12))
+    return norm
+
+
+def by_prompt_and_length(turn: Turn) -> tuple[object, ...]:
+    """In this order a micro-batch needs little padding, and its turns share their prefixes."""
+    return turn.prompt, turn.samples[-1].position, turn.context
+
+
+def summed(parts: Sequence[Mapping[str, float]]) -> dict[str, float]:
     return {name: sum(part[name] for part in parts) for name in parts[0]}

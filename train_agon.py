@@ -8,8 +8,10 @@ Each step:
     4. each rival learns from its own replies                                    grpo.Learner.update
 
 Every baseline is this same loop, with the same 2N replies to a problem: see rival.METHODS.
-A run begins by saying where its flags depart from the paper. The presets are in
-sparring/run/presets.py.
+
+The flags below come on top of grpo.GRPOFlags, and of those for the model and the run in
+sparring/loading/flags.py. A preset, from sparring/run/presets.py, changes their defaults. --help
+lists them all, and a run begins by saying where they depart from the paper.
 """
 
 import random
@@ -18,20 +20,24 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 
-from grpo import set_loss_weights
-from problems import Split, batch_for_step
+from grpo import Learner, Progress, set_loss_weights
+from problems import Problem, batch_for_step
 from reply import Policy
 from rival import METHODS, Duel, Method, play_duels, reward, rounds_of, set_advantages
-from sparring.data.guessing import constant_answer
+from sparring.loading.flags import Flags
 from sparring.measures.cascade import evaluate
-from sparring.run import logs, start
+from sparring.run import start
+from sparring.run.budget import Budget, start_time
 from sparring.run.command_line import parse
-from sparring.run.pilot import with_pilot
-from sparring.run.run import Run
+from sparring.run.data import split_of, task_of
+from sparring.run.logs import StepLog, duels_log
+from sparring.run.origins import method_for
+from sparring.run.pilot import pilot
+from sparring.run.run import open_run
 from sparring.run.stored import StoredRun
 from sparring.system import ranks
 from sparring.system.errors import one_line_errors
-from sparring.system.flags import Flags, flag
+from sparring.system.flags import flag
 from verifier import Judge
 
 
@@ -66,49 +72,84 @@ class AgonFlags(Flags):
 
 
 def train_step(
-    run: Run, flags: AgonFlags, method: Method, judge: Judge, a: Policy, b: Policy, split: Split
-) -> None:
-    # 1. Swap roles.
-    drafter, challenger = (b, a) if method.swaps and run.step % 2 == 0 else (a, b)
+    flags: AgonFlags,
+    method: Method,
+    judge: Judge,
+    training: Sequence[Problem],
+    rivals: Sequence[Policy],
+    learners: Sequence[Learner],
+    progress: Progress,
+) -> StepLog:
+    """Sample, reward, compare and learn. Returns what is to be logged."""
+    # 1. Swap roles. In a method with one adapter, it plays both.
+    step, size = progress.step, flags.group_size
+    drafter, challenger = rivals[0], rivals[-1]
+    if method.swaps and step % 2 == 0:
+        drafter, challenger = challenger, drafter
 
-    # 2. Draft and challenge. With several GPUs, each takes a share of the duels.
-    rng, size = random.Random(f"{flags.seed}/{run.step}"), flags.group_size
+    # 2. Draft and challenge, and have the judge grade both. Several GPUs share out the duels.
+    rng = random.Random(f"{flags.seed}/{step}")
     duels = []
-    for problem in batch_for_step(split.training, flags.problems, run.step, flags.seed):
+    for problem in batch_for_step(training, flags.problems, step, flags.seed):
         seed = rng.getrandbits(32)
         duels += [Duel(problem, seed * size + index) for index in range(size)]
     duels = ranks.split_work(partial(play_duels, drafter, challenger, method, judge), duels)
 
     # 3. Reward, and compare within each problem's group.
-    groups = [duels[start : start + size] for start in range(0, len(duels), size)]
+    groups = [duels[first : first + size] for first in range(0, len(duels), size)]
     for group in groups:
         reward(group, method, flags.tiebreak, flags.drafter_penalty)
         set_advantages(group, method, flags.divide_by_std)
 
-    # 4. Learn. A method with one adapter gives it both the drafts and the challenges.
-    updates = {}
-    for adapter, learner in run.learners.items():
-        if own := [turn for turn in chain(*rounds_of(duels)) if turn.adapter == adapter]:
-            set_loss_weights(own, per_token=flags.loss_mean == "token")
-            updates[adapter] = learner.update(own, run.step)
+    # 4. Each rival learns from its own replies.
+    turns, updates = list(chain(*rounds_of(duels))), {}
+    for learner in learners:
+        own_turns = [turn for turn in turns if turn.adapter == learner.adapter]
+        if own_turns:
+            set_loss_weights(own_turns, per_token=flags.loss_mean == "token")
+            updates[learner.adapter] = learner.update(own_turns, progress)
 
-    logs.log_duels(run, groups, updates, constant_answer(split.training))
+    return duels_log(groups, updates, training, flags)
 
 
-@with_pilot
 def train(flags: AgonFlags) -> StoredRun | None:
     """Returns the stored run; or None for a pilot, which stores nothing."""
-    run, method, judge, a, b, split = start.agon(flags)  # b is a, for a method with one adapter
-    with run.open():
-        for step in run.steps():
-            if run.training_due():
-                train_step(run, flags, method, judge, a, b, split)
-            if run.evaluation_due():
-                is_first, is_last = step == 0, step == run.flags.steps
-                results = evaluate(a, b, method, judge, split, flags.seed, is_first, is_last)
-                run.log_evaluation(*results)
-        run.summarise()
-    return run.stored()
+    started = start_time()
+    flags = start.checked_agon_flags(flags)
+
+    # Load the problems. `seen` names those that the weights learn from, so they are never a test.
+    task = task_of(flags, flags.data)
+    split, seen = split_of(flags, task)
+    judge = Judge(task.all_problems + split.test, flags.unsafe_code, task.grade)
+    method = method_for(METHODS[flags.method], task, flags.exchange)
+
+    # Load the model and its sampler. Each rival is an adapter, with a Policy that samples from it
+    # and a Learner that holds its optimiser.
+    rivals = start.load_rivals(flags, method, task.all_problems + split.test)
+    learners = [Learner(rival, flags) for rival in rivals]
+
+    budget = Budget(flags, started, start.cascade_sizes(flags, method, split))
+    take_step = partial(train_step, flags, method, judge, split.training, rivals, learners)
+    if flags.pilot:
+        pilot(flags, learners, budget, take_step)
+        return None
+
+    with open_run(flags, learners, budget, seen, split) as run:  # --resume restores the checkpoint
+
+        def evaluate_and_save() -> None:
+            if run.evaluation_is_due():
+                is_first, is_last = budget.spent.steps == 0, not budget.lasts()
+                results, outcomes = evaluate(
+                    rivals[0], rivals[-1], method, judge, split, flags.seed, is_first, is_last
+                )
+                run.log_evaluation(results, outcomes)
+            run.save_if_due()
+
+        evaluate_and_save()
+        while budget.lasts():
+            run.log_step(take_step(budget.next_step()))
+            evaluate_and_save()
+    return StoredRun.find(flags.out)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

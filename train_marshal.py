@@ -6,36 +6,38 @@ Each step:
     2. sum each seat's rewards from the end, then centre them        advantage.turn_level
     3. make the better turns likelier                                grpo.Learner.update
 
-A run begins by saying where its flags depart from the paper. The presets are in
-sparring/run/presets.py.
+The flags below come on top of grpo.GRPOFlags, and of those for the model and the run in
+sparring/loading/flags.py. A preset, from sparring/run/presets.py, changes their defaults. --help
+lists them all, and a run begins by saying where they depart from the paper.
 """
 
 import inspect
 import random
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from advantage import ESTIMATORS, less_the_others
+from advantage import ESTIMATORS, leave_one_out
 from games import GAMES
-from grpo import set_loss_weights
+from grpo import Learner, Progress, set_loss_weights
 from reply import Policy, Turn
 from rollout import EVERY_SEAT, VIEWS, Episode, play
-from sparring.game_tools.equilibrium import Strategy
 from sparring.game_tools.opponents import Opponent
-from sparring.measures.games import (
-    evaluate,
-    opponent_names,
-)
-from sparring.run import logs, start
+from sparring.loading.flags import Flags
+from sparring.measures.games import evaluate, game_names, opponent_names
+from sparring.run import start
+from sparring.run.budget import Budget, start_time
 from sparring.run.command_line import parse
-from sparring.run.pilot import with_pilot
-from sparring.run.run import Run
+from sparring.run.data import seen_so_far
+from sparring.run.logs import StepLog, games_log, say_strategies
+from sparring.run.pilot import pilot
+from sparring.run.players import load_match
+from sparring.run.run import open_run
 from sparring.run.stored import StoredRun
 from sparring.system import ranks
 from sparring.system.errors import one_line_errors
-from sparring.system.flags import Flags, flag
+from sparring.system.flags import flag
 
 CONTEXTS = ("state", "chat")
 BASELINES = ("seat", "index", "view", "deal")  # each knows more of a turn: see `situation`
@@ -68,25 +70,32 @@ Trajectory = list[Turn]  # one seat's turns in one game
 
 
 def train_step(
-    run: Run, flags: MarshalFlags, names: list[str], policy: Policy, opponents: dict[str, Opponent]
-) -> None:
-    # 1. Play. With several GPUs, each takes a share of the games.
-    rng = random.Random(f"{flags.seed}/{run.step}")
+    flags: MarshalFlags,
+    names: Sequence[str],
+    policy: Policy,
+    opponents: Mapping[str, Opponent],
+    learner: Learner,
+    progress: Progress,
+) -> StepLog:
+    """Play, assign credit and learn. Returns what is to be logged."""
+    # 1. Play. Several GPUs share out the games.
+    rng = random.Random(f"{flags.seed}/{progress.step}")
     episodes = []
     for index in range(flags.episodes):
         for name in names:
-            # In self-play the model takes every seat. Against an opponent, it takes each in turn.
-            seat = (run.step + index) % GAMES[name].players
-            episodes.append(Episode.new(name, rng, (seat,) if opponents else EVERY_SEAT))
+            model_seats: tuple[int, ...] = EVERY_SEAT
+            if opponents:  # it is not self-play, so the model takes each seat in turn
+                model_seats = ((progress.step + index) % GAMES[name].players,)
+            episodes.append(Episode.new(name, rng, model_seats))
     episodes = ranks.split_work(partial(play, policy=policy, opponents=opponents), episodes)
 
     # 2. Turn rewards into advantages.
     turns = assign_credit(episodes, flags)
 
     # 3. Learn.
-    update = run.learners["policy"].update(turns, run.step)
+    update = learner.update(turns, progress)
 
-    logs.log_games(run, episodes, turns, update)
+    return games_log(episodes, turns, update, flags)
 
 
 def assign_credit(episodes: Sequence[Episode], flags: MarshalFlags) -> list[Turn]:
@@ -132,14 +141,16 @@ def set_advantages(trajectories: list[Trajectory], flags: MarshalFlags) -> None:
     rewards = [[turn.reward for turn in trajectory] for trajectory in trajectories]
     keys = [None if flags.shared_baseline else trajectory[0].seat for trajectory in trajectories]
     estimator: Callable[..., list[list[float]]] = ESTIMATORS[flags.advantage]
-    wants_turns = "turns" in inspect.signature(estimator).parameters  # a plug-in's may
-    advantages = estimator(rewards, keys, **{"turns": trajectories} if wants_turns else {})
+    if "turns" in inspect.signature(estimator).parameters:  # a plug-in's may ask for them
+        advantages = estimator(rewards, keys, turns=trajectories)
+    else:
+        advantages = estimator(rewards, keys)
     if flags.baseline != "seat":
         situations = [
             [situation(turn, index, flags.baseline) for index, turn in enumerate(trajectory)]
             for trajectory in trajectories
         ]
-        advantages = less_the_others(advantages, situations)
+        advantages = leave_one_out(advantages, situations)
     for trajectory, values in zip(trajectories, advantages, strict=True):
         for turn, advantage in zip(trajectory, values, strict=True):
             turn.advantage = advantage
@@ -157,21 +168,40 @@ def share_out_loss(trajectories: list[Trajectory], games: int, loss_mean: str) -
         set_loss_weights(turns, share=1 / games, per_token=loss_mean == "token")
 
 
-@with_pilot
 def train(flags: MarshalFlags) -> StoredRun | None:
     """Returns the stored run; or None for a pilot, which stores nothing."""
-    run, names, policy, opponents = start.marshal(flags)
-    only, strategies = opponent_names(flags.eval_opponents), dict[str, Strategy]()
-    with run.open():
-        for _ in run.steps():
-            if run.training_due():
-                train_step(run, flags, names, policy, opponents)
-            if run.evaluation_due():
-                results, strategies = evaluate(policy, names, flags.eval_games, flags.seed, only)
+    started = start_time()
+    flags = start.checked_marshal_flags(flags)
+    names = game_names(flags.games)
+    seen = seen_so_far(flags)  # questions that the weights have learned from, in an earlier run
+
+    # Load the model and its sampler. One adapter trains, with a Policy that samples from it and a
+    # Learner that holds its optimiser. In self-play there are no opponents.
+    policy, opponents = load_match(flags, names)
+    learner = Learner(policy, flags)
+
+    budget = Budget(flags, started, start.match_sizes(flags, policy, names))
+    take_step = partial(train_step, flags, names, policy, opponents, learner)
+    if flags.pilot:
+        pilot(flags, [learner], budget, take_step)
+        return None
+
+    with open_run(flags, [learner], budget, seen) as run:  # --resume restores the checkpoint
+
+        def evaluate_and_save() -> None:
+            if run.evaluation_is_due():
+                against = opponent_names(flags.eval_opponents)
+                results, strategies = evaluate(policy, names, flags.eval_games, flags.seed, against)
                 run.log_evaluation(results)
-        run.summarise()
-    logs.say_strategies(strategies)
-    return run.stored()
+                if not budget.lasts():
+                    say_strategies(strategies)
+            run.save_if_due()
+
+        evaluate_and_save()
+        while budget.lasts():
+            run.log_step(take_step(budget.next_step()))
+            evaluate_and_save()
+    return StoredRun.find(flags.out)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

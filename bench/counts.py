@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from bench import workload
 from bench.lengths import ToLength, drawn_lengths, plan_for
-from grpo import alike
+from grpo import by_prompt_and_length
 from model import Config, Model
 from reply import reply_room
 from rollout import Episode, play
@@ -97,7 +97,9 @@ def marshal_step(chat: Chat, seed: int) -> dict[str, float]:
     episodes = [Episode.new(name, rng) for _ in range(flags.episodes) for name in names]
     turns = [turn for episode in play(episodes, policy) for turn in episode.turns]
     for first in range(flags.updates):
-        contexts = [turn.context for turn in sorted(turns[first :: flags.updates], key=alike)]
+        contexts = [
+            turn.context for turn in sorted(turns[first :: flags.updates], key=by_prompt_and_length)
+        ]
         counts.update(micro_batches=len(sampler.micro_batches(contexts)))
     empty = 1 - counts.pop("filled") / counts.pop("launched")
     return {**asdict(plan), "turns": len(turns), **counts, "empty_blocks": empty}

@@ -45,7 +45,6 @@ CHECKS = {  # each with its most seconds
     "Qwen3-4B in 24 GB": (f"-c \"{STEP}('qwen3-4b', '{FULL}'.split())\"", 300),
     "latent exchange": (f"-c \"{STEP}('qwen3-0.6b', '{SHORT} --exchange latent'.split())\"", 60),
     "our sampler, with --compile": (f"{SAMPLER} --peer none --compile", 90),
-    "an Agon step": ("-m bench.agon --model qwen3-0.6b --rounds 1 --json", 150),
     "against transformers": (f"{SAMPLER} --prompts 64 --rounds 1", 90),
     "against TRL": ("-m bench.step --model qwen3-0.6b --rounds 1 --json", 90),
 }

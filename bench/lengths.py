@@ -15,9 +15,9 @@ from bench.workload import GROUP
 from reply import ChatRequest, Policy, Turn
 from sampler import Coroutine
 from sparring.loading import memory
+from sparring.loading.flags import Flags
 from sparring.loading.weights import read_config
 from sparring.system.files import write_json
-from sparring.system.flags import Flags
 from sparring.system.hardware import GIB
 
 CARD_GIB = 22.5  # what a 24 GB card leaves after the driver and a desktop

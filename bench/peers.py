@@ -13,7 +13,7 @@ import transformers
 
 from bench import workload
 from bench.race import Worker
-from bench.workload import RANK, Job, longest_prompt, timed
+from bench.workload import Job, longest_prompt, timed
 
 SAMPLING = {"do_sample": True, "top_k": 0, "eos_token_id": None, "pad_token_id": 0}
 
@@ -108,29 +108,3 @@ def continuous(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
 
         write([([300], 4)] * args.rows)
         yield write
-
-
-@contextmanager
-def vllm(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
-    from vllm import LLM, SamplingParams
-    from vllm.lora.request import LoRARequest
-
-    engine = LLM(
-        str(folder),
-        dtype=str(workload.hardware(args)[1]).removeprefix("torch."),
-        max_num_seqs=args.rows,
-        max_model_len=2 * args.longest,
-        gpu_memory_utilization=0.5,  # ours is on the same card
-        enable_lora=True,
-        max_lora_rank=RANK,
-    )
-    adapter = LoRARequest("policy", 1, str(folder / "adapter"))
-
-    def write(work: Sequence[Job]) -> None:
-        prompts = [{"prompt_token_ids": prompt} for prompt, _ in work]
-        ways = [SamplingParams(max_tokens=n, ignore_eos=True, detokenize=False) for _, n in work]
-        replies = engine.generate(prompts, ways, lora_request=adapter, use_tqdm=False)
-        assert [len(r.outputs[0].token_ids) for r in replies] == [length for _, length in work]
-
-    write([([300], 4)] * args.rows)
-    yield write

@@ -26,7 +26,6 @@ PEERS: dict[str, Side] = {
     "compiled": peers.compiled,
     "continuous": peers.continuous,
     "llama.cpp": llama_cpp.server,
-    "vllm": peers.vllm,
 }
 
 
@@ -116,8 +115,6 @@ def refuse_missing(peer: str) -> None:
     if peer == "llama.cpp" and not (shutil.which("llama-server") and find_spec("gguf")):
         fix = "Run `conda install -c conda-forge llama.cpp` and `pip install gguf`"
         raise UserError(f"--peer llama.cpp needs llama-server on the PATH, and gguf. {fix}.")
-    if peer == "vllm" and not (find_spec("vllm") and torch.cuda.is_available()):
-        raise UserError("--peer vllm needs a GPU, and `pip install vllm`.")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

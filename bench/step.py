@@ -19,11 +19,11 @@ from advantage import group_relative
 from bench import race, workload
 from bench.race import Figures, Side, Worker
 from bench.workload import GROUP, Job, jobs, now
-from grpo import Learner, set_loss_weights
-from reply import Turn
-from sampler import Sample
+from grpo import GRPOFlags, Learner, Progress, set_loss_weights
+from reply import Policy, Turn
+from sampler import Sample, Sampling
+from sparring.system.chat import Chat
 from sparring.system.errors import UserError, one_line_errors
-from sparring.system.flags import Flags
 
 KL, LR = 0.04, 1e-5
 REWARDS = [float(index) for index in range(GROUP)]
@@ -34,7 +34,9 @@ def our_side(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
     context = 2 * args.longest
     sampler = workload.our_sampler(args, folder, args.rows, context)
     model, sampler.recompute = sampler.model, args.recompute == "both"
-    learner = Learner(sampler, "policy", Flags(kl=KL, lr=LR, temperature=1.0))
+    learner = Learner(
+        Policy(sampler, Chat(folder), "policy", Sampling(), 0, 0, 0), GRPOFlags(kl=KL, lr=LR)
+    )
 
     def step(work: Sequence[Job]) -> Figures:
         start, completions = now(model.device), workload.generate(sampler, work)
@@ -44,7 +46,7 @@ def our_side(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
             samples = list(map(Sample, range(len(prompt), context), new.ids, new.logprobs))
             turns.append(Turn(tuple(prompt), new.ids, samples, advantage=advantage))
         set_loss_weights(turns)
-        assert learner.update(turns, 1)["grad_norm"] > 0
+        assert learner.update(turns, Progress(1, 1))["grad_norm"] > 0
         written = sum(len(turn.samples) for turn in turns)
         return {"reply_tokens": written, "sampling_seconds": sampling_seconds}
 

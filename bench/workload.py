@@ -20,11 +20,11 @@ from sampler import Completion, Coroutine, Request, Sampler, Sampling
 from sparring.fast.scheduler import FastSampler
 from sparring.fast.scoring import SharingSampler
 from sparring.loading.adapter_files import load_adapter, save_adapter
+from sparring.loading.flags import DTYPES
 from sparring.loading.memory import ENOUGH
 from sparring.loading.weights import load_model, locate
 from sparring.run.command_line import Parser, at_least
 from sparring.system.files import read_json
-from sparring.system.flags import DTYPES
 from sparring.system.hardware import pick_device, pick_dtype
 
 GROUP, RANK, ALPHA = 8, 16, 32

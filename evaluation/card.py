@@ -45,7 +45,7 @@ def model_card(run: StoredRun, adapter: str, dtype: str, alone: bool) -> str:
         "revision": run.config.get("bases", {}).get(adapter, {}).get("revision") or "",
         "method": f"{flags['method']}, adapter {adapter}" if "method" in flags else "MARSHAL",
         "data": flags.get("data") or flags["games"],
-        "step": ", ".join([f"{step} of {run.flags['steps']}", *changes_in(run.config)]),
+        "step": ", ".join([run.out_of_its_steps(step), *changes_in(run.config)]),
         "commit": run.config.get("commit") or "",
     }
     first, last = (ChainMap(*(x for x in run.metrics if x["step"] == n)) for n in (0, step))

@@ -10,13 +10,13 @@ from reply import Policy
 from rollout import VIEWS
 from sampler import Coroutine, Request
 from sparring.loading import weights
+from sparring.loading.flags import Flags
 from sparring.loading.spec import ModelSpec
-from sparring.run.clock import as_time
 from sparring.run.command_line import Parser, PluginParser, add_flag
+from sparring.run.console import as_time
 from sparring.run.players import MACHINE, WAYS, load_as_trained
 from sparring.run.stored import StoredRun
 from sparring.system import fingerprint, ranks
-from sparring.system.flags import Flags
 
 MODEL = "a run's folder, a model's folder or a hub id"
 

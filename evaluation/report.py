@@ -122,7 +122,7 @@ def opening(runs: Sequence[StoredRun]) -> Iterator[Html]:
     for run in runs:
         flags, reached = run.flags, max([0, *(line["step"] for line in run.metrics)])
         task = flags.get("games") or f"{flags['method']} on {Path(flags['data']).name}"
-        steps = f"{reached} of {flags['steps']}"
+        steps = run.out_of_its_steps(reached)
         overview.append((run.folder, health_of(run), Path(flags["model"]).name, task, steps))
     yield table(("run", "health", "model", "trained on", "steps"), overview)
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
-from sparring.run.history import changes_in
+from sparring.loading.flags import Flags
+from sparring.run.history import changes_in, length_of
 from sparring.run.stored import StoredRun
-from sparring.system.flags import Flags, option
+from sparring.system.flags import option
 
 # These do not change what a run learns.
 IGNORED = {spec.name for spec in fields(Flags) if spec.metadata.get("free")}
@@ -28,9 +29,9 @@ class Setting:
 def code_of(run: StoredRun) -> Hashable:
     """Each code that trained it, from which step, and on which schedule."""
     history = run.config["history"]
-    if run.flags.get("hours"):  # its schedule follows the machine's speed
-        return tuple(dict.fromkeys(entry["code"] for entry in history))
-    return tuple((x["first_step"], x["code"], len(history) > 1 and x["steps"]) for x in history)
+    if run.flags.get("hours"):  # the step at which anything changed depends on the machine's speed
+        return tuple(dict.fromkeys((entry["code"], length_of(entry)) for entry in history))
+    return tuple((entry["first_step"], entry["code"], length_of(entry)) for entry in history)
 
 
 def inputs_of(run: StoredRun) -> Hashable:

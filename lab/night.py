@@ -19,12 +19,11 @@ import train_marshal
 from evaluation import compare, games, reasoning, report
 from evaluation.verdict import ONE_SEED, sentence, training_tokens
 from sparring.data.tasks import find_task
-from sparring.run.command_line import Parser, at_least, given_flags, resolve
-from sparring.run.pilot import as_words
+from sparring.loading.flags import Flags
+from sparring.run.command_line import Parser, as_words, at_least, given_flags, resolve
 from sparring.run.stored import StoredRun
 from sparring.system.errors import UserError, one_line_errors
 from sparring.system.files import read_json, write_json
-from sparring.system.flags import Flags
 from sparring.system.hardware import free_up
 
 AGON_ONLY = ("rival_model", "tiebreak", "drafter_penalty", "exchange")
@@ -33,7 +32,7 @@ HELD_OUT = {"connect_four": "mcts10", "leduc": "cfr", "simple_hanabi": "self"}
 
 def trained(trainer: Any, kind: type[Flags], given: dict[str, Any], out: Path) -> StoredRun:
     flags, run = resolve(kind, given | {"resume": True, "out": out}), StoredRun.find(out)
-    if not run or run.saved_steps != (flags.steps, flags.steps):
+    if not run or not run.is_finished:
         trainer.train(flags)
         free_up()
     return StoredRun.open(out)

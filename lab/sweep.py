@@ -26,6 +26,7 @@ import torch
 import train_agon
 import train_marshal
 from evaluation.settings import deciding_flags
+from sparring.loading.flags import Flags
 from sparring.loading.weights import fingerprint_of
 from sparring.run.command_line import Parser, at_least, parse
 from sparring.run.folder import refuse_busy
@@ -34,7 +35,7 @@ from sparring.run.start import fitted_to_model
 from sparring.run.stored import StoredRun
 from sparring.system import ranks
 from sparring.system.errors import UserError, as_command, one_line_errors, stop_signals, writing_in
-from sparring.system.flags import Flags, option
+from sparring.system.flags import option
 
 TRAINERS = {
     "marshal": (train_marshal, train_marshal.MarshalFlags),
@@ -56,9 +57,8 @@ class Job:
         return self.folder.with_name(f"{self.folder.name}.log")
 
     def is_finished(self) -> bool:
-        """Its last evaluation is logged, and the adapters that it was of are saved."""
         run = StoredRun.find(self.folder)
-        return bool(run and run.saved_steps == (self.flags.steps, self.flags.steps))
+        return bool(run and run.is_finished)
 
 
 def settings_of(grid: Sequence[str], ablate: Sequence[str]) -> list[Setting]:

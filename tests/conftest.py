@@ -1,11 +1,14 @@
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
 
+import train_agon
+import train_marshal
 from bench.random_models import SHAPES, write_model
 from sparring.loading.random_model import write_weights
 from sparring.loading.weights import locate
@@ -64,3 +67,33 @@ def own_tables():
         for table in (*plugins.TABLES.values(), plugins.LOADED):
             stack.enter_context(patch.dict(table))
         yield
+
+
+@pytest.fixture
+def pace(monkeypatch):
+    """A clock on which only steps and evaluations take time: `pace.step(number)` seconds for a step."""
+    clock = SimpleNamespace(now=0.0, step=lambda number: 60, taken=0)
+
+    def timed(original, seconds):
+        def call(*args):
+            clock.now += seconds(*args)
+            return original(*args)
+
+        return call
+
+    def step_seconds(*arguments):
+        clock.taken += 1
+        warming_up = 100 if clock.taken == 1 else 0
+        return clock.step(arguments[-1].step) + warming_up
+
+    def cascade_seconds(*arguments):
+        is_last = arguments[-1]
+        return 105 if is_last else 30
+
+    for trainer in (train_agon, train_marshal):
+        monkeypatch.setattr(trainer, "train_step", timed(trainer.train_step, step_seconds))
+    monkeypatch.setattr(train_agon, "evaluate", timed(train_agon.evaluate, cascade_seconds))
+    monkeypatch.setattr(train_marshal, "evaluate", timed(train_marshal.evaluate, lambda *_: 30))
+    for module in ("sparring.run.run", "sparring.run.budget", "sparring.run.meter", "grpo"):
+        monkeypatch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: clock.now, process_time=float))
+    return clock

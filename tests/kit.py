@@ -5,6 +5,7 @@ import math
 import random
 import weakref
 from copy import copy
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from grpo import Learner, set_loss_weights
+from grpo import Learner, Progress, set_loss_weights
 from reply import ChatRequest, Policy, Turn
 from rival import Duel, Method, play_duels
 from sampler import Completion, Sample, Sampler, Sampling
@@ -20,11 +21,12 @@ from sparring.answers.forms import BOX, MOVE
 from sparring.fast.prefixes import pack
 from sparring.fast.scheduler import FastSampler
 from sparring.fast.scoring import SharingSampler
+from sparring.loading.flags import Flags
 from sparring.loading.rooms import game_room
 from sparring.loading.weights import load_model
 from sparring.measures.poker import chances_after
+from sparring.run.budget import Budget
 from sparring.system.chat import Chat
-from sparring.system.flags import Flags
 
 CPU = torch.device("cpu")
 chat_of = cache(Chat)
@@ -45,10 +47,23 @@ def policy_for(folder, think=0, work=0, answer=4, guided=True, temperature=0.6, 
 
 
 def learner_for(policy, **flags):
-    defaults = {"temperature": policy.sampling.temperature, "micro_batch_tokens": 4096, "warmup": 0.0}
+    defaults = {"micro_batch_tokens": 4096, "warmup": 0.0}
     flags, sampler = Flags(**defaults | flags), copy(policy.sampler)
     sampler.batch_tokens, sampler.recompute = flags.micro_batch_tokens, flags.checkpointing
-    return Learner(sampler, policy.adapter, flags)
+    return Learner(replace(policy, sampler=sampler), flags)
+
+
+def at(step, steps=200):
+    return Progress(step, steps)
+
+
+def stop_before_step(patch, step, error):
+    def next_step(budget, original=Budget.next_step):
+        if budget.spent.steps + 1 == step:
+            raise error
+        return original(budget)
+
+    patch.setattr(Budget, "next_step", next_step)
 
 
 def question(text, seed=0, moves=()):

@@ -23,7 +23,7 @@ from sparring.game_tools.held_out import ConnectFour, Leduc
 from sparring.game_tools.shared import WORDS, shared_view
 from sparring.loading.adapter_files import save_adapter
 from sparring.measures.blind import Uniform
-from tests.kit import learner_for, move_logprobs, policy_for, question, random_ids, token_logprobs
+from tests.kit import at, learner_for, move_logprobs, policy_for, question, random_ids, token_logprobs
 from tests.test_trainers import lenient_judge, refusal, train  # noqa: F401
 from train_marshal import MarshalFlags, assign_credit
 
@@ -159,7 +159,7 @@ def test_entropy_is_logged_for_each_rival_and_estimates_the_true_one(tiny, tmp_p
         move_logprobs(policy, [question("q", 0, moves)]),
         policy.reply([question("q", n, moves) for n in range(3000)]),
     )
-    assert learner_for(policy).update(turns, 1)["entropy"] == pytest.approx(
+    assert learner_for(policy).update(turns, at(1))["entropy"] == pytest.approx(
         -sum(math.exp(x) * x for x in logprobs), abs=0.04
     )
 

@@ -81,19 +81,22 @@ def test_a_plain_step_stays_in_the_lesson_and_the_engine_may_change(trainer, fla
     def traced(*arguments):
         sys.setprofile(lambda frame, *_: visited.add(Path(frame.f_code.co_filename)))
         try:
-            step(*arguments)
+            return step(*arguments)
         finally:
             sys.setprofile(None)
 
     monkeypatch.setattr(trainer, "train_step", traced)
-    monkeypatch.setattr(
-        "sparring.run.logs.log_duels",
-        logged := lambda run, *_: setattr(run, "done", replace(run.done, trained=run.step)),
-    )
-    monkeypatch.setattr("sparring.run.logs.log_games", logged)
+    log_name = "duels_log" if trainer is train_agon else "games_log"
+    make_log = getattr(trainer, log_name)
+
+    def untraced(*arguments):
+        sys.setprofile(None)
+        return make_log(*arguments)
+
+    monkeypatch.setattr(trainer, log_name, untraced)
     train(trainer, tiny, tmp_path, f"{flags} --engine plain --steps 1")
     outside = {path.relative_to(ROOT / "sparring").as_posix() for path in visited if ROOT / "sparring" in path.parents}
-    allowed = {"system/chat.py", "system/ranks.py", "system/errors.py"}
+    allowed = {"system/chat.py", "system/ranks.py", "system/errors.py", "run/signals.py"}
     assert ROOT / "sampler.py" in visited and {x for x in outside if not x.startswith("answers/")} <= allowed
     monkeypatch.undo()
     trainer.main(["--resume", "--out", str(tmp_path), "--engine", "fast", "--steps", "2"])

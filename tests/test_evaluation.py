@@ -57,7 +57,7 @@ def test_the_paired_interval_covers_the_truth_95_times_in_100():
 
 def test_forfeits_are_counted_apart_from_returns():
     class SilentWithAJack(Uniform):
-        def write(self, ask):
+        def generate(self, ask):
             yield from ()
             return Turn((), answer=None if "Jack" in ask.messages[-1][1] else ask.labels[1])
 

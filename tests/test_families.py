@@ -17,9 +17,9 @@ from sparring.fast.scoring import SharingSampler
 from sparring.loading import families as planning
 from sparring.loading import memory
 from sparring.loading.adapter_files import save_adapter
+from sparring.loading.flags import Flags
 from sparring.loading.other_model import OtherCache
 from sparring.system.chat import Chat
-from sparring.system.flags import Flags
 from tests.kit import CPU, all_logits, edit_config, question, random_ids, scripted, token_logprobs, varied_turns
 from tests.test_trainers import arguments, lenient_judge, refusal, train  # noqa: F401
 

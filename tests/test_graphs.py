@@ -18,7 +18,7 @@ from sparring.fast.graphs import GraphedStep
 from sparring.fast.kernels import use_if_right
 from sparring.fast.scheduler import FastSampler
 from sparring.loading.weights import read_config
-from tests.kit import learner_for, loaded, policy_for, varied_turns
+from tests.kit import at, learner_for, loaded, policy_for, varied_turns
 from tests.test_sampler import assert_true_to_the_model, conversations
 
 SAMPLINGS = [Sampling(0.6), Sampling(0), Sampling(0.6, top_k=20, top_p=0.9), Sampling(top_p=0.9)]
@@ -75,7 +75,7 @@ def test_graphs_stay_right_across_updates_adapters_and_guidance(tiny, device):
     sampler, plain = graphed(model), FastSampler(model, 5, 200, graphs=False)
     for adapter, update in (("a", False), ("b", False), ("a", True)):
         if update:
-            learner.update(varied_turns(policy), 1)
+            learner.update(varied_turns(policy), at(1))
         log = conversations(sampler, 0, adapter)
         for request, completion in log:
             assert_true_to_the_model(model, request, completion)

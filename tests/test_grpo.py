@@ -15,10 +15,11 @@ from reply import Turn
 from sampler import Sample
 from sparring.fast.cpu import Packed, attend_from_trunk, speed_up
 from sparring.fast.prefixes import PrefixTree, attend_in_rows, pack
-from sparring.system.flags import Flags
+from sparring.loading.flags import Flags
 from tests.kit import (
     PeakMemory,
     all_logits,
+    at,
     learner_for,
     long_turns,
     move_logprobs,
@@ -35,7 +36,7 @@ def plain_gradient(learner, turns):
     model, flags = learner.model, learner.flags
 
     def distributions(turn):
-        logits = all_logits(model, turn.context) / flags.temperature
+        logits = all_logits(model, turn.context) / learner.temperature
         for sample in turn.samples:
             allowed = list(sample.choices or range(model.vocab))
             logprobs = logits[sample.position - 1, allowed].log_softmax(0)
@@ -89,9 +90,9 @@ def test_sharing_skipping_and_micro_batches_give_the_plain_gradient(tiny, monkey
     turns, learner = varied_turns(policy), learner_for(policy, max_grad_norm=1e9, **flags)
     disturb(learner)
     expected = plain_gradient(learner, turns)
-    metrics = learner.update(turns, step=1)
+    metrics = learner.update(turns, at(1))
     assert 0 < metrics["clipped"] < 1 and metrics["logprob_gap"] > 0.05
-    assert all(map(learner.teaches, turns)) == ("kl" in flags)
+    assert all(map(learner.has_gradient, turns)) == ("kl" in flags)
     torch.testing.assert_close(learner.gradient, expected, atol=1e-5, rtol=1e-4)
 
 
@@ -108,7 +109,7 @@ def test_several_updates_each_take_their_share_of_the_turns(tiny):
     policy = policy_for(tiny, work=3)
     turns, learner = varied_turns(policy), learner_for(policy, kl=0.1, updates=3, lr=1e-12, max_grad_norm=1e9)
     expected = plain_gradient(learner, turns[2::3])
-    learner.update(turns, 1)
+    learner.update(turns, at(1))
     torch.testing.assert_close(learner.gradient, expected, atol=1e-5, rtol=1e-4)
     assert {state["step"].item() for state in learner.optimizer.state.values()} == {3}
 
@@ -121,16 +122,16 @@ def test_clip_dual_clip_and_kl_on_paper():
 
 
 def test_learning_rate_schedules():
-    flags = Flags(lr=1.0, steps=6, warmup=1 / 3, schedule="linear")
-    assert [learning_rate(flags, step) for step in range(1, 7)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
-    assert learning_rate(replace(flags, schedule="cosine"), 4) == pytest.approx(0.85355, abs=1e-5)
-    assert learning_rate(replace(flags, steps=1), 1) == 1
+    flags = Flags(lr=1.0, warmup=1 / 3, schedule="linear")
+    assert [learning_rate(flags, at(step, 6)) for step in range(1, 7)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
+    assert learning_rate(replace(flags, schedule="cosine"), at(4, 6)) == pytest.approx(0.85355, abs=1e-5)
+    assert learning_rate(flags, at(1, 1)) == 1
 
 
 def test_the_ratio_is_one_before_an_update_whatever_the_model_s_own_defaults(tiny_qwen3):
     assert '"top_k": 20' in (tiny_qwen3 / "generation_config.json").read_text()
     policy = policy_for(tiny_qwen3, think=2, work=2, answer=2)
-    metrics = learner_for(policy).update(varied_turns(policy, 3), 1)
+    metrics = learner_for(policy).update(varied_turns(policy, 3), at(1))
     assert metrics["logprob_gap"] < 1e-5 and metrics["clipped"] == 0
 
 
@@ -153,7 +154,7 @@ def test_the_end_token_is_trained_even_when_it_is_also_padding(tiny, tmp_path, b
     assert end in policy.chat.end_ids
     was = all_logits(model, [*prompt, *before])[-1].div(0.6).log_softmax(0)[end].item()
     turn = Turn(prompt, before, [Sample(8 + len(before), end, was)], advantage=1.0, weight=1.0)
-    learner_for(policy, lr=1e-3).update([turn], 1)
+    learner_for(policy, lr=1e-3).update([turn], at(1))
     model.use("a")
     assert token_logprobs(model, [turn], 0.6)[0][0] > was + 0.05
 
@@ -161,9 +162,9 @@ def test_the_end_token_is_trained_even_when_it_is_also_padding(tiny, tmp_path, b
 def test_a_step_with_nothing_to_learn_changes_nothing(tiny):
     policy = policy_for(tiny, work=3)
     turns, learner = varied_turns(policy), learner_for(policy)
-    learner.update(turns, 1)  # gives Adam momentum, which must not carry on
+    learner.update(turns, at(1))  # gives Adam momentum, which must not carry on
     before = snapshot(learner.model, "a")
-    metrics = learner.update([replace(turn, advantage=0.0) for turn in turns], 2)
+    metrics = learner.update([replace(turn, advantage=0.0) for turn in turns], at(2))
     assert all(map(math.isfinite, metrics.values())) and metrics["grad_norm"] == 0
     assert torch.equal(snapshot(learner.model, "a"), before)
 
@@ -188,13 +189,13 @@ def test_overflowing_ratios_stay_finite_and_a_nonfinite_norm_is_skipped(tiny):
     policy = policy_for(tiny, work=3)
     turns, learner = varied_turns(policy), learner_for(policy, kl=0.2)
     turns[1].samples[0] = turns[1].samples[0]._replace(logprob=-200.0)
-    assert learner.update(turns, 1)["nonfinite_updates"] == 0
+    assert learner.update(turns, at(1))["nonfinite_updates"] == 0
     logprob = torch.tensor([-200.0], requires_grad=True)
     k3(logprob, torch.zeros(1)).backward()
     assert logprob.grad == 0
 
     before, turns[1].advantage = snapshot(learner.model, "a"), math.nan
-    assert learner.update(turns, 2)["nonfinite_updates"] == 1
+    assert learner.update(turns, at(2))["nonfinite_updates"] == 1
     assert torch.equal(snapshot(learner.model, "a"), before)
     assert {state["step"].item() for state in learner.optimizer.state.values()} == {1}
 
@@ -204,7 +205,7 @@ def test_small_updates_survive_bf16(tiny, rank):
     policy = policy_for(tiny, work=2, dtype=torch.bfloat16, rank=rank)
     turns, learner = varied_turns(policy, 3), learner_for(policy, lr=1e-6, schedule="constant")
     before = snapshot(learner.model, "a")
-    gaps = [learner.update(turns, step)["logprob_gap"] for step in range(1, 11)]
+    gaps = [learner.update(turns, at(step))["logprob_gap"] for step in range(1, 11)]
     assert (snapshot(learner.model, "a") - before).abs().median() > 5e-6
     assert gaps[0] < 0.1
 
@@ -215,7 +216,7 @@ def test_training_one_adapter_leaves_the_base_and_the_other_untouched(tiny):
     base = {name: p.clone() for name, p in model.named_parameters() if "lora" not in name}
     a, b = snapshot(model, "a"), snapshot(model, "b")
     for step in (1, 2):
-        learner.update(varied_turns(policy, 3), step)
+        learner.update(varied_turns(policy, 3), at(step))
         model.use("b")
     assert all(torch.equal(model.get_parameter(name), was) for name, was in base.items())
     assert torch.equal(snapshot(model, "b"), b) and not torch.equal(snapshot(model, "a"), a)
@@ -239,7 +240,7 @@ def test_an_advantage_makes_its_move_likelier(tiny):
     for turn in turns:
         turn.advantage = 1.0 if turn.answer == "fold" else -1.0
     set_loss_weights(turns)
-    learner.update(turns, 1)
+    learner.update(turns, at(1))
     assert move_logprobs(policy, [ask])[0][1] > before[1]
 
 
@@ -286,5 +287,5 @@ def test_a_reference_that_is_renewed_follows_the_policy(tiny):
     policy, kls = policy_for(tiny, work=3), []
     learner = learner_for(policy, kl=0.1, reference_every=3, lr=1e-2, schedule="constant")
     for step in range(1, 5):
-        kls.append(learner.update(varied_turns(policy), step)["kl"])
+        kls.append(learner.update(varied_turns(policy), at(step))["kl"])
     assert [kl < 1e-8 for kl in kls] == [True, False, True, False]

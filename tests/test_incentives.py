@@ -19,11 +19,11 @@ from reply import Turn
 from rival import METHODS, reward, withhold
 from rollout import Episode, play
 from sparring.data.guessing import constant_answer
+from sparring.loading.flags import PRESET_NAMES
 from sparring.loading.spec import ModelSpec
 from sparring.measures.cascade import constant_score
 from sparring.run.command_line import parse
 from sparring.run.start import fitted_to_model
-from sparring.system.flags import PRESET_NAMES
 from tests.kit import chat_of, duel, edit_config, lines, question, scripted
 from tests.test_runs import FIXTURES
 from tests.test_trainers import train

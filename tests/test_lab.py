@@ -35,7 +35,7 @@ from sparring.loading.weights import load_model
 from sparring.measures.cascade import evaluate
 from sparring.measures.intervals import student_margin
 from sparring.system.chat import Chat
-from tests.kit import CPU, edit_config, learner_for, lines, policy_for, question, scripted
+from tests.kit import CPU, at, edit_config, learner_for, lines, policy_for, question, scripted
 from tests.test_games import random_positions
 from tests.test_trainers import contents, refusal
 from verifier import Judge
@@ -138,10 +138,10 @@ def test_a_method_that_reads_no_draft_is_given_the_cascade_s_tokens(tiny):
 
 def test_the_uniform_kl_decays_over_the_run(tiny):
     policy = policy_for(tiny)
-    learner = learner_for(policy, uniform_kl=0.2, uniform_kl_decay=0.01, steps=4, lr=1e-12)
+    learner = learner_for(policy, uniform_kl=0.2, uniform_kl_decay=0.01, lr=1e-12)
     [turn] = policy.reply([question("q", moves=("A", "B"))])
     turn.weight = 1
-    halfway, last = (learner.update([turn], step)["loss"] for step in (2, 4))
+    halfway, last = (learner.update([turn], at(step, 4))["loss"] for step in (2, 4))
     assert halfway == pytest.approx(10 * last, rel=1e-3) and learner.uniform_kl == pytest.approx(0.002)
 
 

@@ -23,7 +23,7 @@ from sparring.fast.scheduler import FastSampler
 from sparring.latent import chunks_of, hand_over, places_of
 from sparring.loading.adapter_files import save_adapter
 from sparring.measures.exchange import GIVEN, as_noise
-from tests.kit import duel, learner_for, loaded, policy_for, random_ids, scripted, token_logprobs
+from tests.kit import duel, learner_for, loaded, policy_for, random_ids, scripted, stop_before_step, token_logprobs
 from tests.test_sampler import assert_true_to_the_model
 from tests.test_trainers import refusal, train
 from verifier import Judge
@@ -155,17 +155,12 @@ def run(tiny, tmp_path_factory):
 
 
 def test_a_run_agrees_with_its_sampler_and_resumes_to_the_same_weights(run, tiny, tmp_path, monkeypatch):
-    stored, step = sparring.load_run(run), train_agon.train_step
+    stored = sparring.load_run(run)
     assert max(line.get("logprob_gap", 0) for line in stored.metrics) < 1e-4
     assert "eval/pass@1_shuffled_drafts" in stored.metrics[-1] and isinstance(stored.ask("2 + 2?", device="cpu"), str)
 
-    def dying(run, *others):
-        if run.step == 3:
-            raise KeyboardInterrupt
-        step(run, *others)
-
     with monkeypatch.context() as patch, pytest.raises((SystemExit, KeyboardInterrupt)):
-        patch.setattr(train_agon, "train_step", dying)
+        stop_before_step(patch, 3, KeyboardInterrupt)
         train(train_agon, tiny, tmp_path, f"{LATENT} --steps 3")
     train_agon.main(["--resume", "--out", str(tmp_path)])
     for name in ("adapters/a/adapter_model.safetensors", "adapters/b/adapter_model.safetensors"):

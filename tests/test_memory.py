@@ -18,12 +18,12 @@ from sparring.fast.graphs import GraphedStep
 from sparring.fast.prefixes import PrefixTree
 from sparring.fast.scoring import SharingSampler
 from sparring.loading import memory
+from sparring.loading.flags import Flags
 from sparring.loading.weights import read_config
 from sparring.run.command_line import parse
 from sparring.system.errors import UserError
-from sparring.system.flags import Flags
 from sparring.system.hardware import pick_dtype
-from tests.kit import CPU, PeakMemory, edit_config, learner_for, long_turns, policy_for
+from tests.kit import CPU, PeakMemory, at, edit_config, learner_for, long_turns, policy_for
 
 GIB, BF16, META = memory.GIB, torch.bfloat16, torch.device("meta")
 QWEN3 = ["qwen3-0.6b", "qwen3-4b", "qwen3-8b"]
@@ -102,7 +102,7 @@ def test_a_real_update_stays_within_the_plan(tmp_path, rank):
     policy = policy_for(folder, rank=rank)
     learner = learner_for(policy, micro_batch_tokens=600, lora_rank=rank)
     with PeakMemory() as used:
-        learner.update(long_turns(4), 1)
+        learner.update(long_turns(4), at(1))
     sizes = memory.measure(policy.sampler.model.config, torch.float32, replace(learner.flags, device="cpu"), 1, 300)
     planned = sizes.total(slots=0, tokens=600) - sizes.weights - 8 * len(learner.gradient)  # these two came before
     assert 0.4 * planned < used.peak < planned

@@ -1,21 +1,16 @@
-"""Runs that fit their hours or tokens, the verdict, and the two commands for a night."""
+"""The verdict on two runs, and the two commands for a night."""
 
 import json
 import random
 import re
 import shutil
-import sys
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
 import sparring
-import train_agon
-import train_marshal
 from evaluation import compare, games, report
 from evaluation.verdict import training_tokens, verdict
 from lab import night
@@ -29,72 +24,6 @@ from verifier import Judge
 SMALL = "--preset cpu --dtype float32 --lora-rank 2 --answer-tokens 2 --lr 1e-2"
 AGON = f"{SMALL} --problems 1 --group-size 4 --eval-problems 4 --validation-problems 2 --work-tokens 3"
 MARSHAL = f"{SMALL} --games kuhn --episodes 8 --eval-games 2 --eval-every 0 --kl 0.1 --reference-every 2"
-
-
-@pytest.fixture
-def pace(monkeypatch):
-    """A clock on which only steps and evaluations take time: `pace.step(number)` seconds for a step."""
-    clock = SimpleNamespace(now=0.0, step=lambda number: 60, taken=0)
-
-    def timed(original, seconds):
-        def call(*args):
-            clock.now += seconds(*args)
-            return original(*args)
-
-        return call
-
-    def step_seconds(run, *_):
-        clock.taken += 1
-        return clock.step(run.step) + 200 * (clock.taken == 1)  # the first one warms up
-
-    for trainer in (train_agon, train_marshal):
-        monkeypatch.setattr(trainer, "train_step", timed(trainer.train_step, step_seconds))
-        monkeypatch.setattr(trainer, "evaluate", timed(trainer.evaluate, lambda *x: 30 + 75 * (x[-1] is True)))
-    for module in ("sparring.run.run", "sparring.run.clock", "sparring.run.start", "grpo"):
-        monkeypatch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: clock.now, process_time=float))
-    return clock
-
-
-def weights_of(folder):
-    return [load_file(file) for file in sorted(folder.glob("adapters/*/*.safetensors"))]
-
-
-@pytest.mark.parametrize("trainer, flags", [(train_agon, AGON), (train_marshal, MARSHAL)])
-def test_a_run_that_fits_its_hours_is_the_run_of_that_many_steps(trainer, flags, tiny, tmp_path, pace):
-    trainer.main(f"{flags} --model {tiny} --hours 0.5 --out {tmp_path / 'timed'}".split())
-    assert 0.75 < pace.now / 1800 < 1.05
-    timed = sparring.load_run(tmp_path / "timed")
-    assert len(timed.config["history"]) == 1 and timed.has_final_evaluation and timed.flags["steps"] > 10
-    trainer.main(f"{flags} --model {tiny} --steps {timed.flags['steps']} --out {tmp_path / 'fixed'}".split())
-    torch.testing.assert_close(weights_of(tmp_path / "timed"), weights_of(tmp_path / "fixed"), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("later", [25, 130])
-def test_the_steps_are_chosen_anew_if_the_pace_changes(later, tiny, tmp_path, pace):
-    pace.step = lambda number: 60 if number < 5 else later
-    train_marshal.main(f"{MARSHAL} --model {tiny} --hours 1 --out {tmp_path}".split())
-    assert 0.75 < pace.now / 3600 < 1.05 and len(sparring.load_run(tmp_path).config["history"]) > 1
-
-
-def test_too_few_hours_and_two_lengths_are_refused(tiny, tmp_path, pace):
-    flags = f"{MARSHAL} --model {tiny} --out {tmp_path} --hours 0.05".split()
-    assert "both set the length" in refusal(train_marshal, [*flags, "--steps", "3"])
-    assert "need --hours 0." in refusal(train_marshal, flags)
-
-
-@pytest.mark.parametrize("length", ["--hours 0.3", "--tokens 400"])
-def test_a_planned_run_resumes_exactly(length, tiny, tmp_path, pace, monkeypatch):
-    flags, step = f"{AGON} --model {tiny} {length} --checkpoint-minutes 0 --resume --out".split(), train_agon.train_step
-    train_agon.main([*flags, str(tmp_path / "whole")])
-    pace.taken = 0
-    with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(train_agon, "train_step", lambda run, *x: sys.exit(1) if run.step == 4 else step(run, *x))
-        train_agon.main([*flags, str(tmp_path / "stopped")])
-    pace.step = lambda number: 500
-    train_agon.main([*flags, str(tmp_path / "stopped")])
-    torch.testing.assert_close(weights_of(tmp_path / "whole"), weights_of(tmp_path / "stopped"), rtol=0, atol=0)
-    if "tokens" in length:
-        assert abs(training_tokens(sparring.load_run(tmp_path / "whole")) - 400) <= 20
 
 
 def test_the_paired_interval_is_the_published_one():

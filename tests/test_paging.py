@@ -9,7 +9,6 @@ from itertools import islice
 import pytest
 import torch
 
-from bench.agon import CONTEXT
 from bench.lengths import drawn_lengths, plan_for
 from bench.workload import complete
 from model import Model
@@ -22,8 +21,8 @@ from sparring.fast.graphs import GraphedStep, buckets
 from sparring.fast.kernels import use_if_right
 from sparring.fast.scheduler import FastSampler
 from sparring.fast.sparse import sparse_attention
+from sparring.loading.flags import Flags
 from sparring.loading.weights import read_config
-from sparring.system.flags import Flags
 from tests.kit import CPU, all_logits, loaded, policy_for, random_ids
 from tests.test_sampler import assert_true_to_the_model
 
@@ -135,7 +134,8 @@ def test_a_game_waits_only_for_its_own_moves(tiny, monkeypatch):
 
 
 def test_qwen3_4b_has_a_whole_batch_in_flight_on_a_24_gb_card():
-    plan = plan_for("qwen3-4b", Flags(), 2, CONTEXT, 300)
+    context = 6808  # the gpu preset's for Qwen3-4B, if the longest prompt has 600 tokens
+    plan = plan_for("qwen3-4b", Flags(), 2, context, 300)
     assert plan.slots >= 64
     for seed in range(20):  # even if no draft, each after a prompt of 150 tokens, gave back its blocks
         lengths = islice(drawn_lengths(random.Random(seed)), 64)

@@ -5,6 +5,7 @@ import math
 import random
 import re
 import shlex
+from unittest.mock import Mock
 
 import pytest
 
@@ -88,21 +89,45 @@ def test_a_healthy_pilot_prints_every_figure_and_stores_nothing(tiny, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    "skill, extra, numbers, figure, flag",
+    "extra, numbers, figure, flag",
     [
-        (0.5, "", [0] * 50 + [*range(30)], "constant answer", "--data"),
-        (0.5, "--work-tokens 9", range(1, 60), "cut off in the rationale", "--work-tokens"),
-        (0.0, "", range(1, 60), "accuracy", "easier --data"),
-        (1.0, "", range(1, 60), "groups with a signal", "harder --data"),
+        ("", [0] * 50 + [*range(30)], "constant answer", "--answer-share"),
+        ("--work-tokens 9", range(1, 60), "cut off in the rationale", "--work-tokens"),
     ],
-    ids=["one answer", "cut off", "too hard", "too easy"],
+    ids=["one answer", "cut off"],
 )
-def test_the_pilot_stops_a_wasted_night(tiny, tmp_path, capsys, model_writes, skill, extra, numbers, figure, flag):
-    model_writes(solver(skill))
+def test_where_one_flag_will_do_the_pilot_gives_the_command(
+    tiny, tmp_path, capsys, model_writes, extra, numbers, figure, flag
+):
+    model_writes(solver(0.5))
     found, command = unhealthy(train_agon, agon_arguments(tiny, tmp_path, f"--pilot {extra}", numbers), capsys)
-    assert flag in found[figure] and len(found) == 1 + (skill == 0)
+    assert list(found) == [figure]
+    assert flag in found[figure]
+    assert flag in command
     assert passes_its_pilot(train_agon, command, capsys)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("skill, advice", [(0.0, "easier --data"), (1.0, "harder --data")])
+def test_a_user_s_own_data_is_never_exchanged(tiny, tmp_path, capsys, model_writes, monkeypatch, skill, advice):
+    model_writes(solver(skill))
+    monkeypatch.setattr(train_agon, "train_step", step := Mock(wraps=train_agon.train_step))
+    found, last_line = unhealthy(train_agon, agon_arguments(tiny, tmp_path, "--pilot"), capsys)
+    assert list(found) == ["accuracy", "groups with a signal"]
+    assert all(advice in fix for fix in [*found.values(), last_line])
+    assert not any("--group-size" in fix for fix in found.values())
+    assert step.call_count == 1
+
+
+@pytest.mark.parametrize("is_right, difficulty", [(False, 2), (True, 8)])
+def test_our_own_sums_are_made_easier_or_harder(
+    tiny, tmp_path, capsys, model_writes, monkeypatch, is_right, difficulty
+):
+    model_writes(solver(0.5))
+    monkeypatch.setattr("verifier.Judge.__call__", lambda self, problems, _: [is_right] * len(problems))
+    flags = "--pilot --difficulty 4 --work-tokens 60 --answer-tokens 9"
+    _, command = unhealthy(train_agon, arguments(train_agon, tiny, tmp_path / "run", flags), capsys)
+    assert f"--difficulty {difficulty}" in command
 
 
 def test_with_replies_of_qwen3_4b_s_published_lengths_the_default_pilot_is_healthy(

@@ -21,7 +21,7 @@ from grpo import Learner
 from problems import Problem
 from sparring.system.errors import UserError
 from sparring.system.files import read_json, write_json
-from tests.kit import learner_for, loaded, policy_for, question, random_ids, varied_turns
+from tests.kit import at, learner_for, loaded, policy_for, question, random_ids, varied_turns
 from tests.test_trainers import lenient_judge, refusal, train  # noqa: F401
 from verifier import Judge
 
@@ -58,7 +58,7 @@ def test_a_backward_pass_that_overflows_is_repeated_at_a_lower_scale(tiny):
     policy, exact = policy_for(tiny, work=3, dtype=torch.float16), learner_for(policy_for(tiny, work=3))
     learner, turns = learner_for(policy), varied_turns(policy)
     learner.loss_scale = 2.0**30
-    found, expected = learner.update(turns, 1), exact.update(turns, 1)
+    found, expected = learner.update(turns, at(1)), exact.update(turns, at(1))
     assert found["nonfinite_updates"] == 0
     assert learner.loss_scale < 2.0**24
     assert found["grad_norm"] == pytest.approx(expected["grad_norm"], rel=0.02)
@@ -69,7 +69,7 @@ def test_a_gradient_that_no_scale_mends_changes_neither_the_weights_nor_the_scal
     policy = policy_for(tiny, work=3, dtype=torch.float16)
     learner, turns = learner_for(policy), varied_turns(policy, count=2)
     before, turns[0].advantage = deepcopy(learner.model.adapters["a"]), math.nan
-    assert learner.update(turns, 1)["nonfinite_updates"] == 1
+    assert learner.update(turns, at(1))["nonfinite_updates"] == 1
     assert learner.loss_scale == 2.0**14
     torch.testing.assert_close(learner.model.adapters["a"], before, rtol=0, atol=0)
 
@@ -92,9 +92,9 @@ def test_a_stop_in_step_100_s_backward_pass_doubles_the_scale_once(tiny):
     learner, turns = learner_for(policy), varied_turns(policy)
     learner.loss_scale = 8.0
     with patch.object(learner, "backward", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
-        learner.update(turns, 100)
+        learner.update(turns, at(100))
     assert learner.loss_scale == 8  # what the checkpoint would hold
-    learner.update(turns, 100)
+    learner.update(turns, at(100))
     assert learner.loss_scale == 16
 
 
@@ -126,7 +126,7 @@ import train_agon, train_marshal, lab.sweep, lab.night, verifier
 from evaluation import report
 
 step = train_marshal.train_step
-train_marshal.train_step = lambda run, *x: (step(run, *x), run.step == 2 and signal.raise_signal(signal.SIGINT))
+train_marshal.train_step = lambda *x: (step(*x), x[-1].step == 2 and signal.raise_signal(signal.SIGINT))[0]
 try:
     train_marshal.main("--preset lab --steps 3 --episodes 8 --eval-games 2 --out run".split())
 except SystemExit:

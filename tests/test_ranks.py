@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 import train_agon
 import train_marshal
 from sparring.system import ranks
-from tests.kit import learner_for, lines, policy_for, varied_turns
+from tests.kit import at, learner_for, lines, policy_for, varied_turns
 from tests.test_trainers import arguments, untimed
 
 ROOT = Path(__file__).parents[1]
@@ -52,7 +52,7 @@ def updates(folder):
     learner = learner_for(policy, updates=2, micro_batch_tokens=150, lr=1e-3)
     results = []
     for step, part in enumerate([slice(None), slice(1, 2), slice(1)], start=1):
-        metrics = learner.update(varied_turns(policy)[part], step)
+        metrics = learner.update(varied_turns(policy)[part], at(step))
         results.append(
             [metrics, learner.gradient.clone(), {k: w.clone() for k, w in learner.model.adapters["a"].items()}]
         )

@@ -18,15 +18,17 @@ from safetensors.torch import load_file
 
 import train_agon
 import train_marshal
-from bench import endurance
 from evaluation import export, report
 from grpo import Learner
 from sparring.run import checkpoint
+from sparring.run.budget import Budget
 from sparring.run.command_line import parse
+from sparring.run.console import Console
 from sparring.run.folder import locked
 from sparring.run.run import Run
 from sparring.system.files import read_lines
-from tests.kit import edit_config, learner_for, lines, policy_for
+from tests.kills import outcome, train_with_kills
+from tests.kit import edit_config, learner_for, lines, policy_for, stop_before_step
 from tests.test_trainers import arguments, both, contents, lenient_judge, refusal, train, untimed  # noqa: F401
 
 FIXTURES = Path(__file__).parent / "format1"
@@ -38,32 +40,33 @@ def resume(trainer, out, *flags):
 
 
 def assert_same_run(first, second):
-    assert endurance.outcome(first) == endurance.outcome(second)
+    assert outcome(first) == outcome(second)
 
 
 @both
 def test_kills_at_seeded_moments_change_nothing(trainer, tiny, tmp_path):
     flags = "--steps 8 --kl 0.1 --weight-decay 1 --eval-every 3" + " --games kuhn" * (trainer is train_marshal)
-    result = endurance.kills(trainer.__name__, arguments(trainer, tiny, "", flags), tmp_path, count=4, seed=0)
-    assert result["kills"] == 4 and result["identical"]
+    assert train_with_kills(trainer.__name__, arguments(trainer, tiny, "", flags), tmp_path, count=4, seed=0) == 4
+    assert_same_run(tmp_path / "whole", tmp_path / "killed")
 
 
 @pytest.mark.parametrize("trainer, rank", [(train_marshal, 0), (train_agon, 2)])
 def test_a_signal_at_any_stage_saves_and_the_run_goes_on_as_if_never_stopped(trainer, rank, tiny, tmp_path, capsys):
     flags = f"--steps 4 --kl 0.1 --eval-every 3 --lora-rank {rank}" + " --games kuhn" * (trainer is train_marshal)
     train(trainer, tiny, tmp_path / "whole", flags)
-    stages = [  # where the signal comes, and the step that is then saved
-        (Run, "training_due", 2, signal.SIGINT, 1),  # in the rollouts: the step is given up
-        (Run, "log_step", 2, signal.SIGTERM, 2),  # after the weights have moved: the step is finished
+    stages = [  # where the signal comes, after how many steps, and the step that is then saved
+        (Budget, "next_step", 1, signal.SIGINT, 1),  # in the rollouts: the step is given up
+        (Run, "log_step", 1, signal.SIGTERM, 2),  # after the weights have moved: the step is finished
         (Run, "log_evaluation", 3, signal.SIGINT, 3),  # the evaluation is done again, and its step is not
     ]
     for owner, name, step, number, saved in stages:
         original = getattr(owner, name)
 
-        def signalled(run, *args, **kwargs):
-            if run.step == step:
+        def signalled(self, *args, **kwargs):
+            budget = self if owner is Budget else self.budget
+            if budget.spent.steps == step:
                 os.kill(os.getpid(), number)
-            return original(run, *args, **kwargs)
+            return original(self, *args, **kwargs)
 
         with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:
             patch.setattr(owner, name, signalled)
@@ -96,7 +99,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_spare(finished, tmp_path, capsys,
 
 
 @pytest.mark.parametrize(
-    "where", ["run.checkpoint.save_file", "loading.adapter_files.save_file", "run.run.append_lines"]
+    "where", ["run.checkpoint.save_file", "loading.adapter_files.save_file", "run.log_files.append_lines"]
 )
 def test_a_full_disk_leaves_the_last_checkpoint_whole(finished, tmp_path, monkeypatch, where):
     whole, before = shutil.copytree(finished, tmp_path / "whole"), (finished / checkpoint.LATEST).read_bytes()
@@ -128,7 +131,9 @@ def test_a_second_run_and_a_newer_format_are_refused(finished):
 
 def test_a_run_holds_its_folder_and_records_where_it_came_from(tiny, tmp_path, monkeypatch):
     messages = []
-    monkeypatch.setattr(Run, "summarise", lambda *_: messages.append(refusal(train_marshal, ["--out", str(tmp_path)])))
+    monkeypatch.setattr(
+        Console, "show_summary", lambda *_: messages.append(refusal(train_marshal, ["--out", str(tmp_path)]))
+    )
     train(train_marshal, tiny, tmp_path, f"{QUICK} --steps 0")
     config = json.loads((tmp_path / "config.json").read_text())
     assert "another run is writing" in messages[0] and config["versions"]["torch"].startswith(torch.__version__[:4])
@@ -150,12 +155,12 @@ def test_a_resume_is_refused_while_the_file_of_problems_differs(tiny, tmp_path):
 def test_running_out_of_memory_saves_and_names_flags_that_may_change(device, tiny, tmp_path, monkeypatch):
     update = Learner.update
 
-    def fail_in_step_2(self, turns, step):
-        if step == 2 and self.sampler.batch_tokens > 300:
+    def fail_in_step_2(self, turns, progress):
+        if progress.step == 2 and self.sampler.batch_tokens > 300:
             if device == "cuda":
                 raise torch.OutOfMemoryError("CUDA out of memory")
             torch.empty(2**60, dtype=torch.uint8)
-        return update(self, turns, step)
+        return update(self, turns, progress)
 
     monkeypatch.setattr(Learner, "update", fail_in_step_2)
     assert "--micro-batch-tokens" in refusal(train_marshal, arguments(train_marshal, tiny, tmp_path, "--games kuhn"))
@@ -238,7 +243,7 @@ def test_a_report_does_not_overwrite_another_page(finished, tmp_path):
 @pytest.mark.parametrize("nohup", [False, True])
 def test_a_closed_terminal_saves_unless_the_run_is_under_nohup(tiny, tmp_path, monkeypatch, nohup):
     def hang_up(run, *args, log_step=Run.log_step, **kwargs):
-        if run.step == 2:
+        if run.done.trained == 1:
             os.kill(os.getpid(), signal.SIGHUP)
         log_step(run, *args, **kwargs)
 
@@ -283,13 +288,8 @@ def test_a_log_that_already_holds_half_a_line_still_opens(tmp_path, capsys):
 
 @pytest.mark.parametrize("stopped_in", [2, 3])
 def test_a_run_stopped_early_can_end_there_with_its_test(tiny, tmp_path, monkeypatch, capsys, stopped_in):
-    def interrupted(run, due=Run.training_due):
-        if run.step == stopped_in:
-            raise KeyboardInterrupt
-        return due(run)
-
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(Run, "training_due", interrupted)
+        stop_before_step(patch, stopped_in, KeyboardInterrupt)
         train(train_agon, tiny, tmp_path, "--steps 9 --eval-every 2")  # step 2 has a validation, and no test
     advice = capsys.readouterr().out.split("with the final evaluation: ")[1].split()
     for _ in range(2):
@@ -346,7 +346,7 @@ def test_adapters_that_a_fork_adds_and_drops_are_restored_on_their_own_models(ti
     first = rivals()
     for seed, name in enumerate(("pool9", "pool10")):
         first[1].model.add_adapter(name, seed, noise=0.1)
-    checkpoint.save(tmp_path, first, checkpoint.Progress())
+    checkpoint.save(tmp_path, first, checkpoint.Done())
 
     second = rivals()
     second[0].model.add_adapter("dropped")

@@ -21,7 +21,7 @@ from sparring.loading import weights
 from sparring.run.folder import refuse_busy
 from sparring.run.run import Run
 from sparring.system import fingerprint
-from tests.kit import edit_config, lines
+from tests.kit import edit_config, lines, stop_before_step
 from tests.test_runs import FIXTURES, QUICK, resume, saved_step
 from tests.test_seen import write_quiz
 from tests.test_trainers import arguments, contents, refusal, train
@@ -184,14 +184,9 @@ def test_a_killed_run_has_the_weights_of_its_last_evaluation_and_says_which(tiny
     class Killed(BaseException):
         pass
 
-    def killed(run, due=Run.training_due):
-        if run.step == 4:
-            monkeypatch.setattr(Run, "at_rest", lambda _: False)  # so that nothing more is saved
-            raise Killed
-        return due(run)
-
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Killed):
-        patch.setattr(Run, "training_due", killed)
+        stop_before_step(patch, 4, Killed)
+        patch.setattr(Run, "stop_early", lambda _: None)  # so that nothing more is saved
         train(train_marshal, tiny, tmp_path, "--games kuhn --steps 9 --eval-every 2 --snapshot-every 1")
     monkeypatch.undo()
     games.main(f"--model {tmp_path} --games kuhn --episodes 2 --dtype float32 --json".split())

@@ -12,7 +12,7 @@ import train_marshal
 from evaluation import export, reasoning
 from problems import Problem
 from sparring.data.instructions import bare_digests
-from sparring.run import data, start
+from sparring.run import data
 from tests.kit import edit_config, lines
 from tests.test_runs import FIXTURES, resume
 from tests.test_trainers import refusal, train
@@ -56,7 +56,7 @@ def test_a_stored_run_whose_cut_has_moved_goes_by_its_record(tiny, tmp_path, mon
         train(train_agon, tiny, run, f"--data {quiz} --steps 1 --eval-problems 25")
     edit_config(run, drop=["problems"])  # as that release stored it
     splits = []
-    monkeypatch.setattr(start, "split_of", lambda *args: splits.append(data.split_of(*args)) or splits[-1])
+    monkeypatch.setattr(train_agon, "split_of", lambda *args: splits.append(data.split_of(*args)) or splits[-1])
     record = set((run / "seen_questions.txt").read_text().split())
     for steps in "23":
         resume(train_agon, run, "--steps", steps)

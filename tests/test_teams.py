@@ -104,10 +104,8 @@ def test_a_moderator_may_name_an_option(tiny):
 
 def test_a_pair_takes_its_own_seats_and_problems_advance_together(tiny, monkeypatch):
     a, b, batches = speaker(tiny, *[says(1, 1)] * 5), speaker(tiny, *[says(2, 2)] * 5), []
-    generate = type(a.sampler).generate
-    monkeypatch.setattr(
-        type(a.sampler), "generate", lambda self, w, *rest: (batches.append(len(w)), generate(self, w, *rest))
-    )
+    run = type(a.sampler).run
+    monkeypatch.setattr(type(a.sampler), "run", lambda self, w, *rest: (batches.append(len(w)), run(self, w, *rest)))
     problems = [PROBLEM] * 2 + [Problem("x" * 4000, "1")] + [PROBLEM] * 3
     ended = [c for batch in converse((Conversation("cascade", p, "0") for p in problems), [a, b], 3) for c in batch]
     assert [(c.answer, bool(c.error)) for c in ended] == [("2", False)] * 2 + [(None, True)] + [("2", False)] * 3

@@ -14,11 +14,11 @@ import pytest
 import torch
 
 from problems import Problem
+from sparring.loading.flags import Flags
 from sparring.loading.rooms import solver_context
 from sparring.loading.spec import ModelSpec
 from sparring.system.chat import Chat
 from sparring.system.errors import UserError
-from sparring.system.flags import Flags
 from sparring.system.hardware import pick_device
 from tests.kit import edit_config
 

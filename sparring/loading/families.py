@@ -18,10 +18,10 @@ from model import Config
 from sampler import Request, Sample, Sampler, Sampling
 from sparring.loading import memory
 from sparring.loading.adapter_files import module_of
+from sparring.loading.flags import Flags
 from sparring.loading.other_model import OtherModel
 from sparring.loading.weights import refuse_leftovers, stored_shapes
 from sparring.system.errors import UserError, downloaded, first_line
-from sparring.system.flags import Flags
 
 # Other towers, and heads that draft further tokens.
 NOT_TEXT = "vision|visual|audio|multi_modal|mtp"

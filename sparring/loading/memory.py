@@ -17,9 +17,9 @@ from sparring.fast.cpu import worth_speeding_up
 from sparring.fast.decode import BLOCK, blocks_for, cache_dtype
 from sparring.fast.graphs import row_buckets, span_buckets
 from sparring.fast.scoring import HEAD_CHUNK
+from sparring.loading.flags import Flags
 from sparring.system import ranks
 from sparring.system.errors import UserError
-from sparring.system.flags import Flags
 from sparring.system.hardware import GIB
 
 # Slots and tokens past which a larger batch buys little.

@@ -11,12 +11,12 @@ from model import Adapted
 from reply import Policy, reply_room
 from sampler import Sampler, Sampling
 from sparring.loading import families, memory
+from sparring.loading.flags import Flags
 from sparring.loading.weights import FAMILIES, fingerprint_of, load_model, locate, read_config
 from sparring.system import ranks
 from sparring.system.chat import Chat
 from sparring.system.errors import UserError
 from sparring.system.files import read_json
-from sparring.system.flags import Flags
 from sparring.system.hardware import pick_dtype
 
 

@@ -1,4 +1,4 @@
-"""Save and restore all that training changes: every adapter, Adam's moments and the run's progress.
+"""Save and restore all that training changes: every adapter, Adam's moments and what is spent.
 
 A checkpoint is one safetensors file, so it cannot run code. It is written under another name and
 then renamed, so it is whole or absent; a checksum finds later damage. The one before it is kept as
@@ -22,6 +22,7 @@ from torch import Tensor
 from grpo import Learner
 from sparring.loading.adapter_files import is_saved, save_adapter
 from sparring.loading.weights import locate, write_small_files
+from sparring.run.budget import Spent
 from sparring.run.folder import FORMAT, LOGS, refuse_newer
 from sparring.run.seen import read_seen, write_seen
 from sparring.system import ranks
@@ -32,10 +33,13 @@ LATEST, SPARE = "checkpoint.safetensors", "checkpoint.previous.safetensors"
 
 
 @dataclass(frozen=True)
-class Progress:
+class Done:
+    """How far a run has come."""
+
     trained: int = 0  # the last step whose update is done and logged
     evaluated: int = -1
     log_bytes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(LOGS, 0))
+    spent: Spent | None = None  # an earlier release did not keep it
 
 
 def checksum(tensors: Mapping[str, Tensor], state: str) -> str:
@@ -89,10 +93,10 @@ def save_weights(folder: Path, learners: Collection[Learner], anew: bool = False
         save_adapter(model, name, target)
 
 
-def save(folder: Path, learners: Collection[Learner], progress: Progress) -> None:
-    tensors, state = weights_of(learners), json.dumps({"format": FORMAT} | asdict(progress))
+def save(folder: Path, learners: Collection[Learner], done: Done) -> None:
+    tensors, state = weights_of(learners), json.dumps({"format": FORMAT} | asdict(done))
     for learner in learners:
-        if learner.is_scaled:
+        if learner.is_fp16:
             tensors[f"loss_scale/{learner.adapter}"] = torch.tensor(learner.loss_scale)
         for key, weight in learner.model.adapters[learner.adapter].items():
             for moment, value in learner.optimizer.state.get(weight, {}).items():
@@ -116,7 +120,7 @@ def save(folder: Path, learners: Collection[Learner], progress: Progress) -> Non
         raise UserError(f"{cause}. Make room, then --resume.") from error
 
 
-def load(path: Path, learners: Collection[Learner]) -> Progress:
+def load(path: Path, learners: Collection[Learner]) -> Done:
     with safe_open(path, "pt") as stored:
         metadata, names = stored.metadata(), stored.keys()
         tensors = {name: stored.get_tensor(name) for name in names}
@@ -135,23 +139,24 @@ def load(path: Path, learners: Collection[Learner]) -> Progress:
         weight.copy_(tensors[name])
     for learner in learners:
         learner.optimizer.state.clear()
-        learner.changed_at = 0
-        if learner.is_scaled and (name := f"loss_scale/{learner.adapter}") in tensors:
+        if learner.is_fp16 and (name := f"loss_scale/{learner.adapter}") in tensors:
             learner.loss_scale = tensors[name].item()
         for key, weight in learner.model.adapters[learner.adapter].items():
             for moment in ("step", "exp_avg", "exp_avg_sq"):
                 if (name := f"{moment}/{learner.adapter}/{key}") in tensors:
                     state_of = learner.optimizer.state[weight]
                     state_of[moment] = tensors[name].to(weight.device, copy=True)
-    return Progress(**state)
+    if spent := state.get("spent"):
+        state["spent"] = Spent(**spent)
+    return Done(**state)
 
 
-def read_progress(folder: Path) -> Progress | None:
+def read_done(folder: Path) -> Done | None:
     """How far the latest checkpoint is, without loading it. None if it is missing or unreadable."""
     try:
         with safe_open(folder / LATEST, "pt") as stored:
             state = json.loads(stored.metadata()["state"])
-        return Progress(state["trained"], state["evaluated"])
+        return Done(state["trained"], state["evaluated"])
     except (OSError, SafetensorError, KeyError, TypeError, ValueError):
         return None
 
@@ -180,14 +185,14 @@ def new_attic(folder: Path) -> Path:
     return attic
 
 
-def match_folder(folder: Path, learners: Collection[Learner], progress: Progress) -> None:
+def match_folder(folder: Path, learners: Collection[Learner], done: Done) -> None:
     """After a resume, the folder's weights must be the checkpoint's, and no snapshot past them."""
     later = [path for path in folder.glob("snapshots/*") if path.name.isdigit()]
-    if later := [path for path in later if int(path.name) > progress.trained]:
+    if later := [path for path in later if int(path.name) > done.trained]:
         attic = new_attic(folder)
         for path in later:
             path.rename(attic / f"snapshot-{path.name}")
-    for learner in learners if progress.evaluated >= 0 else ():
+    for learner in learners if done.evaluated >= 0 else ():
         model, name = learner.model, learner.adapter
         target = folder / ("adapters" if model.rank else "model") / name
         if not is_saved(model, name, target):
@@ -217,24 +222,24 @@ def promote_spare(folder: Path, damage: str, step: int) -> None:
     (folder / SPARE).replace(folder / LATEST)
 
 
-def restore(folder: Path, learners: Collection[Learner]) -> Progress:
+def restore(folder: Path, learners: Collection[Learner]) -> Done:
     """From the newest whole checkpoint. With none at all, it was stopped before its first."""
     refuse_lost_checkpoint(folder)
     damage = ""
     for path in filter(Path.exists, (folder / LATEST, folder / SPARE)):
         try:
-            progress = load(path, learners)
+            done = load(path, learners)
         except (OSError, SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
             damage = damage or f"{path} is damaged ({first_line(error)})"
             continue
         ranks.all_gather(None)  # every rank has read what it needs
         if path.name == SPARE and ranks.rank() == 0:
-            promote_spare(folder, damage, progress.trained)
-        return progress
+            promote_spare(folder, damage, done.trained)
+        return done
     if damage:
         raise UserError(f"{damage}. Restore it, or start a new run with --init-from {folder}.")
     ranks.all_gather(None)
     if ranks.rank() == 0:  # untrained weights from that save would later look like a lost run's
         for name in ("adapters", "model"):
             shutil.rmtree(folder / name, ignore_errors=True)
-    return Progress()
+    return Done()

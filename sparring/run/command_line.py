@@ -1,4 +1,4 @@
-"""How a command line becomes a trainer's flags.
+"""How a command line becomes a trainer's flags, and the other way round.
 
 A value comes from the first of these that has it: the command line, the resumed run, the preset,
 the field's default.
@@ -6,6 +6,7 @@ the field's default.
 
 import argparse
 import secrets
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import Field, fields
@@ -14,6 +15,7 @@ from typing import Any, NoReturn
 
 from rival import METHODS
 from sparring.data.binary_tables import is_saved_dataset
+from sparring.loading.flags import PRESET_NAMES, AnyFlags, BySize, Flags
 from sparring.run import plugins
 from sparring.run.board import writer_class
 from sparring.run.checkpoint import refuse_lost_checkpoint
@@ -27,8 +29,8 @@ from sparring.run.folder import (
     whole_models,
 )
 from sparring.run.presets import Values, preset_for
-from sparring.system.errors import UserError, user_errors
-from sparring.system.flags import PRESET_NAMES, AnyFlags, Flags, option
+from sparring.system.errors import UserError, as_command, user_errors
+from sparring.system.flags import option
 
 GROUPS = ("run", "method", "data", "replies", "update", "machine")
 ONLY_ON = ("resume", "pilot")
@@ -158,6 +160,18 @@ def refuse_changes(kind: type[Flags], stored: dict[str, Any], given: dict[str, A
             )
 
 
+def length_of(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The flag that sets a run's length takes the place of the one that it had."""
+    named = [name for name in ("steps", "hours", "tokens") if given.get(name)]
+    if len(named) > 1:
+        raise UserError(f"--{named[0]} and --{named[1]} both set the length. Leave one out.")
+    if "steps" in given:
+        return {"hours": 0.0, "tokens": 0}
+    if named:
+        return {"hours": given.get("hours", 0.0), "tokens": given.get("tokens", 0)}
+    return {}
+
+
 def parse(kind: type[AnyFlags], argv: Sequence[str] | None) -> AnyFlags:
     return resolve(kind, given_flags(kind, argv))
 
@@ -179,8 +193,7 @@ def resolve(kind: type[AnyFlags], given: Mapping[str, Any]) -> AnyFlags:
         raise UserError("--resume needs --out, the folder of the run to go on with.")
     if given.get("pilot") and given.get("resume"):
         raise UserError("--pilot tries a new run. Use --init-from in place of --resume.")
-    if len(lengths := [name for name in ("steps", "hours", "tokens") if given.get(name)]) > 1:
-        raise UserError(f"--{lengths[0]} and --{lengths[1]} both set the length. Leave one out.")
+    given |= length_of(given)
     # A script may start several runs in one second.
     new_folder = f"runs/{trainer}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.randbelow(10**6):06}"
     out = Path(given.get("out") or new_folder).expanduser()
@@ -200,8 +213,8 @@ def resolve(kind: type[AnyFlags], given: Mapping[str, Any]) -> AnyFlags:
             del given["model"]  # and the folder that this stood for
         refuse_changes(kind, stored, given)
         refuse_lost_checkpoint(out)
-        unplanned = {"hours": 0.0, "tokens": 0} if lengths else {}
-        return kind(**stored["flags"] | unplanned | given)
+        known = {name: value for name, value in stored["flags"].items() if value is not None}
+        return kind(**known | given)
 
     # A whole command with --resume may also start its run: it may have been killed before it wrote
     # anything.
@@ -215,3 +228,38 @@ def resolve(kind: type[AnyFlags], given: Mapping[str, Any]) -> AnyFlags:
     method = chosen.get("method", getattr(kind, "method", ""))
     chosen |= bases_from(chosen.get("init_from", ""), method)
     return kind(**chosen)
+
+
+def as_words(values: Mapping[str, Any]) -> list[str]:
+    """Flags, as they are typed."""
+    words = []
+    for name, value in values.items():
+        if isinstance(value, bool):
+            words.append(option(name if value else f"no_{name}"))
+            continue
+        for each in map(str, value if isinstance(value, tuple) else [value]):
+            if each.startswith("-"):  # as a word of its own, it would be taken for a flag
+                words.append(f"{option(name)}={each}")
+            else:
+                words += [option(name), each]
+    return words
+
+
+def command_for(flags: Flags) -> str:
+    """The shortest command that gives these flags."""
+    trainer, values = flags.trainer, vars(flags)
+    usual = {spec.name: spec.default for spec in fields(flags)}
+    usual |= preset_for(trainer, flags.preset, values.get("games"))
+    if Path(flags.out).parent == Path("runs") and flags.out.startswith(f"runs/{trainer}-2"):
+        usual["out"] = flags.out  # it was made up
+    if isinstance(usual["work_tokens"], BySize):
+        usual["work_tokens"] = None  # the preset's depends on the model
+    changed = {name: value for name, value in values.items() if value != usual[name]}
+
+    if "--pilot" in sys.argv and sys.argv[0].endswith(".py"):  # it may be a script of the user's
+        program = [sys.argv[0]]
+    elif Path(f"train_{trainer}.py").is_file():
+        program = [f"train_{trainer}.py"]
+    else:
+        program = ["-m", f"train_{trainer}"]
+    return as_command("python", *program, *as_words(changed))

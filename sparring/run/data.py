@@ -55,6 +55,10 @@ def inherited(flags: Any) -> set[str]:
     return set().union(*map(seen_by, [*bases, *starts]))
 
 
+def seen_so_far(flags: Any) -> set[str]:
+    return seen_by(flags.out) if flags.resume else inherited(flags)
+
+
 def worked_out_record(run: Path) -> set[str]:
     """The first runs kept no record, so their data is cut again.
 

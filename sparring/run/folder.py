@@ -49,6 +49,9 @@ def upgraded(config: dict[str, Any]) -> dict[str, Any]:
         code = fingerprint.of_value([config.get("code_sha256"), commit, *plugins])
         entry = {"first_step": 1, "steps": flags["steps"], "code": code, "commit": commit}
         config["history"] = [entry]
+    for entry in config["history"]:
+        entry.setdefault("hours", flags.get("hours", 0.0))
+        entry.setdefault("tokens", flags.get("tokens", 0))
     if "dtype" not in config and flags["dtype"] != "auto":
         config["history"][-1]["dtype"] = flags["dtype"]
     return config

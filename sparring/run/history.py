@@ -1,7 +1,7 @@
 """A run's config.json: all that decides its result, which is its settings, data, weights and code.
 
 Mending a bug must not cost a run. So its history has an entry for its start, and one for each time
-that it went on with other code, another precision or another number of steps.
+that it went on with other code, another precision or another length.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -11,14 +11,14 @@ from typing import Any
 
 from grpo import Learner
 from sparring.loading.adapter_files import refuse_other_base
+from sparring.loading.flags import Flags
 from sparring.loading.lab_model import GAMES_MODEL, SHARED_MODEL
 from sparring.run import plugins
-from sparring.run.checkpoint import Progress
+from sparring.run.checkpoint import Done
 from sparring.run.folder import FILE_FLAGS, FORMAT, data_checksum, read_run
 from sparring.system import fingerprint
 from sparring.system.errors import UserError
-from sparring.system.files import write_json, write_text
-from sparring.system.flags import Flags
+from sparring.system.files import read_json, write_json, write_text
 
 Entry = dict[str, Any]
 
@@ -42,18 +42,21 @@ def extended(history: Sequence[Entry], done: int, now: Entry, run: Path) -> list
 
 
 def write_config(
-    flags: Flags, learners: Collection[Learner], problems: str, done: Progress
+    flags: Flags, learners: Collection[Learner], problems: str, done: Done, steps: int | None
 ) -> None:
+    """`steps` is the run's last step, or None while its hours or tokens last."""
     folder, values = Path(flags.out), asdict(flags)
+    values["steps"] = steps
     stored = read_run(folder)
     code, history = code_now(values.pop("plugin")), stored.get("history", [])
     if stored.get("problems", problems) != problems and history[-1]["code"] == code:
         fix = f"Restore them, or start a new run with --init-from {folder}"
         raise UserError(f"the problems have changed since {folder} began. {fix}.")
     dtype = str(next(iter(learners)).model.dtype).removeprefix("torch.")  # the flag may be "auto"
-    if not history or done.evaluated < flags.steps:
-        steps = 0 if flags.tokens else flags.steps  # with --tokens they follow from the rest
-        now = {"steps": steps, "code": code, "dtype": dtype}
+    if not history or done.evaluated != steps:
+        now = {"hours": flags.hours, "tokens": flags.tokens, "code": code, "dtype": dtype}
+        if not (flags.hours or flags.tokens):
+            now["steps"] = steps
         history = extended(history, done.trained, now, folder)
     bases = {}
     for learner in learners:
@@ -61,7 +64,7 @@ def write_config(
         base = {"model": model.source, "revision": model.revision, "fingerprint": model.fingerprint}
         bases[learner.adapter] = base
     config = {"format": FORMAT, "trainer": flags.trainer, "flags": values, "bases": bases}
-    if stored and done.trained == flags.steps:  # nothing more will be trained in today's precision
+    if stored and done.trained == steps:  # nothing more will be trained in today's precision
         config["dtype"] = stored.get("dtype", stored["flags"]["dtype"])
     else:
         config["dtype"] = dtype
@@ -72,11 +75,27 @@ def write_config(
     write_json(folder / "config.json", config)
 
 
+def write_last_step(folder: Path, step: int) -> None:
+    """Once a run's hours or tokens have run out."""
+    config = read_json(folder / "config.json")
+    config["flags"]["steps"] = step
+    write_json(folder / "config.json", config)
+
+
 def refuse_other_bases(folder: Path, learners: Iterable[Learner]) -> None:
     for learner in learners:
         model, base = learner.model, read_run(folder).get("bases", {}).get(learner.adapter, {})
         if Path(model.source).name not in (GAMES_MODEL, SHARED_MODEL):  # those can be made anew
             refuse_other_base(base.get("fingerprint"), model.fingerprint, model.source, folder)
+
+
+def length_of(entry: Entry) -> str:
+    """The flag that set the run's length at that time."""
+    if entry["hours"]:
+        return f"--hours {entry['hours']:g}"
+    if entry["tokens"]:
+        return f"--tokens {entry['tokens']}"
+    return f"--steps {entry['steps']}"
 
 
 def changes_in(config: Mapping[str, Any]) -> list[str]:
@@ -85,8 +104,8 @@ def changes_in(config: Mapping[str, Any]) -> list[str]:
     for before, entry in zip(history, history[1:], strict=False):
         if entry["code"] != before["code"]:
             changes.append(f"other code from step {entry['first_step']}")
-        if entry["steps"] != before["steps"]:
-            changes.append(f"--steps {before['steps']} until step {entry['first_step'] - 1}")
+        if length_of(entry) != length_of(before):
+            changes.append(f"{length_of(before)} until step {entry['first_step'] - 1}")
         if "dtype" in before and entry["dtype"] != before["dtype"]:
             changes.append(f"{before['dtype']} until step {entry['first_step'] - 1}")
     return changes

@@ -1,19 +1,43 @@
-"""What a training step writes to its run's logs, and which checks it gets."""
+"""What a training step returns: its metrics, a few transcripts, and its health."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from statistics import fmean, pstdev
+from typing import Any
 
+from problems import Problem
 from reply import Turn
 from rival import Duel
 from rollout import Episode, wording
 from sparring.game_tools.equilibrium import Strategy
 from sparring.measures.duels import measure_duels, measure_groups
 from sparring.measures.poker import kuhn_table
-from sparring.run.health import check_duels, check_games
-from sparring.run.run import Metrics, Run
+from sparring.run.health import (
+    Alarms,
+    Figure,
+    duel_alarms,
+    duels_checkup,
+    game_alarms,
+    games_checkup,
+)
 from sparring.system import ranks
+
+Metrics = Mapping[str, float]
+
+
+@dataclass
+class StepLog:
+    """A step's record. A trainer may add to its metrics, and they are logged too."""
+
+    metrics: dict[str, float]  # a line of metrics.jsonl
+    headlines: list[str]  # the names of those that are printed
+    transcripts: list[dict[str, object]]  # lines of transcripts.jsonl
+    turns: Sequence[Turn]
+    checkup: Callable[[], list[Figure]]  # only a run's first step needs it
+    alarms: Alarms
 
 
 def measure_games(episodes: Sequence[Episode], turns: Sequence[Turn]) -> dict[str, float]:
@@ -45,9 +69,12 @@ def game_transcript(episode: Episode, view: str) -> dict[str, object]:
     for turn in episode.turns:
         _, (_, position) = wording(turn.game, view)
         turns.append({"seat": turn.seat, "prompt": position} | transcript_of(turn))
-    movers = {"movers": episode.movers} if game.players > 2 else {}
     scores = list(map(float, game.scores()))
-    return {"game": episode.name, "moves": game.history, "scores": scores, "turns": turns, **movers}
+    line: dict[str, object] = {"game": episode.name, "moves": game.history, "scores": scores}
+    line["turns"] = turns
+    if game.players > 2:
+        line["movers"] = episode.movers
+    return line
 
 
 def duel_transcript(duel: Duel) -> dict[str, object]:
@@ -56,34 +83,46 @@ def duel_transcript(duel: Duel) -> dict[str, object]:
         line["shown"] = turn.shown
     asked = {"question": duel.problem.question, "gold": duel.problem.answer}
     line = {"drafter": duel.draft.adapter, **asked, "draft": first}
-    line |= {"between": between} if between else {}
+    if between:
+        line["between"] = between
     return line | {"shown": duel.challenge.shown, "challenge": last}
 
 
-def log_games(
-    run: Run, episodes: Sequence[Episode], turns: Sequence[Turn], update: Metrics
-) -> None:
-    names, view = dict.fromkeys(episode.name for episode in episodes), vars(run.flags)["view"]
-    transcripts = [game_transcript(episode, view) for episode in episodes[: 2 * len(names)]]
-    shown = [f"{name}/seat0/return" for name in names] + ["grad_norm"]
+def games_log(
+    episodes: Sequence[Episode], turns: Sequence[Turn], update: Metrics, flags: Any
+) -> StepLog:
+    names = dict.fromkeys(episode.name for episode in episodes)
     metrics = {**measure_games(episodes, turns), **update}
-    run.log_step(metrics, transcripts, shown, check_games(episodes, run.flags))
+    return StepLog(
+        metrics=metrics,
+        headlines=[*(f"{name}/seat0/return" for name in names), "grad_norm"],
+        transcripts=[game_transcript(e, flags.view) for e in episodes[: 2 * len(names)]],
+        turns=turns,
+        checkup=partial(games_checkup, episodes, metrics, flags),
+        alarms=game_alarms(episodes, metrics, flags),
+    )
 
 
-def log_duels(
-    run: Run,
+def duels_log(
     groups: Sequence[Sequence[Duel]],
     updates: Mapping[str, Metrics],  # each adapter's
-    constant_answer: tuple[str | None, float],
-) -> None:
-    metrics = measure_duels(list(chain(*groups))) | measure_groups(groups)
+    training: Sequence[Problem],
+    flags: Any,
+) -> StepLog:
+    duels = list(chain(*groups))
+    metrics = measure_duels(duels) | measure_groups(groups)
     for adapter, update in updates.items():
         metrics |= {f"{adapter}/{name}": value for name, value in update.items()}
     for name in ("logprob_gap", "entropy"):
         metrics[name] = fmean(update[name] for update in updates.values())
-    transcripts = list(map(duel_transcript, groups[0]))
-    checkup = check_duels(groups, constant_answer, run.flags)
-    run.log_step(metrics, transcripts, ["draft_pass@1", "pass@1", "well_formed"], checkup)
+    return StepLog(
+        metrics=metrics,
+        headlines=["draft_pass@1", "pass@1", "well_formed"],
+        transcripts=[duel_transcript(duel) for duel in groups[0]],
+        turns=[turn for duel in duels for turn in duel.turns],
+        checkup=partial(duels_checkup, groups, metrics, training, flags),
+        alarms=duel_alarms(groups, metrics, flags),
+    )
 
 
 def say_strategies(strategies: Mapping[str, Strategy]) -> None:

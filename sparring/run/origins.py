@@ -10,11 +10,11 @@ from problems import Task
 from rival import Method, withhold
 from sparring.latent import hand_over
 from sparring.loading.adapter_files import CONFIG, WEIGHTS, module_of, read_tensors
+from sparring.loading.flags import Flags
 from sparring.loading.spec import ModelSpec
 from sparring.run.folder import read_run, whole_models
 from sparring.system.errors import UserError, text_from
 from sparring.system.files import read_json
-from sparring.system.flags import Flags
 
 
 def adapters_in(source: Path) -> dict[str, Path]:

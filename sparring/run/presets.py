@@ -6,8 +6,9 @@ from textwrap import fill
 from typing import Any
 
 from games import GAMES
+from sparring.loading.flags import PRESET_NAMES, BySize, Flags
 from sparring.system.errors import UserError
-from sparring.system.flags import PRESET_NAMES, BySize, Flags, option
+from sparring.system.flags import option
 
 Values = dict[str, Any]
 

@@ -1,6 +1,5 @@
-"""From a trainer's flags to its run. What can be refused is refused before weights are fetched."""
+"""The steps of a trainer's set-up that only check its flags or size its work."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -9,68 +8,66 @@ from typing import Any
 from problems import Problem, Split
 from reply import Policy
 from rival import METHODS, Method
-from sparring.game_tools.opponents import Opponent
 from sparring.latent import AT_ONCE
+from sparring.loading.flags import AnyFlags, BySize, Flags
 from sparring.loading.lab_model import games_model, puzzles_model, refuse_lost_layout
 from sparring.loading.policies import load_policies
 from sparring.loading.rooms import solver_context
 from sparring.measures.games import checked_games, evaluation_games, opponent_names
-from sparring.run.clock import Clock
-from sparring.run.data import fingerprint_of, inherited, seen_by, split_of, task_of
-from sparring.run.origins import method_for, spec_for, specs_on
-from sparring.run.pilot import Pilot
-from sparring.run.players import load_match
-from sparring.run.run import Run
+from sparring.run.budget import EvaluationSizes
+from sparring.run.origins import spec_for, specs_on
 from sparring.system import ranks
 from sparring.system.errors import UserError
-from sparring.system.flags import AnyFlags, BySize, Flags, option
-from verifier import Judge
+from sparring.system.flags import option
 
 LARGE = 3e9  # parameters
 
 
-def marshal(flags: Any) -> tuple[Run, list[str], Policy, dict[str, Opponent]]:
-    """The run, its games, the policy, and its opponent in each game: none in self-play."""
-    started, names = time.monotonic(), checked_games(flags.games)
-    only = opponent_names(flags.eval_opponents)
+def checked_marshal_flags(flags: Any) -> Any:
+    """Bad flags are refused before weights are fetched. `lab` becomes that model's folder."""
+    checked_games(flags.games)
+    opponent_names(flags.eval_opponents)
     refuse_idle_clips(flags)
-    ranks.join(flags.device)  # before any download: it refuses a GPU that is not there
+    ranks.join(flags.device)  # it refuses a GPU that is not there
     if flags.shared_baseline and flags.baseline != "seat":
         raise UserError("--shared-baseline pools the seats, so it needs --baseline seat. Add that.")
-    flags = replace(flags, model=games_model(flags.model, flags.view))
-    seen = seen_by(flags.out) if flags.resume else inherited(flags)
-    policy, opponents = load_match(flags, names)
-    games = fmean(evaluation_games(policy, name, flags.eval_games, only) for name in names)
-    clock = Clock(started, *[games / flags.episodes] * 3)
-    return (Pilot if flags.pilot else Run)(flags, [policy], clock, seen), names, policy, opponents
+    return replace(flags, model=games_model(flags.model, flags.view))
 
 
-def agon(flags: Any) -> tuple[Run, Method, Judge, Policy, Policy, Split]:
-    started = time.monotonic()
+def checked_agon_flags(flags: Any) -> Any:
+    """As for MARSHAL. What a preset leaves to the model's size is settled too."""
     refuse_contradictions(flags)
     refuse_idle_clips(flags)
-    ranks.join(flags.device)  # before any download: it refuses a GPU that is not there
-    flags = fitted_to_model(flags)
-    task = task_of(flags, flags.data)
-    split, seen = split_of(flags, task)
-    judge = Judge(task.all_problems + split.test, flags.unsafe_code, task.grade)
-    method = method_for(METHODS[flags.method], task, flags.exchange)
-    flags = replace(flags, model=puzzles_model(flags.model))
-    rivals = load_rivals(flags, method, task.all_problems + split.test)
+    ranks.join(flags.device)
+    return replace(fitted_to_model(flags), model=puzzles_model(flags.model))
 
-    # The replies in each kind of evaluation, and in a step.
+
+def match_sizes(flags: Any, policy: Policy, names: Sequence[str]) -> EvaluationSizes:
+    """All of MARSHAL's evaluations play the same matches."""
+    only = opponent_names(flags.eval_opponents)
+    games = fmean(evaluation_games(policy, name, flags.eval_games, only) for name in names)
+    size = games / flags.episodes
+    return EvaluationSizes(size, size, size)
+
+
+def cascade_sizes(flags: Any, method: Method, split: Split) -> EvaluationSizes:
+    """It counts the replies of sparring.measures.cascade.evaluate."""
     validation, test = len(split.validation), len(split.test)
-    both_ways = 4 if method.swaps and len(rivals) == 2 else 2
+    directions = 2 if method.swaps and len(method.adapters) == 2 else 1
     controls = test if method.reads else test + validation
-    replies = 2 * test, both_ways * validation, both_ways * (validation + test) + controls
-    clock = Clock(started, *(count / (2 * flags.problems * flags.group_size) for count in replies))
-    run = (Pilot if flags.pilot else Run)(flags, rivals, clock, seen, fingerprint_of(split))
-    return run, method, judge, rivals[0], rivals[-1], split
+    in_a_step = 2 * flags.problems * flags.group_size
+    return EvaluationSizes(
+        first=2 * test / in_a_step,
+        middle=2 * directions * validation / in_a_step,
+        last=(2 * directions * (validation + test) + controls) / in_a_step,
+    )
 
 
 def refuse_idle_clips(flags: Flags) -> None:
-    for name in ("clip", "clip_high", "dual_clip", "ratio") if not flags.resume else ():
-        if flags.updates == 1 and getattr(flags, name) != getattr(Flags, name):
+    if flags.resume or flags.updates > 1:
+        return
+    for name in ("clip", "clip_high", "dual_clip", "ratio"):
+        if getattr(flags, name) != getattr(Flags, name):
             cause = f"with one update a step the ratio is 1, so {option(name)} would do nothing"
             raise UserError(f"{cause}. Add --updates 2 or more.")
 
@@ -97,16 +94,15 @@ def load_rivals(flags: Any, method: Method, problems: Sequence[Problem]) -> list
     """A policy for each of the method's adapters, with room for any of these problems."""
     if any(problem.tests for problem in problems):
         flags = replace(flags, answer_tokens=flags.code_tokens)
-    bases = dict(
-        zip(method.adapters, [flags.model, flags.rival_model or flags.model], strict=False)
-    )
+    models = [flags.model, flags.rival_model or flags.model]
+    bases = dict(zip(method.adapters, models, strict=False))
     specs = specs_on(bases, flags)
     for spec in specs.values():
         refuse_lost_layout(spec.flags.model, spec.chat)
     context = max(solver_context(spec, problems) for spec in set(specs.values()))
     drafts = flags.problems * flags.group_size
     at_once = max(drafts, flags.eval_problems, flags.validation_problems)
-    latents = max(drafts, AT_ONCE) * flags.work_tokens * (flags.exchange == "latent")
+    latents = max(drafts, AT_ONCE) * flags.work_tokens if flags.exchange == "latent" else 0
     return load_policies(specs, context, at_once, flags.noise, latents)
 
 

@@ -12,17 +12,17 @@ from reply import Policy
 from rival import METHODS, Duel, Method, draft, draft_room, prompt
 from sampler import Sampling
 from sparring.loading.adapter_files import is_adapter, read_lora_config
+from sparring.loading.flags import Flags
 from sparring.loading.policies import fits_in_memory, load_policies
 from sparring.loading.spec import ModelSpec
 from sparring.measures.cascade import UNGRADED, cascade, for_evaluation
 from sparring.run import plugins
-from sparring.run.checkpoint import read_progress
+from sparring.run.checkpoint import read_done
 from sparring.run.folder import read_run, whole_models
 from sparring.run.origins import method_for, specs_on
 from sparring.system import ranks
 from sparring.system.errors import UserError
 from sparring.system.files import read_lines
-from sparring.system.flags import Flags
 
 # How a model answers a question, unless it is a run that was trained to do so in its own way.
 ANSWERING: dict[str, Any] = {
@@ -128,8 +128,18 @@ class StoredRun:
     @property
     def saved_steps(self) -> tuple[int, int] | None:
         """The last step that its checkpoint has trained, and has evaluated."""
-        progress = read_progress(self.folder)
-        return (progress.trained, progress.evaluated) if progress else None
+        done = read_done(self.folder)
+        return (done.trained, done.evaluated) if done else None
+
+    @property
+    def is_finished(self) -> bool:
+        """Its last evaluation is logged, and the weights that it was of are saved."""
+        return self.saved_steps == (self.flags["steps"], self.flags["steps"])
+
+    def out_of_its_steps(self, step: int | None) -> str:
+        """A run with --hours or --tokens knows its number of steps only at its end."""
+        steps = self.flags["steps"]
+        return f"{step} so far" if steps is None else f"{step} of {steps}"
 
     @property
     def unfinished_step(self) -> int | None:

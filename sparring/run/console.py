@@ -1,0 +1,114 @@
+"""What a run prints as it goes: a line for each step, its health, warnings and a summary."""
+
+import re
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from itertools import chain
+from statistics import fmean
+from typing import Any
+
+from grpo import Learner
+from sparring.run.budget import Budget
+from sparring.run.health import Figure, table
+from sparring.run.logs import StepLog
+from sparring.run.meter import Cost, cost_figures
+from sparring.system import ranks
+from sparring.system.errors import as_command
+
+PATIENCE = 5  # steps in a row that must go wrong before the run says so
+# The metrics of an evaluation that are printed as the run goes, and those that are at its end.
+HEADLINES = r"\w+/(\w+/(return|blind_baseline|welfare|equality|intent_kept)|perfect_moves"
+HEADLINES += r"|(exploitability|nash_conv)\w*)|(validation/)?(draft_)?pass@1|constant_answer"
+SUMMARY = rf"(?!validation)({HEADLINES})|.*forfeits|([ab]/|._then_./)pass@1|score|b_drafts"
+SUMMARY += r"|pass@1_\w+(drafts|samples|length)|rescued|spoiled|\w+_overlap|(pass@1)?\w+_tokens"
+
+
+def as_time(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+def whole_run(seconds: float, steps: float) -> Figure:
+    value = f"about {seconds / 3600:.2f} hours for {steps:.0f} steps and evaluations"
+    return Figure("the whole run", value)
+
+
+class Console:
+    def __init__(self, budget: Budget, learner: Learner):
+        self.budget, self.learner = budget, learner
+        self.steps_shown = 0
+        self.recent_seconds: deque[float] = deque(maxlen=10)  # of the latest steps
+        self.streaks: Counter[str] = (
+            Counter()
+        )  # for each warning, the steps in a row with its cause
+        self.bar = ranks.progress("run", budget.steps, " steps", initial=budget.spent.steps)
+
+    def close(self) -> None:
+        self.bar.close()
+
+    def show_step(self, log: StepLog, cost: Cost) -> None:
+        """The first step shows the run's health, and the second what it will cost."""
+        budget, step = self.budget, self.budget.spent.steps
+        self.steps_shown += 1
+        if self.steps_shown == 2:  # the first also warmed up the engine
+            self.recent_seconds.clear()
+        self.recent_seconds.append(cost.seconds)
+        to_go = budget.seconds_to_go(fmean(self.recent_seconds), budget.spent.evaluation_pace)
+        whole, steps = budget.elapsed() + to_go, step + budget.steps_left()
+
+        is_only_step = self.steps_shown == 1 and not budget.lasts()
+        if self.steps_shown == 1:
+            ranks.say(table(log.checkup()))
+        if self.steps_shown == 2 or is_only_step:
+            figures = cost_figures(cost, self.learner, log.turns)
+            ranks.say(table([*figures, whole_run(whole, steps)]))
+
+        line = f"step {step}/~{steps:.0f}" if budget.steps is None else f"step {step}/{steps}"
+        for name in log.headlines:
+            if name in log.metrics:
+                line += f"  {name} {log.metrics[name]:.3f}"
+        if self.steps_shown > 1:
+            line += f"  | about {as_time(to_go)} left of {as_time(whole)}"
+        ranks.say(line)
+        self.bar.total = round(steps)
+        self.bar.update()
+        for warning, has_cause in log.alarms.items():
+            self.warn_if(has_cause, warning)
+
+    def warn_if(self, has_cause: bool, warning: str) -> None:
+        """One bad step means little. A warning waits for several in a row, then comes every 50."""
+        streak = self.streaks[warning] + 1 if has_cause else 0
+        self.streaks[warning] = streak
+        patience = min(PATIENCE, self.budget.steps or PATIENCE)
+        if streak % 50 == patience:
+            ranks.say(f"warning: since step {self.budget.spent.steps - streak + 1}, {warning}")
+
+    def show_evaluation(self, metrics: Mapping[str, float]) -> None:
+        line = f"evaluation at step {self.budget.spent.steps}"
+        for name, value in metrics.items():
+            if re.fullmatch(HEADLINES, name):
+                line += f"  {name} {value:.3f}"
+        ranks.say(line)
+
+    def show_summary(self, evaluations: Sequence[Mapping[str, Any]]) -> None:
+        """The first evaluation beside the last."""
+        first, last = evaluations[0], evaluations[-1]
+        ranks.say(f"\n{'':40}{'before':>9}{'after':>9}")
+        for name in last:
+            if re.fullmatch(f"eval/({SUMMARY})", name):
+                cells = [as_cell(first.get(name)), as_cell(last[name])]
+                ranks.say(f"{name.removeprefix('eval/'):40}{''.join(cells)}")
+        took = as_time(self.budget.elapsed())
+        ranks.say(f"\nTook {took}. The run is in {self.budget.flags.out}")
+
+    def show_how_to_go_on(self, saved_step: int) -> None:
+        flags = self.budget.flags
+        plugin_flags = chain(*(("--plugin", path) for path in flags.plugin))
+        resume = as_command("--resume", "--out", flags.out, *plugin_flags)
+        ranks.say(f"Stopped. The checkpoint is at step {saved_step}. To go on: {resume}")
+        if saved_step not in (0, self.budget.steps):
+            ranks.say(f"To end it there, with the final evaluation: {resume} --steps {saved_step}")
+
+
+def as_cell(value: float | None) -> str:
+    return f"{'-':>9}" if value is None else f"{value:9.3f}"

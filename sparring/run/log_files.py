@@ -1,0 +1,44 @@
+"""Writing a run's logs: metrics.jsonl, transcripts.jsonl, outcomes/ and TensorBoard's files."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from sparring.run.board import Board
+from sparring.run.folder import LOGS
+from sparring.system.files import append_lines, read_lines, write_text
+
+Lines = Sequence[Mapping[str, object]]
+
+
+def append_to_logs(
+    folder: Path,
+    step: int,
+    metrics: Mapping[str, float],
+    transcripts: Lines,
+    board: Board | None,
+) -> dict[str, int]:
+    """Returns each log's size in bytes, to which a resume will cut it back."""
+    line: dict[str, Any] = {"step": step}
+    for name, value in metrics.items():
+        line[name] = value if math.isfinite(value) else None  # JSON has no NaN
+    numbered = [{"step": step, **transcript} for transcript in transcripts]
+    sizes = {}
+    for name, lines in zip(LOGS, ([line], numbered), strict=True):
+        sizes[name] = append_lines(folder / name, lines)
+    if board:
+        board.add(line)
+    return sizes
+
+
+def write_outcomes(folder: Path, step: int, outcomes: Lines) -> None:
+    (folder / "outcomes").mkdir(exist_ok=True)
+    text = "".join(json.dumps(outcome) + "\n" for outcome in outcomes)
+    write_text(folder / f"outcomes/{step}.jsonl", text)
+
+
+def evaluations_in(folder: Path) -> list[dict[str, Any]]:
+    lines = read_lines(folder / "metrics.jsonl")
+    return [line for line in lines if any(name.startswith("eval/") for name in line)]
