@@ -112,9 +112,9 @@ class Policy:
     chat: Chat  # the model's tokenizer and chat template
     adapter: str
     sampling: Sampling
-    think_tokens: int  # --think-tokens
-    rationale_tokens: int  # --work-tokens
-    answer_tokens: int  # --answer-tokens
+    think_tokens: int = 0  # --think-tokens
+    rationale_tokens: int = 0  # --work-tokens
+    answer_tokens: int = 32  # --answer-tokens
     guided: bool = True  # --decoding
     growing_chat: bool = False  # --context chat: a seat reads its earlier turns, thoughts included
     view: str = "compact"  # --view: the wording of a game's prompts

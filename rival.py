@@ -43,15 +43,18 @@ class Duel:
         return self.turns[-1]
 
     def request(self, shown: str | None = None) -> ChatRequest:
-        """For the next reply, which has random numbers of its own."""
-        exchanges, role = divmod(len(self.turns), 2)
+        """For the next reply. Each reply of each duel gets a seed that no other has."""
+        exchanges, role = divmod(len(self.turns), 2)  # 0 and 0 for the draft, 0 and 1 for the next
         seed = 2**64 * exchanges + 2 * self.seed + role
         problem = self.problem
         return ChatRequest(prompt(problem, shown), seed, problem.form, problem.letters)
 
 
 def prompt(problem: Problem, draft: str | None = None) -> Messages:
-    """Both roles end on the problem, so what a rival learns in one carries over to the other."""
+    """What a drafter is shown; or with a `draft`, what a challenger is.
+
+    Both prompts end on the problem, so what a rival learns in one role carries over to the other.
+    """
     text = problem.question
     if draft is not None:
         text = f"A rival's draft, which may be wrong:\n{draft}\n\nThe problem:\n{text}"
@@ -60,35 +63,21 @@ def prompt(problem: Problem, draft: str | None = None) -> Messages:
     return (("system", problem.instruction), ("user", text))
 
 
-def withhold(draft: Turn, problem: Problem) -> str:
-    """What the challenger reads: the draft's rationale, with no answer in it to copy.
-
-    >>> draft = Turn((), rationale=r"3 + 4 = 7, so she has 7 apples: \\boxed{7}", answer="7")
-    >>> withhold(draft, Problem("How many apples?", "7"))
-    '3 + 4 = ?, so she has ? apples: ?'
-    """
-    if problem.form is CODE:
-        return without_code(draft.rationale, HIDDEN).strip()
-    text, boxed = without_boxes(draft.rationale, HIDDEN)
-    unboxed = unboxed_answers(text, problem.question, has_answer=bool(draft.answer or boxed))
-    answers = [draft.answer or "", *boxed, *unboxed]
-    if draft.answer in problem.letters:
-        answers.append(problem.choices[problem.letters.index(draft.answer)])
-    return without_mentions(answers, text, problem.question, HIDDEN).strip()
+def play_duels(
+    drafter: Policy, challenger: Policy, method: "Method", judge: Judge, duels: Sequence[Duel]
+) -> list[Duel]:
+    """Play the duels side by side, and grade every reply."""
+    method.protocol(drafter, challenger, duels, method)
+    grade(duels, judge)
+    return list(duels)
 
 
-def draft_room(rationale_tokens: int) -> int:
-    """Tokenised again, a draft can come out a little longer than it was written."""
-    return rationale_tokens + 8
-
-
-def shown_of(duel: Duel, method: "Method", chat: Chat, room: int) -> str:
-    """The latest turn, withheld. If it is over `room` tokens, its end is kept, with the result."""
-    text, problem = method.withhold(duel.turns[-1], duel.problem), duel.problem
-    limit = len(chat.prompt(prompt(problem, ""), False)) + room
-    while (excess := len(chat.prompt(prompt(problem, text), False)) - limit) > 0:
-        text = text[excess:]
-    return text
+def draft_then_challenge(
+    drafter: Policy, challenger: Policy, duels: Sequence[Duel], method: "Method"
+) -> None:
+    """The paper's protocol. Training and every evaluation play this one function."""
+    draft(drafter, duels)
+    challenge(challenger, duels, method)
 
 
 def draft(policy: Policy, duels: Sequence[Duel]) -> None:
@@ -103,34 +92,109 @@ def draft(policy: Policy, duels: Sequence[Duel]) -> None:
 def challenge(policy: Policy, duels: Sequence[Duel], method: "Method") -> None:
     """Reply to each duel's latest turn, with that turn's answer withheld."""
     room = draft_room(policy.rationale_tokens)
-    texts = [shown_of(duel, method, policy.chat, room) if method.reads else None for duel in duels]
-    requests = []
-    for duel, shown in zip(duels, texts, strict=True):
+    texts, requests = [], []
+    for duel in duels:
+        shown = shown_draft(duel, method, policy.chat, room) if method.reads else None
         request = duel.request(shown)
-        if method.hand_over:
+        if method.hand_over:  # --exchange latent
             request = method.hand_over(policy, duel.turns[-1], duel.problem, request)
+        texts.append(shown)
         requests.append(request)
+
     for duel, turn, shown in zip(duels, policy.reply(requests), texts, strict=True):
         turn.shown = shown
         duel.turns.append(turn)
 
 
-def draft_then_challenge(
-    drafter: Policy, challenger: Policy, duels: Sequence[Duel], method: "Method"
+def withhold(draft: Turn, problem: Problem) -> str:
+    """What the challenger reads: the draft's rationale, with no answer in it to copy.
+
+    >>> draft = Turn((), rationale=r"3 + 4 = 7, so she has 7 apples: \\boxed{7}", answer="7")
+    >>> withhold(draft, Problem("How many apples?", "7"))
+    '3 + 4 = ?, so she has ? apples: ?'
+    """
+    if problem.form is CODE:
+        return without_code(draft.rationale, HIDDEN).strip()
+    # Hide the boxes, and then every other mention of a value that the draft gave as its answer.
+    text, boxed = without_boxes(draft.rationale, HIDDEN)
+    unboxed = unboxed_answers(text, problem.question, has_answer=bool(draft.answer or boxed))
+    answers = [draft.answer or "", *boxed, *unboxed]
+    if draft.answer in problem.letters:
+        answers.append(problem.choices[problem.letters.index(draft.answer)])
+    return without_mentions(answers, text, problem.question, HIDDEN).strip()
+
+
+def draft_room(rationale_tokens: int) -> int:
+    """Tokenised again, a draft can come out a little longer than it was written."""
+    return rationale_tokens + 8
+
+
+def shown_draft(duel: Duel, method: "Method", chat: Chat, room: int) -> str:
+    """The latest turn, withheld. If it is over `room` tokens, its end is kept, with the result."""
+    text, problem = method.withhold(duel.turns[-1], duel.problem), duel.problem
+    limit = len(chat.prompt(prompt(problem, ""), False)) + room
+    while (excess := len(chat.prompt(prompt(problem, text), False)) - limit) > 0:
+        text = text[excess:]
+    return text
+
+
+def grade(duels: Sequence[Duel], judge: Judge) -> None:
+    """Set each turn's `correct`, from its answer and the gold one."""
+    problems = [duel.problem for duel in duels for _ in duel.turns]
+    turns = [turn for duel in duels for turn in duel.turns]
+    verdicts = judge.of_turns(problems, turns)
+    for turn, correct in zip(turns, verdicts, strict=True):
+        turn.correct = correct
+
+
+def reward(
+    group: Sequence[Duel], method: "Method", tiebreak: float = 0.0, drafter_penalty: bool = False
 ) -> None:
-    """The paper's protocol. Training and every evaluation play this one function."""
-    draft(drafter, duels)
-    challenge(challenger, duels, method)
+    """Give each turn of one problem's duels its reward. Its tokens are `turn.samples`."""
+    for duel in group:
+        for turn in duel.turns:
+            turn.reward = 2 * turn.correct + 0.5 * turn.format_score
+
+    for duel in group:
+        for earlier, turn in pairwise(duel.turns):
+            # A challenger that reads no draft is measured against the group's first.
+            rival = earlier if method.reads else group[0].draft
+            bonus = method.bonus(rival.correct, turn.correct)
+            wins_tie = rival.solved and turn.solved and len(turn.samples) < len(rival.samples)
+            turn.reward += bonus
+            if wins_tie:
+                turn.reward += tiebreak
+            if drafter_penalty:
+                rival.reward -= bonus
+
+
+def set_advantages(group: Sequence[Duel], method: "Method", divide: bool = True) -> None:
+    """Compare one problem's drafts with each other, and its challenges with each other."""
+    rounds = rounds_of(group)
+    if method.one_group:
+        rounds = [list(chain(*rounds))]
+    for turns in rounds:
+        advantages = group_relative([turn.reward for turn in turns], divide)
+        for turn, advantage in zip(turns, advantages, strict=True):
+            turn.advantage = advantage
+
+
+def rounds_of(duels: Sequence[Duel]) -> list[list[Turn]]:
+    """All the drafts, and then all the challenges."""
+    rounds = zip_longest(*(duel.turns for duel in duels))
+    return [[turn for turn in turns if turn] for turns in rounds]
 
 
 # The challenger's bonus, from how correct the draft and the challenge are.
 
 
 def conversion(draft: float, challenge: float) -> float:
+    """The paper's: 1 for a right challenge of a wrong draft."""
     return challenge * (1 - draft)
 
 
 def margin(draft: float, challenge: float) -> float:
+    """As conversion, but a wrong challenge of a right draft costs 1."""
     return challenge - draft
 
 
@@ -159,60 +223,10 @@ class Method:
 
 METHODS = {
     "agon": Method(conversion),
-    "grpo": Method(adapters=("policy",), reads=False, one_group=True),
-    "self-refine": Method(adapters=("policy",)),
-    "cooperative": Method(),
+    "grpo": Method(adapters=("policy",), reads=False, one_group=True),  # 2N independent replies
+    "self-refine": Method(adapters=("policy",)),  # one model reads its own draft
+    "cooperative": Method(no_bonus),
     "no-exchange": Method(conversion, reads=False),
     "margin": Method(margin),
     "fixed-roles": Method(conversion, swaps=False),
 }
-
-
-def play_duels(
-    drafter: Policy, challenger: Policy, method: Method, judge: Judge, duels: Sequence[Duel]
-) -> list[Duel]:
-    """Play the duels side by side, and grade every reply."""
-    method.protocol(drafter, challenger, duels, method)
-    grade(duels, judge)
-    return list(duels)
-
-
-def grade(duels: Sequence[Duel], judge: Judge) -> None:
-    problems = [duel.problem for duel in duels for _ in duel.turns]
-    turns = [turn for duel in duels for turn in duel.turns]
-    verdicts = judge.of_turns(problems, turns)
-    for turn, correct in zip(turns, verdicts, strict=True):
-        turn.correct = correct
-
-
-def rounds_of(duels: Sequence[Duel]) -> list[list[Turn]]:
-    """All the drafts, and then all the challenges."""
-    rounds = zip_longest(*(duel.turns for duel in duels))
-    return [[turn for turn in turns if turn] for turns in rounds]
-
-
-def reward(
-    group: Sequence[Duel], method: Method, tiebreak: float = 0.0, drafter_penalty: bool = False
-) -> None:
-    """Give each turn of one problem's duels its reward."""
-    for duel in group:
-        for turn in duel.turns:
-            turn.reward = 2 * turn.correct + 0.5 * turn.format_score
-    for duel in group:
-        for earlier, turn in pairwise(duel.turns):
-            rival = earlier if method.reads else group[0].draft  # unread, one serves the group
-            bonus = method.bonus(rival.correct, turn.correct)
-            is_shorter = len(turn.samples) < len(rival.samples)
-            wins_tie = rival.solved and turn.solved and is_shorter
-            turn.reward += bonus + tiebreak * wins_tie
-            if drafter_penalty:
-                rival.reward -= bonus
-
-
-def set_advantages(group: Sequence[Duel], method: Method, divide: bool = True) -> None:
-    """Compare each of one problem's turns with the others of its round."""
-    rounds = rounds_of(group)
-    for turns in [list(chain(*rounds))] if method.one_group else rounds:
-        advantages = group_relative([turn.reward for turn in turns], divide)
-        for turn, advantage in zip(turns, advantages, strict=True):
-            turn.advantage = advantage

@@ -1,7 +1,10 @@
 """Rollouts: many games, played side by side.
 
-A prompt holds the rules and what the seat knows, and never another seat's thoughts. A move's
-reward is the change in the game's scores. Each seat's part of it goes to that seat's latest turn.
+In self-play the model takes every seat. A prompt holds the rules and what the seat knows, and never
+another seat's thoughts.
+
+A move's reward is the change in the game's scores. Each seat's part of it goes to that seat's
+latest turn.
 """
 
 import random

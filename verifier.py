@@ -9,6 +9,8 @@ math-verify says whether two formulas are equal (algebra.py). We then refuse an 
 Numbers, words, dates and the items of a list are compared here, exactly, since the library would
 round them or multiply them out. A program is right if it passes every test (sandbox.py). Those
 files are in sparring/answers/. When in doubt, the answer is no.
+
+On a first reading, `Judge` and `same_answer` are enough. The rest are the cases of the latter.
 """
 
 import re
@@ -47,6 +49,41 @@ from sparring.answers.units import (
     without_words_asked,
 )
 from sparring.data.grading import Grade, Grader
+
+
+class Judge:
+    """Grades answers. It is made before training, so code that cannot run safely is refused."""
+
+    def __init__(
+        self, problems: Sequence[Problem], unsafe_code: bool = False, grade: Grade | None = None
+    ):
+        self.grader = Grader(grade, problems) if grade else None  # a task's own
+        runs_code = not grade and any(problem.tests for problem in problems)
+        self.sandbox = Sandbox(unsafe_code) if runs_code else None
+
+    def of_turns(self, problems: Sequence[Problem], turns: Sequence[Any]) -> list[float]:
+        """A task's own grader may ask for the whole reply. Ours reads only the answer."""
+        if self.grader:
+            return list(map(self.grader, problems, turns))
+        return self(problems, [turn.answer for turn in turns])
+
+    def __call__(self, problems: Sequence[Problem], answers: Sequence[str | None]) -> list[float]:
+        """True or False for each answer, unless the task's own grader gives partial credit."""
+        pairs = list(zip(problems, answers, strict=True))
+        if self.grader:
+            return [self.grader(*pair) for pair in pairs]
+        # Programs are slow to run, so all go to the sandbox together.
+        jobs = {(answer, problem.tests) for problem, answer in pairs if problem.tests and answer}
+        passed = self.sandbox.passing(jobs) if self.sandbox else set()
+
+        def right(problem: Problem, answer: str | None) -> bool:
+            if problem.tests:
+                return (answer, problem.tests) in passed
+            if problem.choices or answer is None:
+                return answer == problem.answer
+            return same_answer(problem.answer, answer, problem.question)
+
+        return [right(*pair) for pair in pairs]
 
 
 def same_answer(gold: str, answer: str | None, question: str | None = None) -> bool:
@@ -138,38 +175,3 @@ def same_formula(gold: str, answer: str, question: str | None) -> bool:
         return False
     is_finished = question is None or is_finished_formula(gold, answer, question)
     return is_finished and unread_marks(gold) == unread_marks(answer) and equivalent(gold, answer)
-
-
-class Judge:
-    """Grades answers. It is made before training, so code that cannot run safely is refused."""
-
-    def __init__(
-        self, problems: Sequence[Problem], unsafe_code: bool = False, grade: Grade | None = None
-    ):
-        self.grader = Grader(grade, problems) if grade else None  # a task's own
-        runs_code = not grade and any(problem.tests for problem in problems)
-        self.sandbox = Sandbox(unsafe_code) if runs_code else None
-
-    def of_turns(self, problems: Sequence[Problem], turns: Sequence[Any]) -> list[float]:
-        """A task's own grader may ask for the whole reply. Ours reads only the answer."""
-        if self.grader:
-            return list(map(self.grader, problems, turns))
-        return self(problems, [turn.answer for turn in turns])
-
-    def __call__(self, problems: Sequence[Problem], answers: Sequence[str | None]) -> list[float]:
-        """True or False for each answer, unless the task's own grader gives partial credit."""
-        pairs = list(zip(problems, answers, strict=True))
-        if self.grader:
-            return [self.grader(*pair) for pair in pairs]
-        # Programs are slow to run, so all go to the sandbox together.
-        jobs = {(answer, problem.tests) for problem, answer in pairs if problem.tests and answer}
-        passed = self.sandbox.passing(jobs) if self.sandbox else set()
-
-        def right(problem: Problem, answer: str | None) -> bool:
-            if problem.tests:
-                return (answer, problem.tests) in passed
-            if problem.choices or answer is None:
-                return answer == problem.answer
-            return same_answer(problem.answer, answer, problem.question)
-
-        return [right(*pair) for pair in pairs]

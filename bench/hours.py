@@ -1,5 +1,6 @@
 """Does --hours end on time? Each trainer is run as a command, and timed from outside."""
 
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,21 +13,31 @@ from sparring.run.folder import read_run
 from sparring.system.errors import one_line_errors
 
 
+def stop_after(seconds: float, command: Sequence[str]) -> None:
+    """As Ctrl-C would."""
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        time.sleep(seconds)
+        process.send_signal(signal.SIGINT)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(f"{__doc__} Flags that are not listed here go to the trainers.")
-    parser.add_argument("--hours", type=float, default=0.02, help="[0.02]")
+    parser.add_argument("--hours", type=float, default=0.03, help="[0.03]")
     parser.add_argument("--trainer", choices=("marshal", "agon"), help="[both]")
+    parser.add_argument("--stop", action="store_true", help="stop the run halfway, and resume it")
     args, flags = parser.parse_known_args(argv)
     for trainer in [args.trainer] if args.trainer else ["marshal", "agon"]:
         with tempfile.TemporaryDirectory() as out:
-            command = [sys.executable, "-m", f"train_{trainer}", "--preset", "lab", *flags]
-            start, command = time.monotonic(), [*command, "--hours", str(args.hours), "--out", out]
+            program = [sys.executable, "-m", f"train_{trainer}", "--out", out]
+            command = [*program, "--preset", "lab", *flags, "--hours", str(args.hours)]
+            start, seconds = time.monotonic(), 3600 * args.hours
+            if args.stop:
+                stop_after(seconds / 2, command)
+                command = [*program, "--resume"]
             subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
-            share = (time.monotonic() - start) / (3600 * args.hours)
-            plans = [entry["steps"] for entry in read_run(Path(out))["history"]]
-            print(
-                f"{trainer}: {share:.0%} of the time, with these numbers of steps in turn: {plans}"
-            )
+            share = (time.monotonic() - start) / seconds
+            steps = read_run(Path(out))["flags"]["steps"]
+            print(f"{trainer}: {share:.1%} of the time, with {steps} steps", flush=True)
 
 
 if __name__ == "__main__":

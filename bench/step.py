@@ -34,9 +34,7 @@ def our_side(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
     context = 2 * args.longest
     sampler = workload.our_sampler(args, folder, args.rows, context)
     model, sampler.recompute = sampler.model, args.recompute == "both"
-    learner = Learner(
-        Policy(sampler, Chat(folder), "policy", Sampling(), 0, 0, 0), GRPOFlags(kl=KL, lr=LR)
-    )
+    learner = Learner(Policy(sampler, Chat(folder), "policy", Sampling()), GRPOFlags(kl=KL, lr=LR))
 
     def step(work: Sequence[Job]) -> Figures:
         start, completions = now(model.device), workload.generate(sampler, work)

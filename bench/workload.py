@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, logging
 
 from bench.random_models import SHAPES, write_model
 from sampler import Completion, Coroutine, Request, Sampler, Sampling
+from sparring.fast.prefixes import attend_in_rows
 from sparring.fast.scheduler import FastSampler
 from sparring.fast.scoring import SharingSampler
 from sparring.loading.adapter_files import load_adapter, save_adapter
@@ -29,7 +30,7 @@ from sparring.system.hardware import pick_device, pick_dtype
 
 GROUP, RANK, ALPHA = 8, 16, 32
 count = at_least(1)
-TRICKS = ("engine", "paging", "packing", "sparse")
+TRICKS = ("engine", "paging", "packing", "sparse", "trunk")
 Job = tuple[list[int], int]  # a prompt, and the length of its reply
 
 
@@ -90,14 +91,16 @@ def our_sampler(args: Any, folder: Path, slots: int, context: int, **fast: Any) 
     model = load_model(folder, *hardware(args), RANK, ALPHA)
     load_adapter(model, "policy", folder / "adapter")
     _, tokens = ENOUGH[model.device.type]
-    if args.without in ("engine", "paging"):
-        return (Sampler if args.without == "engine" else SharingSampler)(
-            model, slots, context, tokens
-        )
+    if args.without == "engine":
+        return Sampler(model, slots, context, tokens)
+    if args.without == "paging":
+        return SharingSampler(model, slots, context, tokens)
     with patch("sparring.fast.scoring.speed_up") if args.without == "packing" else nullcontext():
         sampler = FastSampler(model, slots, context, tokens, **fast)
     if args.without == "sparse":
         sampler.kv_cache.attention = sampler.kv_cache.masked_attention
+    if args.without == "trunk":
+        sampler.attend_in_tree = attend_in_rows
     return sampler
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from problems import Problem, Split
 from reply import Turn
-from rival import METHODS, Duel, Method, prompt, reward, set_advantages, shown_of, withhold
+from rival import METHODS, Duel, Method, prompt, reward, set_advantages, shown_draft, withhold
 from sparring.measures.cascade import evaluate
 from sparring.measures.duels import measure_duels, measure_groups
 from tests.kit import chat_of, duel, policy_for, scripted
@@ -127,7 +127,7 @@ def test_a_draft_that_is_only_its_answer_counts_as_empty(tiny):
 )
 def test_a_long_draft_keeps_the_end_that_fits(tiny, draft, kept):
     chat = chat_of(tiny)
-    assert shown_of(Duel(PROBLEM, 0, [Turn((), rationale=draft, answer="7")]), Method(), chat, 4).strip() == kept
+    assert shown_draft(Duel(PROBLEM, 0, [Turn((), rationale=draft, answer="7")]), Method(), chat, 4).strip() == kept
     assert len(chat.prompt(prompt(PROBLEM, kept), False)) <= len(chat.prompt(prompt(PROBLEM, ""), False)) + 4
 
 

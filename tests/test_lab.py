@@ -23,13 +23,12 @@ import train_marshal
 from evaluation import compare
 from evaluation.tables import as_latex, as_markdown
 from games import GAMES
-from lab import sweep
+from lab import sweep, warm_start
 from problems import Problem, Split
 from reply import Turn
 from rival import METHODS, withhold
 from rollout import move_request
 from sparring.data.puzzles import PUZZLES, WORK_TOKENS, shifted
-from sparring.loading import warm_start
 from sparring.loading.lab_model import games_model, puzzles_model
 from sparring.loading.weights import load_model
 from sparring.measures.cascade import evaluate
@@ -104,13 +103,22 @@ def test_a_teacher_gains_from_the_true_draft_only_where_it_should(name, helps):
     assert (accuracy(0) > accuracy(1) + 0.025) == helps
 
 
+def test_the_puzzles_model_comes_trained_and_returns_if_the_cache_is_emptied(tmp_path):
+    flags = {"preset": "lab", "data": "lab-digit", "problems": 2, "eval_problems": 60, "validation_problems": 4}
+    run = sparring.train("agon", out=tmp_path, steps=0, **flags)
+    assert run.metrics[0]["eval/pass@1"] > 0.5  # a guess gets 0.1
+    shutil.rmtree(puzzles_model("lab"))
+    assert sparring.train("agon", out=tmp_path, resume=True, steps=1).is_finished
+
+
 def test_the_warm_start_teaches_the_replies_that_guided_decoding_records(tmp_path, monkeypatch):
     monkeypatch.setattr(warm_start, "STEPS", 120)
     monkeypatch.setattr(warm_start, "BATCH", 8)
     monkeypatch.setattr(warm_start, "LR", 1e-2)
     flags = {"preset": "lab", "steps": 1, "problems": 2, "eval_problems": 40, "validation_problems": 4}
-    run = sparring.train("agon", out=tmp_path, **flags)
-    assert run.flags["model"] == puzzles_model("lab") and run.metrics[1]["logprob_gap"] < 1e-4
+    warm_start.main(["--out", str(tmp_path / "model")])
+    run = sparring.train("agon", model=tmp_path / "model", out=tmp_path / "run", **flags)
+    assert run.metrics[1]["logprob_gap"] < 1e-4
     assert fmean((duel["draft"]["answer"] or "").isdigit() for duel in run.transcripts) > 0.6  # random weights: none
 
     chat, rng = Chat(Path(run.flags["model"])), random.Random(0)

@@ -1,6 +1,7 @@
 """The docs' recipes run, their commands parse, and the package holds every file."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -103,7 +104,6 @@ def test_the_manual_is_short():
 def test_the_tutorial_runs_and_its_exercises_check_themselves(tmp_path, monkeypatch, capsys):
     pytest.importorskip("IPython")
     monkeypatch.setattr("huggingface_hub.constants.HF_HOME", str(tmp_path))
-    monkeypatch.setattr("sparring.loading.warm_start.STEPS", 3)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
@@ -118,6 +118,15 @@ def test_the_tutorial_runs_and_its_exercises_check_themselves(tmp_path, monkeypa
             exec(f"{solution[1]}\n{last}", names)
     printed = capsys.readouterr().out
     assert re.findall("Not yet|Right!", printed) == ["Not yet", "Right!"] * 5 and "the same gradient: True" in printed
+
+
+def test_plain_grpo_runs_from_anywhere_and_learns(tmp_path):
+    command = [sys.executable, ROOT / "examples/plain_grpo.py"]
+    env = os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=True)
+    percentages = [int(x) for x in re.findall(r"accuracy +(\d+)%", done.stdout)]
+    assert percentages[0] < 65
+    assert sum(percentages[-5:]) / 5 > 85
 
 
 def test_the_interface_page_s_example_runs(tiny, tmp_path, monkeypatch, capsys):

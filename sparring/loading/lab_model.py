@@ -1,12 +1,13 @@
 """The lab's two models: Qwen3's architecture at about 200,000 parameters, made with no download.
 
 Each is an ordinary model folder, so everything after this file is the code that trains Qwen3. The
-one for games has random weights, and the one for Agon's puzzles gets a warm start. Their tokenizers
-have a token for every byte, and for every word of the games or the puzzles.
+one for games has random weights, and those for Agon's puzzles come from lab/warm_start.py. Their
+tokenizers have a token for every byte, and for every word of the games or the puzzles.
 """
 
 import random
 import re
+import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -22,16 +23,15 @@ from sparring.answers.forms import BOX, MOVE
 from sparring.data import puzzles
 from sparring.game_tools import shared
 from sparring.loading.random_model import WORDS, shape, write_weights, write_word_tokenizer
-from sparring.loading.warm_start import warm_start
-from sparring.system import ranks
 from sparring.system.chat import Chat
 from sparring.system.errors import UserError, writing_in
 from sparring.system.files import whole_or_absent
 
 # A stored run may need the very model that it began with. If one changes, change its name too.
-GAMES_MODEL, SHARED_MODEL, PUZZLES_MODEL = "lab-games-1", "lab-shared-1", "lab-puzzles-2"
+GAMES_MODEL, SHARED_MODEL, PUZZLES_MODEL = "lab-games-1", "lab-shared-1", "lab-puzzles-3"
 SHAPE = shape(hidden=64, mlp=192, layers=2, heads=4, num_key_value_heads=4, head_dim=16)
 DEVIATION = 0.06
+PUZZLES_WEIGHTS = Path(__file__).with_name("lab_puzzles.safetensors")
 
 # Such a model cannot read instructions. The rules' first letter is enough to tell the games apart.
 GAMES_TEMPLATE = (
@@ -71,13 +71,16 @@ def write_games_model(folder: Path, is_shared: bool) -> None:
     """For the shared view, no letter tells the games apart, and Leduc's raise is Kuhn's bet."""
     facts = shared.WORDS if is_shared else fact_words()
     words = [MOVE.opener, *(f" {word}" for word in [*WORDS, *facts])]
-    template = GAMES_TEMPLATE.replace("[:1]", " if not m.content[1:]" if is_shared else "[:1]")
-    vocab = write_word_tokenizer(folder, words, template, synonym=("raise", "bet") * is_shared)
+    if is_shared:
+        template = GAMES_TEMPLATE.replace("[:1]", " if not m.content[1:]")
+        vocab = write_word_tokenizer(folder, words, template, synonym=("raise", "bet"))
+    else:
+        vocab = write_word_tokenizer(folder, words, GAMES_TEMPLATE)
     config = SHAPE | {"vocab_size": vocab, "transformers_version": "5.0.0"}
     write_weights(folder, config, torch.float32, DEVIATION)
 
 
-def write_puzzles_model(folder: Path) -> None:
+def write_random_puzzles_model(folder: Path) -> None:
     opener = "\n" + BOX.opener
     words = [f" {word}" for word in ["draft:", "problem:", "reply:", *puzzles.WORDS]]
     words += [opener, *filter(str.isdigit, puzzles.WORDS)]  # an answer has no space before it
@@ -87,8 +90,11 @@ def write_puzzles_model(folder: Path) -> None:
     config = SHAPE | {"vocab_size": vocab, "transformers_version": "5.0.0"}
     config |= {"num_hidden_layers": 3, "rope_theta": 100.0}
     write_weights(folder, config, torch.float32, DEVIATION)
-    ranks.say("The lab's model gets its warm start now, which takes some minutes, and only once.")
-    warm_start(folder)
+
+
+def write_puzzles_model(folder: Path) -> None:
+    write_random_puzzles_model(folder)
+    shutil.copyfile(PUZZLES_WEIGHTS, folder / "model.safetensors")
 
 
 def games_model(model: str, view: str = "facts") -> str:
@@ -99,9 +105,9 @@ def games_model(model: str, view: str = "facts") -> str:
 
 
 def puzzles_model(model: str) -> str:
-    """It is never made again for a stored run: another CPU's rounding leads to other weights."""
+    """As games_model. A run of an earlier release has its own, under another name."""
     folder = Path(constants.HF_HOME, "sparring", PUZZLES_MODEL)
-    return made(folder, write_puzzles_model) if model == "lab" else model
+    return made(folder, write_puzzles_model) if model in ("lab", str(folder)) else model
 
 
 def refuse_lost_layout(folder: str, chat: Chat) -> None:

@@ -22,7 +22,7 @@ import torch
 
 from problems import Problem
 from reply import ChatRequest, Policy, Turn
-from rival import Duel, Method, draft, draft_room, grade, shown_of
+from rival import Duel, Method, draft, draft_room, grade, shown_draft
 from sparring.fast.prefixes import Latent
 from sparring.latent import chunks_of, forget_latents, hand_over
 from sparring.measures.duels import tokens_of
@@ -90,7 +90,7 @@ def controls(
         seeded = [(problem, rng.getrandbits(32)) for problem in problems[chunk]]
         for author, givens in ((drafter, GIVEN[:-1]), (challenger, GIVEN[-1:])):
             draft(author, drafts := [Duel(*each) for each in seeded])
-            texts = [shown_of(d, method, challenger.chat, room) for d in drafts]
+            texts = [shown_draft(d, method, challenger.chat, room) for d in drafts]
             for given in givens:
                 played[given] += challenges_given(given, challenger, judge, drafts, texts)
 

@@ -6,10 +6,15 @@ first imitates the teachers of sparring/data/puzzles.py:
     loss = −mean log π(the teacher's token | everything before it)
 
 Half of the examples have a draft to read, withheld as in a duel, and half of those get it as
-latents. Every method in the lab starts from the one model that this makes.
+latents.
+
+Every method in the lab starts from the one model that this made, whose weights are in
+sparring/loading/lab_puzzles.safetensors. Run it again if you change a teacher, and pass its folder
+to --model. It takes about five minutes, and another CPU's rounding leads to other weights.
 """
 
 import random
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -24,9 +29,13 @@ from sparring.answers.forms import BOX
 from sparring.data.puzzles import PUZZLES, WORK_TOKENS, Puzzle, Words
 from sparring.fast.scoring import SharingSampler
 from sparring.latent import places_of, swap_in
+from sparring.loading.lab_model import write_random_puzzles_model
 from sparring.loading.weights import load_model
+from sparring.run.command_line import Parser
 from sparring.system import ranks
 from sparring.system.chat import Chat
+from sparring.system.errors import UserError, one_line_errors
+from sparring.system.files import whole_or_absent
 
 STEPS, BATCH, LR = 4200, 48, 3e-3
 # The harder a puzzle is to learn, the more examples it gets.
@@ -47,17 +56,17 @@ def as_turn(chat: Chat, ids: Ids, words: Words, budget: int) -> Turn:
     turn = Turn(ids, rationale=" ".join(words), answer=answer_of(words))
     turn.rationale_span = range(len(words))
 
-    def write(ids: tuple[int, ...]) -> None:
+    def record(ids: tuple[int, ...]) -> None:
         for token in ids:
             turn.samples.append(Sample(len(turn.prompt) + len(turn.reply), token, 0.0))
             if token not in chat.end_ids:
                 turn.reply.append(token)
 
-    write(chat.encode(" " + " ".join(words)))
+    record(chat.encode(" " + " ".join(words)))
     if len(words) < budget:
-        write((chat.tokenizer.eos_token_id,))
+        record((chat.tokenizer.eos_token_id,))
     turn.reply += chat.encode("\n" + BOX.opener)  # guidance writes this, so it is not learned
-    write(chat.encode(answer_of(words) + BOX.closer))
+    record(chat.encode(answer_of(words) + BOX.closer))
     return turn
 
 
@@ -119,3 +128,20 @@ def warm_start(folder: Path) -> None:
 
     weights = {name: weight[part].detach().clone() for name, (weight, part) in model.blocks.items()}
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = Parser(__doc__)
+    parser.add_argument("--out", type=Path, required=True, help="a new folder for the model")
+    with one_line_errors():
+        out = parser.parse_args(argv).out
+        if out.exists():
+            raise UserError(f"{out} already exists. Choose another --out.")
+        with whole_or_absent(out) as unfinished:
+            write_random_puzzles_model(unfinished)
+            warm_start(unfinished)
+        print(f"The model is in {out}")
+
+
+if __name__ == "__main__":
+    main()
