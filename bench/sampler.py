@@ -8,6 +8,7 @@ import argparse
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
@@ -16,36 +17,34 @@ import torch
 
 from bench import llama_cpp, peers, race, workload
 from bench.race import Figures, Side, Worker
-from bench.workload import GROUP, Job, jobs, longest_prompt, timed
+from bench.workload import GROUP, Job, jobs, timed
 from model import Config
 from sparring.loading.weights import read_config
 from sparring.system.errors import UserError, one_line_errors
-
-PEERS: dict[str, Side] = {
-    "transformers": peers.plain,
-    "compiled": peers.compiled,
-    "continuous": peers.continuous,
-    "llama.cpp": llama_cpp.server,
-}
 
 
 @contextmanager
 def our_side(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
     context = 2 * args.longest
     fast = {"fused": args.compile, "cache_tokens": args.rows * context}
-    context *= 5 if args.long_prompt else 1  # in the same memory
     sampler = workload.our_sampler(args, folder, args.rows, context, **fast)
 
-    def write(work: Sequence[Job]) -> Figures:
+    def write(work: Sequence[Job]) -> None:
         workload.generate(sampler, work)
-        return (
-            {"cache_bytes": sampler.kv_cache.cache.nbytes} if hasattr(sampler, "kv_cache") else {}
-        )
 
     # Graphs are recorded once in a whole training run, so a GPU first does such work untimed.
     on_gpu = args.device != "cpu"
     write(jobs(args.prompts, 1, -1, args.longest) if on_gpu else [([300], 4)] * args.rows)
     yield write
+
+
+PEERS: dict[str, Side] = {
+    "transformers": peers.plain,
+    "compiled": peers.compiled,
+    "continuous": peers.continuous,
+    "llama.cpp": llama_cpp.server,
+    "whole": partial(workload.with_every_trick, our_side),  # to race against --without
+}
 
 
 def hardware_rates(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
@@ -73,7 +72,9 @@ def least_seconds(
 def against_peer(args: argparse.Namespace, folder: Path) -> Figures:
     rates = hardware_rates(*workload.hardware(args))
     results = {"gflops": rates[0] / 1e9, "gb_per_second": rates[1] / 1e9}
-    sides = {"ours": our_side} | ({args.peer: PEERS[args.peer]} if args.peer != "none" else {})
+    sides: dict[str, Side] = {"ours": our_side}
+    if args.peer != "none":
+        sides[args.peer] = PEERS[args.peer]
     seeds = range(args.seed, args.seed + args.rounds)
     with race.started(sides, args, folder) as run:
         for prefix, group in (("", 1), ("groups/", GROUP)):
@@ -95,22 +96,6 @@ def against_peer(args: argparse.Namespace, folder: Path) -> Figures:
     return results
 
 
-def against_itself(args: argparse.Namespace, folder: Path) -> Figures:
-    """The usual work, in turn with ten times as much, or with one problem ten times as long."""
-    usual = jobs(args.prompts, GROUP if args.long_prompt else 1, args.seed, args.longest)
-    if args.long_prompt:
-        long = (usual[0][0] * 30)[: 10 * longest_prompt(args.longest) * 2 // 3]
-        changed = [(long if prompt is usual[0][0] else prompt, n) for prompt, n in usual]
-    else:
-        changed = jobs(10 * args.prompts, 1, args.seed, args.longest)
-    with race.started({"ours": our_side}, args, folder) as run:
-        [rounds] = run([usual, changed] * args.rounds)
-    results = {f"time_{name}": x for name, x in race.ratios(rounds[1::2], rounds[::2]).items()}
-    for prefix, work, own in (("1x/", usual, rounds[::2]), ("10x/", changed, rounds[1::2])):
-        results |= race.medians(own, prefix) | {f"{prefix}tokens": sum(n for _, n in work)}
-    return results
-
-
 def refuse_missing(peer: str) -> None:
     if peer == "llama.cpp" and not (shutil.which("llama-server") and find_spec("gguf")):
         fix = "Run `conda install -c conda-forge llama.cpp` and `pip install gguf`"
@@ -126,19 +111,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         rows=(16, 64, "replies in flight"),
         longest=(64, 256, "tokens in the longest reply"),
     )
-    for name, meaning in (
-        ("--scaling", "compare with ten times the prompts, not with the peer"),
-        ("--long-prompt", "compare with one problem ten times as long, not with the peer"),
-        ("--compile-peer", "the same as --peer compiled"),
-        ("--compile", "on CUDA: ours with the trainers' --compile"),
-    ):
-        parser.add_argument(name, action="store_true", help=meaning)
+    meaning = "on CUDA: ours with the trainers' --compile"
+    parser.add_argument("--compile", action="store_true", help=meaning)
     args = workload.parse(parser, argv)
-    args.peer = "compiled" if args.compile_peer else args.peer
     refuse_missing(args.peer)
     with workload.model_folder(args) as folder:
-        compare = against_itself if args.scaling or args.long_prompt else against_peer
-        workload.report(compare(args, folder), args.json)
+        workload.report(against_peer(args, folder), args.json)
 
 
 if __name__ == "__main__":

@@ -115,11 +115,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     workload.add_sizes(parser, rows=(16, 32, "replies a step"), longest=(96, 256, "reply's tokens"))
     who, meaning = ("neither", "trl", "both"), "who has gradient checkpointing [neither]"
     parser.add_argument("--recompute", choices=who, default="neither", help=meaning)
+    meaning = "whole is our own step with every trick, to race against --without [trl]"
+    parser.add_argument("--peer", choices=("trl", "whole"), default="trl", help=meaning)
     args = workload.parse(parser, argv)
     if args.rows % GROUP:
         raise UserError(f"--rows must be a multiple of {GROUP}, the size of a group.")
     sides: dict[str, Side] = {"ours": our_side}
-    if find_spec("trl"):
+    if args.peer == "whole":
+        sides["whole"] = partial(workload.with_every_trick, our_side)
+    elif find_spec("trl"):
         sides["TRL"] = trl
     else:
         print("TRL is not installed, so only our step is timed.")
@@ -132,7 +136,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     results = race.medians(own)
     for theirs in others:
         assert [x["reply_tokens"] for x in theirs] == [x["reply_tokens"] for x in own]
-        results |= race.medians(theirs, "trl/") | race.ratios(theirs, own)
+        results |= race.medians(theirs, f"{args.peer}/") | race.ratios(theirs, own)
     workload.report(results, args.json)
 
 

@@ -104,6 +104,10 @@ def our_sampler(args: Any, folder: Path, slots: int, context: int, **fast: Any) 
     return sampler
 
 
+def with_every_trick(side: Callable[..., Any], args: argparse.Namespace, folder: Path) -> Any:
+    return side(argparse.Namespace(**vars(args) | {"without": None}), folder)
+
+
 def complete(
     sampler: Sampler, requests: Sequence[Request], adapter: str, sampling: Sampling
 ) -> list[Completion]:

@@ -49,7 +49,7 @@ def measure(run: StoredRun, args: argparse.Namespace) -> dict[str, float]:
     if len(problems) < 2 or run.method is None:
         raise UserError("another problem's cache takes at least 2 problems. Raise --limit.")
     judge = Judge([*task.all_problems, *problems], args.unsafe_code, task.grade)
-    way = run.way()
+    way = run.reply_flags()
     if any(problem.tests for problem in problems):
         way["answer_tokens"] = flags.code_tokens
     specs = run.specs(way | load.given(args, MACHINE))

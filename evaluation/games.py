@@ -23,12 +23,12 @@ from sparring.measures.poker import moves_at_once
 from sparring.run.command_line import at_least
 from sparring.run.players import (
     MACHINE,
-    WAYS,
+    REPLY_FLAGS,
     as_opponent,
     is_stored,
     label_of,
     load_as_trained,
-    way_of,
+    play_flags_of,
 )
 from sparring.run.stored import specs_of, step_of
 from sparring.system import ranks
@@ -103,13 +103,13 @@ def evaluate_models(argv: Sequence[str] | None) -> dict[str, dict[str, float]]:
     if len(set(map(label_of, stored))) < len(stored):
         raise UserError("two of these opponents have one name. Use evaluation.crossplay.")
     for model in args.model:  # each is refused before any plays
-        specs_of(model, given(args, (*WAYS, *MACHINE)))
+        specs_of(model, given(args, (*REPLY_FLAGS, *MACHINE)))
 
     by_model: dict[str, dict[str, float]] = {}
     first: dict[str, list[Episode]] = {}
     for model in dict.fromkeys(args.model or ["uniform play"]):
         # A plain model plays the way that the first run was trained to.
-        way = {} if model in runs else next(filter(None, map(way_of, runs + args.model)), {})
+        way = {} if model in runs else next(filter(None, map(play_flags_of, runs + args.model)), {})
         loaded = [game_policy(model, args, names, args.episodes, way)] if args.model else []
         guests, matches = {}, dict[str, list[Episode]]()
         for source in stored:

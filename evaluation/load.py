@@ -14,14 +14,14 @@ from sparring.loading.flags import Flags
 from sparring.loading.spec import ModelSpec
 from sparring.run.command_line import Parser, PluginParser, add_flag
 from sparring.run.console import as_time
-from sparring.run.players import MACHINE, WAYS, load_as_trained
+from sparring.run.players import MACHINE, REPLY_FLAGS, load_as_trained
 from sparring.run.stored import StoredRun
 from sparring.system import fingerprint, ranks
 
 MODEL = "a run's folder, a model's folder or a hub id"
 
 
-def add_model_flags(parser: Parser, names: Sequence[str] = WAYS + MACHINE) -> None:
+def add_model_flags(parser: Parser, names: Sequence[str] = REPLY_FLAGS + MACHINE) -> None:
     for spec in fields(Flags):
         if spec.name in names:
             add_flag(parser, spec)
@@ -69,7 +69,7 @@ def game_policy(
     way: Mapping[str, Any] = {},
 ) -> Policy:
     """A MARSHAL run plays the way that it was trained, unless `way` or flags say otherwise."""
-    settings = dict(way) | given(args, (*WAYS, *MACHINE, "context", "view"))
+    settings = dict(way) | given(args, (*REPLY_FLAGS, *MACHINE, "context", "view"))
     return load_as_trained(model, games, replies, settings)
 
 

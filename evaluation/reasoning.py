@@ -39,7 +39,7 @@ from sparring.measures.cascade import for_evaluation
 from sparring.run.command_line import PluginParser, at_least
 from sparring.run.data import content_of
 from sparring.run.origins import method_for
-from sparring.run.players import MACHINE, WAYS
+from sparring.run.players import MACHINE, REPLY_FLAGS
 from sparring.run.stored import ANSWERING, StoredRun, named_with_step, specs_of, step_of
 from sparring.system import fingerprint, ranks
 from sparring.system.errors import UserError, one_line_errors
@@ -180,7 +180,7 @@ def evaluate(args: argparse.Namespace) -> dict[str, dict[str, float]]:
     runs = [run.flags for run in agon_runs]
     # All models reply in the same way: that of the first run, and Agon's come first.
     first = next(iter(agon_runs + stored_runs), None)
-    way = (first.way() if first else ANSWERING) | load.given(args, WAYS)
+    way = (first.reply_flags() if first else ANSWERING) | load.given(args, REPLY_FLAGS)
     pair = any(len(run.adapters) == 2 for run in agon_runs)
     teams, machine = args.team or ["cascade" if pair else "single"], load.given(args, MACHINE)
     if first:  # a plain model computes in its precision too, so that only the weights differ

@@ -22,7 +22,7 @@ from sparring.measures.blind import Uniform
 from sparring.measures.games import match, returns_of
 from sparring.measures.poker import POKERS
 from sparring.run.command_line import Parser, at_least, peek
-from sparring.run.players import load_as_trained, way_of
+from sparring.run.players import load_as_trained, play_flags_of
 from sparring.run.stored import StoredRun
 from sparring.system.errors import one_line_errors
 
@@ -75,7 +75,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         for seed in args.seeds:
             runs = {row: f"{args.out / sweep.name_of(x)}-seed{seed}" for row, x in rows.items()}
             first = StoredRun.open(runs[args.games[0]]).flags
-            way = way_of(runs[args.games[0]]) | {"device": first["device"]}
+            way = play_flags_of(runs[args.games[0]]) | {"device": first["device"]}
             blind = {name: Uniform(TESTS[name][1]) for name in names}
             results["state-blind"].append(scores(blind, args.test_games, seed))
             for row, source in {"untrained": first["model"], **runs}.items():

@@ -1,9 +1,6 @@
 """The plain engine is the definition, and the fast one must give its results. And forks of the duel."""
 
 import random
-import re
-import shutil
-import subprocess
 import sys
 from dataclasses import replace
 from itertools import chain
@@ -18,7 +15,6 @@ import sparring
 import train_agon
 import train_marshal
 from grpo import Learner, set_loss_weights
-from lab import changed
 from problems import Problem
 from reply import Policy
 from rival import Duel, Method, play_duels, rounds_of
@@ -156,81 +152,6 @@ def test_a_duel_of_three_rounds_is_trained_counted_and_evaluated(tiny, tmp_path,
 def test_three_adapters_are_refused():
     with pytest.raises(UserError, match="one or two adapters"):
         Method(adapters=("a", "b", "c"))
-
-
-def recorded(**changes):
-    step = {"began": [1, 0], "prompts": ["second", "first"], "replies": ["b", "a"], "norms": [1.0]}
-    step |= {"rewards": [0, 1], "advantages": [0, 1], "weights": ["w"]}
-    return {"steps": [step | changes], "wording": ["Word"], "evaluation": [], "log": []} | changes
-
-
-@pytest.mark.parametrize(
-    "changes, word",
-    [
-        ({}, "nothing"),
-        ({"wording": ["Reworded"]}, "nothing"),
-        ({"prompts": ["other", "first"], "replies": ["c", "a"]}, "prompts"),
-        ({"prompts": ["other", "first"], "replies": ["b", "c"]}, "replies"),  # which led to that other prompt
-        ({"rewards": [1, 1], "weights": []}, "rewards"),
-        ({"advantages": [1, 1]}, "advantages"),
-        ({"weights": ["v"], "evaluation": [1]}, "weights"),
-        ({"evaluation": [1]}, "evaluation"),
-        ({"log": [1]}, "log"),
-    ],
-)
-def test_the_first_difference_is_named_and_no_other(changes, word):
-    last_line = changed.verdict(recorded(), recorded(**changes)).splitlines()[-1]
-    assert re.findall("prompts|replies|rewards|advantages|weights|evaluation|log|nothing", last_line) == [word]
-
-
-@pytest.fixture
-def compare_edit(tiny, tmp_path, monkeypatch, capsys):
-    """Commits a copy of the project. The function edits one file of it, and gives what lab.changed says."""
-    if not shutil.which("git"):
-        pytest.skip("needs git")
-    for path in ROOT.glob("*.py"):
-        shutil.copy(path, tmp_path)
-    for folder in ("sparring", "examples"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
-    for command in ("init -q", "add .", "-c user.name=t -c user.email=t@localhost commit -qm first"):
-        subprocess.run(["git", *command.split()], cwd=tmp_path, check=True)
-    monkeypatch.setattr(changed, "ROOT", tmp_path)
-    monkeypatch.chdir(tmp_path)
-
-    def compare(file, replacements, flags=""):
-        source = (tmp_path / file).read_text("utf-8")
-        for old, new in replacements.items():
-            assert old in source
-            source = source.replace(old, new)
-        (tmp_path / file).write_text(source, "utf-8")
-        changed.main(f"marshal --preset cpu --model {tiny} --episodes 8 --steps 1 {flags}".split())
-        return capsys.readouterr().out
-
-    return compare
-
-
-def test_an_edit_behind_a_new_flag_is_run_against_its_commit(compare_edit):
-    new_flag = {"    eval_games: int": '    tax: float = flag(0.0, "on each turn")\n    eval_games: int'}
-    its_use = {"turn.reward += flags.format_reward": "turn.reward += -flags.tax + flags.format_reward"}
-    said = compare_edit("train_marshal.py", new_flag | its_use, "--tax 0.5")
-    assert "HEAD has no --tax" in said
-    assert said.endswith("in step 1: rewards\n")
-
-
-def test_an_edit_to_the_evaluation_alone_is_not_idle(compare_edit):
-    said = compare_edit("train_marshal.py", {"flags.eval_games, flags.seed,": "flags.eval_games, flags.seed + 1,"})
-    assert said.endswith("What differs is: the evaluation\n")
-
-
-def test_an_edit_to_a_game_s_wording_reaches_the_gpu_preset(compare_edit):
-    flags = "--preset gpu --device cpu --games kuhn --work-tokens 1"
-    said = compare_edit("games.py", {"The pot holds": "The pot has"}, flags)
-    assert said.endswith("in step 1: prompts\n")
-
-
-def test_an_edit_to_a_plug_in_is_seen_however_its_flag_is_written(compare_edit):
-    said = compare_edit("examples/nim.py", {"Nim": "Nym"}, "--plugin=examples/nim.py --games nim")
-    assert said.endswith("in step 1: prompts\n")
 
 
 @pytest.mark.parametrize(

@@ -185,7 +185,7 @@ def test_a_run_whose_own_precision_does_not_fit_takes_a_smaller_one(tiny, tmp_pa
     assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "float32"
     pretend_cpu(monkeypatch, has_bf16=True)
     run = sparring.load_run(tmp_path)
-    in_bf16 = policies.sizes_of(run.specs(run.way() | {"dtype": "bfloat16"}), context=500)
+    in_bf16 = policies.sizes_of(run.specs(run.reply_flags() | {"dtype": "bfloat16"}), context=500)
     needed = in_bf16(True).total(slots=1, tokens=500) / memory.HEADROOM
     capsys.readouterr()
     run.ask("1+1", memory_gb=needed / 2**30)

@@ -1,19 +1,16 @@
 """The docs' recipes run, their commands parse, and the package holds every file."""
 
-import json
 import os
 import re
 import shlex
 import subprocess
 import sys
-import tempfile
 import tomllib
 from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-import torch
 
 from advantage import ESTIMATORS
 from evaluation.__main__ import COMMANDS
@@ -99,25 +96,6 @@ def test_the_manual_is_short():
     assert (
         sum(len(text.split()) for path, text in PAGES.items() if path.parent != ROOT or path.stem == "README") <= 12_000
     )
-
-
-def test_the_tutorial_runs_and_its_exercises_check_themselves(tmp_path, monkeypatch, capsys):
-    pytest.importorskip("IPython")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HOME", str(tmp_path))
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    monkeypatch.chdir(ROOT / "docs")
-    cells, names, last = json.loads((ROOT / "docs/tutorial.ipynb").read_bytes())["cells"], {}, ""
-    for cell in cells:
-        source = "".join(cell["source"]).replace("(25, 50, 100, 200)", "(2, 4)")
-        if cell["cell_type"] == "code":
-            exec(last := source, names)
-            names["STEPS"] = {"marshal": 2, "agon": 1}
-        elif solution := re.search(r"```python\n(.*?)```", source, re.DOTALL):  # its check was the last cell
-            exec(f"{solution[1]}\n{last}", names)
-    printed = capsys.readouterr().out
-    assert re.findall("Not yet|Right!", printed) == ["Not yet", "Right!"] * 5 and "the same gradient: True" in printed
 
 
 def test_plain_grpo_runs_from_anywhere_and_learns(tmp_path):

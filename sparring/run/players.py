@@ -18,16 +18,16 @@ from sparring.run.origins import spec_for
 from sparring.run.stored import StoredRun, specs_of
 from sparring.system.errors import UserError
 
-WAYS = ("decoding", "think_tokens", "work_tokens", "answer_tokens", "temperature")
+REPLY_FLAGS = ("decoding", "think_tokens", "work_tokens", "answer_tokens", "temperature")
 MACHINE: tuple[str, ...] = ("device", "dtype", "engine", "memory_gb", "graphs")
 MACHINE += ("slots", "context_tokens", "compile")
 
 
-def way_of(source: str) -> dict[str, Any]:
+def play_flags_of(source: str) -> dict[str, Any]:
     """A run's precision, and the flags by which it plays if it is MARSHAL's."""
     if not (run := StoredRun.find(source)):
         return {}
-    names = (*WAYS, "context", "view") if "games" in run.flags else ()
+    names = (*REPLY_FLAGS, "context", "view") if "games" in run.flags else ()
     way = {name: run.flags[name] for name in names if name in run.flags}
     return way | {"trained_dtype": run.dtype}
 
@@ -43,7 +43,7 @@ def load_as_trained(
 
     If one of the policies `beside` it has the same base, only its adapter is loaded.
     """
-    flags = way_of(source) | dict(settings)
+    flags = play_flags_of(source) | dict(settings)
     growing_chat, view = flags.pop("context", "") == "chat", flags.pop("view", "compact")
     name, spec = next(iter(specs_of(source, flags).items()))
 

@@ -250,7 +250,7 @@ class StoredRun:
 
     def _loaded_for(self, problems: Sequence[Problem], settings: dict[str, Any]) -> list[Policy]:
         """The policies, loaded again only for other settings, or questions that do not fit."""
-        usual = self.way()
+        usual = self.reply_flags()
 
         def prompt_tokens(reader: Policy | ModelSpec) -> int:
             longest = max(
@@ -271,7 +271,7 @@ class StoredRun:
             self._loaded_with = settings, len(problems) > 1
         return self._policies
 
-    def way(self) -> dict[str, Any]:
+    def reply_flags(self) -> dict[str, Any]:
         """How it answers a question. A game's budgets say only whether it learned with thought."""
         if self.method:
             return {name: self.flags[name] for name in ANSWERING}

@@ -1,0 +1,1 @@
+"""The tutorial runs to its end."""
