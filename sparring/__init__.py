@@ -22,7 +22,9 @@ __all__ = ["StoredRun", "UserError", "load_run", "train"]  # noqa: F822 (see __g
 def _lazily(module: str) -> Any:
     for name in LESSON:
         spec = find_spec(name)
-        found = spec and (spec.origin or next(iter(spec.submodule_search_locations or ()), None))
+        if spec is None:
+            continue
+        found = spec.origin or next(iter(spec.submodule_search_locations or ()), None)
         if found and Path(found).resolve() != ROOT / f"{name}.py":
             raise UserError(
                 f"{found} hides sparring's own {name}.py. Rename it, or work elsewhere."

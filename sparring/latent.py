@@ -59,7 +59,9 @@ def keys_and_values(model: Model, sequences: Sequence[Ids], places: Sequence[Pla
 
     They are kept in the host's memory: a batch of them is as large as a GPU's whole KV cache.
     """
-    tree, nodes, shifts = pack(sequences, model.device), [], []
+    tree = pack(sequences, model.device)
+    nodes = []
+    shifts = []
     for row, own_places in zip(tree.rows.tolist(), places, strict=True):
         nodes += [row[old] for old in own_places.values()]
         shifts += [new - old for new, old in own_places.items()]

@@ -40,7 +40,8 @@ def close(process: "subprocess.Popen[str]") -> None:
 def ask(*request: str) -> Any:
     """What the worker's function of this name returns. None if it fails, or runs out of time."""
     process, reply = worker(), ""
-    assert process.stdin and process.stdout
+    assert process.stdin
+    assert process.stdout
     try:
         with suppress(OSError):
             print(json.dumps(request), file=process.stdin, flush=True)

@@ -87,8 +87,8 @@ def normal_forms(text: str) -> list[str]:
         forms = [whole / factor for factor in (1, *whole.as_coefficients_dict().values())]
     else:
         value = formula.doit()
-        ways = (sympy.expand, sympy.factor, sympy.together, sympy.logcombine)
-        forms = [value, *(way(value) for way in ways)]
+        rewrites = (sympy.expand, sympy.factor, sympy.together, sympy.logcombine)
+        forms = [value, *(rewrite(value) for rewrite in rewrites)]
         top, bottom = sympy.fraction(sympy.together(value))
         if bottom != 1:  # 1/√2 is √2/2
             forms += [sympy.Tuple(sympy.expand(top), sympy.expand(bottom)), 1 / value]
@@ -119,7 +119,9 @@ def serve() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     print("ready", flush=True)
     for line in sys.stdin:
-        (name, *formulas), result, is_done = json.loads(line), None, threading.Event()
+        name, *formulas = json.loads(line)
+        result = None
+        is_done = threading.Event()
         watcher = threading.Thread(target=watch, args=(time.process_time() + CPU_SECONDS, is_done))
         watcher.start()
         with suppress(Exception):  # what cannot be read is not right

@@ -60,17 +60,20 @@ def links_of(chain: str, question: str) -> list[str]:
     """
     exact, roughly, rounded = chain.partition(ROUGHLY)
     links = split_outside_brackets(exact, f"=|{OR}")
-    if not links or len(links) > MOST_LINKS or len(links) + bool(roughly) == 1:
+    is_one_value = len(links) == 1 and not roughly
+    if not links or len(links) > MOST_LINKS or is_one_value:
         return []
 
     # The first link may only say what was asked for: a name, or a formula of the question.
-    name, asked = "", set(map(spelling, formulas_in(" ".join(asks_in(question)))))
+    name = ""
+    asked = set(map(spelling, formulas_in(" ".join(asks_in(question)))))
     if NAMED.fullmatch(f"{links[0]} ="):
         name = f"{links.pop(0)} = "
     elif not links[0] or (spelling(links[0]) in asked and spelling(chain) not in asked):
         links.pop(0)
 
-    values, rounded = list(map(without_unit, links)), rounded.strip()
+    values = list(map(without_unit, links))
+    rounded = rounded.strip()
     if not all(are_equal(values[0], value) for value in values[1:]):
         return []
     if roughly and values:
@@ -110,7 +113,8 @@ def are_equal(first: str, second: str) -> bool:
 
 def rounding_error(formula: str, rounded: str) -> Fraction | None:
     """In units of the rounded number's last place."""
-    value, number = real_value(formula), read_number(rounded)
+    value = real_value(formula)
+    number = read_number(rounded)
     if value is None or number is None or not number.last_place:
         return None
     return abs(number.value - (value * 100 if "%" in rounded else value)) / number.last_place

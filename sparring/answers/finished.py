@@ -40,8 +40,10 @@ def operands(formula: str) -> Counter[str]:
     for symbol in symbols(re.sub(r"= ?0$", "", formula)).elements():
         if "." in symbol:
             found.update(str(part) for part in Fraction(symbol).as_integer_ratio() if part != 1)
+        elif symbol == "sqrt":
+            found["2"] += 1
         elif symbol not in ("/", "^", "^-"):
-            found["2" if symbol == "sqrt" else symbol] += 1
+            found[symbol] += 1
     return found
 
 

@@ -80,7 +80,10 @@ def split_outside_brackets(text: str, separator: str) -> list[str]:
     parts, start, depth = [], 0, 0
     tokens = rf"(?P<cut>{separator})|(?P<open>\\begin\b|[(\[{{])|(?P<close>\\end\b|[)\]}}])"
     for match in re.finditer(tokens, text):
-        depth += (match.lastgroup == "open") - (match.lastgroup == "close")
+        if match.lastgroup == "open":
+            depth += 1
+        elif match.lastgroup == "close":
+            depth -= 1
         if depth < 0:
             return []
         if match.lastgroup == "cut" and depth == 0:
@@ -133,8 +136,11 @@ def from_unicode(text: str) -> str:
 
 
 def without_fonts(text: str) -> str:
-    while (font := FONT.search(text)) and (end := closing_brace(text[font.end() :])) is not None:
+    while font := FONT.search(text):
         rest = text[font.end() :]
+        end = closing_brace(rest)
+        if end is None:
+            break
         # Within a formula the braces still group, as in 2^\mathbf{10}.
         is_argument = text[: font.start()].endswith(("^", "_"))
         inside = f"{{{rest[:end]}}}" if is_argument else rest[:end]

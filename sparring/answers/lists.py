@@ -53,7 +53,8 @@ def items_of(text: str) -> Items:
     in_braces = re.fullmatch(r"\\\{(.*)\\\}", value)
     listed = split_outside_brackets(in_braces[1] if in_braces else value, SEPARATOR)
     items = [signed for item in listed for signed in with_both_signs(item)]
-    if not (all(items) and len(items) <= MOST_ITEMS and (len(items) > 1 or (items and in_braces))):
+    is_a_list = len(items) > 1 or (items and in_braces)
+    if not (is_a_list and all(items) and len(items) <= MOST_ITEMS):
         return Items([text])
     if name and "," not in name:
         items = [f"{name} = {item}" for item in items]
@@ -71,8 +72,8 @@ def same_items(golds: Items, answers: Items, same: Same, question: str) -> bool:
     if len(golds.items) != len(answers.items):
         return False
     if golds.brackets or answers.brackets:  # a tuple may be written without them
-        are_alike = (golds.brackets or "()") == (answers.brackets or "()")
-        if not are_alike or golds.is_a_set or answers.is_a_set:
+        same_brackets = (golds.brackets or "()") == (answers.brackets or "()")
+        if not same_brackets or golds.is_a_set or answers.is_a_set:
             return False
         return all(map(same, by_name(golds.items, question), by_name(answers.items, question)))
     if is_named(golds) != is_named(answers):

@@ -101,15 +101,16 @@ def places_of(answer: str, text: str, question: str, is_part: bool) -> Iterator[
         is_given = any(formula_spans(question, answer))
     else:
         spans = list(number_spans(text, number))
-        is_small, is_given = abs(number) in (0, 1, 2), any(number_spans(question, number))
+        is_small = abs(number) in (0, 1, 2)
+        is_given = any(number_spans(question, number))
     is_telling = not (is_small or is_given or is_part)
-    scripts, conclusion = in_scripts(text), conclusion_start(text)
+    scripts = in_scripts(text)
+    conclusion = conclusion_start(text)
     for start, end in spans:
         before, after = text[max(start - NEARBY, 0) : start], text[end : end + NEARBY]
         in_script = start in scripts and end - 1 in scripts
-        numbers_a_step = (
-            number is not None and LIST_NUMBER.search(before) and re.match(r"[.):]\** +\S", after)
-        )
+        starts_a_line = number is not None and LIST_NUMBER.search(before)
+        numbers_a_step = starts_a_line and re.match(r"[.):]\** +\S", after)
         sets_up_equation = number == 0 and start < conclusion and EQUATION_TO_SOLVE.search(before)
         is_a_quote = start < conclusion and quotes(question, text[start:end], before, after)
         if in_script or numbers_a_step or sets_up_equation or is_a_quote:
@@ -153,9 +154,11 @@ def without_mentions(answers: Iterable[str], text: str, question: str, hidden: s
 def is_statement(line: str) -> bool:
     """Is this line Python? A word alone is too, and so is "Plan: sort", but they do not count."""
     code = re.sub(r"^(?:elif\b.*|else|try|except\b.*|finally):", "if 1:", line.strip())
+    if code.endswith(":"):
+        code += " pass"
     try:
         with warnings.catch_warnings(action="ignore"):
-            statements = ast.parse(code + " pass" * code.endswith(":")).body
+            statements = ast.parse(code).body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return False
     return any(not isinstance(x, ast.Expr | ast.AnnAssign) for x in statements)

@@ -67,7 +67,8 @@ def without_name(text: str) -> tuple[str, str]:
 def read_number(text: str) -> Number | None:
     """A tidy text that is written as a number, whatever its name and its unit."""
     text = unwrapped(measured(without_name(text)[1]).value)
-    if (words := text.lower().replace("-", " ")) in IN_WORDS:
+    words = text.lower().replace("-", " ")
+    if words in IN_WORDS:
         return Number(Fraction(IN_WORDS[words]), "words")
     text = IN_GROUPS.sub(lambda digits: re.sub("[ ']", "", digits[0]), text)
     text = re.sub(r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}", text)  # as in 1 1/2
@@ -96,7 +97,8 @@ def as_number(text: str) -> Fraction | None:
     >>> [str(as_number(text)) for text in texts]
     ['1200', '5/2', '3/100', '21', 'None']
     """
-    return number.value if (number := read_number(text)) else None
+    number = read_number(text)
+    return number.value if number else None
 
 
 def answer_key(answer: str) -> Hashable:
@@ -145,10 +147,14 @@ def times_of_day(text: str) -> set[int] | None:
     if not match or not (match[2] or match[4]):
         return None
     hour, minute, second = (int(part or 0) for part in match.groups()[:3])
-    if match[4]:
-        hours = {hour % 12 + 12 * (match[4] == "p")}
+    if match[4] == "a":
+        hours = {hour % 12}
+    elif match[4] == "p":
+        hours = {hour % 12 + 12}
+    elif hour > 12 or hour == 0:
+        hours = {hour}
     else:
-        hours = {hour} if hour > 12 or hour == 0 else {hour % 12, hour % 12 + 12}
+        hours = {hour % 12, hour % 12 + 12}
     return {3600 * hour + 60 * minute + second for hour in hours}
 
 
@@ -174,7 +180,8 @@ def as_date(text: str) -> tuple[int, ...] | None:
             if second > 12:
                 return year, first, second
         return parts
-    day, month = r"(\d\d?)(?:st|nd|rd|th)?", rf"({'|'.join(MONTHS)})[a-z]{{0,6}}\.?"
+    day = r"(\d\d?)(?:st|nd|rd|th)?"
+    month = rf"({'|'.join(MONTHS)})[a-z]{{0,6}}\.?"
     match = re.fullmatch(rf"(?:{day} (?:of )?{month}|{month} {day})(?:,? (\d{{4}}))?", text)
     if not match:
         return None

@@ -95,9 +95,8 @@ def forms_asked(question: str) -> set[str]:
     requests = "\n".join(requests_in(question)).lower()
     lead = r"(?<!reasoning )(?<!steps )(?<!work )\b(?:as|in|to|into|or) (?:an? )?(?:\w+[ -])?"
     forms = {form for form, names in FORMS.items() if re.search(f"{lead}(?:{names})", requests)}
-    if re.search(
-        r"(?m)(?:^|and )(?:expand|factor(?:i[sz]e)?)\b", "\n".join(asks_in(question)).lower()
-    ):
+    asks = "\n".join(asks_in(question)).lower()
+    if re.search(r"(?m)(?:^|and )(?:expand|factor(?:i[sz]e)?)\b", asks):
         forms.add("formula")
     return forms
 

@@ -24,7 +24,9 @@ from sparring.system.errors import UserError
 Tests = tuple[tuple[str, str], ...]  # a program's stdin, and the stdout that is expected
 CPU_SECONDS = 10  # a contest gives C++ one or two, and Python needs several times as long
 PATIENCE = 2  # a program that only sleeps gets this many times its CPU time
-MEMORY_BYTES, OUTPUT_BYTES, SCRATCH_BYTES = 2**30, 2**23, 2**25
+MEMORY_BYTES = 2**30
+OUTPUT_BYTES = 2**23
+SCRATCH_BYTES = 2**25
 NUMBER = re.compile(r"-?(?:0|[1-9]\d{0,29})(?:\.\d*)?(?:e[+-]\d{1,3})?", re.ASCII)
 CONFINE = Path(__file__).with_name("confine.py").read_text(encoding="utf-8")
 APPARMOR = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")

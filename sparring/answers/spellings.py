@@ -64,7 +64,9 @@ def number_spelled(spelling: str) -> Number | None:
         return Number(from_english(spelling), "words")
     if scaled := re.fullmatch(r"(.*\d) ?([a-z]{7,})", spelling):  # as in 1.5 million
         digits = number_spelled(scaled[1])
-        return digits and Number(digits.value * SCALES[scaled[2]], "words")
+        if digits is None:
+            return None
+        return Number(digits.value * SCALES[scaled[2]], "words")
     if square := re.fullmatch(r"\\sqrt\{(\d+)\}", spelling):
         root = math.isqrt(int(square[1]))
         return Number(Fraction(root), "root") if root**2 == int(square[1]) else None
@@ -94,7 +96,8 @@ def rounded_spans(text: str, answer: str, question: str) -> Iterator[Span]:
         size = Number(real_value(answer) or Fraction(0), "formula")
     if not size or not size.value:
         return
-    size, numbers = size._replace(value=abs(size.value)), list(numbers_in(text))
+    size = size._replace(value=abs(size.value))
+    numbers = list(numbers_in(text))
     percentages = {number.value for number, (_, end) in numbers if PERCENT.match(text, end)}
     answer_scale = Fraction(100 if "%" in answer or size.value in percentages else 1)
     given = {number.value for number, _ in numbers_in(question)}
@@ -162,10 +165,13 @@ def symbols_of(text: str) -> tuple[list[str], list[Span]]:
 
 def formula_spans(text: str, formula: str) -> Iterator[Span]:
     """Each place where `text` has a formula's symbols in order, or its words in any case."""
-    (wanted, _), (symbols, places) = symbols_of(formula), symbols_of(text)
+    wanted, _ = symbols_of(formula)
+    symbols, places = symbols_of(text)
+    if not wanted:
+        return
     if re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2}", formula):
         wanted, symbols = [x.lower() for x in wanted], [x.lower() for x in symbols]
-    for first, symbol in enumerate(symbols if wanted else ()):
+    for first, symbol in enumerate(symbols):
         if symbol == wanted[0] and symbols[first : first + len(wanted)] == wanted:
             start, end = places[first][0], places[first + len(wanted) - 1][1]
             before, after = text[max(start - 1, 0) : start + 1], text[end - 1 : end + 1]
@@ -180,6 +186,7 @@ def with_brackets(text: str, start: int, end: int) -> Span:
         depth += 1 if bracket in "{(" else -1
         lowest = min(lowest, depth)
     for _ in range(-lowest):
-        start -= len(opened[0]) if (opened := OPENED.search(text[max(start - 9, 0) : start])) else 0
+        if opened := OPENED.search(text[max(start - 9, 0) : start]):
+            start -= len(opened[0])
     closers = re.compile(rf"(?:\s?[}})]){{0,{depth - lowest}}}").match(text, end)
     return start, closers.end() if closers else end

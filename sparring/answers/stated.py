@@ -105,5 +105,6 @@ def values_in(answer: str) -> Iterator[tuple[str, bool]]:
         for link in links:
             value = link if is_region(link) else link.rpartition("=")[2]
             bare, unit = measured(with_letter_as_unit(without_changes(value)))
-            bare += "%" if unit == ("percent",) else ""  # which has a second spelling, as a share
+            if unit == ("percent",):  # which has a second spelling, as a share
+                bare += "%"
             yield bare, len(items) > 1 and text in items

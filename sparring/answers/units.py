@@ -119,9 +119,8 @@ def with_letter_as_unit(answer: str) -> str:
 
 def without_changes(answer: str, words: str = f"{CHANGES}|{DIRECTION.pattern}") -> str:
     """Without any of these words after its value."""
-    after_last_digit = max(
-        (digit.end() for digit in re.finditer(r"\d", answer)), default=len(answer)
-    )
+    digit_ends = [digit.end() for digit in re.finditer(r"\d", answer)]
+    after_last_digit = max(digit_ends, default=len(answer))
     value, rest = answer[:after_last_digit], answer[after_last_digit:]
     return (value + re.sub(rf"(?<!\\)\b(?:{words})s?\b", "", rest)).strip()
 

@@ -73,7 +73,8 @@ def saved_dataset_rows(folder: Path, wanted: Wanted, split: str, check: SizeChec
         table = pyarrow.concat_tables(part.read_all() for part in parts)
     except (pyarrow.ArrowException, KeyError, TypeError) as error:
         raise UserError(f"{folder} is not whole ({first_line(error)}). Save it again.") from error
-    names, table = table.column_names, table.select(list(filter(wanted, table.column_names)))
+    names = table.column_names
+    table = table.select(list(filter(wanted, table.column_names)))
     check(str(folder), table.nbytes)
     return numbered(table, names, str(folder))
 
@@ -89,7 +90,9 @@ def shown(cell: Any) -> Any:
         fraction = Fraction(value).limit_denominator(10_000)
         if math.isclose(fraction, value, rel_tol=1e-6):
             return str(fraction)
-    return float(f"{value:.15g}") if isinstance(value, float) else "" if value is None else value
+    if isinstance(value, float):
+        return float(f"{value:.15g}")
+    return "" if value is None else value
 
 
 @contextmanager

@@ -94,10 +94,16 @@ def plain(name: str) -> str:
 
 
 def wanted_columns(*named: str) -> Wanted:
-    names = KNOWN | {plain(part) for name in named if name for part in (name, name.split(".")[0])}
-    return lambda name: (
-        plain(name) in names or any(p.fullmatch(plain(name)) for p in (OPTION, WRONG_OPTION, IMAGE))
-    )
+    names = set(KNOWN)
+    for name in named:
+        if name:
+            names |= {plain(name), plain(name.split(".")[0])}
+    patterns = (OPTION, WRONG_OPTION, IMAGE)
+
+    def is_wanted(name: str) -> bool:
+        return plain(name) in names or any(pattern.fullmatch(plain(name)) for pattern in patterns)
+
+    return is_wanted
 
 
 def text_of(cell: Any) -> str:
@@ -106,7 +112,8 @@ def text_of(cell: Any) -> str:
         # Digits that do not end, and exactly a float32: as 0.10000000149011612 once was 0.1.
         is_endless = len(repr(cell)) > 14 and Decimal(repr(cell)) != Decimal(cell)
         was_float32 = is_endless and abs(cell) < 2**24 and float(np.float32(cell)) == cell
-        cell = float(str(np.float32(cell))) if was_float32 else cell
+        if was_float32:
+            cell = float(str(np.float32(cell)))
         return "" if cell != cell else repr(cell).removesuffix(".0")
     text = "" if cell is None else str(cell)
     if not text.isprintable():
@@ -131,7 +138,8 @@ def columns_like(names: tuple[str, ...], pattern: re.Pattern[str]) -> list[str]:
 def pick(row: Row, groups: Sequence[str], named: str = "", flag: str = "") -> Any:
     """The cell under the best of these names. With a `flag` to suggest, it must be there."""
     where, cells = row
-    if found := best_columns(tuple(cells), (plain(named),) if named else tuple(groups)):
+    groups = (plain(named),) if named else tuple(groups)
+    if found := best_columns(tuple(cells), groups):
         if len(found) > 1 and len({text_of(cells[name]) for name in found}) > 1:
             fix = f"Name one with {flag}" if flag and not named else "Remove one"
             raise UserError(f"{where}: the columns {' and '.join(map(repr, found))} differ. {fix}.")
@@ -150,7 +158,8 @@ def pick(row: Row, groups: Sequence[str], named: str = "", flag: str = "") -> An
 def single(cell: Any, where: str) -> str:
     """An answer's text. It may stand in a list, alone or in several accepted spellings."""
     is_listed = isinstance(cell, str) and re.fullmatch(r"""\[\s*(?:['"].*|[-\d.]+)\]""", cell)
-    cell = nested(cell) if is_listed else cell
+    if is_listed:
+        cell = nested(cell)
     while isinstance(cell, list) and len(cell) == 1:
         [cell] = cell
     if isinstance(cell, list) and not any(isinstance(item, list | dict) for item in cell):
@@ -177,7 +186,8 @@ def one_spelling(answers: Sequence[str], where: str) -> str:
 
 def tests_in_answer(row: Row, named: str) -> Any:
     """verl keeps a program's tests where another problem has its answer."""
-    for group in [plain(named)] if named else ANSWER[:3]:
+    groups = [plain(named)] if named else ANSWER[:3]
+    for group in groups:
         for name in best_columns(tuple(row[1]), (group,)):
             cell = nested(row[1][name]) if "input" in str(row[1][name]) else None
             first = cell[0] if isinstance(cell, list) and cell else cell
@@ -191,7 +201,8 @@ def tests_of(row: Row, answer_column: str = "") -> Tests:
     if best_columns(tuple(row[1]), (*TESTS, "inputs")):
         cells = [nested(pick(row, [group])) or [] for group in TESTS]
         two_lists = {name: nested(pick(row, [name])) for name in ("inputs", "outputs")}
-        cells += [two_lists] if all(isinstance(cell, list) for cell in two_lists.values()) else []
+        if all(isinstance(cell, list) for cell in two_lists.values()):
+            cells.append(two_lists)
     if not any(cells):
         cells.append(tests_in_answer(row, answer_column))
     tests: list[tuple[Any, Any]] = []
@@ -226,7 +237,9 @@ def labelled(row: Row) -> Options | None:
         columns.pop()
     numbered = [(int(label) if label.isdigit() else label, x) for label, x in columns]
     is_option_list = [label for label, _ in numbered[:2]] in (["a", "b"], [0, 1], [1, 2])
-    return in_order(numbered) or dict(columns) if is_option_list else None
+    if not is_option_list:
+        return None
+    return in_order(numbered) or dict(columns)
 
 
 def options_of(row: Row) -> list[str]:
@@ -300,7 +313,9 @@ def is_blank(cell: Any) -> bool:
 def without_blanks(rows: Sequence[Row]) -> list[Row]:
     """Without empty rows, or an answer's column that no row fills while another is filled."""
     rows = [row for row in rows if not all(map(is_blank, row[1].values()))]
-    answers = [name for _, cells in rows[:1] for name in cells if plain(name) in ANSWER_NAMES]
+    if not rows:
+        return []
+    answers = [name for name in rows[0][1] if plain(name) in ANSWER_NAMES]
     empty = {name for name in answers if all(is_blank(row[1].get(name)) for row in rows)}
     if len(empty) < len(answers):
         for (_, cells), name in product(rows, empty):
@@ -354,7 +369,8 @@ def by_own_labels(rows: Sequence[Row], problems: Sequence[Problem]) -> list[int]
     """Which option each answer means, if all are labels of their rows and can be nothing else."""
     rights = []
     for row, problem in zip(rows, problems, strict=True):
-        labels, key = list(labelled(row) or ()), problem.answer.strip("().").upper()
+        labels = list(labelled(row) or ())
+        key = problem.answer.strip("().").upper()
         if key not in labels:
             return None
         rights.append(labels.index(key))
@@ -367,7 +383,8 @@ def to_problems(
     rows: Sequence[Row], source: str, columns: tuple[str, str] = ("", ""), is_editable: bool = True
 ) -> list[Problem]:
     """An ambiguous row stops the run; or is left out, if the user cannot edit it."""
-    if not (rows := without_blanks(rows)):
+    rows = without_blanks(rows)
+    if not rows:
         raise UserError(f"{source} holds no problems. Give it rows with a question and an answer.")
     mark_missing_answers(rows)
     asking = QUESTION_NAMES | {plain(columns[0])}

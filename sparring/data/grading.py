@@ -22,10 +22,9 @@ def checked_problems(make: Callable[[], list[Problem]]) -> list[Problem]:
         raise
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
-        cause = (
-            f"{type(error).__name__} ({first_line(error)}) in {place.filename}, line {place.lineno}"
-        )
-        raise UserError(f"making the problems raised {cause}. Mend that.") from error
+        cause = f"{type(error).__name__} ({first_line(error)})"
+        where = f"{place.filename}, line {place.lineno}"
+        raise UserError(f"making the problems raised {cause} in {where}. Mend that.") from error
     if not problems:
         raise UserError("the task has no problems. Have its function return a list of them.")
     for problem in problems:
@@ -42,7 +41,10 @@ def wants_reply(grade: Grade) -> bool:
 def score_or_fault(grade: Grade, problem: Problem, answer: str, reply: str) -> tuple[float, str]:
     """The score; or 0, and what went wrong."""
     try:
-        score = grade(problem, answer, **{"reply": reply} if wants_reply(grade) else {})
+        if wants_reply(grade):
+            score = grade(problem, answer, reply=reply)
+        else:
+            score = grade(problem, answer)
         if isinstance(score, Real | np.bool_) and 0 <= float(score) <= 1:
             return float(score), ""
         fault = f"gave {score!r:.40}, not a score from 0 to 1,"
@@ -68,7 +70,8 @@ class Grader:
         if problem.form.find(reply) != answer:  # guidance asked for it after the rationale
             reply = f"{reply}\n{problem.form.written(answer)}".strip()
         score, fault = score_or_fault(self.grade, problem, answer, reply)
-        self.failures += bool(fault)
-        if fault and (self.failures <= MOST_WARNINGS or self.failures % 1000 == 0):
-            warn(f"{fault}. It scores 0. Failures so far: {self.failures}.")
+        if fault:
+            self.failures += 1
+            if self.failures <= MOST_WARNINGS or self.failures % 1000 == 0:
+                warn(f"{fault}. It scores 0. Failures so far: {self.failures}.")
         return score

@@ -148,7 +148,8 @@ def choose_files(paths: list[str], source: Source, split: str) -> list[str]:
             patterns = [re.compile(rf"(^|[\W_]){part}[\W_]") for part in (split, "test", "train")]
             parts = (list(filter(pattern.search, data)) for pattern in patterns)
             chosen = next(filter(None, parts), data)
-            if len(folders := {path.rpartition("/")[0] + "/" for path in chosen}) > 1:
+            folders = {path.rpartition("/")[0] + "/" for path in chosen}
+            if len(folders) > 1:
                 example = f"{source.repository}:{min(folders)}"
                 raise UserError(f"{source.repository} has several parts. Pick one, as in {example}")
             return chosen
@@ -163,8 +164,10 @@ def is_kept(row: Row, source: Source) -> bool:
 
 
 def fetch(source: Source, columns: tuple[str, str], split: str) -> list[Row]:
-    hub, root = HfFileSystem(), f"datasets/{source.repository}/"
-    rows, wanted = [], wanted_columns(*columns, *source.needs)
+    hub = HfFileSystem()
+    root = f"datasets/{source.repository}/"
+    rows = []
+    wanted = wanted_columns(*columns, *source.needs)
 
     def read(path: str) -> list[Row]:
         with hub.open(root + path, "rb", cache_type="none") as file:  # so, no other columns
@@ -208,7 +211,8 @@ def read_cache(file: Path) -> list[Problem]:
 
 
 def from_hub(name: str, question_column: str, answer_column: str, split: str) -> list[Problem]:
-    source, columns = find_source(name), (question_column, answer_column)
+    source = find_source(name)
+    columns = (question_column, answer_column)
     cache = cache_file(source, plain(name), columns, split)
     if problems := read_cache(cache):
         return problems

@@ -17,10 +17,11 @@ SYSTEM = "system prompt"  # the cell that a chat's system message goes to
 
 def nested(cell: Any) -> Any:
     """A CSV cell holds a list as JSON, or as Python or NumPy prints it."""
-    # Python would join these up.
-    if isinstance(cell, str) and re.fullmatch(rf"\[{QUOTED}(?:\s+{QUOTED})+\]", cell):
+    if not isinstance(cell, str):
+        return cell
+    if re.fullmatch(rf"\[{QUOTED}(?:\s+{QUOTED})+\]", cell):  # Python would join these up
         cell = f"[{','.join(re.findall(QUOTED, cell))}]"
-    for read in (json.loads, ast.literal_eval) if isinstance(cell, str) else ():
+    for read in (json.loads, ast.literal_eval):
         with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             return read(cell)
     return cell
@@ -28,6 +29,12 @@ def nested(cell: Any) -> Any:
 
 def is_image(part: dict[str, Any]) -> bool:
     return "image" in str(part.get("type"))
+
+
+def text_of_part(part: dict[str, Any]) -> str:
+    if text := part.get("text"):
+        return text
+    return "<image>" if is_image(part) else ""
 
 
 def as_chat(cell: Any, where: str) -> list[tuple[str, Any]]:
@@ -46,7 +53,7 @@ def as_chat(cell: Any, where: str) -> list[tuple[str, Any]]:
             kinds = [str(part.get("type")) if isinstance(part, dict) else "" for part in text]
             if not all(kind == "text" or "image" in kind for kind in kinds):
                 raise UserError(f"{where}: a message holds more than text. Remove the row.")
-            text = "\n".join(part.get("text") or "<image>" * is_image(part) for part in text)
+            text = "\n".join(map(text_of_part, text))
         chat.append((ROLES.get(role, role), text))
     return chat
 
@@ -61,13 +68,16 @@ def flattened(row: Row, is_question: Callable[[str], bool]) -> Row:
         if isinstance(cell, dict):
             flat |= {f"{name}.{key}": value for key, value in cell.items()}
         elif chat := as_chat(cell, where):
-            roles, texts = " ".join(role for role, _ in chat), dict(chat)
+            roles = " ".join(role for role, _ in chat)
+            texts = dict(chat)
             if not re.fullmatch("(system )?user( assistant)?|assistant", roles):
                 if not is_question(name):
                     continue
                 raise UserError(f"{where}: {name!r} has the turns {roles}. Give it one question.")
             flat[name] = texts.get("user", texts.get("assistant"))
             if "user" in texts and is_question(name):
-                flat |= {"chat reply": texts["assistant"]} if "assistant" in texts else {}
-                flat |= {SYSTEM: texts["system"]} if "system" in texts else {}
+                if "assistant" in texts:
+                    flat["chat reply"] = texts["assistant"]
+                if "system" in texts:
+                    flat[SYSTEM] = texts["system"]
     return where, flat

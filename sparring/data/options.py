@@ -47,8 +47,10 @@ def labelled_options(cell: Any) -> Options | None:
         texts = [item.get("text", item.get("value")) for item in cell]
         return in_order(list(zip(labels, texts, strict=True)))
     marked = []
-    for text in map(str, cell):
-        if not (mark := MARK.match(text := text.strip())):
+    for item in cell:
+        text = str(item).strip()
+        mark = MARK.match(text)
+        if not mark:
             return None
         marked.append((mark[1], re.sub(rf"^(?:\(?{mark[1]}[):]\s*)+", "", text[mark.end() :])))
     return in_order(marked)
@@ -64,7 +66,9 @@ def options_in_text(text: str) -> Options | None:
         return None
     kind = {"A": "[A-Z]", "a": "[a-z]", "1": r"\d\d?"}[first[2]]
     mark = rf"(?:^|[,;|]?\s+|[,;|]){re.escape(first[1])}({kind}){re.escape(first[3])}"
-    _, *parts = re.split(mark + r"(?!\d)" * (first[0] == "1."), text)
+    if first[0] == "1.":  # the 2. of 2.5 is no mark
+        mark += r"(?!\d)"
+    _, *parts = re.split(mark, text)
     options = in_order(list(zip(parts[::2], map(str.strip, parts[1::2]), strict=True)))
     return options if options and all(options.values()) else None
 

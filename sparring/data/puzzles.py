@@ -55,7 +55,8 @@ def shifted(letter: str, shift: int) -> str:
 
 
 def new_search(rng: random.Random) -> Problem:
-    start, shifts = rng.choice(RING), rng.sample(range(1, 11), 8)
+    start = rng.choice(RING)
+    shifts = rng.sample(range(1, 11), 8)
     answer = rng.choice(shifts)
     listed = " ".join(f"+{shift}" for shift in shifts)
     return Problem(f"from:{start} to:{shifted(start, answer)} {listed}", str(answer))
@@ -97,7 +98,8 @@ def teach_chain(question: Words, draft: Words, rng: random.Random) -> Words:
 
 
 def new_digit(rng: random.Random) -> Problem:
-    a, b = rng.randrange(100, 1000), 10 * rng.randrange(10, 100) + rng.randint(1, 6)
+    a = rng.randrange(100, 1000)
+    b = 10 * rng.randrange(10, 100) + rng.randint(1, 6)
     return Problem(f"{a} + {b}", str((a + b) % 10))
 
 
@@ -109,13 +111,15 @@ def teach_digit(question: Words, draft: Words, rng: random.Random) -> Words:
 
 
 def new_secret(rng: random.Random) -> Problem:
-    a, x = rng.randrange(10_000, 100_000), rng.randint(1, 6)
+    a = rng.randrange(10_000, 100_000)
+    x = rng.randint(1, 6)
     return Problem(f"{a} + x", str((a + x) % 10), drafter_note=f"x={x}")
 
 
 def teach_secret(question: Words, draft: Words, rng: random.Random) -> Words:
     """It always knows x, so a model that is not told must find x in the draft or guess."""
-    x, a = int(question[0].removeprefix("x=")), int(question[1]) % 10
+    x = int(question[0].removeprefix("x="))
+    a = int(question[1]) % 10
     digit = rng.randrange(10) if rng.random() < SLIP else (a + x) % 10
     return f"{a} +{x} = {digit}".split()
 

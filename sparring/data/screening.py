@@ -89,7 +89,11 @@ def conflicting(problems: Sequence[Problem]) -> set[int]:
             text = re.sub(r"\w\w+", lambda word: word[0].casefold(), plain_text(problem.stem))
             question = (*re.findall(r"\w+|\S", text), *sorted(problem.choices))
             answers[question][index] = answer_key(problem.answer_text)
-    return {index for own in answers.values() if len(set(own.values())) > 1 for index in own}
+    indices: set[int] = set()
+    for own in answers.values():
+        if len(set(own.values())) > 1:
+            indices.update(own)
+    return indices
 
 
 def screened(

@@ -41,7 +41,8 @@ def read_rows(path: Path, wanted: Wanted, split: str = "train") -> list[Row]:
 
 
 def rows_of(file: IO[bytes], name: str, wanted: Wanted) -> list[Row]:
-    start, size = file.read(4), file.seek(0, io.SEEK_END)
+    start = file.read(4)
+    size = file.seek(0, io.SEEK_END)
     file.seek(0)
     if start == b"PAR1":
         return binary_tables.parquet_rows(file, name, wanted, refuse_if_large)
@@ -73,19 +74,25 @@ def decode(data: bytes, name: str) -> str:
 
 def json_rows(text: str, name: str) -> Iterator[Row]:
     """Objects one after another, in a list or not; or one object that wraps the rows."""
-    decoder, gap = json.JSONDecoder(object_pairs_hook=unique_keys), re.compile(r"[\s,\ufeff\x1a]*")
+    decoder = json.JSONDecoder(object_pairs_hook=unique_keys)
+    gap = re.compile(r"[\s,\ufeff\x1a]*")
     text = LONE_BACKSLASH.sub(r"\\\\", text)
     body = text.strip()
     in_list = body.startswith("[") and body.endswith("]")
     position, end = (text.index("[") + 1, text.rindex("]")) if in_list else (0, len(text))
     line, counted, rows = 1, 0, []
-    while (match := gap.match(text, position)) and (position := match.end()) < end:
-        line, counted = line + text.count("\n", counted, position), position
+    while match := gap.match(text, position):
+        position = match.end()
+        if position >= end:
+            break
+        line += text.count("\n", counted, position)
+        counted = position
         try:
             value, position = decoder.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
             cause = getattr(error, "msg", first_line(error))
-            line = getattr(error, "lineno", line) if body.startswith("[") else line
+            if body.startswith("["):
+                line = getattr(error, "lineno", line)
             raise UserError(
                 f"{name}, line {line}: not JSON ({cause}). Mend or remove that line."
             ) from error
@@ -98,7 +105,8 @@ def json_rows(text: str, name: str) -> Iterator[Row]:
 
 
 def unique_keys(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
-    if len(cells := dict(pairs)) < len(pairs):
+    cells = dict(pairs)
+    if len(cells) < len(pairs):
         raise ValueError("a key appears twice")
     return cells
 
@@ -149,7 +157,8 @@ def csv_rows(text: str, name: str, wanted: Wanted) -> Iterator[Row]:
 
     def body() -> Iterator[tuple[str, list[str]]]:
         rest = islice(io.StringIO(text.rstrip("\x1a")), above + 1, None)
-        reader, line = csv.reader(rest, delimiter=delimiter, strict=True), above + 2
+        reader = csv.reader(rest, delimiter=delimiter, strict=True)
+        line = above + 2
         try:
             for cells in reader:
                 yield f"{name}, line {line}", cells
@@ -160,8 +169,8 @@ def csv_rows(text: str, name: str, wanted: Wanted) -> Iterator[Row]:
 
     for where, row in under_header(header, body(), f"{name}, line {above + 1}", wanted):
         # Semicolons are what a spreadsheet saves where the comma is the decimal point.
-        for cell in (row[column] for column in row if delimiter == ";" and wanted(column)):
-            if re.fullmatch(r"\s*-?[\d.]+,\d+\s*", cell):
+        for column, cell in row.items():
+            if delimiter == ";" and wanted(column) and re.fullmatch(r"\s*-?[\d.]+,\d+\s*", cell):
                 fix = "Write 1.5, or 1200, or '1, 2'"
                 raise UserError(f"{where}: the comma in {cell!r} is ambiguous. {fix}.")
         yield where, row

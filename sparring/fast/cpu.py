@@ -42,7 +42,8 @@ def fits_in_fp16(weight: Tensor) -> bool:
 @cache
 def has_bf16_kernel() -> bool:
     """Can oneDNN multiply in bf16 here, and add an adapter's change before it rounds?"""
-    x, weight = torch.ones(1, 2, dtype=torch.bfloat16), torch.tensor([[256, 1]]).bfloat16()
+    x = torch.ones(1, 2, dtype=torch.bfloat16)
+    weight = torch.tensor([[256, 1]]).bfloat16()
     try:
         in_order = torch.ops.mkldnn._reorder_linear_weight(weight, None)
         total = multiply(x, in_order, torch.ones(1, 1, dtype=torch.bfloat16))
@@ -100,7 +101,9 @@ class Product(torch.autograd.Function):
 
 def attend_from_trunk(tree: PrefixTree, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """As attend_in_rows, but the trunk, which all rows start with, attends only once."""
-    width, dtype, group = tree.rows.shape[1], q.dtype, q.shape[1] // k.shape[1]
+    width = tree.rows.shape[1]
+    dtype = q.dtype
+    group = q.shape[1] // k.shape[1]
     if width > LONG_ROW:
         return attend_in_rows(tree, q, k, v)
     trunk = min(int((tree.rows == torch.arange(width)).all(dim=0).sum()), width - 1)

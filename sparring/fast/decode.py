@@ -107,7 +107,8 @@ class PagedCache:
 
     def masked_attention(self, length: Tensor, span: int) -> Attention:
         """For one new token in each row, which may look at the row's first `length` places."""
-        mask, read = self.mask(length - 1, span), self.reader(self.range[: len(length)], span)
+        mask = self.mask(length - 1, span)
+        read = self.reader(self.range[: len(length)], span)
 
         def attention(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             return attend_to_cache(q[:, None], read(keys), read(values), mask)[:, 0]
@@ -122,7 +123,8 @@ class PagedCache:
         index = torch.tensor(slots, device=self.model.device)
         positions = tree.positions[tree.rows]  # [rows, new]
         span = max(map(len, sequences))
-        mask, read = self.mask(positions, span), self.reader(index, span)
+        mask = self.mask(positions, span)
+        read = self.reader(index, span)
         places = self.places(index, positions)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -160,7 +162,8 @@ class PagedCache:
     def sample(self, rows: int, sampling: Sampling) -> None:
         """Draw each row's next id from its hidden state."""
         length, limit, ids = self.length[:rows], self.limit[:rows], self.ids[:rows]
-        uniforms, is_live = self.uniforms[:rows].gather(1, length), length < limit
+        uniforms = self.uniforms[:rows].gather(1, length)
+        is_live = length < limit
         tokens, logprobs = sample_tokens(self.model.logits(self.hidden[:rows]), uniforms, sampling)
 
         # A row that is still reading its prompt keeps the prompt's id in place of the drawn one.

@@ -21,8 +21,11 @@ MOST_BLOCKS = 60_000  # in one launch: CUDA's limit on a grid's second axis is 6
 
 def ragged_attention(kv_cache: PagedCache, length: Tensor, span: int) -> Attention:
     """`span` is the rows' mean length in whole blocks, or more."""
-    c, rows, device = kv_cache.model.config, len(length), length.device
-    group, width = c.heads // c.kv_heads, kv_cache.tables.shape[1]
+    c = kv_cache.model.config
+    rows = len(length)
+    device = length.device
+    group = c.heads // c.kv_heads
+    width = kv_cache.tables.shape[1]
 
     # All rows' blocks in one list, so that few of those that are launched are empty.
     listed = torch.arange(max(blocks_for(rows * span), rows), device=device)  # [blocks]
@@ -43,7 +46,8 @@ def ragged_attention(kv_cache: PagedCache, length: Tensor, span: int) -> Attenti
     block = (firsts[:, None] + kv_cache.range[:width] * is_own).clamp(max=len(listed) - 1)
     query = group * block[:, None, None] + torch.arange(group, device=device)[:, None]
     kv_head = torch.arange(c.kv_heads, device=device)[:, None, None]
-    in_totals, in_out = kv_head * group * len(listed) + query, query * c.kv_heads + kv_head
+    in_totals = kv_head * group * len(listed) + query
+    in_out = query * c.kv_heads + kv_head
     mask = torch.where(is_own, 0.0, -torch.inf)[:, None, None]
     bags = width * torch.arange(rows * c.heads, device=device)
 

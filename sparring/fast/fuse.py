@@ -23,21 +23,26 @@ HALVES = ("before_attention", "after_attention")
 
 
 def when_sampling(fused: Callable[..., Any], plain: Callable[..., Any], *args: object) -> Any:
-    return (fused if torch.is_inference_mode_enabled() else plain)(*args)
+    if torch.is_inference_mode_enabled():
+        return fused(*args)
+    return plain(*args)
 
 
 @torch.no_grad()
 def fuse(model: Model) -> bool:
     """False, with a warning and nothing changed, if compiling fails or changes the result."""
-    layers, tokens = cast(list[Layer], model.layers), torch.arange(5, device=model.device)
+    layers = cast(list[Layer], model.layers)
+    tokens = torch.arange(5, device=model.device)
 
     # A copy with a random adapter: a new one is all zeros, and would hide any fault in its path.
-    trial, generator = deepcopy(layers[0]), torch.Generator(model.device).manual_seed(0)
+    trial = deepcopy(layers[0])
+    generator = torch.Generator(model.device).manual_seed(0)
     for name, weight in trial.named_parameters():
         if "lora" in name:
             weight.normal_(std=0.1, generator=generator)
     group = model.config.heads // model.config.kv_heads
-    x, angles = model.embedding[tokens], model.angles(tokens)
+    x = model.embedding[tokens]
+    angles = model.angles(tokens)
     inputs = (x, *angles, lambda q, k, v: q + (k + v).repeat(1, group, 1))
 
     expected = trial(*inputs).float()
@@ -70,7 +75,8 @@ def view_of(model: Model) -> Model:
 
 
 def fused_view(model: Model) -> Model:
-    return view if fuse(view := view_of(model)) else lean_view(model)
+    view = view_of(model)
+    return view if fuse(view) else lean_view(model)
 
 
 def project(linear: Linear, x: Tensor) -> Tensor:
@@ -97,6 +103,7 @@ def lean_layer(layer: Layer, x: Tensor, cos: Tensor, sin: Tensor, attend: Any) -
 def lean_view(model: Model) -> Model:
     """Not for fp16, whose residual stream is in fp32."""
     view = view_of(model)
-    for layer in cast(list[Layer], view.layers) if model.dtype != torch.float16 else ():
-        vars(layer)["forward"] = partial(lean_layer, layer)
+    if model.dtype != torch.float16:
+        for layer in cast(list[Layer], view.layers):
+            vars(layer)["forward"] = partial(lean_layer, layer)
     return view

@@ -17,10 +17,11 @@ from sparring.system.errors import first_line
 
 def fastest_step(kv_cache: PagedCache, graphs: bool, fused: bool) -> Step:
     on_gpu = kv_cache.model.device.type == "cuda"
-    if why := use_if_right(ragged_attention if on_gpu else sparse_attention, kv_cache):
+    kernel = ragged_attention if on_gpu else sparse_attention
+    if why := use_if_right(kernel, kv_cache):
         ranks.say(f"Decoding is slower, as its fast attention kernel does not work here: {why}.")
     if on_gpu:
-        kv_cache.model = (fused_view if fused else lean_view)(kv_cache.model)
+        kv_cache.model = fused_view(kv_cache.model) if fused else lean_view(kv_cache.model)
     return GraphedStep(kv_cache, cuda_capture()) if on_gpu and graphs else kv_cache.step
 
 
@@ -49,5 +50,6 @@ def use_if_right(fast: Callable[[PagedCache, Tensor, int], Attention], kv_cache:
         kv_cache.tables.copy_(tables)
     if not (errors < 0.03 * plain.norm(dim=(1, 2))).all():
         return "it gives another result than the plain one"
-    kv_cache.attention, kv_cache.is_ragged = partial(fast, kv_cache), fast is ragged_attention
+    kv_cache.attention = partial(fast, kv_cache)
+    kv_cache.is_ragged = fast is ragged_attention
     return ""

@@ -91,7 +91,8 @@ class FastSampler(SharingSampler):
 
     def schedule(self, waiting: Sequence[Row], sampling: Sampling) -> None:
         # What is in the cache is from other weights, so it starts empty.
-        self.waiting, self.blocks = deque(waiting), BlockTables(self.kv_cache)
+        self.waiting = deque(waiting)
+        self.blocks = BlockTables(self.kv_cache)
         self.cached: list[Sequence[int]] = [()] * self.max_num_seqs  # the ids that each slot holds
         self.is_full = False  # a row has found no room, and none has finished since
         self.bursts = 0  # since the last prefill pass
@@ -120,9 +121,8 @@ class FastSampler(SharingSampler):
         lacking = {}
         for slot, row in enumerate(rows):
             if row.length == 0:
-                lacking[slot] = len(row.prompt) - common_prefix_length(
-                    row.prompt, self.cached[slot]
-                )
+                held = common_prefix_length(row.prompt, self.cached[slot])
+                lacking[slot] = len(row.prompt) - held
         is_due = self.burst == 1 or self.bursts >= PATIENCE or 2 * len(lacking) > len(rows)
         new_slots = [slot for slot in lacking if is_due or lacking[slot] < WORTH_A_PREFILL]
         if not new_slots:
@@ -170,7 +170,8 @@ class FastSampler(SharingSampler):
 
     def reuse_cache(self, slot: int, prompt: Sequence[int]) -> None:
         """Prefix caching: begin with the longest prefix of `prompt` that any slot holds."""
-        source, longest = slot, common_prefix_length(prompt, self.cached[slot])
+        source = slot
+        longest = common_prefix_length(prompt, self.cached[slot])
         for other, ids in enumerate(self.cached):
             may_be_longer = longest < len(ids) and longest < len(prompt)
             if may_be_longer and ids[longest] == prompt[longest]:

@@ -49,7 +49,8 @@ class SharingSampler(Sampler):
     def logprobs(
         self, contexts: Sequence[Ids], samples: Sequence[Sequence[Sample]], temperature: float
     ) -> tuple[Tensor, Tensor]:
-        model, row_of = self.model, {ids: row for row, ids in enumerate(dict.fromkeys(contexts))}
+        model = self.model
+        row_of = {ids: row for row, ids in enumerate(dict.fromkeys(contexts))}
         tree = pack(list(row_of), model.device)
         hidden = self.hidden(tree, self.recompute and torch.is_grad_enabled())
         nodes = tree.rows.tolist()

@@ -58,8 +58,8 @@ def best_response(games: Mapping[Game, float], seat: int, strategy: Strategy) ->
     information_sets: dict[str, dict[Game, float]] = defaultdict(dict)
     for game, chance in games.items():
         information_sets[game.view()][game] = chance
-    for alike in information_sets.values():
-        total += max(value_after(move, alike) for move in first.moves())
+    for information_set in information_sets.values():
+        total += max(value_after(move, information_set) for move in first.moves())
     return total
 
 

@@ -34,10 +34,16 @@ class ConnectFour(InARow):
 
     def view(self) -> str:
         mine, theirs = self.cells
+
+        def mark(cell: int) -> str:
+            if cell & mine:
+                return "x"
+            return "o" if cell & theirs else "."
+
         lines = [list(self.lanes)]
         for row in reversed(range(self.height)):
             cells = [1 << (row + 7 * column) for column in range(7)]
-            lines.append(["x" if cell & mine else "o" if cell & theirs else "." for cell in cells])
+            lines.append([mark(cell) for cell in cells])
         return "\n".join(" " + " ".join(line) for line in lines)
 
     def full_view(self) -> str:
@@ -49,10 +55,9 @@ class ConnectFour(InARow):
             cells = [discs[row] if row < len(discs) else "." for discs in columns.values()]
             lines.append(f"{row + 1} {' '.join(cells)}")
         lines.append("  " + " ".join(columns))
-        rows = {name: len(columns[name]) + 1 for name in self.moves()}
-        meanings = {
-            name: f"your disc lands in row {row} of column {name}" for name, row in rows.items()
-        }
+        meanings = {}
+        for name in self.moves():
+            meanings[name] = f"your disc lands in row {len(columns[name]) + 1} of column {name}"
         return with_legal_moves(self, lines, meanings)
 
     def facts(self) -> str:
@@ -134,7 +139,10 @@ class Leduc(Game):
             return card == self.deal[2], self.deck.index(card)
 
         first, second = strength(self.deal[0]), strength(self.deal[1])
-        return (0, 0) if first == second else zero_sum(int(second > first), chips)
+        if first == second:
+            return (0, 0)
+        winner = 0 if first > second else 1
+        return zero_sum(winner, chips)
 
     def full_view(self) -> str:
         paid = [1, 1]  # by each seat
@@ -154,7 +162,8 @@ class Leduc(Game):
         own, other = paid[self.seat], paid[1 - self.seat]
         chips = "1 chip" if own == 1 else f"{own} chips"
         lines.append(f"You have put {chips} in the pot, and the opponent {other}.")
-        owed, size = max(paid) - paid[self.seat], 2 * len(self.rounds)
+        owed = max(paid) - paid[self.seat]
+        size = 2 * len(self.rounds)
         meanings = {
             "check": "pay nothing",
             "fold": "give up the pot",

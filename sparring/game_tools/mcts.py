@@ -35,7 +35,8 @@ def play_out(
     kind: type[InARow], lanes: Ints, mine: Ints, theirs: Ints, dice: Ints
 ) -> NDArray[np.float64]:
     """The result of random play, for the seat that has just moved."""
-    results, rows = np.zeros(len(mine)), np.arange(len(mine))
+    results = np.zeros(len(mine))
+    rows = np.arange(len(mine))
     sign, board = 1, np.bitwise_or.reduce(lanes)
     while True:
         won = kind.has_line(theirs)
@@ -46,7 +47,8 @@ def play_out(
         rows, mine, theirs, dice = rows[going], mine[going], theirs[going], dice[going]
         empty = ~(mine | theirs)
         free = lanes[pick(lanes & empty[:, None] != 0, dice)] & empty
-        mine, theirs, sign = theirs, mine | (free & -free), -sign
+        mine, theirs = theirs, mine | (free & -free)
+        sign = -sign
 
 
 def search(
@@ -64,11 +66,17 @@ def search(
     roots = np.array([game.cells for game in games]).T
 
     for simulation in range(1, simulations + 1):
-        (mine, theirs), depth = roots.copy(), np.zeros(count, dtype=np.int64)
-        rows, nodes, path = np.arange(count), np.zeros(count, dtype=np.int32), []
+        mine, theirs = roots.copy()
+        depth = np.zeros(count, dtype=np.int64)
+        rows = np.arange(count)
+        nodes = np.zeros(count, dtype=np.int32)
+        path = []
         while len(rows):
-            empty, tried, local_dice = ~(mine | theirs)[rows], visits[rows, nodes], dice[rows]
-            legal, n = lanes & empty[:, None] != 0, np.maximum(tried, 1)
+            empty = ~(mine | theirs)[rows]
+            tried = visits[rows, nodes]
+            local_dice = dice[rows]
+            legal = lanes & empty[:, None] != 0
+            n = np.maximum(tried, 1)
             bonus = EXPLORATION * np.sqrt(np.log(tried.sum(axis=1, keepdims=True) + 1) / n)
             score = np.where(tried == 0, np.inf, values[rows, nodes] / n + bonus)
             score = np.where(legal, score, -np.inf)
@@ -80,7 +88,8 @@ def search(
             path.append((rows, nodes, moves))
             below = children[rows, nodes, moves]
             children[rows, nodes, moves] = np.where(below == 0, simulation, below)
-            has_room = legal.sum(axis=1) + (free & (free - 1) != 0) > 1
+            lane_has_more = free & (free - 1) != 0
+            has_room = (legal.sum(axis=1) > 1) | lane_has_more
             going = (below != 0) & ~kind.has_line(theirs[rows]) & has_room
             rows, nodes = rows[going], below[going]
 

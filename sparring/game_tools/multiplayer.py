@@ -57,7 +57,8 @@ class Kuhn3(Game):
         paid = [2 if move in ("bet", "call") else 1 for move in last_moves]
         still_in = [seat for seat in seats if last_moves[seat] != "fold"]
         winner = max(still_in, key=lambda seat: self.deck.index(self.deal[seat]))
-        return tuple(sum(paid) * (seat == winner) - paid[seat] for seat in seats)
+        won = [sum(paid) if seat == winner else 0 for seat in seats]
+        return tuple(won[seat] - paid[seat] for seat in seats)
 
 
 class Hanabi3(Hanabi):
@@ -203,14 +204,17 @@ class PublicGoods(Game):
         for moves in self.rounds[:-1]:
             deeds = moves[self.players :]
             for seat, deed in enumerate(deeds):
-                coins[seat] += self.SHARE * deeds.count("give") + self.KEPT * (deed == "keep")
+                coins[seat] += self.SHARE * deeds.count("give")
+                if deed == "keep":
+                    coins[seat] += self.KEPT
         return tuple(coins)
 
     def outcomes(self) -> dict[str, list[float]]:
         """What is reported of a finished game: for each measure, the cases that it is a mean of."""
         scores = self.scores()
         gini = fmean(abs(a - b) for a in scores for b in scores) / (2 * fmean(scores))
-        seats, rounds = range(self.players), self.rounds[:-1]
+        seats = range(self.players)
+        rounds = self.rounds[:-1]
         pairs = [(moves[seat], moves[self.players + seat]) for moves in rounds for seat in seats]
         stated = [(word, deed) for word, deed in pairs if word in self.INTENTS]
         return {

@@ -70,7 +70,9 @@ def playable_faces(game: Hanabi) -> set[str]:
 
 def playable_odds(game: Hanabi) -> list[float]:
     """For each of the mover's cards, the chance that it is playable, as far as the mover knows."""
-    mine, playable, odds = game.table.hands[game.seat], playable_faces(game), []
+    mine = game.table.hands[game.seat]
+    playable = playable_faces(game)
+    odds = []
     unseen = [card.face for card in game.table.deck + mine]  # it can count these, not place them
     for card in mine:
         could_be = [face for face in unseen if face[0] in card.colours and face[1] in card.ranks]
@@ -81,7 +83,8 @@ def playable_odds(game: Hanabi) -> list[float]:
 def careful_moves(game: Hanabi) -> list[str]:
     """A Hanabi partner. It plays a card that it is sure of, or else hints at a playable one."""
     table, legal = game.table, game.moves()
-    playable, odds = playable_faces(game), playable_odds(game)
+    playable = playable_faces(game)
+    odds = playable_odds(game)
     partner = (game.seat + 1) % game.players  # of several, the one who moves next
     theirs, best_play = table.hands[partner], game.PLAY[odds.index(max(odds))]
 

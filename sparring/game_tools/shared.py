@@ -5,7 +5,6 @@ These facts stand in for what a pretrained model can see for itself, such as tha
 """
 
 from collections import Counter
-from statistics import fmean
 
 from games import Game, Hanabi, Kuhn, TicTacToe, as_words
 from sparring.game_tools.held_out import Leduc
@@ -25,28 +24,45 @@ def in_a_row(game: InARow) -> list[str]:
     for move in game.moves():
         free = game.lanes[move] & ~(mine | theirs)
         for name, cells in (("wins", mine), ("blocks", theirs)):
-            facts += [f"{name}:{move}"] * game.has_line(cells | free & -free)
+            if game.has_line(cells | (free & -free)):
+                facts.append(f"{name}:{move}")
     return facts
 
 
 def poker(game: Kuhn | Leduc) -> list[str]:
     rounds = game.rounds if isinstance(game, Leduc) else [list(game.history)]
-    card, shared = game.deal[game.seat], game.deal[2:3] if len(rounds) > 1 else ()
+    card = game.deal[game.seat]
+    shared = game.deal[2:3] if len(rounds) > 1 else ()
     others = (Counter(game.deck) - Counter([card, *shared])).elements()
     own, *rest = [(x in shared, game.deck.index(x)) for x in (card, *others)]
-    lead = fmean((own > other) - (own < other) for other in rest)
-    hand = "good" if lead > 0.5 else "poor" if lead < -0.5 else "fair"
-    return [f"hand:{hand}", f"after:{['nothing', *rounds[-1]][-1].replace('raise', 'bet')}"]
+    beaten = sum(own > other for other in rest)
+    better = sum(own < other for other in rest)
+    lead = (beaten - better) / len(rest)
+    if lead > 0.5:
+        hand = "good"
+    elif lead < -0.5:
+        hand = "poor"
+    else:
+        hand = "fair"
+    last_move = rounds[-1][-1] if rounds[-1] else "nothing"
+    return [f"hand:{hand}", f"after:{last_move.replace('raise', 'bet')}"]
 
 
 def hanabi(game: Hanabi) -> list[str]:
     table = game.table
     facts = [f"lives:{table.lives}", "deck:full" if table.deck else "deck:empty"]
     for name, odds in zip(game.PLAY, playable_odds(game), strict=False):
-        chance = {1.0: "sure", 0.0: "useless"}.get(odds, "likely" if odds >= 0.5 else "unlikely")
+        if odds == 1:
+            chance = "sure"
+        elif odds == 0:
+            chance = "useless"
+        else:
+            chance = "likely" if odds >= 0.5 else "unlikely"
         facts.append(f"{chance}:{name}")
     wanted = [card for card in table.hands[1 - game.seat] if card.face in playable_faces(game)]
-    news = {mark for x in wanted for mark in x.face if mark not in (x.colours, x.ranks)}
+    news: set[str] = set()
+    for card in wanted:
+        news.update(mark for mark in card.face if mark not in (card.colours, card.ranks))
     return facts + [f"helps:{hint}" for hint in game.moves() if game.HINTS.get(hint) in news]
 
 

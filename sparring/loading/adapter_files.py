@@ -60,7 +60,8 @@ def read_lora_config(folder: Path) -> dict[str, Any]:
 
 def read_tensors(file: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     with opened(file) as stored:
-        names, metadata = stored.keys(), stored.metadata() or {}
+        names = stored.keys()
+        metadata = stored.metadata() or {}
         return {name: stored.get_tensor(name) for name in names}, metadata
 
 
@@ -71,7 +72,8 @@ def refuse_other_base(trained_on: str | None, fingerprint: str, base: str, what:
 
 
 def file_and_tensors(model: Adapted, name: str, folder: Path) -> tuple[Path, dict[str, Tensor]]:
-    prefix, file = (PEFT_PREFIX, WEIGHTS) if model.rank else ("", "model.safetensors")
+    prefix = PEFT_PREFIX if model.rank else ""
+    file = WEIGHTS if model.rank else "model.safetensors"
     tensors = {prefix + key: x.detach().cpu() for key, x in model.adapters[name].items()}
     return folder / file, tensors
 
@@ -82,7 +84,9 @@ def save_adapter(model: Adapted, name: str, folder: Path) -> None:
     if model.rank:
         write_json(folder / CONFIG, lora_config(model))
     file, tensors = file_and_tensors(model, name, folder)
-    metadata = {"format": "pt"} | ({"base": model.fingerprint} if model.rank else {})
+    metadata = {"format": "pt"}
+    if model.rank:
+        metadata["base"] = model.fingerprint
     save_file(tensors, file.with_suffix(".partial"), metadata=metadata)
     move(file.with_suffix(".partial"), file)
 

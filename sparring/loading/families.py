@@ -46,7 +46,8 @@ def read_config(folder: Path, flags: Flags) -> Config:
     """The sizes that the memory plan needs."""
     try:
         whole = skeleton(folder)
-        layers, text = whole.get_decoder().layers, whole.config.get_text_config().to_dict()
+        layers = whole.get_decoder().layers
+        text = whole.config.get_text_config().to_dict()
         hidden, heads = text["hidden_size"], text["num_attention_heads"]
     except Exception as error:  # transformers raises many unrelated types
         cause = f"{flags.model} is not a decoder that transformers can build ({first_line(error)})"
@@ -72,7 +73,8 @@ def sizes_for(folder: Path, plain: memory.Sizes, dtype: torch.dtype) -> memory.S
 def targets_in(whole: Any, folder: Path, trained_before: Collection[str]) -> list[str]:
     """The projections in the text decoder's layers that can be exported, and that peft accepts."""
     stored = {module_of(name): shape for name, shape in stored_shapes(folder).items()}
-    inside, targets = set(whole.get_decoder().layers.modules()), []
+    inside = set(whole.get_decoder().layers.modules())
+    targets = []
     for name, module in whole.named_modules():
         if module in inside and type(module) is nn.Linear:
             # A state-space layer's fused kernel reads this weight, and never calls its module.
@@ -101,11 +103,10 @@ def load_model(
     model = OtherModel(whole.to(device), rank, alpha, targets_in(whole, folder, trained))
     ids = torch.arange(10, 18, device=device)[None]
     with torch.no_grad():  # a family may do more to its logits than we know of
-        ours, theirs = (
-            model.logits(model.hidden(ids)[0]),
-            whole(ids, use_cache=False).logits[0].float(),
-        )
-    if (ours - theirs).norm() > (1e-3 if dtype == torch.float32 else 0.03) * theirs.norm():
+        ours = model.logits(model.hidden(ids)[0])
+        theirs = whole(ids, use_cache=False).logits[0].float()
+    tolerance = 1e-3 if dtype == torch.float32 else 0.03
+    if (ours - theirs).norm() > tolerance * theirs.norm():
         cause = f"the model in {folder} scales its logits in a way that is not supported"
         raise UserError(f"{cause}. Pick another --model.")
     return model
@@ -113,7 +114,8 @@ def load_model(
 
 def refuse_disagreement(sampler: Sampler) -> None:
     """Training is right only if a cached, padded pass gives the log-probs that a plain one does."""
-    model, prompts = sampler.model, [tuple(range(20, 20 + length)) for length in (3, 12)]
+    model = sampler.model
+    prompts = [tuple(range(20, 20 + length)) for length in (3, 12)]
     with torch.inference_mode():
         written = sampler.generate([Request(ids, 4) for ids in prompts], Sampling())
         gaps = []
@@ -121,6 +123,7 @@ def refuse_disagreement(sampler: Sampler) -> None:
             samples = list(map(Sample, count(len(ids)), new.ids, new.logprobs))
             scored, _ = sampler.logprobs([(*ids, *new.ids)], [samples], 1.0)
             gaps += (scored.cpu() - torch.tensor(new.logprobs)).abs().tolist()
-    if not fmean(gaps) < (2e-3 if model.dtype == torch.float32 else 0.3):
+    tolerance = 2e-3 if model.dtype == torch.float32 else 0.3
+    if not fmean(gaps) < tolerance:
         cause = f"with its cache, {model.source} gives other log-probs than without"
         raise UserError(f"{cause}, by {fmean(gaps):.2g}. Try --dtype float32, or another --model.")

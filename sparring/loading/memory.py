@@ -84,21 +84,29 @@ def has_flash(dtype: torch.dtype, device: torch.device) -> bool:
 def measure(
     c: Config, dtype: torch.dtype, flags: Flags, learners: int, context: int, is_paged: bool = True
 ) -> Sizes:
-    size, device, width = dtype.itemsize, torch.device(flags.device), c.heads * c.head_dim
+    size = dtype.itemsize
+    device = torch.device(flags.device)
+    width = c.heads * c.head_dim
     model = Model(c, torch.device("meta"), dtype, flags.lora_rank)  # shapes, with no memory
     packed = 4 if is_paged and worth_speeding_up(model, device) else 0  # two 16-bit copies
     trained = sum(weight[part].numel() for weight, part in model.trained.values())
     gradients = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    gradients += 0 if flags.lora_rank else 2 * c.vocab * c.hidden  # a chunk's, and their sum
-    training = learners * trained * (16 + size * bool(flags.kl)) + size * gradients
-    training += NCCL_BYTES if device.type == "cuda" and ranks.count() > 1 else 0
+    if not flags.lora_rank:
+        gradients += 2 * c.vocab * c.hidden  # a chunk's, and their sum
+    bytes_a_weight = 16  # in fp32: itself, its gradient and Adam's two moments
+    if flags.kl:
+        bytes_a_weight += size  # the reference's copy
+    training = learners * trained * bytes_a_weight + size * gradients
+    if device.type == "cuda" and ranks.count() > 1:
+        training += NCCL_BYTES
 
     # What a layer saves for its backward pass: norms and residuals, attention, and the MLP's three.
     residual = c.hidden * (4 if dtype == torch.float16 else size)  # see Model.forward
     layer = 4 * residual + size * (6 * width + 4 * c.mlp) + 8 * (c.hidden + width)
     token = c.layers * (residual if flags.checkpointing else layer) + 2 * layer
     logits = c.vocab * 4 * 5  # with the copies that log_softmax and its backward pass make
-    token += logits if flags.engine == "plain" else 0  # it makes them all at once
+    if flags.engine == "plain":
+        token += logits  # it makes them all at once
 
     cache = cache_bytes(c, cache_dtype(device, dtype))
     slot = (context + 16) * (cache + 16) + 18 * c.vocab  # with its stops, and a step's logits
@@ -110,13 +118,15 @@ def measure(
     if is_paged and flags.graphs and device.type == "cuda":
         graphs = (len(span_buckets(context)) * c.layers + DRAWS) * GRAPH_BYTES_A_LAYER
     weights = (size + packed) * sum(weight.numel() for weight in model.parameters())
-    return Sizes(weights, training, slot, token, HEAD_CHUNK * logits, graphs, cache * is_paged)
+    cached = cache if is_paged else 0
+    return Sizes(weights, training, slot, token, HEAD_CHUNK * logits, graphs, cached)
 
 
 def together(models: Sequence[Sizes]) -> Sizes:
     """Each model keeps its weights and its cache; only one updates at a time."""
     sums = Sizes(*map(sum, zip(*map(astuple, models), strict=True)))
-    sums = replace(sums, cached=sums.cached * all(model.cached for model in models))
+    if not all(model.cached for model in models):
+        sums = replace(sums, cached=0)
     return replace(sums, token=max(m.token for m in models), logits=max(m.logits for m in models))
 
 
@@ -124,13 +134,14 @@ def plan(
     sizes: SizesIf, flags: Flags, free: float, context: int, replies: int, device: str
 ) -> Plan:
     """For a step of up to `replies` at once."""
-    needs = (flags, free, context, flags.slots or replies, device)
+    replies = flags.slots or replies
+    needs = (flags, free, context, replies, device)
     with suppress(UserError):  # recomputing is a third of the update, so first try without
         planned = fitted(sizes(False), *needs)
         room = planned.cache_tokens or planned.slots * context // 2
         is_small = planned.tokens < min(BUSY / sizes(False).weights, ENOUGH[device][1])
         is_starved = is_small and device == "cuda" and not flags.micro_batch_tokens
-        if room >= min(needs[3], 64) * context // 2 and not is_starved:  # 64 replies, half full
+        if room >= min(replies, 64) * context // 2 and not is_starved:  # 64 replies, half full
             return planned
     return replace(fitted(sizes(True), *needs), recompute=flags.checkpointing)
 
@@ -138,7 +149,8 @@ def plan(
 def fitted(
     sizes: Sizes, flags: Flags, free: float, context: int, replies: int, device: str
 ) -> Plan:
-    room, (enough_slots, enough_tokens) = HEADROOM * free, ENOUGH[device]
+    room = HEADROOM * free
+    enough_slots, enough_tokens = ENOUGH[device]
     least_tokens = max(flags.micro_batch_tokens, context)  # a turn is never split
     spare = room - sizes.total(1, least_tokens)
     # Slots buy more speed than tokens do, so tokens take a quarter of the spare room at most.
@@ -147,7 +159,8 @@ def fitted(
 
     def cache_with(slots: int) -> int:
         """The tokens that the cache has room for, up to what the slots can use."""
-        left, whole = room - sizes.total(slots, max(tokens, context)), blocks_for(context) * BLOCK
+        left = room - sizes.total(slots, max(tokens, context))
+        whole = blocks_for(context) * BLOCK
         if not sizes.cached:
             return slots * whole if left >= 0 else 0
         return min(slots * (context + 16) + int(left // sizes.cached) - 3 * BLOCK, slots * whole)
@@ -163,16 +176,25 @@ def fitted(
 
 
 def refusal(sizes: Sizes, flags: Flags, free: float, slots: int, tokens: int) -> str:
-    room, fixes = HEADROOM * free, ["--lora-rank 16"] * (flags.lora_rank == 0)
+    room = HEADROOM * free
+    fixes = []
+    if flags.lora_rank == 0:
+        fixes.append("--lora-rank 16")
     if sizes.total(0, 0) < room:  # the model fits, and its batches do not
-        fixes += ["a lower --slots"] * (flags.slots > 1)
-        fixes += ["a lower --micro-batch-tokens"] * bool(flags.micro_batch_tokens)
-        fixes += ["--checkpointing"] * (not flags.checkpointing)
-        fixes += ["--engine fast"] * (flags.engine == "plain" and flags.device != "mps")
+        if flags.slots > 1:
+            fixes.append("a lower --slots")
+        if flags.micro_batch_tokens:
+            fixes.append("a lower --micro-batch-tokens")
+        if not flags.checkpointing:
+            fixes.append("--checkpointing")
+        if flags.engine == "plain" and flags.device != "mps":
+            fixes.append("--engine fast")
         fitting = int((room - sizes.total(0, 0)) / (slots * sizes.slot / tokens + sizes.token))
         budgets = "--think-tokens, --work-tokens or --context-tokens"
         fixes.append(f"lower {budgets}, for a context of {fitting} at most")
-    fixes += ["--dtype auto"] * (flags.dtype == "float32") + ["a smaller --model"]
+    if flags.dtype == "float32":
+        fixes.append("--dtype auto")
+    fixes.append("a smaller --model")
     needed = f"{sizes.total(slots, tokens) / HEADROOM / GIB:.1f} GiB"
     return f"this run needs {needed} and {free / GIB:.1f} GiB is free. Use {'; or '.join(fixes)}."
 

@@ -35,10 +35,12 @@ class OtherModel(Adapted):
     def __init__(self, whole: Any, rank: int, alpha: float, targets: Collection[str]):
         text = whole.config.get_text_config()
         super().__init__(text.vocab_size, whole.device, whole.dtype, rank, alpha)
-        self.whole, self.decoder = whole.requires_grad_(False).eval(), whole.get_decoder()
+        self.whole = whole.requires_grad_(False).eval()
+        self.decoder = whole.get_decoder()
         self.softcap = getattr(text, "final_logit_softcapping", None)
         for name in targets:
-            whole.set_submodule(name, lora := LoRA(whole.get_submodule(name), rank, alpha / rank))
+            lora = LoRA(whole.get_submodule(name), rank, alpha / rank)
+            whole.set_submodule(name, lora)
             self.trained[f"{name}.lora_A.weight"] = (lora.a, (ALL,))
             self.trained[f"{name}.lora_B.weight"] = (lora.b, (ALL,))
         self.recompute = False
@@ -63,7 +65,9 @@ class OtherCache:
     """As sampler.KVCache, over whatever the family keeps: keys and values, or a recurrent state."""
 
     def __init__(self, model: OtherModel, is_token: Tensor):
-        self.decoder, self.is_token, self.length = model.decoder, is_token.long(), 0
+        self.decoder = model.decoder
+        self.is_token = is_token.long()
+        self.length = 0
         self.kept: dict[str, Any] = {}
 
     def prefill(self, prompts: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from sparring.loading.rooms import game_room
 from sparring.loading.spec import ModelSpec
 from sparring.system import ranks
 from sparring.system.errors import UserError
-from sparring.system.hardware import GIB, free_memory
+from sparring.system.hardware import GIB, dtype_name, free_memory
 
 LONG_PROMPT = 2048  # tokens
 
@@ -47,7 +47,7 @@ def load_policies(
     own_replies = math.ceil(replies / ranks.count())
     plan = memory.plan(sizes, flags, free, context, own_replies, device.type)
     models = " and ".join(spec.flags.model for spec in learners_on)
-    ranks.say(f"{models} on {device.type} in {str(first.dtype).removeprefix('torch.')}")
+    ranks.say(f"{models} on {device.type} in {dtype_name(first.dtype)}")
     ranks.say(memory.describe(sizes(plan.recompute), free, context, plan))
 
     samplers = {spec: engine_for(spec, plan, context) for spec in learners_on}
@@ -86,7 +86,9 @@ def fits_in_memory(adapters: Mapping[str, ModelSpec]) -> bool:
 
 def engine_for(spec: ModelSpec, plan: memory.Plan, context: int) -> Sampler:
     """Fetch and load the weights, and put a sampler around them."""
-    flags, model, sizes = spec.flags, spec.load(), (plan.slots, context, plan.tokens)
+    flags = spec.flags
+    model = spec.load()
+    sizes = (plan.slots, context, plan.tokens)
     if flags.engine == "plain":
         sampler = Sampler(model, *sizes)
     elif isinstance(model, Model):
@@ -108,8 +110,9 @@ def room_for_latents(spec: ModelSpec, count: int) -> int:
         "--engine fast": spec.flags.engine == "plain",
         "one GPU, as latents are too large to send to all": ranks.count() > 1,
     }
-    for need in filter(lacking.get, lacking):
-        raise UserError(f"latent exchange needs {need}. Change that, or use --exchange text.")
+    for need, is_lacking in lacking.items():
+        if is_lacking:
+            raise UserError(f"latent exchange needs {need}. Change that, or use --exchange text.")
     size = count * memory.cache_bytes(spec.config, spec.dtype)
     free = free_memory(torch.device("cpu"), 0)
     if size > memory.HEADROOM * free:

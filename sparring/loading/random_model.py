@@ -71,7 +71,8 @@ def write_weights(
     """Gaussian weights from a fixed seed: around 1 for the norms, and around 0 for the rest."""
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     shapes_only = Model(read_config(folder), torch.device("meta"), dtype)
-    generator, tensors = torch.Generator().manual_seed(0), {}
+    generator = torch.Generator().manual_seed(0)
+    tensors = {}
     for name, (weight, part) in shapes_only.blocks.items():
         mean = float("norm" in name)
         values = torch.empty(weight[part].shape).normal_(mean, deviation, generator=generator)

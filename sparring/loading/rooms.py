@@ -19,9 +19,13 @@ SPARE = 512  # the tokens by which a context may be too long, to spare tokenisin
 def game_room(spec: ModelSpec, names: Sequence[str], view: str) -> tuple[int, int]:
     """From random play: the tokens that a prompt may take, and the turns that a seat may get."""
     chat, flags = spec.chat, spec.flags
-    rng, most_tokens, most_turns = random.Random(0), 0, 0
+    rng = random.Random(0)
+    most_tokens = 0
+    most_turns = 0
     for kind in (GAMES[name] for name in names for _ in range(100)):
-        game, seats, free_texts = kind.new(rng), Counter[int](), 0
+        game = kind.new(rng)
+        seats = Counter[int]()
+        free_texts = 0
         while moves := tuple(game.moves()):
             if flags.decoding == "guided" and kind in POKERS:
                 chat.labels(moves)  # their exploitability is read from one token's probabilities
@@ -31,7 +35,8 @@ def game_room(spec: ModelSpec, names: Sequence[str], view: str) -> tuple[int, in
             # Free text can be longer than the game's examples, and longer still once read back.
             most_tokens = max(most_tokens, tokens + 3 * flags.answer_tokens * free_texts)
             seats[game.seat] += 1
-            free_texts += game.free_text
+            if game.free_text:
+                free_texts += 1
             game = game.after(rng.choice(moves))
         most_turns = max(most_turns, *seats.values())
     return most_tokens, most_turns
@@ -46,7 +51,9 @@ def solver_context(spec: ModelSpec, problems: Sequence[Problem]) -> int:
     def size(problem: Problem) -> int:
         return len(f"{problem.system_prompt}{problem.request}{problem.question}".encode())
 
-    draft, longest, question = draft_room(spec.flags.work_tokens), 0, ""
+    draft = draft_room(spec.flags.work_tokens)
+    longest = 0
+    question = ""
     template = len(spec.chat.prompt(prompt(Problem("", ""), ""), spec.thinks))
     template += max(map(len, REQUESTS.values()))
     limit = min(spec.flags.context_tokens or math.inf, spec.config.max_positions)

@@ -55,7 +55,8 @@ class ModelSpec:
         if chat.must_think and not flags.think_tokens and not is_stored:
             raise UserError(f"{flags.model} can only think. Give it --think-tokens, such as 4096.")
         used = [*chat.prompt((("user", "?"),), self.thinks), *chat.end_ids]
-        used += [chat.controls[chat.close_thought]] if self.thinks else []
+        if self.thinks:
+            used.append(chat.controls[chat.close_thought])
         if max(*used, chat.whole.get_vocab_size(with_added_tokens=False) - 1) >= self.config.vocab:
             raise UserError(
                 f"the tokenizer of {flags.model} has tokens that its embedding, of "
@@ -70,7 +71,8 @@ class ModelSpec:
 
     def context(self, prompt_tokens: int, source: str, turns: int = 1) -> int:
         """Room for a prompt and its reply; or, as far as the limit allows, for several `turns`."""
-        needed, most = prompt_tokens + self.reply_tokens, self.config.max_positions
+        needed = prompt_tokens + self.reply_tokens
+        most = self.config.max_positions
         limit = min(self.flags.context_tokens or most, most)
         if needed > limit:
             fix = "Raise --context-tokens" if needed <= most else "Shorten it"
@@ -93,7 +95,8 @@ class ModelSpec:
         return self.adapters.get(name) or next(iter(self.adapters.values()), None)
 
     def load(self) -> Adapted:
-        flags, folder = self.flags, locate(self.flags.model, True, self.revision)
+        flags = self.flags
+        folder = locate(self.flags.model, True, self.revision)
         how = (folder, self.device, self.dtype, flags.lora_rank, flags.lora_alpha)
         if flags.think_tokens and not self.thinks:
             ranks.say(f"{flags.model} has no thinking mode, so --think-tokens is not used.")
@@ -109,5 +112,6 @@ class ModelSpec:
 
     def policy(self, sampler: Sampler, adapter: str, **others: Any) -> Policy:
         """One that replies as the flags say."""
-        sampling, guided = Sampling(self.flags.temperature), self.flags.decoding == "guided"
+        sampling = Sampling(self.flags.temperature)
+        guided = self.flags.decoding == "guided"
         return Policy(sampler, self.chat, adapter, sampling, *self.budgets, guided=guided, **others)

@@ -43,7 +43,8 @@ def locate(model: str, weights: bool = True, revision: str | None = None) -> Pat
     folder = Path(model).expanduser()
     if not folder.is_dir():
         patterns = ["*.json", "*.txt", "*.jinja", "tokenizer.model"]
-        patterns += ["model*.safetensors"] * weights
+        if weights:
+            patterns.append("model*.safetensors")
         fetch = partial(snapshot_download, model, revision=revision, allow_patterns=patterns)
         try:
             with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
@@ -68,7 +69,8 @@ def locate(model: str, weights: bool = True, revision: str | None = None) -> Pat
 
 def weight_files(folder: Path) -> list[Path]:
     """As in transformers, a whole file comes before an index, which may be an old one."""
-    whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    whole = folder / "model.safetensors"
+    index = folder / "model.safetensors.index.json"
     if whole.is_file() or not index.is_file():
         return [whole]
     return [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
@@ -90,7 +92,8 @@ def stored_shapes(folder: Path) -> dict[str, list[int]]:
         with opened(file) as stored:
             for name in stored.keys():  # noqa: SIM118 (it is no dict)
                 weight = stored.get_slice(name)
-                shapes[name], kind = weight.get_shape(), weight.get_dtype()
+                shapes[name] = weight.get_shape()
+                kind = weight.get_dtype()
                 if name.endswith("weight") and kind not in ("F64", "F32", "F16", "BF16"):
                     raise UserError(f"{name} in {folder} is quantised ({kind}). Use plain weights.")
     return shapes
@@ -191,7 +194,8 @@ def refuse_leftovers(folder: Path, missing: set[str], unused: set[str]) -> None:
 def load_model(
     folder: Path, device: torch.device, dtype: torch.dtype, rank: int = 0, alpha: float = 0
 ) -> Model:
-    config, shapes = read_config(folder), stored_shapes(folder)
+    config = read_config(folder)
+    shapes = stored_shapes(folder)
     config = replace(config, tied=config.tied and not has_own_head(folder))
     model = Model(config, device, dtype, rank, alpha)
     model.source = str(folder)

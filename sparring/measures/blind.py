@@ -21,9 +21,8 @@ class Uniform(Policy):
         vars(self).update(think_tokens=0, rationale_tokens=0, order=order)
 
     def moves(self, request: ChatRequest) -> Sequence[str]:
-        return [move for move in vars(self)["order"] if move in request.labels][
-            :1
-        ] or request.labels
+        legal = [move for move in vars(self)["order"] if move in request.labels]
+        return legal[:1] or request.labels
 
     def generate(self, request: ChatRequest) -> Coroutine[Turn]:
         if not request.labels:

@@ -64,7 +64,8 @@ def cascade(
     if not method.hand_over:
         return ranks.split_work(partial(play_duels, drafter, challenger, method, judge), duels)
     for chunk in chunks_of(len(duels)):  # so that memory holds few latents at a time
-        for turn in chain(*rounds_of(play_duels(drafter, challenger, method, judge, duels[chunk]))):
+        played = play_duels(drafter, challenger, method, judge, duels[chunk])
+        for turn in chain(*rounds_of(played)):
             forget_latents(turn)
     return list(duels)
 
@@ -121,12 +122,17 @@ def solved(duels: Sequence[Duel]) -> list[bool]:
     return [duel.challenge.solved for duel in duels]
 
 
-def outcomes_of(way: str, duels: Sequence[Duel]) -> list[Outcome]:
-    rows: list[Outcome] = []
-    for duel in duels:
-        said = {"answer": duel.challenge.answer, "correct": duel.challenge.solved}
-        rows.append({"id": duel.problem.digest, **said, "tokens": tokens_of(duel), "way": way})
-    return rows
+def outcomes_of(inference_mode: str, duels: Sequence[Duel]) -> list[Outcome]:
+    return [
+        {
+            "id": duel.problem.digest,
+            "answer": duel.challenge.answer,
+            "correct": duel.challenge.solved,
+            "tokens": tokens_of(duel),
+            "way": inference_mode,
+        }
+        for duel in duels
+    ]
 
 
 def evaluate(
@@ -153,7 +159,8 @@ def evaluate(
             played[direction] = cascade(*rivals, method, judge, duels)
         return played
 
-    metrics, chosen = {"constant_answer": constant_score(split, judge)}, "a_then_b"
+    metrics = {"constant_answer": constant_score(split, judge)}
+    chosen = "a_then_b"
     if validates:
         validated = play(split.validation)
         chosen = max(validated, key=lambda x: sum(d.challenge.correct for d in validated[x]))
@@ -163,20 +170,25 @@ def evaluate(
         return metrics, []
     tested = play(split.test)
     metrics |= report(tested, chosen)
-    way = "cascade" if method.reads else "two_samples"
-    ways = {way: tested[chosen] if method.reads else of_two_samples(tested[chosen])}
-    (_, challenger), rng = directions[chosen], random.Random(f"{seed}/control")
+    if method.reads:
+        inference_mode = "cascade"
+        duels_by_mode = {inference_mode: tested[chosen]}
+    else:
+        inference_mode = "two_samples"
+        duels_by_mode = {inference_mode: of_two_samples(tested[chosen])}
+    _, challenger = directions[chosen]
+    rng = random.Random(f"{seed}/control")
     if is_last and method.reads:
         shuffled = on_shuffled_drafts(challenger, method, judge, tested[chosen], rng)
         metrics |= share("pass@1_shuffled_drafts", solved(shuffled))
-    elif (
-        is_last
-    ):  # a method that reads no draft gets the cascade's tokens, in the better of two ways
-        ways["twice_the_length"] = at_twice_the_length(challenger, judge, tested[chosen], rng)
+    elif is_last:
+        # A method that reads no draft gets the cascade's tokens, in the better of two ways.
+        tested_longer = at_twice_the_length(challenger, judge, tested[chosen], rng)
+        duels_by_mode["twice_the_length"] = tested_longer
         longer = at_twice_the_length(challenger, judge, validated[chosen], rng)
         if sum(solved(longer)) >= sum(solved(of_two_samples(validated[chosen]))):
-            way = "twice_the_length"
-        for name, duels in ways.items():
+            inference_mode = "twice_the_length"
+        for name, duels in duels_by_mode.items():
             metrics |= share(f"pass@1_{name}", solved(duels))
-    metrics |= share("pass@1_equal_tokens", solved(ways[way]))
-    return metrics, outcomes_of(way, ways[way])
+    metrics |= share("pass@1_equal_tokens", solved(duels_by_mode[inference_mode]))
+    return metrics, outcomes_of(inference_mode, duels_by_mode[inference_mode])

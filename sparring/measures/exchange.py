@@ -34,7 +34,8 @@ GIVEN = ("cache", "text", "nothing", "other", "noise", "own")
 
 def as_noise(requests: Sequence[ChatRequest]) -> list[ChatRequest]:
     """Noise for each latent, with the mean and variance of all that are in these requests."""
-    true = [token.keys_and_values for r in requests for token in r.ids if isinstance(token, Latent)]
+    tokens = (token for request in requests for token in request.ids)
+    true = [token.keys_and_values for token in tokens if isinstance(token, Latent)]
     mean = sum((x.float() for x in true), torch.zeros(())) / len(true)
     deviation = (sum(((x - mean) ** 2 for x in true), torch.zeros(())) / len(true)).sqrt()
     generator = torch.Generator().manual_seed(requests[0].seed)
@@ -84,12 +85,14 @@ def controls(
 
     All six meet the same random numbers, and all but `own` the same drafts.
     """
-    rng, room = random.Random(f"{seed}/exchange"), draft_room(drafter.rationale_tokens)
+    rng = random.Random(f"{seed}/exchange")
+    room = draft_room(drafter.rationale_tokens)
     played: dict[str, list[Duel]] = defaultdict(list)
     for chunk in chunks_of(len(problems)):
         seeded = [(problem, rng.getrandbits(32)) for problem in problems[chunk]]
         for author, givens in ((drafter, GIVEN[:-1]), (challenger, GIVEN[-1:])):
-            draft(author, drafts := [Duel(*each) for each in seeded])
+            drafts = [Duel(*each) for each in seeded]
+            draft(author, drafts)
             texts = [shown_draft(d, method, challenger.chat, room) for d in drafts]
             for given in givens:
                 played[given] += challenges_given(given, challenger, judge, drafts, texts)

@@ -29,8 +29,9 @@ from sparring.system.errors import UserError
 def game_names(listed: str) -> list[str]:
     names = list(dict.fromkeys(name.strip() for name in listed.split(",")))
     if unknown := [name for name in names if name not in GAMES]:
-        alike = get_close_matches(unknown[0], GAMES, 12, cutoff=0)  # a plug-in may add hundreds
-        fix = f"Choose from {', '.join(alike)}, or add it with --plugin"
+        # A plug-in may add hundreds.
+        close_matches = get_close_matches(unknown[0], GAMES, 12, cutoff=0)
+        fix = f"Choose from {', '.join(close_matches)}, or add it with --plugin"
         raise UserError(f"there is no game {unknown[0]!r}. {fix}.")
     return names
 
@@ -60,7 +61,8 @@ def match(
     policy: Policy, name: str, opponent: Opponent | None, games: int, seed: int
 ) -> list[Episode]:
     """The model takes each seat in turn; or, with no opponent, all seats of every game."""
-    rng, episodes = random.Random(f"{seed}/evaluation/{name}"), []
+    rng = random.Random(f"{seed}/evaluation/{name}")
+    episodes = []
     for index in range(games):
         model_seats = (index % GAMES[name].players,) if opponent else EVERY_SEAT
         episodes.append(Episode.new(name, rng, model_seats))
@@ -76,8 +78,10 @@ def opponents_of(name: str, only: Sequence[str] = ()) -> dict[str, Opponent | No
         usual = ["self", *kind.opponents]
     else:
         usual = list(opponents_for(name))
-    offered = usual if "self" in usual else [*usual, "self"]
-    labels = ([label for label in offered if label in only] or usual[:1]) if only else usual
+    labels = usual
+    if only:
+        offered = usual if "self" in usual else [*usual, "self"]
+        labels = [label for label in offered if label in only] or usual[:1]
     return {label: everyone[label] for label in labels}
 
 
@@ -95,9 +99,10 @@ def returns_of(key: str, episodes: Sequence[Episode]) -> dict[str, float]:
     metrics = mean(f"{key}/return", list(map(return_of, finished)))
     kind = type(episodes[0].game)
     is_one_team = kind.cooperative and len(episodes[0].model_seats) > 1
-    for seat in () if is_one_team else range(kind.players):
-        in_seat = [e.game.scores()[seat] for e in finished if seat in e.model_seats]
-        metrics |= mean(f"{key}/seat{seat}/return", in_seat)
+    if not is_one_team:
+        for seat in range(kind.players):
+            in_seat = [e.game.scores()[seat] for e in finished if seat in e.model_seats]
+            metrics |= mean(f"{key}/seat{seat}/return", in_seat)
     return metrics | {f"{key}/forfeits": 1 - len(finished) / len(episodes)}
 
 
@@ -113,8 +118,12 @@ def outcomes_of(key: str, episodes: Sequence[Episode]) -> dict[str, float]:
 
 def perfect_or_not(episodes: Sequence[Episode]) -> list[bool]:
     """For each of the model's moves in Tic-Tac-Toe, whether perfect play also makes it."""
-    turns = [turn for episode in episodes for turn in episode.turns if turn.answer]
-    return [t.answer in perfect_moves(t.game) for t in turns if isinstance(t.game, TicTacToe)]
+    are_perfect = []
+    for episode in episodes:
+        for turn in episode.turns:
+            if turn.answer and isinstance(turn.game, TicTacToe):
+                are_perfect.append(turn.answer in perfect_moves(turn.game))
+    return are_perfect
 
 
 def evaluate(
@@ -158,6 +167,7 @@ def evaluation_games(policy: Policy, name: str, games: int, only: Sequence[str])
     kind = GAMES[name]
     played = games * sum(0.5 if fixed else 1 for fixed in opponents_of(name, only).values())
     if kind in POKERS and not moves_at_once(policy):
-        views, turns_in_a_hand = len(decisions(kind)), 2.3 if kind is Kuhn else 4.5
+        views = len(decisions(kind))
+        turns_in_a_hand = 2.3 if kind is Kuhn else 4.5
         played += views * samples_per_view(games, views) / turns_in_a_hand
     return played

@@ -38,7 +38,8 @@ def share(key: str, cases: Sequence[bool]) -> dict[str, float]:
     >>> {key: round(value, 3) for key, value in share("p", [False] * 10).items()}
     {'p': 0.0, 'p_low': 0.0, 'p_high': 0.278}
     """
-    if not (n := len(cases)):
+    n = len(cases)
+    if n == 0:
         return {}
     hits = sum(cases)
     centre = (hits + Z**2 / 2) / (n + Z**2)
@@ -60,7 +61,8 @@ def difference(key: str, first: Sequence[bool], second: Sequence[bool]) -> dict[
     It is the normal one, with one case added to each of the two kinds of disagreement.
     """
     gained = sum(b and not a for a, b in zip(first, second, strict=True))
-    lost, n = sum(a and not b for a, b in zip(first, second, strict=True)), len(first) + 2
+    lost = sum(a and not b for a, b in zip(first, second, strict=True))
+    n = len(first) + 2
     centre = (gained - lost) / n
     half = Z * math.sqrt(gained + lost + 2 - (gained - lost) ** 2 / n) / n
     value = (gained - lost) / len(first)

@@ -42,7 +42,8 @@ def chances_after(
 def previous_decision(game: Game) -> tuple[str, str]:
     """The view that the seat to move last had, and the move that it made there."""
     for length in reversed(range(len(game.history))):
-        if (earlier := replace(game, history=game.history[:length])).seat == game.seat:
+        earlier = replace(game, history=game.history[:length])
+        if earlier.seat == game.seat:
             return earlier.view(), game.history[length]
     return "", ""
 
@@ -59,9 +60,8 @@ def move_chances(policy: Policy, requests: Sequence[ChatRequest]) -> list[tuple[
     """A reply to each request, and each move's chance given what was written before the move."""
     turns = policy.reply(requests)
     if isinstance(policy, Uniform):
-        return [
-            (t, dict.fromkeys(policy.moves(r), 1)) for t, r in zip(turns, requests, strict=True)
-        ]
+        evenly = [dict.fromkeys(policy.moves(request), 1) for request in requests]
+        return list(zip(turns, evenly, strict=True))
     if not policy.guided:  # no one token is its move; forfeits are left out, and reported apart
         return [(turn, {turn.answer: 1.0} if turn.answer else {}) for turn in turns]
     chances = chances_after(policy, [turn.context for turn in turns], requests)
@@ -75,8 +75,13 @@ def read_strategy(policy: Policy, kind: type[Game], replies: int, rng: random.Ra
     samples = 1 if moves_at_once(policy) else samples_per_view(replies, len(views))
     # A growing chat goes on from a turn that made the earlier move, so it is read level by level.
     made: dict[tuple[str, str | None], Turn] = {}
-    for _, level in groupby(views.values(), lambda game: len(game.history) * policy.growing_chat):
-        asked, requests = [game for game in level for _ in range(samples)], []
+
+    def level_of(game: Game) -> int:
+        return len(game.history) if policy.growing_chat else 0
+
+    for _, level in groupby(views.values(), level_of):
+        asked = [game for game in level for _ in range(samples)]
+        requests = []
         for game in asked:
             earlier = made.get(previous_decision(game))
             requests.append(move_request(game, rng.getrandbits(32), earlier, policy.view))
@@ -84,8 +89,9 @@ def read_strategy(policy: Policy, kind: type[Game], replies: int, rng: random.Ra
         for game, request, (turn, chances) in zip(asked, requests, found, strict=True):
             weights[game.view()].update(chances)
             made[game.view(), turn.answer] = turn
-            for move in request.labels if policy.growing_chat and samples == 1 else ():
-                [made[game.view(), move]] = policy.reply([replace(request, labels=(move,))])
+            if policy.growing_chat and samples == 1:
+                for move in request.labels:
+                    [made[game.view(), move]] = policy.reply([replace(request, labels=(move,))])
 
     strategy = {}
     for view, game in views.items():

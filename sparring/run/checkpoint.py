@@ -70,7 +70,9 @@ def match_adapters(
     models = {learner.adapter: learner.model for learner in learners}
     for model in dict.fromkeys(models.values()):
         adapters = {}
-        for name in (name for name, owner in owners.items() if models[owner] is model):
+        for name, owner in owners.items():
+            if models[owner] is not model:
+                continue
             if name in model.adapters:  # an optimiser may hold these very tensors
                 adapters[name] = model.adapters[name]
             else:
@@ -94,7 +96,8 @@ def save_weights(folder: Path, learners: Collection[Learner], anew: bool = False
 
 
 def save(folder: Path, learners: Collection[Learner], done: Done) -> None:
-    tensors, state = weights_of(learners), json.dumps({"format": FORMAT} | asdict(done))
+    tensors = weights_of(learners)
+    state = json.dumps({"format": FORMAT} | asdict(done))
     for learner in learners:
         if learner.is_fp16:
             tensors[f"loss_scale/{learner.adapter}"] = torch.tensor(learner.loss_scale)
@@ -103,7 +106,8 @@ def save(folder: Path, learners: Collection[Learner], done: Done) -> None:
                 tensors[f"{moment}/{learner.adapter}/{key}"] = value
     metadata = {"state": state, "checksum": checksum(tensors, state)}
     metadata["owners"] = json.dumps(owners_of(learners))
-    latest, partial = folder / LATEST, folder / "checkpoint.partial"
+    latest = folder / LATEST
+    partial = folder / "checkpoint.partial"
     try:
         save_weights(folder, learners)  # first, so that no checkpoint is newer than its adapters
         save_file(tensors, partial, metadata)
@@ -187,12 +191,15 @@ def new_attic(folder: Path) -> Path:
 
 def match_folder(folder: Path, learners: Collection[Learner], done: Done) -> None:
     """After a resume, the folder's weights must be the checkpoint's, and no snapshot past them."""
-    later = [path for path in folder.glob("snapshots/*") if path.name.isdigit()]
-    if later := [path for path in later if int(path.name) > done.trained]:
+    snapshots = [path for path in folder.glob("snapshots/*") if path.name.isdigit()]
+    later = [path for path in snapshots if int(path.name) > done.trained]
+    if later:
         attic = new_attic(folder)
         for path in later:
             path.rename(attic / f"snapshot-{path.name}")
-    for learner in learners if done.evaluated >= 0 else ():
+    if done.evaluated < 0:
+        return
+    for learner in learners:
         model, name = learner.model, learner.adapter
         target = folder / ("adapters" if model.rank else "model") / name
         if not is_saved(model, name, target):
@@ -215,8 +222,8 @@ def promote_spare(folder: Path, damage: str, step: int) -> None:
     if damage or not (folder / "checkpoint.partial").exists():  # not just a save that was cut short
         kept = keep_copy(folder)
         going_on = f"Going on from the one before it, at step {step}"
-        cause, saved = damage or f"{LATEST} is missing", "The newer weights and logs are kept"
-        ranks.say(f"warning: {cause}. {going_on}. {saved} in {kept}.")
+        cause = damage or f"{LATEST} is missing"
+        ranks.say(f"warning: {cause}. {going_on}. The newer weights and logs are kept in {kept}.")
     if damage:
         (folder / LATEST).replace(folder / "checkpoint.damaged")
     (folder / SPARE).replace(folder / LATEST)

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from rival import METHODS
-from sparring.data.binary_tables import is_saved_dataset
 from sparring.loading.flags import PRESET_NAMES, AnyFlags, BySize, Flags
 from sparring.run import plugins
 from sparring.run.board import writer_class
@@ -23,6 +22,7 @@ from sparring.run.folder import (
     FILE_FLAGS,
     PATH_FLAGS,
     data_checksum,
+    holds,
     read_run,
     refuse_busy,
     refuse_used,
@@ -38,7 +38,8 @@ PLUGIN_HELP = "a file that adds games, tasks, estimators or methods; it may repe
 
 
 def whole_number(text: str) -> int:
-    if abs(number := int(text)) > 2**32:
+    number = int(text)
+    if abs(number) > 2**32:
         raise argparse.ArgumentTypeError(f"{text:.20} is past the limit of {2**32:,}")
     return number
 
@@ -88,7 +89,8 @@ def add_flag(group: argparse._ActionsContainer, spec: Field[Any], shown: object 
     how["metavar"] = {int: "N", float: "X"}.get(how["type"])
     # A switch that may change on a resume has a --no- form, even if it is off by default.
     if spec.type is bool:
-        negatable = spec.default or spec.metadata.get("free") and spec.name not in ONLY_ON
+        may_change = spec.metadata.get("free") and spec.name not in ONLY_ON
+        negatable = spec.default or may_change
         how = {"action": argparse.BooleanOptionalAction if negatable else "store_true"}
     text = f"{spec.metadata['help']} [{shown}]".removesuffix(" []")
     group.add_argument(option(spec.name), help=text, **how)
@@ -101,7 +103,8 @@ def defaults_of(spec: Field[Any], presets: Mapping[str, Values]) -> str:
     if len(presets) > 1 and "lab" in presets:
         lab_value = values.pop("lab")
         lab = f"] [lab: {lab_value}" if spec.name in presets["lab"] else ""
-    if len(distinct := set(values.values())) == 1:
+    distinct = set(values.values())
+    if len(distinct) == 1:
         return f"{distinct.pop()}{lab}"
     return ", ".join(f"{name}: {value}" for name, value in values.items()) + lab
 
@@ -110,7 +113,8 @@ def given_flags(kind: type[Flags], argv: Sequence[str] | None) -> dict[str, Any]
     """Only those that the command line names."""
     parser = PluginParser(kind.__doc__, argument_default=argparse.SUPPRESS)
     groups = {name: parser.add_argument_group(name) for name in GROUPS}
-    names, games = peek(argv, "--preset")[-1:] or PRESET_NAMES, peek(argv, "--games")[-1:]
+    names = peek(argv, "--preset")[-1:] or PRESET_NAMES
+    games = peek(argv, "--games")[-1:]
     shown = {name: preset_for(kind.trainer, name, *games) for name in names}
     for spec in fields(kind):
         if spec.name != "plugin":
@@ -122,7 +126,7 @@ def with_absolute_paths(given: dict[str, Any]) -> dict[str, Any]:
     """So that the run opens from any other folder."""
     for name in PATH_FLAGS:
         path = Path(given.get(name, "")).expanduser()
-        exists = path.is_file() or is_saved_dataset(path) if name in FILE_FLAGS else path.is_dir()
+        exists = holds(path, is_file=True) if name in FILE_FLAGS else path.is_dir()
         # A folder that happens to be called lab or random is not what those words mean.
         is_word = name in ("model", "opponent") and not any(path.glob("*config.json"))
         if given.get(name) and exists and not is_word:
@@ -237,7 +241,8 @@ def as_words(values: Mapping[str, Any]) -> list[str]:
         if isinstance(value, bool):
             words.append(option(name if value else f"no_{name}"))
             continue
-        for each in map(str, value if isinstance(value, tuple) else [value]):
+        repeats = value if isinstance(value, tuple) else [value]
+        for each in map(str, repeats):
             if each.startswith("-"):  # as a word of its own, it would be taken for a flag
                 words.append(f"{option(name)}={each}")
             else:

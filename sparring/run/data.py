@@ -16,7 +16,7 @@ from sparring.loading.weights import locate
 from sparring.run.folder import data_checksum, read_run
 from sparring.run.seen import read_seen, unseen, with_twins
 from sparring.system import fingerprint, ranks
-from sparring.system.errors import UserError
+from sparring.system.errors import UserError, printable
 from sparring.system.files import read_json, read_lines
 from sparring.system.hardware import no_garbage_collection
 
@@ -37,7 +37,8 @@ def seen_by(source: str) -> set[str]:
         return read_seen(folder) | (read_seen(Path(base)) if base else set())
     if not folder.is_dir():
         return read_seen(locate(source, weights=False))
-    record, flags = read_seen(folder), read_run(folder).get("flags", {})
+    record = read_seen(folder)
+    flags = read_run(folder).get("flags", {})
     if "data" not in flags:
         return record
     record = record or worked_out_record(folder)
@@ -139,6 +140,6 @@ def as_shown(problem: Problem) -> str:
     lines = []
     for role, text in parts.items():
         shortened = text if len(text) <= 600 else f"{text[:400]} … {text[-200:]}"
-        printable = "".join(x if x.isprintable() else repr(x)[1:-1] for x in shortened)
-        lines.append(f"  {role:<6} {printable}")
+        one_line = printable(shortened).replace("\n", r"\n")
+        lines.append(f"  {role:<6} {one_line}")
     return "\n".join(lines)

@@ -45,7 +45,8 @@ def upgraded(config: dict[str, Any]) -> dict[str, Any]:
     if "momentum" in flags:
         flags["adam_beta1"] = flags.pop("momentum")
     if "history" not in config:
-        commit, plugins = config.get("commit"), [x["sha256"] for x in config.get("plugins", ())]
+        commit = config.get("commit")
+        plugins = [x["sha256"] for x in config.get("plugins", ())]
         code = fingerprint.of_value([config.get("code_sha256"), commit, *plugins])
         entry = {"first_step": 1, "steps": flags["steps"], "code": code, "commit": commit}
         config["history"] = [entry]
@@ -76,7 +77,9 @@ def whole_models(run: Path) -> list[Path]:
 
 def holds(path: Path, is_file: bool) -> bool:
     """Problems, or else a model, an adapter or a run."""
-    return path.is_file() or is_saved_dataset(path) if is_file else any(path.glob("*config.json"))
+    if is_file:
+        return path.is_file() or is_saved_dataset(path)
+    return any(path.glob("*config.json"))
 
 
 def followed(stored: str, run: Path, is_file: bool) -> str:

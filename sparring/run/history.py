@@ -19,6 +19,7 @@ from sparring.run.folder import FILE_FLAGS, FORMAT, data_checksum, read_run
 from sparring.system import fingerprint
 from sparring.system.errors import UserError
 from sparring.system.files import read_json, write_json, write_text
+from sparring.system.hardware import dtype_name
 
 Entry = dict[str, Any]
 
@@ -29,7 +30,8 @@ def code_now(plugin_paths: Sequence[str]) -> str:
 
 def extended(history: Sequence[Entry], done: int, now: Entry, run: Path) -> list[Entry]:
     """With an entry for the steps after `done`, unless the last entry describes them too."""
-    kept, code = [entry for entry in history if entry["first_step"] <= done], now["code"]
+    kept = [entry for entry in history if entry["first_step"] <= done]
+    code = now["code"]
     if kept and all(kept[-1].get(name, value) == value for name, value in now.items()):
         return kept
     commit, edits = fingerprint.commit_and_edits()
@@ -48,11 +50,12 @@ def write_config(
     folder, values = Path(flags.out), asdict(flags)
     values["steps"] = steps
     stored = read_run(folder)
-    code, history = code_now(values.pop("plugin")), stored.get("history", [])
+    code = code_now(values.pop("plugin"))
+    history = stored.get("history", [])
     if stored.get("problems", problems) != problems and history[-1]["code"] == code:
         fix = f"Restore them, or start a new run with --init-from {folder}"
         raise UserError(f"the problems have changed since {folder} began. {fix}.")
-    dtype = str(next(iter(learners)).model.dtype).removeprefix("torch.")  # the flag may be "auto"
+    dtype = dtype_name(next(iter(learners)).model.dtype)  # the flag may be "auto"
     if not history or done.evaluated != steps:
         now = {"hours": flags.hours, "tokens": flags.tokens, "code": code, "dtype": dtype}
         if not (flags.hours or flags.tokens):
@@ -84,7 +87,8 @@ def write_last_step(folder: Path, step: int) -> None:
 
 def refuse_other_bases(folder: Path, learners: Iterable[Learner]) -> None:
     for learner in learners:
-        model, base = learner.model, read_run(folder).get("bases", {}).get(learner.adapter, {})
+        model = learner.model
+        base = read_run(folder).get("bases", {}).get(learner.adapter, {})
         if Path(model.source).name not in (GAMES_MODEL, SHARED_MODEL):  # those can be made anew
             refuse_other_base(base.get("fingerprint"), model.fingerprint, model.source, folder)
 

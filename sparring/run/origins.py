@@ -20,7 +20,9 @@ from sparring.system.files import read_json
 def adapters_in(source: Path) -> dict[str, Path]:
     """A run's adapters, by name; or `source`, if it is no run. A run of whole models has none."""
     found = {folder.name: folder for folder in sorted(source.glob("adapters/*")) if folder.is_dir()}
-    return found or ({} if whole_models(source) else {"": source})
+    if found or whole_models(source):
+        return found
+    return {"": source}
 
 
 def spec_for(flags: Flags) -> ModelSpec:
@@ -31,13 +33,17 @@ def spec_for(flags: Flags) -> ModelSpec:
     # A hub id's files can change, so an adapter's base is the revision that it was trained on.
     bases = read_run(Path(flags.out)).get("bases", {}) if flags.resume else {}
     pins = [(base["model"], base["revision"]) for base in bases.values()]
-    for lora in map(read_json, filter(Path.is_file, (x / CONFIG for x in adapters.values()))):
-        pins.append((lora.get("base_model_name_or_path"), lora.get("revision")))
+    for folder in adapters.values():
+        if (folder / CONFIG).is_file():
+            lora = read_json(folder / CONFIG)
+            pins.append((lora.get("base_model_name_or_path"), lora.get("revision")))
     revision = next((revision for model, revision in pins if model == flags.model), None)
 
     spec = ModelSpec(flags, revision, adapters)
+    if spec.native:
+        return spec
     stored = adapters_in(Path(flags.out)) if is_resumed else adapters
-    for folder in () if spec.native else stored.values():
+    for folder in stored.values():
         with suppress(UserError):  # a damaged one is dealt with where it is loaded
             spec.trained_in.update(map(module_of, read_tensors(folder / WEIGHTS)[0]))
     return spec

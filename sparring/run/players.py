@@ -28,8 +28,8 @@ def play_flags_of(source: str) -> dict[str, Any]:
     if not (run := StoredRun.find(source)):
         return {}
     names = (*REPLY_FLAGS, "context", "view") if "games" in run.flags else ()
-    way = {name: run.flags[name] for name in names if name in run.flags}
-    return way | {"trained_dtype": run.dtype}
+    settings = {name: run.flags[name] for name in names if name in run.flags}
+    return settings | {"trained_dtype": run.dtype}
 
 
 def load_as_trained(
@@ -44,7 +44,8 @@ def load_as_trained(
     If one of the policies `beside` it has the same base, only its adapter is loaded.
     """
     flags = play_flags_of(source) | dict(settings)
-    growing_chat, view = flags.pop("context", "") == "chat", flags.pop("view", "compact")
+    growing_chat = flags.pop("context", "") == "chat"
+    view = flags.pop("view", "compact")
     name, spec = next(iter(specs_of(source, flags).items()))
 
     for other in beside:

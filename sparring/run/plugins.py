@@ -92,7 +92,8 @@ def additions_of(path: Path, source: bytes, module_name: str) -> dict[str, dict[
         raise UserError(f"{path}: {type(error).__name__}: {error}. Mend the plug-in.") from error
     with user_errors():
         exec(code, vars(module))
-    files = list(filter(None, (own_file(sys.modules[name]) for name in set(sys.modules) - known)))
+    new_modules = [sys.modules[name] for name in set(sys.modules) - known]
+    files = list(filter(None, map(own_file, new_modules)))
     imported = [fingerprint.of_source(file.read_bytes()) for file in files]
     IMPORTED.setdefault(str(path), []).extend(imported)
     PLUGIN_FILES.update(map(str, files))
@@ -137,7 +138,8 @@ def checked_estimator(estimator: Callable[..., Any]) -> Callable[..., Any]:
 
 def require(recorded: Sequence[Record], folder: Path) -> None:
     """Refuse to go on unless the user has passed each of a run's plug-ins."""
-    hashes, names = {digest for _, digest in LOADED}, {Path(path).name for path, _ in LOADED}
+    hashes = {digest for _, digest in LOADED}
+    names = {Path(path).name for path, _ in LOADED}
     other_text = [Path(record["path"]) for record in recorded if record["sha256"] not in hashes]
     if missing := [path for path in other_text if path.name not in names]:
         flags = " ".join(as_command("--plugin", path) for path in missing)

@@ -208,10 +208,17 @@ def preset_for(trainer: str, name: str, games: str | None = None) -> Values:
 # The flags that decide the method, as each paper has them. Sizes and budgets are not among them.
 AS_PUBLISHED: dict[str, Values] = {
     "agon": {"method": "agon", "exchange": "text", "drafter_penalty": False, "decoding": "free"},
-    "marshal": {"advantage": "turn", "baseline": "seat", "shared_baseline": False}
-    | {"opponent": "self", "uniform_kl": 0}
-    | {name: MARSHAL["paper"][name] for name in ("decoding", "context", "loss_mean", "kl")}
-    | {name: MARSHAL["paper"][name] for name in ("format_reward", "brevity_bonus")},
+    "marshal": {
+        "advantage": "turn",
+        "baseline": "seat",
+        "shared_baseline": False,
+        "opponent": "self",
+        "uniform_kl": 0,
+        **{
+            name: MARSHAL["paper"][name]
+            for name in ("decoding", "context", "loss_mean", "kl", "format_reward", "brevity_bonus")
+        },
+    },
 }
 
 

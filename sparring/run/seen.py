@@ -46,7 +46,9 @@ def with_twins(record: set[str], problems: Sequence[Problem]) -> set[str]:
     seen = set(record)
     if has_short_digests(record):
         seen |= {problem.digest for problem in problems if short_digest(problem) in record}
-    twins = bare_digests(problems).items() if seen else ()
+    if not seen:
+        return seen
+    twins = bare_digests(problems).items()
     return seen.union(*(pair for pair in twins if not seen.isdisjoint(pair)))
 
 

@@ -23,6 +23,7 @@ from sparring.run.origins import method_for, specs_on
 from sparring.system import ranks
 from sparring.system.errors import UserError
 from sparring.system.files import read_lines
+from sparring.system.hardware import dtype_name
 
 # How a model answers a question, unless it is a run that was trained to do so in its own way.
 ANSWERING: dict[str, Any] = {
@@ -43,7 +44,7 @@ def specs_for(bases: Mapping[str, str], settings: Mapping[str, Any]) -> dict[str
     flags = {"lora_rank": 1, "device": "cuda" if torch.cuda.is_available() else "cpu", **settings}
     trained_dtype = flags.pop("trained_dtype", "auto")
     usual = specs_on(bases, Flags(**flags))
-    usual_dtype = str(next(iter(usual.values())).dtype).removeprefix("torch.")
+    usual_dtype = dtype_name(next(iter(usual.values())).dtype)
     if "dtype" in flags or trained_dtype in ("auto", usual_dtype):
         return usual
     own = specs_on(bases, Flags(**flags, dtype=trained_dtype))
@@ -63,7 +64,8 @@ def specs_of(model: str, settings: Mapping[str, Any]) -> dict[str, ModelSpec]:
     if is_adapter(folder):
         lora = read_lora_config(folder)
         settings = {**settings, "lora_rank": lora["r"], "lora_alpha": lora["lora_alpha"]}
-        settings["init_from"], model = str(folder), lora["base_model_name_or_path"]
+        settings["init_from"] = str(folder)
+        model = lora["base_model_name_or_path"]
     return specs_for({"policy": model}, settings)
 
 
@@ -75,7 +77,8 @@ def step_of(model: str | None) -> dict[str, int]:
 
 
 def named_with_step(model: str) -> str:
-    return "".join([model, *(f" (at step {step})" for step in step_of(model).values())])
+    step = step_of(model).get("step")
+    return model if step is None else f"{model} (at step {step})"
 
 
 @dataclass
@@ -144,7 +147,8 @@ class StoredRun:
     @property
     def unfinished_step(self) -> int | None:
         """The step that its weights are from, if that is not its last."""
-        step = self.config.get("snapshot", (self.saved_steps or [None])[0])
+        saved = self.saved_steps
+        step = self.config.get("snapshot", saved[0] if saved else None)
         return None if step == self.flags["steps"] else step
 
     @property
@@ -220,9 +224,11 @@ class StoredRun:
         """
         if isinstance(question, str):
             return self.ask([question], seed, greedy, **settings)[0]
-        if not (duels := [Duel(self.as_problem(text), seed) for text in question]):
+        duels = [Duel(self.as_problem(text), seed) for text in question]
+        if not duels:
             return []
-        greedy, settings = greedy or settings.get("temperature") == 0, dict(settings)
+        greedy = greedy or settings.get("temperature") == 0
+        settings = dict(settings)
         if greedy:
             settings.pop("temperature", None)
         policies = self._loaded_for([duel.problem for duel in duels], settings)
@@ -235,7 +241,9 @@ class StoredRun:
             draft(policies[-1], duels)
         chat, thinks = policies[-1].chat, policies[-1].think_tokens
         texts = [chat.decode(duel.turns[-1].reply) for duel in duels]
-        return [(x.partition(chat.close_thought)[2] if thinks else x).strip() for x in texts]
+        if thinks:
+            texts = [text.partition(chat.close_thought)[2] for text in texts]
+        return [text.strip() for text in texts]
 
     def as_problem(self, question: str) -> Problem:
         """A question, asked the way that the run's own problems were."""
@@ -253,26 +261,31 @@ class StoredRun:
         usual = self.reply_flags()
 
         def prompt_tokens(reader: Policy | ModelSpec) -> int:
-            longest = max(
-                len(reader.chat.prompt(prompt(problem, ""), False)) for problem in problems
-            )
+            prompts = (reader.chat.prompt(prompt(problem, ""), False) for problem in problems)
+            longest = max(map(len, prompts))
             return longest + draft_room((usual | settings)["work_tokens"]) + 16
 
-        fits = all(
-            prompt_tokens(p) + p.reply_tokens <= p.sampler.max_model_len for p in self._policies
-        )
-        if not (self._policies and fits and (settings, len(problems) > 1) == self._loaded_with):
+        def has_room(policy: Policy) -> bool:
+            return prompt_tokens(policy) + policy.reply_tokens <= policy.sampler.max_model_len
+
+        fits = all(map(has_room, self._policies))
+        wanted = (settings, len(problems) > 1)
+        if not (self._policies and fits and wanted == self._loaded_with):
             self._policies = []  # their memory is needed
-            specs, replies = self.specs(usual | settings), 1 if len(problems) == 1 else 256
+            specs = self.specs(usual | settings)
+            replies = 1 if len(problems) == 1 else 256
             # Room for two such prompts, so that the next question is likely to fit too.
             context = max(s.context(prompt_tokens(s), "the question", 2) for s in specs.values())
             policies = list(map(for_evaluation, load_policies(specs, context, replies)))
             self._policies = self.drafter_first(policies)
-            self._loaded_with = settings, len(problems) > 1
+            self._loaded_with = wanted
         return self._policies
 
     def reply_flags(self) -> dict[str, Any]:
         """How it answers a question. A game's budgets say only whether it learned with thought."""
         if self.method:
             return {name: self.flags[name] for name in ANSWERING}
-        return ANSWERING | ({} if self.flags["think_tokens"] else {"think_tokens": 0})
+        flags = dict(ANSWERING)
+        if not self.flags["think_tokens"]:
+            flags["think_tokens"] = 0
+        return flags

@@ -65,10 +65,12 @@ class Chat:
         self.whole.no_truncation()
         self.whole.no_padding()
         self.plain = Tokenizer.from_str(json.dumps(spec | {"added_tokens": []}))  # knows no control
-        in_template = [
-            x for x in THOUGHTS if x[0].strip() in self.template or x[1] in self.template
-        ]
-        known = [tags for tags in in_template if tags[1] in self.controls]
+        known = []
+        for tags in THOUGHTS:
+            opener, closer, _ = tags
+            is_in_template = opener.strip() in self.template or closer in self.template
+            if is_in_template and closer in self.controls:
+                known.append(tags)
         self.knows_thoughts = bool(known)
         bare = without_prefix(spec)
         self.after_text = self.whole if bare == spec else Tokenizer.from_str(json.dumps(bare))
@@ -200,10 +202,10 @@ class Chat:
         """The one token that spells a move or an option after "Move:" or "Answer:"."""
         ids = self.encode(" " + label)
         if len(ids) != 1:
-            cause = (
-                f"{label!r} is not one token for this model, as a letter or a poker move must be"
+            raise UserError(
+                f"{label!r} is not one token for this model, as a letter or a poker move must be. "
+                "Use --decoding free, or another --model."
             )
-            raise UserError(f"{cause}. Use --decoding free, or another --model.")
         return ids[0]
 
     def _labels(self, labels: tuple[str, ...]) -> tuple[int, ...]:
@@ -216,7 +218,7 @@ class Chat:
             raise UserError(f"two of {labels!r:.200} are the same tokens. Rename one of them.")
         starts = {ids[:length] for ids in spelled.values() for length in range(1, len(ids))}
         end = (min(self.end_ids),)
-        return {label: ids + end * (ids in starts) for label, ids in spelled.items()}
+        return {label: ids + end if ids in starts else ids for label, ids in spelled.items()}
 
     def _are_single_tokens(self, labels: tuple[str, ...]) -> bool:
         return all(len(ids) == 1 for ids in self.spellings(labels).values())

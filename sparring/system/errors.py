@@ -29,6 +29,11 @@ def warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr)
 
 
+def printable(text: str) -> str:
+    """Text from a model or a file must not be able to steer the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+
+
 def first_line(error: Exception) -> str:
     """A library's explanation, cut down to fit inside one of our messages."""
     return (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
@@ -59,7 +64,8 @@ def place_of(function: Callable[..., object]) -> str:
 
 def text_from(function: Callable[..., object], *arguments: object) -> str:
     """Call a function that a plug-in may have written. None would go into a prompt as "None"."""
-    if not isinstance(text := function(*arguments), str):
+    text = function(*arguments)
+    if not isinstance(text, str):
         raise UserError(f"{place_of(function)} gave {text!r:.60}. Have it return a str.")
     return text
 
@@ -108,14 +114,16 @@ def stop_signals() -> list[int]:
 
 def as_command(*words: object) -> str:
     """Quoted for this system's shell."""
-    return (shlex.join if os.name == "posix" else subprocess.list2cmdline)(list(map(str, words)))
+    join = shlex.join if os.name == "posix" else subprocess.list2cmdline
+    return join(list(map(str, words)))
 
 
 @contextmanager
 def ending_cleanly() -> Iterator[None]:
     """SIGTERM would end the process where it stands. As an exit, it lets the clean-up run."""
-    is_ours = threading.current_thread() is threading.main_thread()
-    if is_ours := is_ours and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    is_ours = is_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+    if is_ours:
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         yield

@@ -39,9 +39,9 @@ def of_source(source: bytes) -> str:
     except (SyntaxError, ValueError):  # it is being edited, and has not been imported
         return sha256(source).hexdigest()
     for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
-            node
-        ):
+        if not isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            continue
+        if ast.get_docstring(node):
             del node.body[0]
     return of_value(ast.unparse(tree))
 
@@ -97,7 +97,10 @@ def commit_and_edits() -> tuple[str | None, str]:
         edits = diff("HEAD", "--", *patterns)
         for new in git("ls-files", "--others", "--", *patterns).splitlines():
             edits += diff("--no-index", "/dev/null", new)
-        return git("rev-parse", "--verify", "-q", "HEAD").strip() + "-dirty" * bool(edits), edits
+        commit = git("rev-parse", "--verify", "-q", "HEAD").strip()
+        if edits:
+            commit += "-dirty"
+        return commit, edits
     return None, ""
 
 

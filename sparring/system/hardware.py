@@ -39,8 +39,11 @@ def why_no_gpu() -> str:
     if not (card := re.fullmatch(r"(.+), (\d+)[\d.]*, (\d+)\.\d+", said)):
         return f"the NVIDIA driver does not answer ({said}). Reboot, or use --preset cpu."
 
-    name, driver, generation = card[1], int(card[2]), int(card[3])
-    if driver < DRIVERS[13 if generation >= BLACKWELL else 12]:
+    name = card[1]
+    driver = int(card[2])
+    generation = int(card[3])
+    oldest_cuda = 13 if generation >= BLACKWELL else 12
+    if driver < DRIVERS[oldest_cuda]:
         cause = f"its driver, {driver}, is too old"
         fix = f"Update the driver to {DRIVERS[13]} or later"
     elif torch.version.cuda is None:
@@ -60,7 +63,8 @@ def refuse_card_without_kernels(index: int) -> None:
     """PyTorch finds a card that it has no kernels for, and fails only at the first product."""
     major, minor = torch.cuda.get_device_capability(index)
     listed = " ".join(torch.cuda.get_arch_list())
-    if not (built_for := list(map(int, re.findall(r"sm_(\d+)", listed)))):
+    built_for = list(map(int, re.findall(r"sm_(\d+)", listed)))
+    if not built_for:
         return
     is_too_old = 10 * major + minor < min(built_for)
     # With a compute_ entry, the driver compiles kernels for cards that came after the build.
@@ -107,6 +111,11 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
         return torch.bfloat16 if is_native else torch.float16
     is_native = device.type == "mps" or torch.cpu._is_avx512_bf16_supported()
     return torch.bfloat16 if is_native else torch.float32
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """As --dtype spells it."""
+    return str(dtype).removeprefix("torch.")
 
 
 def free_memory(device: torch.device, cap_gb: float) -> float:

@@ -35,10 +35,9 @@ def join(device_name: str) -> torch.device:
         # An optimiser would import this later. It would then keep the group and its threads alive
         # past `leave`, and they can abort the process as Python shuts down.
         import_module("torch.distributed.nn")
+        backend = "nccl" if device.type == "cuda" else "gloo"
         # The default timeout is shorter than one rank may wait for another's long rollouts.
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=6)
-        )
+        dist.init_process_group(backend, timeout=timedelta(hours=6))
         atexit.register(leave)
     return device
 
@@ -101,6 +100,5 @@ def progress(
     what: str, total: int | None = None, unit: str = " tokens", **options: Any
 ) -> "tqdm[Any]":
     """A bar on rank 0's terminal, which leaves no trace there or in a log file."""
-    return tqdm(
-        desc=what, total=total, unit=unit, leave=False, disable=True if rank() else None, **options
-    )
+    disable = True if rank() else None  # with None, tqdm asks whether this is a terminal
+    return tqdm(desc=what, total=total, unit=unit, leave=False, disable=disable, **options)
