@@ -42,7 +42,8 @@ class Kernels(TorchDispatchMode):
     launched = 0
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.launched += not (op.is_view or "unsafe_view" in str(op) or "empty" in str(op))
+        if not (op.is_view or "unsafe_view" in str(op) or "empty" in str(op)):
+            self.launched += 1
         return op(*args, **kwargs or {})
 
 
@@ -53,7 +54,8 @@ def small_model(layers: int, vocab: int) -> Model:
 
 def kernels_in_a_step(layers: int) -> int:
     cache = PagedCache(lean_view(small_model(layers, 9)), 4, 128)
-    cache.attention, cache.cache = partial(ragged_attention, cache), cache.cache.bfloat16()
+    cache.attention = partial(ragged_attention, cache)
+    cache.cache = cache.cache.bfloat16()
 
     def norm(x: torch.Tensor, *_: object) -> torch.Tensor:
         return x.contiguous() * 1  # on CUDA it is one kernel, after a copy if it needs one
@@ -69,8 +71,10 @@ def kernels_in_a_step(layers: int) -> int:
 
 
 def marshal_step(chat: Chat, seed: int) -> dict[str, float]:
-    flags, rng = MarshalFlags(**preset_for("marshal", "gpu")), random.Random(seed)
-    names, counts = flags.games.split(","), Counter[str]()
+    flags = MarshalFlags(**preset_for("marshal", "gpu"))
+    rng = random.Random(seed)
+    names = flags.games.split(",")
+    counts = Counter[str]()
     spec: Any = SimpleNamespace(chat=chat, flags=flags, thinks=False)
     context = game_room(spec, names, "full")[0] + reply_room(chat, flags.work_tokens, 32)
     plan = plan_for("qwen3-0.6b", flags, 1, context, flags.episodes * len(names))
@@ -79,11 +83,13 @@ def marshal_step(chat: Chat, seed: int) -> dict[str, float]:
     sampler: Any = FastSampler(
         model, plan.slots, context, plan.tokens, cache_tokens=plan.cache_tokens
     )
-    cache, graphs = sampler.kv_cache, GraphedStep(sampler.kv_cache, lambda step: step)
+    cache = sampler.kv_cache
+    graphs = GraphedStep(sampler.kv_cache, lambda step: step)
     cache.is_ragged, sampler.burst = True, 16
 
     def step(rows: int, span: int, _: Sampling) -> None:
-        length, (more_rows, longer) = cache.length[:rows], graphs.rounded_up(rows, span)
+        length = cache.length[:rows]
+        more_rows, longer = graphs.rounded_up(rows, span)
         counts.update(decode_steps=1, launched=blocks_for(more_rows * longer))
         counts.update(filled=sum(map(blocks_for, length[:, 0].tolist())))
         drawn = torch.randint(1000, 2000, (rows, 1))
@@ -91,15 +97,16 @@ def marshal_step(chat: Chat, seed: int) -> dict[str, float]:
         cache.ids[:rows].scatter_(1, length, torch.where(length < cache.given[:rows], given, drawn))
         length += length < cache.limit[:rows]
 
-    sampler.step, cache.prefill = step, lambda *_: counts.update(prefill_passes=1)
-    way = (Sampling(), 0, flags.work_tokens, 32)
-    policy = ToLength(sampler, chat, "policy", *way, view="full", lengths=drawn_lengths(rng))
+    sampler.step = step
+    cache.prefill = lambda *_: counts.update(prefill_passes=1)
+    budgets = (0, flags.work_tokens, 32)
+    lengths = drawn_lengths(rng)
+    policy = ToLength(sampler, chat, "policy", Sampling(), *budgets, view="full", lengths=lengths)
     episodes = [Episode.new(name, rng) for _ in range(flags.episodes) for name in names]
     turns = [turn for episode in play(episodes, policy) for turn in episode.turns]
     for first in range(flags.updates):
-        contexts = [
-            turn.context for turn in sorted(turns[first :: flags.updates], key=by_prompt_and_length)
-        ]
+        in_order = sorted(turns[first :: flags.updates], key=by_prompt_and_length)
+        contexts = [turn.context for turn in in_order]
         counts.update(micro_batches=len(sampler.micro_batches(contexts)))
     empty = 1 - counts.pop("filled") / counts.pop("launched")
     return {**asdict(plan), "turns": len(turns), **counts, "empty_blocks": empty}
@@ -111,9 +118,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
     counts = marshal_step(Chat(locate(args.tokenizer, weights=False)), args.seed)
-    workload.report(
-        counts | {"kernels_a_layer": kernels_in_a_step(2) - kernels_in_a_step(1)}, False
-    )
+    counts["kernels_a_layer"] = kernels_in_a_step(2) - kernels_in_a_step(1)
+    workload.report(counts, as_json=False)
 
 
 if __name__ == "__main__":

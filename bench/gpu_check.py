@@ -59,10 +59,9 @@ def agon_step(shape: str, extra: Sequence[str] = ()) -> None:
         with patch("train_agon.evaluate", return_value=({"skipped": 1}, [])):
             train_agon.main(["--model", str(model), "--out", f"{scratch}/run", *flags, *extra])
         _, step, _ = read_lines(Path(scratch, "run/metrics.jsonl"))
-    peak = torch.cuda.max_memory_reserved() / GIB
-    print(
-        json.dumps({name: step[name] for name in ("seconds", "logprob_gap")} | {"peak_gib": peak})
-    )
+    figures = {name: step[name] for name in ("seconds", "logprob_gap")}
+    figures["peak_gib"] = torch.cuda.max_memory_reserved() / GIB
+    print(json.dumps(figures))
 
 
 def agon_start(shape: str, extra: Sequence[str] = ()) -> None:

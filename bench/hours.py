@@ -26,7 +26,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--trainer", choices=("marshal", "agon"), help="[both]")
     parser.add_argument("--stop", action="store_true", help="stop the run halfway, and resume it")
     args, flags = parser.parse_known_args(argv)
-    for trainer in [args.trainer] if args.trainer else ["marshal", "agon"]:
+    trainers = [args.trainer] if args.trainer else ["marshal", "agon"]
+    for trainer in trainers:
         with tempfile.TemporaryDirectory() as out:
             program = [sys.executable, "-m", f"train_{trainer}", "--out", out]
             command = [*program, "--preset", "lab", *flags, "--hours", str(args.hours)]

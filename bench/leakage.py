@@ -120,13 +120,18 @@ def measure(drafts: Sequence[tuple[Turn, Problem]], hide: bool = True) -> dict[s
     whole: Counter[str] = Counter()
     kept: Counter[str] = Counter()
     for draft, problem in drafts:
-        answer, shown = problem.answer, withhold(draft, problem) if hide else draft.rationale
+        answer = problem.answer
+        shown = withhold(draft, problem) if hide else draft.rationale
         last = stands_last(answer, shown)
         anywhere = stands_anywhere(answer, shown, problem.question)
         equal = without_respellings(answer, shown, problem.question) != shown
         leaks = last or anywhere or equal
-        counts.update(drafts=1, last=+last, anywhere=+anywhere, equal=+equal, leaks=+leaks)
-        counts.update(one_step_away=+(not leaks and works_out_to(answer, shown)))
+        counts["drafts"] += 1
+        counts["last"] += int(last)
+        counts["anywhere"] += int(anywhere)
+        counts["equal"] += int(equal)
+        counts["leaks"] += int(leaks)
+        counts["one_step_away"] += int(not leaks and works_out_to(answer, shown))
         for tally, text in ((whole, draft.rationale), (kept, shown)):
             numbers = numbers_in(without_respellings(answer, text, problem.question))
             others = [number for number in numbers if number not in numbers_in(answer)]

@@ -39,7 +39,8 @@ class ToLength(Policy):
 
 def drawn_lengths(rng: random.Random) -> Iterator[int]:
     """Eight to a problem."""
-    while mean := rng.gauss(LOG_MEAN, BETWEEN):
+    while True:
+        mean = rng.gauss(LOG_MEAN, BETWEEN)
         yield from (round(math.exp(rng.gauss(mean, WITHIN))) for _ in range(GROUP))
 
 

@@ -33,7 +33,8 @@ def write_gguf(folder: Path, dtype: torch.dtype) -> Path:
     """
     import gguf
 
-    c, family = read_config(folder), read_json(folder / "config.json")["model_type"]
+    c = read_config(folder)
+    family = read_json(folder / "config.json")["model_type"]
     writer = gguf.GGUFWriter(folder / "model.gguf", family)
     writer.add_context_length(c.max_positions)
     writer.add_embedding_length(c.hidden)
@@ -82,7 +83,9 @@ def server(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
         "cache-type-k": "bf16" if dtype == torch.bfloat16 else "f32",
         "cache-type-v": "bf16" if dtype == torch.bfloat16 else "f32",
     }
-    command = ["llama-server", *(x for k, v in settings.items() for x in (f"--{k}", str(v)))]
+    command = ["llama-server"]
+    for name, value in settings.items():
+        command += [f"--{name}", str(value)]
     command.append("--kv-unified")  # or a batch is split wherever a slot between two is idle
     opener = build_opener(ProxyHandler({}))
 

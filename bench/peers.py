@@ -58,9 +58,8 @@ def best_cache(model: Any, device: torch.device, rows: int, longest: int) -> str
         hook = model.get_output_embeddings().register_forward_hook(
             lambda *_, marks=marks: marks.append(workload.now(device))
         )
-        generate(
-            model, cache, [([300] * (longest_prompt(longest) + written - 8), 8)] * rows, rows, 0
-        )
+        prompt = [300] * (longest_prompt(longest) + written - 8)
+        generate(model, cache, [(prompt, 8)] * rows, rows, 0)
         hook.remove()
         seconds[cache] = marks[-1] - marks[2]
     return min(seconds, key=seconds.__getitem__)

@@ -50,7 +50,8 @@ PEERS: dict[str, Side] = {
 def hardware_rates(device: torch.device, dtype: torch.dtype) -> tuple[float, float]:
     """FLOP/s of a large product, and bytes/s of a long read: the best of five tries each."""
     n = 8192 if device.type == "cuda" else 2048
-    square, long = torch.randn(n, n, device=device, dtype=dtype), torch.ones(2**27, device=device)
+    square = torch.randn(n, n, device=device, dtype=dtype)
+    long = torch.ones(2**27, device=device)
     product = min(timed(lambda: square @ square.T, device) for _ in range(5))
     return 2 * n**3 / product, long.nbytes / min(timed(long.sum, device) for _ in range(5))
 

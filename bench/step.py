@@ -33,12 +33,15 @@ REWARDS = [float(index) for index in range(GROUP)]
 def our_side(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
     context = 2 * args.longest
     sampler = workload.our_sampler(args, folder, args.rows, context)
-    model, sampler.recompute = sampler.model, args.recompute == "both"
+    model = sampler.model
+    sampler.recompute = args.recompute == "both"
     learner = Learner(Policy(sampler, Chat(folder), "policy", Sampling()), GRPOFlags(kl=KL, lr=LR))
 
     def step(work: Sequence[Job]) -> Figures:
-        start, completions = now(model.device), workload.generate(sampler, work)
-        sampling_seconds, turns = now(model.device) - start, []
+        start = now(model.device)
+        completions = workload.generate(sampler, work)
+        sampling_seconds = now(model.device) - start
+        turns = []
         advantages = group_relative(REWARDS) * (len(work) // GROUP)
         for (prompt, _), new, advantage in zip(work, completions, advantages, strict=True):
             samples = list(map(Sample, range(len(prompt), context), new.ids, new.logprobs))
@@ -58,7 +61,8 @@ def trl_step(args: argparse.Namespace, folder: Path, model: Any, work: Sequence[
 
     device, dtype = workload.hardware(args)
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    generate, starts, written = model.generate, [], []
+    generate = model.generate
+    starts, written = [], []
     lengths = torch.tensor([length for _, length in work], device=device)
 
     def generate_to_length(**inputs: Any) -> Any:
@@ -113,7 +117,8 @@ def trl(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
 def main(argv: Sequence[str] | None = None) -> None:
     parser = workload.parser(__doc__)
     workload.add_sizes(parser, rows=(16, 32, "replies a step"), longest=(96, 256, "reply's tokens"))
-    who, meaning = ("neither", "trl", "both"), "who has gradient checkpointing [neither]"
+    who = ("neither", "trl", "both")
+    meaning = "who has gradient checkpointing [neither]"
     parser.add_argument("--recompute", choices=who, default="neither", help=meaning)
     meaning = "whole is our own step with every trick, to race against --without [trl]"
     parser.add_argument("--peer", choices=("trl", "whole"), default="trl", help=meaning)

@@ -148,7 +148,8 @@ def jobs(count: int, group: int, seed: int, longest: int) -> list[Job]:
 
     At 256, prompts have 50 to 150 tokens and replies 16 to 256. Other sizes are in proportion.
     """
-    rng, most = random.Random(seed), longest_prompt(longest)
+    rng = random.Random(seed)
+    most = longest_prompt(longest)
     lengths = [rng.randint(longest // 16, longest) for _ in range(count)]
     sizes = [rng.randint(most // 3, most) for _ in range(count)]
     prompts = [[rng.randrange(300, 500) for _ in range(size)] for size in sizes]
@@ -168,5 +169,10 @@ def timed(work: Callable[[], object], device: torch.device) -> float:
 
 
 def report(results: Mapping[str, float | str], as_json: bool) -> None:
-    lines = [f"{k:40}{v if isinstance(v, str) else f'{v:.5g}':>12}" for k, v in results.items()]
-    print("\n".join([*lines, json.dumps(results)] if as_json else lines))
+    lines = []
+    for name, value in results.items():
+        text = value if isinstance(value, str) else f"{value:.5g}"
+        lines.append(f"{name:40}{text:>12}")
+    if as_json:
+        lines.append(json.dumps(results))
+    print("\n".join(lines))

@@ -32,7 +32,8 @@ def curve_of(logs: Sequence[Sequence[Mapping[str, Any]]], key: str) -> Curve:
         if line.get(key) is not None and (key != "seconds" or "logprob_gap" in line):
             by_step[line["step"]].append(line)
     for step, lines in sorted(by_step.items()):
-        values, line = [line[key] for line in lines], lines[0]
+        values = [line[key] for line in lines]
+        line = lines[0]
         margin = student_margin(values) if len(values) > 1 else line.get(f"{key}_ci95", 0)
         low, high = fmean(values) - margin, fmean(values) + margin
         if len(values) == 1:
@@ -51,8 +52,8 @@ def figure(panels: Mapping[str, Mapping[str, Curve]], x_label: str = "step") -> 
         for (name, curve), colour in zip(curves.items(), cycle(COLOURS)):
             if curve:
                 values, low, high = zip(*curve.values(), strict=True)
-                marker, label = "." * (len(curve) < 13), name[:40]
-                axes.plot(list(curve), values, marker=marker, color=colour, label=label)
+                marker = "." if len(curve) < 13 else ""
+                axes.plot(list(curve), values, marker=marker, color=colour, label=name[:40])
                 axes.fill_between(list(curve), low, high, color=colour, alpha=0.15, linewidth=0)
         if re.fullmatch(SHARES, title):
             axes.set_ylim(-0.02, 1.02)
@@ -65,8 +66,12 @@ def figure(panels: Mapping[str, Mapping[str, Curve]], x_label: str = "step") -> 
 
 @matplotlib.rc_context(STYLE)
 def as_bytes(drawn: Figure, kind: str = "svg") -> bytes:
-    bare = dict.fromkeys(("Creator", "Date", "Format", "Type") if kind == "svg" else ())
-    drawn.savefig(file := io.BytesIO(), format=kind, metadata=bare | {"Title": MARK})
+    metadata: dict[str, str | None] = {}
+    if kind == "svg":
+        metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))  # None leaves each out
+    metadata["Title"] = MARK
+    file = io.BytesIO()
+    drawn.savefig(file, format=kind, metadata=metadata)
     return file.getvalue()
 
 

@@ -36,8 +36,10 @@ def runs_in(paths: Sequence[Path]) -> list[StoredRun]:
 
 def final_values(setting: Setting, metric: str) -> dict[int, float]:
     """By seed, from each run's last step. A run that has not got there is left out."""
-    # An earlier release's run did not choose among the ways to spend equal tokens.
-    keys = ["eval/pass@1", "eval/pass@1_twice_the_length"] * (metric == EQUAL) + [metric]
+    keys = [metric]
+    if metric == EQUAL:
+        # An earlier release's run did not choose among the ways to spend equal tokens.
+        keys = ["eval/pass@1", "eval/pass@1_twice_the_length", metric]
     values = {}
     for (seed, run), key in product(setting.runs.items(), keys):
         for line in run.metrics:
@@ -61,7 +63,9 @@ def rows_of(settings: Sequence[Setting], metrics: Sequence[str]) -> list[list[st
     """The header, and then a row for each setting. The first is the baseline."""
     header = ["setting", "seeds"]
     for metric in metrics:
-        header += [metric.removeprefix("eval/")] + ["less the baseline"] * (len(settings) > 1)
+        header.append(metric.removeprefix("eval/"))
+        if len(settings) > 1:
+            header.append("less the baseline")
     rows = [[*header, "training tokens"]]
     for setting in settings:
         row = [setting.name, str(len(setting.runs))]
@@ -83,14 +87,19 @@ def for_a_terminal(settings: Sequence[Setting], metrics: Sequence[str]) -> str:
         rows = []
         for name, *cells in rows_of(settings, [metric]):
             first, *rest = wrap(name, 28, break_on_hyphens=False)
-            rows += [[first, *cells], *([f"  {more}", *[""] * len(cells)] for more in rest)]
+            rows.append([first, *cells])
+            for more in rest:
+                rows.append([f"  {more}"] + [""] * len(cells))
         tables.append(as_text(rows))
     return "\n\n".join(tables)
 
 
 def chosen_metrics(runs: Sequence[StoredRun], named: Sequence[str]) -> list[str]:
-    logged = list(dict.fromkeys(key for run in runs for line in run.metrics for key in line))
-    usual = [EQUAL] * ("eval/pass@1" in logged) + [x for x in logged if re.fullmatch(HEADLINES, x)]
+    lines = [line for run in runs for line in run.metrics]
+    logged = list(dict.fromkeys(key for line in lines for key in line))
+    usual = [key for key in logged if re.fullmatch(HEADLINES, key)]
+    if "eval/pass@1" in logged:
+        usual.insert(0, EQUAL)
     metrics = [f"eval/{name}" if f"eval/{name}" in logged else name for name in named]
     if unknown := [metric for metric in metrics if metric not in logged]:
         raise UserError(f"these runs have no metric {unknown[0]!r}. Try {', '.join(usual)}.")
@@ -111,12 +120,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--json", action="store_true", help="end with the verdict as a JSON object")
     with one_line_errors():
         args = parser.parse_args(argv)
-        runs = runs_in([*filter(None, [args.baseline]), *args.runs])
-        if not (finished := [run for run in runs if run.has_final_evaluation]):
+        runs = runs_in([args.baseline, *args.runs] if args.baseline else args.runs)
+        finished = [run for run in runs if run.has_final_evaluation]
+        if not finished:
             raise UserError("none of these runs has finished. Wait, or use evaluation.report.")
         if args.baseline and runs[0] not in finished:
             raise UserError(f"{args.baseline} has not finished. Choose another --baseline.")
-        if not (metrics := chosen_metrics(finished, args.metric)):
+        metrics = chosen_metrics(finished, args.metric)
+        if not metrics:
             raise UserError("these runs have none of the usual metrics. Pass --metric.")
         settings = settings_of(finished)
         is_pair = len(finished) == 2 and (len(settings) == 2 or args.json)
@@ -131,8 +142,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             print(FORMATS[args.format](rows_of(settings, metrics)))
         else:
             print(said if said and not args.metric else for_a_terminal(settings, metrics))
-        for run in (run for run in runs if run not in finished):
-            warn(f"{run.folder} has not finished, and is left out.")
+        for run in runs:
+            if run not in finished:
+                warn(f"{run.folder} has not finished, and is left out.")
         if args.json:
             print(json.dumps(found))
 

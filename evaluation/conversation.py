@@ -45,15 +45,22 @@ class Conversation:
         return self.turn.answer if self.turn else None
 
     def request(self) -> ChatRequest:
-        cue, problem, seed = self.cue, self.problem, self.rng.getrandbits(32)
+        cue = self.cue
+        problem = self.problem
+        seed = self.rng.getrandbits(32)
         return ChatRequest(cue.messages, seed, problem.form, problem.letters, insist=cue.insist)
 
     def record(self, role: str, speech: Speech) -> None:
         turn = speech.turn
-        said = {"role": role, "thought": turn.thought, "text": speech.text, "answer": turn.answer}
-        self.messages.append(
-            said | {"tokens": len(turn.samples), "prompt_tokens": len(turn.prompt)}
-        )
+        message = {
+            "role": role,
+            "thought": turn.thought,
+            "text": speech.text,
+            "answer": turn.answer,
+            "tokens": len(turn.samples),
+            "prompt_tokens": len(turn.prompt),
+        }
+        self.messages.append(message)
 
     def hear(self, speech: Speech) -> None:
         self.record(self.cue.role, speech)
@@ -72,7 +79,8 @@ def speech_of(turn: Turn, request: ChatRequest, policy: Policy) -> Speech:
     """Of a free reply that spent its thinking budget on rationale, the others hear only the end."""
     if not policy.guided:
         ids = policy.chat.plain.encode(turn.rationale, add_special_tokens=False).ids
-        if len(ids) > (room := policy.rationale_tokens + policy.answer_tokens):
+        room = policy.rationale_tokens + policy.answer_tokens
+        if len(ids) > room:
             turn = replace(turn, rationale=policy.chat.decode(ids[-room:]))
     if turn.answer is None or request.answer_in(turn.rationale) == turn.answer:
         return Speech(turn.rationale.strip(), turn)
@@ -109,9 +117,13 @@ def converse(
     while live := live + list(islice(waiting, at_once - len(live))):
         play_cascades([talk for talk in live if talk.team == "cascade"], speakers)
         for speaker in (0, 1):
-            policy, asked = speakers[speaker % len(speakers)], []
-            for talk in (talk for talk in live if not talk.over and talk.cue.speaker == speaker):
-                if fits(request := talk.request(), policy):
+            policy = speakers[speaker % len(speakers)]
+            asked = []
+            for talk in live:
+                if talk.over or talk.cue.speaker != speaker:
+                    continue
+                request = talk.request()
+                if fits(request, policy):
                     asked.append((talk, request))
                 else:
                     talk.error = TOO_LONG

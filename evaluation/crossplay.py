@@ -30,10 +30,13 @@ def players_in(folders: Sequence[Path]) -> dict[str, str]:
     for folder in folders:
         if not is_stored(str(folder)):
             raise UserError(f"{folder} holds no run or model. Pass a folder that a trainer wrote.")
-        snapshots, run = snapshots_of(folder), StoredRun.find(folder)
+        snapshots = snapshots_of(folder)
+        run = StoredRun.find(folder)
         latest = run.saved_steps if run else None
         goes_further = not snapshots or (latest and latest[0] > int(snapshots[-1].name))
-        sources += [str(path.resolve()) for path in snapshots + [folder] * bool(goes_further)]
+        sources += [str(snapshot.resolve()) for snapshot in snapshots]
+        if goes_further:
+            sources.append(str(folder.resolve()))
     sources = list(dict.fromkeys(sources))
     labels = [label_of(source) for source in sources]
     if len(set(labels)) < len(labels):
@@ -77,13 +80,15 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         policies: dict[str, Policy] = {}
         for label, source in sources.items():
-            machine, beside = load.given(args, MACHINE), list(policies.values())
+            machine = load.given(args, MACHINE)
+            beside = list(policies.values())
             policies[label] = load_as_trained(source, [name], args.episodes, machine, beside)
 
         results, metrics = {}, dict[str, float]()
         with ranks.progress("cross-play", len(policies) ** 2, " pairs") as bar:
             for row, column in product(policies, repeat=2):
-                opponent, key = as_opponent(policies[column]), f"{row}/{column}"
+                opponent = as_opponent(policies[column])
+                key = f"{row}/{column}"
                 episodes = match(policies[row], name, opponent, args.episodes, args.seed)
                 metrics |= returns_of(key, episodes)
                 if f"{key}/return_ci95" not in metrics:
@@ -97,8 +102,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         ranks.say(FORMATS[args.format](rows))
         if args.format == "text":
             ranks.say(f"\nThe row's mean return in {name}, with the column in every other seat.")
-            for ring in () if GAMES[name].cooperative else cycles(results):
-                ranks.say(f"A cycle: {' beats '.join([*ring, ring[0]])}.")
+            if not GAMES[name].cooperative:
+                for ring in cycles(results):
+                    ranks.say(f"A cycle: {' beats '.join([*ring, ring[0]])}.")
         if args.json:
             ranks.say(json.dumps(metrics))
 

@@ -49,10 +49,10 @@ def measure(run: StoredRun, args: argparse.Namespace) -> dict[str, float]:
     if len(problems) < 2 or run.method is None:
         raise UserError("another problem's cache takes at least 2 problems. Raise --limit.")
     judge = Judge([*task.all_problems, *problems], args.unsafe_code, task.grade)
-    way = run.reply_flags()
+    reply_flags = run.reply_flags()
     if any(problem.tests for problem in problems):
-        way["answer_tokens"] = flags.code_tokens
-    specs = run.specs(way | load.given(args, MACHINE))
+        reply_flags["answer_tokens"] = flags.code_tokens
+    specs = run.specs(reply_flags | load.given(args, MACHINE))
     context = max(solver_context(spec, problems) for spec in specs.values())
     at_once = min(AT_ONCE, len(problems))
     # Twice as many latents, as the noise is made while the true ones are still there.
@@ -68,7 +68,9 @@ def rows_of(results: Sequence[Mapping[str, float]]) -> list[list[str]]:
     def cell(key: str) -> str:
         values = [metrics[key] for metrics in results if key in metrics]
         margin = results[0].get(f"{key}_ci95") if len(results) == 1 else None
-        return estimate(values) + (f" ± {margin:.3f}" if margin is not None else "")
+        if margin is None:
+            return estimate(values)
+        return f"{estimate(values)} ± {margin:.3f}"
 
     rows = [["the challenger is given", *MEASURES.values()]]
     rows += [[given, *(cell(f"{given}/{name}") for name in MEASURES)] for given in GIVEN]

@@ -27,8 +27,11 @@ Lora = dict[str, tuple[Tensor, Tensor]]  # a weight's name in the base's files -
 
 def lora_for(base: Path, tensors: dict[str, Tensor]) -> Lora:
     names = [name for name in weights.stored_shapes(base) if name.endswith(".weight")]
-    stored_as, lora = {peft.module_of(name): name for name in names}, {}
-    for key in (key for key in tensors if ".lora_A" in key):
+    stored_as = {peft.module_of(name): name for name in names}
+    lora = {}
+    for key in tensors:
+        if ".lora_A" not in key:
+            continue
         if peft.module_of(key) not in stored_as:
             raise UserError(f"{base} has no weight for {key}. Restore the model that was trained.")
         lora[stored_as[peft.module_of(key)]] = tensors[key], tensors[key.replace("_A.", "_B.")]
@@ -44,7 +47,8 @@ def write_merged(base: Path, lora: Lora, scale: float, out: Path, dtype: torch.d
                 a, b = lora[name]
                 weight = weight.float() + scale * b @ a
             tensors[name] = weight.to(dtype) if weight.is_floating_point() else weight
-            index[name], size = file.name, size + tensors[name].nbytes
+            index[name] = file.name
+            size = size + tensors[name].nbytes
         save_file(tensors, out / file.name, metadata={"format": "pt"})
     if set(index.values()) != {"model.safetensors"}:
         listing = {"metadata": {"total_size": size}, "weight_map": index}
@@ -60,7 +64,8 @@ def write_for_serving(
     vLLM looks for those names, and passes over any other in silence. For Qwen3.5 they differ from
     the names that transformers gives its text model, which a run's own adapters have.
     """
-    modules, tensors = [name.removesuffix(".weight") for name in lora], {}
+    modules = [name.removesuffix(".weight") for name in lora]
+    tensors = {}
     for module, (a, b) in zip(modules, lora.values(), strict=True):
         tensors[f"{peft.PEFT_PREFIX}{module}.lora_A.weight"] = a
         tensors[f"{peft.PEFT_PREFIX}{module}.lora_B.weight"] = b
@@ -90,7 +95,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("run", type=Path, help="a run's folder")
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     parser.add_argument("--adapter", help="a or b, for a pair of rivals")
-    dtypes, caution = ("float32", "bfloat16"), "bfloat16 rounds small changes away"
+    dtypes = ("float32", "bfloat16")
+    caution = "bfloat16 rounds small changes away"
     parser.add_argument("--dtype", choices=dtypes, default="float32", help=caution)
     parser.add_argument("--lora", action="store_true", help="only the adapter, named for vLLM")
     with one_line_errors():

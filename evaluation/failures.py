@@ -77,7 +77,9 @@ def table(by_model: Mapping[str, Sequence[Mapping[str, bool]]]) -> str:
     columns = [rates(marks) for marks in by_model.values()]
     lines = [f"model {n}: {x} ({len(by_model[x])} transcripts)" for n, x in enumerate(by_model, 1)]
     rows = [["% of transcripts (95% interval)", *(f"model {n + 1}" for n in range(len(columns)))]]
-    for key in (key for key in columns[0] if not key.endswith(("_low", "_high"))):
+    for key in columns[0]:
+        if key.endswith(("_low", "_high")):
+            continue
         name = key.replace("habits/", "habit: ") if "habits" in key else re.sub(r"\w+/", "  ", key)
         rows.append([name, *(percent(column, key) for column in columns)])
     return "\n".join([*lines, "", as_text(rows)])
@@ -87,8 +89,12 @@ def records_in(folder: Path, team: str | None, limit: int | None) -> list[Record
     if not read_settings(folder):
         raise UserError(f"{folder} holds no evaluation. Pass a folder from evaluation.reasoning.")
     saved = Store(folder / "transcripts.jsonl").records.values()
-    spoken = [x for x in saved if (x["team"] == team if team else len(x["messages"]) > 1)]
-    if not (chosen := [record for record in spoken if limit is None or record["index"] < limit]):
+    if team:
+        spoken = [record for record in saved if record["team"] == team]
+    else:
+        spoken = [record for record in saved if len(record["messages"]) > 1]
+    chosen = [record for record in spoken if limit is None or record["index"] < limit]
+    if not chosen:
         raise UserError(f"{folder} has no such transcripts. Check --team and --limit.")
     return chosen
 
@@ -104,14 +110,16 @@ def mark_all(judge: Policy, records: Sequence[Record], store: Store, room: int) 
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    add = (parser := PluginParser(__doc__)).add_argument
+    parser = PluginParser(__doc__)
+    add = parser.add_argument
     add("folders", nargs="+", type=Path, help="from evaluation.reasoning; the base model's first")
     add("--judge", required=True, help=load.MODEL)
     add("--team", help="only this team's transcripts [all with more than one speech]")
     add("--limit", type=int, help="the first problems of each set [all]")
     add("--transcript-tokens", type=at_least(2), default=4096, help="the most that is read [4096]")
     add("--json", action="store_true", help="end with one flat JSON object")
-    load.add_model_flags(parser, flags := ("think_tokens", "work_tokens", *MACHINE))
+    flags = ("think_tokens", "work_tokens", *MACHINE)
+    load.add_model_flags(parser, flags)
     with one_line_errors():
         args = parser.parse_args(argv)
         chosen = {folder: records_in(folder, args.team, args.limit) for folder in args.folders}
@@ -119,7 +127,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         room = args.transcript_tokens
         context = spec.context(max(room + 400, 800), "with --transcript-tokens, the judge's prompt")
         [judge] = load_policies({name: spec}, context, len(QUESTIONS))
-        metrics = trial(judge := replace(judge, sampling=Sampling(temperature=0)))
+        judge = replace(judge, sampling=Sampling(temperature=0))
+        metrics = trial(judge)
         right = f"{metrics['judge/accuracy']:.0%} of the planted cases right"
         summary = f"Model-labelled by {args.judge}, which got {right}."
         if metrics["judge/accuracy_low"] <= 0.5:
@@ -128,12 +137,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(summary, flush=True)
 
         by_model: dict[str, list[Mapping[str, bool]]] = {}
-        way = {"judge": args.judge, "weights": load.fingerprint_of({name: spec})}
-        way = with_code(
-            way | {"budgets": list(spec.budgets), "transcript_tokens": room}, args.plugin
-        )
+        settings = {
+            "judge": args.judge,
+            "weights": load.fingerprint_of({name: spec}),
+            "budgets": list(spec.budgets),
+            "transcript_tokens": room,
+        }
+        settings = with_code(settings, args.plugin)
+        marks_folder = f"marks-{fingerprint.of_value(settings)[:8]}"
         for folder, records in chosen.items():
-            with Store.open(folder / f"marks-{fingerprint.of_value(way)[:8]}", way) as store:
+            with Store.open(folder / marks_folder, settings) as store:
                 mark_all(judge, records, store, room)
             for record in records:
                 by_model.setdefault(record["model"], []).append(store[record]["marks"])

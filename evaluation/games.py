@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from statistics import fmean
+from typing import Any
 
 from evaluation.load import game_policy, games_of, given, model_parser, say_time
 from evaluation.scores import numbered
@@ -55,23 +56,28 @@ def table(metrics: Mapping[str, float], names: Sequence[str]) -> str:
 
     lines = [row("game", "opponent", ["return", *(f"in seat {n}" for n in seats)], "forfeits")]
     for name in names:
-        for label in (label for game, label in played if game == name):
+        for game, label in played:
+            if game != name:
+                continue
             key = f"{name}/{label}"
             returns = [cell(f"{key}/return"), *(cell(f"{key}/seat{n}/return") for n in seats)]
             lines.append(row(name, label, returns, f"{metrics[key + '/forfeits']:.1%}"))
             if f"{key}/blind_baseline" in metrics:
                 lines[-1] += f"   (ignoring the state: {metrics[key + '/blind_baseline']:+.2f})"
-            if (gain := f"{key}/difference") in metrics:
+            gain = f"{key}/difference"
+            if gain in metrics:
                 margin = (metrics[f"{gain}_high"] - metrics[f"{gain}_low"]) / 2
                 lines.append(row("", "less model 1", [f"{metrics[gain]:+.2f} ± {margin:.2f}"], ""))
         start = f"  {name:{game_width}}"
         for measure in ("exploitability", "nash_conv"):
-            if (key := f"{name}/{measure}") in metrics:
+            key = f"{name}/{measure}"
+            if key in metrics:
                 is_estimate = f"{key}_is_estimate" in metrics
                 how = "an estimate from sampled replies" if is_estimate else "exact"
                 lines.append(f"{start}{measure} {metrics[key]:.4f} ({how})")
         for measure in ("welfare", "equality", "intent_kept"):
-            if (key := f"{name}/self/{measure}") in metrics:
+            key = f"{name}/self/{measure}"
+            if key in metrics:
                 lines.append(f"{start}{measure} {metrics[key]:.2f} in self-play")
         if f"{name}/perfect_moves" in metrics:
             share = metrics[name + "/perfect_moves"]
@@ -108,9 +114,10 @@ def evaluate_models(argv: Sequence[str] | None) -> dict[str, dict[str, float]]:
     by_model: dict[str, dict[str, float]] = {}
     first: dict[str, list[Episode]] = {}
     for model in dict.fromkeys(args.model or ["uniform play"]):
-        # A plain model plays the way that the first run was trained to.
-        way = {} if model in runs else next(filter(None, map(play_flags_of, runs + args.model)), {})
-        loaded = [game_policy(model, args, names, args.episodes, way)] if args.model else []
+        settings: dict[str, Any] = {}
+        if model not in runs:  # a plain model plays the way that the first run was trained to
+            settings = next(filter(None, map(play_flags_of, runs + args.model)), {})
+        loaded = [game_policy(model, args, names, args.episodes, settings)] if args.model else []
         guests, matches = {}, dict[str, list[Episode]]()
         for source in stored:
             loaded += [load_as_trained(source, names, args.episodes, given(args, MACHINE), loaded)]
@@ -122,7 +129,8 @@ def evaluate_models(argv: Sequence[str] | None) -> dict[str, dict[str, float]]:
         metrics, _ = evaluate(policy, names, args.episodes, args.seed, only, guests, matches)
         for key in first:
             metrics |= paired(key, first[key], matches[key])
-        by_model[model], first = metrics | step_of(model), first or matches
+        by_model[model] = metrics | step_of(model)
+        first = first or matches
         for title, inside in (("training games", True), ("held-out games", False)):
             if part := [name for name in names if (name in trained) == inside]:
                 ranks.say(f"\n{model}, {title}, {args.episodes} a row\n{table(metrics, part)}")
@@ -137,12 +145,14 @@ def evaluate_models(argv: Sequence[str] | None) -> dict[str, dict[str, float]]:
 def paired(key: str, first: Sequence[Episode], second: Sequence[Episode]) -> dict[str, float]:
     """Over the deals that both played out."""
     pairs = [pair for pair in zip(first, second, strict=True) if not any(map(is_forfeit, pair))]
-    if len(gains := [return_of(b) - return_of(a) for a, b in pairs]) < 2:
+    gains = [return_of(b) - return_of(a) for a, b in pairs]
+    if len(gains) < 2:
         return {}
     # One more game that went each way, or a few equal gains would seem to leave no doubt.
     largest = max(1, *map(abs, gains))
     cautious = [*gains, largest, -largest]
-    centre, margin = fmean(cautious), student_margin(cautious)
+    centre = fmean(cautious)
+    margin = student_margin(cautious)
     return interval(f"{key}/difference", fmean(gains), centre - margin, centre + margin)
 
 

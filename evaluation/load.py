@@ -28,7 +28,8 @@ def add_model_flags(parser: Parser, names: Sequence[str] = REPLY_FLAGS + MACHINE
 
 
 def given(args: argparse.Namespace, names: Sequence[str]) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(args, name, None)) is not None}
+    values = {name: getattr(args, name, None) for name in names}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def fingerprint_of(specs: Mapping[str, ModelSpec]) -> str:
@@ -66,19 +67,17 @@ def game_policy(
     args: argparse.Namespace,
     games: Sequence[str],
     replies: int,
-    way: Mapping[str, Any] = {},
+    settings: Mapping[str, Any] = {},
 ) -> Policy:
-    """A MARSHAL run plays the way that it was trained, unless `way` or flags say otherwise."""
-    settings = dict(way) | given(args, (*REPLY_FLAGS, *MACHINE, "context", "view"))
-    return load_as_trained(model, games, replies, settings)
+    """A MARSHAL run plays the way that it was trained, unless `settings` or flags say otherwise."""
+    flags = given(args, (*REPLY_FLAGS, *MACHINE, "context", "view"))
+    return load_as_trained(model, games, replies, dict(settings) | flags)
 
 
 def say_time(model: str, policy: Policy, replies: int) -> None:
     """How long these replies will take, from a few decode steps of a full batch."""
-    batch, ids = (
-        min(policy.sampler.max_num_seqs, replies),
-        policy.chat.prompt((("user", "?"),), False),
-    )
+    batch = min(policy.sampler.max_num_seqs, replies)
+    ids = policy.chat.prompt((("user", "?"),), False)
 
     def trial(tokens: int) -> Coroutine[None]:
         yield Request(ids, min(tokens, policy.reply_tokens))

@@ -10,12 +10,7 @@ from reply import Turn
 from rollout import Episode, play
 from sparring.measures.games import checked_games
 from sparring.measures.poker import POKERS
-from sparring.system.errors import one_line_errors
-
-
-def printable(text: str) -> str:
-    """A model's text must not be able to steer the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+from sparring.system.errors import one_line_errors, printable
 
 
 def describe(turn: Turn, thoughts: bool) -> str:
@@ -28,7 +23,10 @@ def describe(turn: Turn, thoughts: bool) -> str:
 def ask_person(game: Game) -> str:
     print(printable(f"\n{game.full_view()}"))
     moves = game.moves()
-    listed = "" if game.free_text else f" ({(', ' if ' ' in ''.join(moves) else ' ').join(moves)})"
+    listed = ""
+    if not game.free_text:
+        separator = ", " if any(" " in move for move in moves) else " "
+        listed = f" ({separator.join(moves)})"
     while True:
         try:
             typed = input(printable(f"Your move{listed}: ")).strip()
@@ -62,7 +60,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             parser.error(f"--seat must be from 0 to {seats[-1]} in {name}")
         # In a game for one there is nobody to play against, so you watch.
         model_seats = tuple(seat for seat in seats if seat != args.seat or len(seats) == 1)
-        policy, told = game_policy(args.model, args, [name], replies=1), 0
+        policy = game_policy(args.model, args, [name], replies=1)
+        told = 0
         episode = Episode.new(name, random.Random(args.seed), model_seats)
 
         def catch_up() -> None:
@@ -70,7 +69,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             for turn in episode.turns[told:]:
                 if len(seats) == 1:
                     print(printable(f"\n{turn.game.view()}"))
-                print(f"Seat {turn.seat}. " * (len(seats) > 2) + describe(turn, args.thoughts))
+                who = f"Seat {turn.seat}. " if len(seats) > 2 else ""
+                print(who + describe(turn, args.thoughts))
             told = len(episode.turns)
 
         def person(games: Sequence[Game], _: object) -> list[str]:
@@ -81,7 +81,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         play([episode], policy, {name: person})
         catch_up()
         game, scores = episode.game, episode.game.scores()
-        yours = f"You: {scores[args.seat]:g}. " * (len(seats) > 1)
+        yours = f"You: {scores[args.seat]:g}. " if len(seats) > 1 else ""
         models = ", ".join(f"{scores[seat]:g}" for seat in model_seats)
         print(f"\nGame over. {yours}The model: {models}.")
         if isinstance(game, POKERS):

@@ -11,7 +11,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, product
+from itertools import product
 from pathlib import Path
 
 from evaluation import load
@@ -24,7 +24,6 @@ from evaluation.conversation import (
     most_heard,
 )
 from evaluation.held_out import problems_to_test, task_for
-from evaluation.play import printable
 from evaluation.sampling import cost_table
 from evaluation.scores import compare, numbered, table
 from evaluation.store import Record, Store, with_code
@@ -42,7 +41,7 @@ from sparring.run.origins import method_for
 from sparring.run.players import MACHINE, REPLY_FLAGS
 from sparring.run.stored import ANSWERING, StoredRun, named_with_step, specs_of, step_of
 from sparring.system import fingerprint, ranks
-from sparring.system.errors import UserError, one_line_errors
+from sparring.system.errors import UserError, one_line_errors, printable
 from sparring.system.hardware import free_up
 from verifier import Judge
 
@@ -96,7 +95,8 @@ def answer(
     for item, problem in todo:
         # A seed does not depend on the model, so all models meet the same luck.
         luck = f"{seed}/{item['team']}/{item['index']}/{problem.question}"
-        luck += f"/{item['sample']}" if item.get("sample") else ""
+        if item.get("sample"):
+            luck += f"/{item['sample']}"
         talks.append(Conversation(item["team"], problem, luck, methods[item["data"]]))
         items[id(talks[-1])] = item
 
@@ -134,13 +134,19 @@ def ask(
 
 def listed(values: Sequence[str]) -> list[str]:
     """Lists may be given with spaces or with commas."""
-    parts = chain(*([value] if Path(value).exists() else value.split(",") for value in values))
+    parts = []
+    for value in values:
+        if Path(value).exists():
+            parts.append(value)
+        else:
+            parts += value.split(",")
     return list(dict.fromkeys(filter(None, parts)))
 
 
 def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = PluginParser(__doc__)
-    add, teams = parser.add_argument, ", ".join(MOST_SPEECHES)
+    add = parser.add_argument
+    teams = ", ".join(MOST_SPEECHES)
     many = partial(add, nargs="+", action="extend", default=[])
     many("--model", required=True, help=f"one or more of: {load.MODEL}")
     many("--team", help=f"any of {teams} [cascade for a trained pair, else single]")
@@ -160,8 +166,15 @@ def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--unsafe-code", action="store_true", help="run programs even without bubblewrap")
     load.add_model_flags(parser)
     args = parser.parse_args(argv)
-    args.model, args.team = list(map(os.path.expanduser, listed(args.model))), listed(args.team)
-    args.data = listed([*chain(*(BENCHMARKS if x == "paper" else [x] for x in listed(args.data)))])
+    args.model = list(map(os.path.expanduser, listed(args.model)))
+    args.team = listed(args.team)
+    sets = []
+    for name in listed(args.data):
+        if name == "paper":
+            sets += BENCHMARKS
+        else:
+            sets.append(name)
+    args.data = listed(sets)
     if unknown := set(args.team) - set(MOST_SPEECHES):
         raise UserError(f"there is no team {min(unknown)!r}. Choose from {teams}.")
     if not args.model:
@@ -180,32 +193,38 @@ def evaluate(args: argparse.Namespace) -> dict[str, dict[str, float]]:
     runs = [run.flags for run in agon_runs]
     # All models reply in the same way: that of the first run, and Agon's come first.
     first = next(iter(agon_runs + stored_runs), None)
-    way = (first.reply_flags() if first else ANSWERING) | load.given(args, REPLY_FLAGS)
+    usual = first.reply_flags() if first else ANSWERING
+    reply_flags = usual | load.given(args, REPLY_FLAGS)
     pair = any(len(run.adapters) == 2 for run in agon_runs)
-    teams, machine = args.team or ["cascade" if pair else "single"], load.given(args, MACHINE)
+    teams = args.team or ["cascade" if pair else "single"]
+    machine = load.given(args, MACHINE)
     if first:  # a plain model computes in its precision too, so that only the weights differ
         machine["trained_dtype"] = first.dtype
-    if way["work_tokens"] == 0 and teams != ["single"]:
+    if reply_flags["work_tokens"] == 0 and teams != ["single"]:
         raise UserError("with --work-tokens 0 speakers have nothing to say. Give it at least 1.")
     if args.question:
         for model in args.model:
             for team in teams:
-                own_specs = specs_of(model, way | machine)
+                own_specs = specs_of(model, reply_flags | machine)
                 ask(args.question, model, own_specs, team, args.seed, args.system_prompt)
         return {}
 
     labels = [Path(name).stem if Path(name).is_file() else name for name in args.data]
-    labels = labels if len(set(labels) - {"mean"}) == len(labels) else args.data
+    if len(set(labels) - {"mean"}) < len(labels):
+        labels = args.data
     names = dict(zip(labels, args.data, strict=True))
     sets = {x: problems_to_test(name, runs, args)[: args.limit] for x, name in names.items()}
     tasks = {label: task_for(name, runs, args, "test") for label, name in names.items()}
-    ours = [problem for label in sets if not tasks[label].grade for problem in sets[label]]
+    ours: list[Problem] = []
+    for label, problems in sets.items():
+        if not tasks[label].grade:
+            ours += problems
     judge = Judge(ours, args.unsafe_code)
     if judge.sandbox and args.answer_tokens is None:
-        way["answer_tokens"] = runs[0]["code_tokens"] if runs else 512
+        reply_flags["answer_tokens"] = runs[0]["code_tokens"] if runs else 512
     # Refuses before any model runs.
-    specs = {model: specs_of(model, way | machine) for model in args.model}
-    settings = with_code(way | {"seed": args.seed}, args.plugin)
+    specs = {model: specs_of(model, reply_flags | machine) for model in args.model}
+    settings = with_code(reply_flags | {"seed": args.seed}, args.plugin)
     for model in args.model:
         settings[f"weights or --dtype of {model}"] = load.fingerprint_of(specs[model])
     trained_with = runs[0].get("system_prompt", "") if runs else ""
@@ -218,9 +237,8 @@ def evaluate(args: argparse.Namespace) -> dict[str, dict[str, float]]:
         for (index, problem), sample in product(enumerate(sets[data]), range(args.samples)):
             item = {"model": model, "team": team, "data": data, "index": index, "sample": sample}
             item |= {"question": problem.question, "gold": problem.answer}
-            items.append(
-                (item | {"problem": fingerprint.of_value(content_of(problem))[:16]}, problem)
-            )
+            item["problem"] = fingerprint.of_value(content_of(problem))[:16]
+            items.append((item, problem))
     with Store.open(out, settings) as store:
         # One that failed is tried again, as --context-tokens may have been raised.
         left = [(item, asked) for item, asked in items if item not in store or store[item]["error"]]

@@ -27,16 +27,25 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> Html:
 
 
 def advantage(value: float) -> Html:
-    direction = " up" if value > 0 else " down" if value < 0 else ""
-    return tag("span", f"{value:+.2f}", css=f"badge{direction}")
+    css = "badge"
+    if value > 0:
+        css += " up"
+    elif value < 0:
+        css += " down"
+    return tag("span", f"{value:+.2f}", css=css)
 
 
 def words(turn: Line) -> Html:
-    thought = tag("details", tag("summary", "private thought"), tag("pre", turn["thought"]))
-    parts = [thought] if turn["thought"] else []
-    parts += [tag("pre", turn["working"].strip())] if turn["working"] else []
-    answer = tag("pre", turn["answer"], css="answer")
-    return tag("div", *parts, tag("em", "no answer") if turn["answer"] is None else answer)
+    parts = []
+    if turn["thought"]:
+        parts.append(tag("details", tag("summary", "private thought"), tag("pre", turn["thought"])))
+    if turn["working"]:
+        parts.append(tag("pre", turn["working"].strip()))
+    if turn["answer"] is None:
+        parts.append(tag("em", "no answer"))
+    else:
+        parts.append(tag("pre", turn["answer"], css="answer"))
+    return tag("div", *parts)
 
 
 def laps(line: Line) -> Html:
@@ -59,7 +68,8 @@ def game(line: Line) -> Html:
         seen = (turn["seat"], tag("pre", turn["prompt"]), words(turn))
         rows.append((*seen, f"{turn['reward']:+g}", f"{to_go:+g}", advantage(turn["advantage"])))
     scores = " and ".join(f"{score:g}" for score in line["scores"])
-    moves = (" | " if " " in "".join(line["moves"]) else " ").join(line["moves"])
+    separator = " | " if any(" " in move for move in line["moves"]) else " "
+    moves = separator.join(line["moves"])
     title = f"Step {line['step']}, {line['game']}: {moves}; scores {scores}"
     header = ("seat", "sees", "plays", "reward", "return from here", "advantage")
     overview = laps(line) if "movers" in line else ""
@@ -71,7 +81,8 @@ def duels(lines: Sequence[Line]) -> Html:
 
     def cells(turn: Line) -> tuple[Html, Html]:
         verdict = {1: "right", 0: "wrong"}.get(turn["correct"], f"scored {turn['correct']:.2f}")
-        verdict += "" if turn["well_formed"] else ", cut off"
+        if not turn["well_formed"]:
+            verdict += ", cut off"
         notes = tag("div", verdict), tag("div", f"reward {turn['reward']:g}")
         return words(turn), tag("div", *notes, advantage(turn["advantage"]), css="credit")
 
@@ -90,10 +101,14 @@ def duels(lines: Sequence[Line]) -> Html:
 def replays(lines: Sequence[Line]) -> list[Html]:
     """Those of the first, the middle and the last step."""
     steps = sorted({line["step"] for line in lines})
-    shown = []
-    for step in sorted({steps[0], steps[len(steps) // 2], steps[-1]}) if steps else ():
+    if not steps:
+        return []
+    shown: list[Html] = []
+    for step in sorted({steps[0], steps[len(steps) // 2], steps[-1]}):
         chosen = [line for line in lines if line["step"] == step]
-        shown += list(map(game, chosen)) if "game" in chosen[0] else [duels(chosen)]
-    if shown:
-        shown[-1] = Html(shown[-1].replace("<details>", "<details open>", 1))
+        if "game" in chosen[0]:
+            shown += map(game, chosen)
+        else:
+            shown.append(duels(chosen))
+    shown[-1] = Html(shown[-1].replace("<details>", "<details open>", 1))
     return shown

@@ -22,11 +22,9 @@ DUELS = r"rescued|spoiled|eval/validation/(error|chance)_overlap|\w+_groups"
 HEALTH = r"entropy|well_formed|\w+_tokens|(\w+/)?grad_norm|logprob_gap|seconds"
 RESULTS = (
     r"eval/\w+/(exploitability|nash_conv|\w+/(return|forfeits|blind_baseline|welfare|equality))"
-)
-RESULTS += (
     r"|eval/((draft_|[ab]/|._then_./)?pass@1|pass@1_\w+(drafts|samples|length|tokens)|rescued"
+    r"|spoiled|constant_answer|\w+_overlap|\w+_tokens|\w+/(perfect_moves|self/intent_kept))"
 )
-RESULTS += r"|spoiled|constant_answer|\w+_overlap|\w+_tokens|\w+/(perfect_moves|self/intent_kept))"
 # A metric's pattern, the range that its mean over the last steps should be in, and what is wrong.
 CHECKS = (
     ("well_formed", 0.5, 1, "most replies are cut off or have no answer"),
@@ -55,16 +53,23 @@ summary { cursor: pointer; padding: .15rem 0 }
 
 
 def keys(settings: Sequence[Setting], pattern: str) -> list[str]:
-    lines = (line for setting in settings for log in setting.logs for line in log)
+    logs = (log for setting in settings for log in setting.logs)
+    lines = (line for log in logs for line in log)
     return [key for key in dict.fromkeys(chain(*lines)) if re.fullmatch(pattern, key)]
 
 
 def health_of(run: StoredRun) -> str:
-    late, faults = [line for line in run.metrics if "logprob_gap" in line][-10:], []
+    late = [line for line in run.metrics if "logprob_gap" in line][-10:]
+    if not late:
+        return "not trained"
+    faults = []
     for pattern, low, high, fault in CHECKS:
-        values = [x or 0 for line in late for key, x in line.items() if re.fullmatch(pattern, key)]
-        faults += [fault] if values and not low <= fmean(values) <= high else []
-    return "; ".join(faults) or ("healthy" if late else "not trained")
+        values = []
+        for line in late:
+            values += [x or 0 for key, x in line.items() if re.fullmatch(pattern, key)]
+        if values and not low <= fmean(values) <= high:
+            faults.append(fault)
+    return "; ".join(faults) or "healthy"
 
 
 def chart(title: str, curves: Mapping[str, Curve], x_label: str = "step") -> Html:
@@ -89,8 +94,12 @@ def seats(settings: Sequence[Setting]) -> Iterator[Html]:
     for key in keys(settings, r"\w+/seat\d+/return"):
         curves: dict[str, Curve] = {label: {} for label in labels_of(settings)}
         for setting, curve in zip(settings, curves.values(), strict=True):
-            late = [x for log in setting.logs for x in [x for x in log if key in x][-10:]]
-            for name in keys(settings, f"{key}=.*") if late else ():
+            late = []
+            for log in setting.logs:
+                late += [line for line in log if key in line][-10:]
+            if not late:
+                continue
+            for name in keys(settings, f"{key}=.*"):
                 share = fmean(line.get(name, 0) for line in late)
                 curve[float(name.partition("=")[2])] = (share, share, share)
         in_order = {name: dict(sorted(curve.items())) for name, curve in curves.items()}
@@ -100,7 +109,10 @@ def seats(settings: Sequence[Setting]) -> Iterator[Html]:
 def results(settings: Sequence[Setting]) -> Iterator[Html]:
     def cell(curve: Curve, step: float) -> str:
         value, low, high = curve.get(step, (math.nan,) * 3)
-        return f"{value:.3f}".replace("nan", "-") + f" ({low:.2f} to {high:.2f})" * (low < high)
+        text = "-" if math.isnan(value) else f"{value:.3f}"
+        if low < high:
+            text += f" ({low:.2f} to {high:.2f})"
+        return text
 
     for setting, label in zip(settings, labels_of(settings), strict=True):
         curves = {key[5:]: curve_of(setting.logs, key) for key in keys([setting], RESULTS)}
@@ -112,7 +124,9 @@ def results(settings: Sequence[Setting]) -> Iterator[Html]:
 def opening(runs: Sequence[StoredRun]) -> Iterator[Html]:
     finished = [run for run in runs if run.has_final_evaluation]
     settings = settings_of(finished) if finished else []
-    if len(finished) == len(settings) == 2 and (said := verdict(*finished)[0]):
+    is_pair = len(finished) == len(settings) == 2
+    said = verdict(*finished)[0] if is_pair else ""
+    if said:
         figures, _, words = said.partition("\n\n")
         yield from (tag("p", words, css="verdict"), tag("div", tag("pre", figures), css="verdict"))
     elif finished:
@@ -120,7 +134,8 @@ def opening(runs: Sequence[StoredRun]) -> Iterator[Html]:
         yield table(header, rows)
     overview = []
     for run in runs:
-        flags, reached = run.flags, max([0, *(line["step"] for line in run.metrics)])
+        flags = run.flags
+        reached = max([0, *(line["step"] for line in run.metrics)])
         task = flags.get("games") or f"{flags['method']} on {Path(flags['data']).name}"
         steps = run.out_of_its_steps(reached)
         overview.append((run.folder, health_of(run), Path(flags["model"]).name, task, steps))
@@ -167,7 +182,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     with one_line_errors():
         args = parser.parse_args(argv)
         out = args.out or Path("plot.svg" if args.plot else "report.html")
-        settings = settings_of(runs := runs_in(args.runs))
+        runs = runs_in(args.runs)
+        settings = settings_of(runs)
         if args.plot and not keys(settings, re.escape(args.plot)):
             known = ", ".join(keys(settings, CURVES))
             raise UserError(f"these runs have no metric {args.plot!r}. Try one of {known}.")

@@ -63,11 +63,11 @@ def cost_table(
     """The cheapest way first, so that ways of equal cost are neighbours."""
     rows = [["data", "tokens", "model", "team", "samples", "% right by vote", "% pass@k"]]
     for data in sets:
-        ways = []
-        for (number, own), team, k in product(
-            enumerate(by_model.values(), 1), teams, sizes_up_to(n)
-        ):
+        by_cost = []
+        models = enumerate(by_model.values(), start=1)
+        for (number, own), team, k in product(models, teams, sizes_up_to(n)):
             shares = [f"{100 * own[f'{team}/{data}/{x}@{k}']:.1f}" for x in ("majority", "pass")]
-            ways.append((own[f"{team}/{data}/tokens@{k}"], [str(number), team, str(k), *shares]))
-        rows += [[data, f"{tokens:.0f}", *cells] for tokens, cells in sorted(ways)]
+            cells = [str(number), team, str(k), *shares]
+            by_cost.append((own[f"{team}/{data}/tokens@{k}"], cells))
+        rows += [[data, f"{tokens:.0f}", *cells] for tokens, cells in sorted(by_cost)]
     return rows

@@ -23,7 +23,8 @@ def scores(cells: Cells, first: Cells | None) -> dict[str, float]:
     metrics: dict[str, float] = {}
     for (team, data), all_samples in cells.items():
         records = first_samples(all_samples)
-        key, marks = f"{team}/{data}", [record["correct"] for record in records]
+        key = f"{team}/{data}"
+        marks = [record["correct"] for record in records]
         metrics |= by_samples(key, all_samples)
         metrics[f"{key}/score"] = fmean(r.get("score") or r["correct"] for r in all_samples)
         metrics |= share(f"{key}/accuracy", marks)
@@ -32,7 +33,10 @@ def scores(cells: Cells, first: Cells | None) -> dict[str, float]:
         if first:
             first_marks = [record["correct"] for record in first_samples(first[team, data])]
             metrics |= difference(f"{key}/difference", first_marks, marks)
-    for name in ("accuracy", "difference") if first else ("accuracy",):
+    names = ["accuracy"]
+    if first:
+        names.append("difference")
+    for name in names:
         for team in dict.fromkeys(team for team, _ in cells):
             parts = [f"{team}/{data}/{name}" for own, data in cells if own == team]
             metrics |= average(f"{team}/{name}", metrics, parts)
@@ -59,8 +63,12 @@ def percent(metrics: Mapping[str, float], key: str, sign: str = "") -> str:
 
 def table(by_model: Mapping[str, Any], teams: Sequence[str], sizes: Mapping[str, int]) -> str:
     header = ["team", "data", "n", "model", "% right", "tokens"]
-    rows = [[*header, "less model 1" * (len(by_model) > 1)]]
-    for team, data in product(teams, [*sizes, *["mean"] * (len(sizes) > 1)]):
+    header.append("less model 1" if len(by_model) > 1 else "")
+    rows = [header]
+    sets = list(sizes)
+    if len(sets) > 1:
+        sets.append("mean")
+    for team, data in product(teams, sets):
         key, size = (f"{team}/{data}", str(sizes[data])) if data in sizes else (team, "")
         for number, metrics in enumerate(by_model.values(), start=1):
             tokens = f"{metrics[key + '/tokens']:.0f}" if size else ""
@@ -71,12 +79,11 @@ def table(by_model: Mapping[str, Any], teams: Sequence[str], sizes: Mapping[str,
     lines = [f"model {number}: {model}" for number, model in enumerate(by_model, start=1)]
     lines += ["", as_text(rows), ""]
     lines.append("Intervals are 95%. Tokens are those written for one problem, by all speakers.")
-    if failed := sum(
-        x for key, x in numbered(by_model.values()).items() if key.endswith("/failed")
-    ):
-        lines.append(
-            f"{failed:.0f} outgrew the context and count as wrong. Raise --context-tokens."
-        )
+    flat = numbered(by_model.values())
+    failed = sum(x for key, x in flat.items() if key.endswith("/failed"))
+    if failed:
+        fix = "Raise --context-tokens"
+        lines.append(f"{failed:.0f} outgrew the context and count as wrong. {fix}.")
     return "\n".join(lines)
 
 

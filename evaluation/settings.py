@@ -41,7 +41,7 @@ def inputs_of(run: StoredRun) -> Hashable:
 
 def deciding_flags(run: StoredRun) -> dict[str, object]:
     is_planned = run.flags.get("hours") or run.flags.get("tokens")
-    ignored = IGNORED | ({"steps"} if is_planned else set())
+    ignored = IGNORED | {"steps"} if is_planned else IGNORED
     return {name: x for name, x in run.flags.items() if name not in ignored}
 
 
@@ -67,7 +67,9 @@ def settings_of(runs: Sequence[StoredRun]) -> list[Setting]:
     for group in pooled(runs):
         run = group[0]
         differing = {name: x for name, x in deciding_flags(run).items() if usual.get(name) != x}
-        changes = [option(name) + f" {x}" * (x is not True) for name, x in differing.items()]
+        changes = []
+        for name, value in differing.items():
+            changes.append(option(name) if value is True else f"{option(name)} {value}")
         if not changes and inputs_of(run) != inputs_of(runs[0]):
             changes.append("(other data or base)")
         if run.config["history"][0]["code"] != runs[0].config["history"][0]["code"]:
@@ -75,7 +77,8 @@ def settings_of(runs: Sequence[StoredRun]) -> list[Setting]:
         name = " ".join(changes)
         if not name or name in [setting.name for setting in settings]:
             name = f"{name} {run.folder.resolve().name}".strip()
-            name = name.removesuffix(f"-seed{run.flags['seed']}") if not settings else name
+            if not settings:
+                name = name.removesuffix(f"-seed{run.flags['seed']}")
         name += "".join(f" ({change})" for change in changes_in(run.config))
         settings.append(Setting(name, {each.flags["seed"]: each for each in group}))
     return settings

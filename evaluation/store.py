@@ -38,7 +38,9 @@ class Store:
 
     def __init__(self, path: Path):
         self.path = path
-        self.records = {identity(x): x for x in (read_lines(path) if path.exists() else ())}
+        self.records: dict[tuple[object, ...], Record] = {}
+        if path.exists():
+            self.records = {identity(record): record for record in read_lines(path)}
 
     def __contains__(self, item: Record) -> bool:
         """Not if the problem has changed since, in its tests or in how it is asked."""
@@ -57,13 +59,15 @@ class Store:
     @contextmanager
     def open(cls, folder: Path, settings: Mapping[str, Any]) -> Iterator["Store"]:
         """A setting that is new to the folder, such as another model's weights, is added."""
-        if not (stored := read_settings(folder)):
+        stored = read_settings(folder)
+        if stored:
+            known = {"code": ""} | stored  # code that was not recorded counts as other code
+            for name, value in settings.items():
+                if known.get(name, value) != value:
+                    fix = "Choose another --out"
+                    raise UserError(f"{folder} holds an evaluation with other {name}. {fix}.")
+        else:
             refuse_used(folder, resumable=False)
-        for name, value in settings.items() if stored else ():
-            if ({"code": ""} | stored).get(name, value) != value:
-                raise UserError(
-                    f"{folder} holds an evaluation with other {name}. Choose another --out."
-                )
         config = {"format": FORMAT, "evaluation": {**stored, **settings}}
         config |= {"versions": fingerprint.versions(), "commit": fingerprint.commit_and_edits()[0]}
         with writing_in(folder, "Make room, or choose another --out"):

@@ -19,17 +19,25 @@ ONE_SEED = "This is one seed of each: the interval covers the test's luck, and n
 
 
 def standing(low: float, high: float) -> str:
-    return "ahead" if low > 0 else "behind" if high < 0 else "cannot tell"
+    if low > 0:
+        return "ahead"
+    if high < 0:
+        return "behind"
+    return "cannot tell"
 
 
 def sentence(b: str, a: str, found: Mapping[str, float], key: str, cases: int, unit: str) -> str:
     """`found` has B less A under `key`, with its interval over this many cases."""
     value, low, high = (found[key + end] for end in ("", "_low", "_high"))
     figures = f"{value:+.3f} (95% interval {low:+.3f} to {high:+.3f})"
-    if (word := standing(low, high)) != "cannot tell":
-        return f"{b} is {word}{' of' * (low > 0)} {a}: {figures}."
+    word = standing(low, high)
+    if word == "ahead":
+        return f"{b} is ahead of {a}: {figures}."
+    if word == "behind":
+        return f"{b} is behind {a}: {figures}."
     # To find a gap four times in five, it must be 2.8 standard errors wide.
-    gap, error = max(abs(value), 0.01), (high - low) / (2 * Z)
+    gap = max(abs(value), 0.01)
+    error = (high - low) / (2 * Z)
     needed = f"about {math.ceil(cases * (2.8 * error / gap) ** 2):,} {unit} would show a gap of"
     return f"We cannot tell {b} from {a}: {figures}; {needed} {gap:.3f}."
 
@@ -41,7 +49,8 @@ def training_tokens(run: StoredRun) -> int:
 def verdict(a: StoredRun, b: StoredRun) -> tuple[str, dict[str, Any]]:
     """In words and as numbers. Both are empty unless the runs have test problems in common."""
     first, second = ({row["id"]: row for row in run.outcomes()} for run in (a, b))
-    if not (shared := [name for name in first if name in second]):
+    shared = [name for name in first if name in second]
+    if not shared:
         return "", {}
     sides = [[rows[name] for name in shared] for rows in (first, second)]
     marks = [[row["correct"] for row in rows] for rows in sides]
@@ -49,12 +58,14 @@ def verdict(a: StoredRun, b: StoredRun) -> tuple[str, dict[str, Any]]:
     found |= {"low": found["difference_low"], "high": found["difference_high"]}
 
     names = [run.folder.resolve().name for run in (a, b)]
-    names = names if names[0] != names[1] else [str(a.folder), str(b.folder)]
+    if names[0] == names[1]:
+        names = [str(a.folder), str(b.folder)]
     table = [["", "method", "answers by", "right", "tokens a problem", "training tokens"]]
     for name, run, rows in zip(names, (a, b), sides, strict=True):
         right, tokens = (fmean(row[key] for row in rows) for key in ("correct", "tokens"))
-        way = [run.flags["method"], rows[0]["way"].replace("_", " ")]
-        table.append([name, *way, f"{right:.1%}", f"{tokens:.0f}", f"{training_tokens(run):,}"])
+        inference_mode = rows[0]["way"].replace("_", " ")
+        figures = [f"{right:.1%}", f"{tokens:.0f}", f"{training_tokens(run):,}"]
+        table.append([name, run.flags["method"], inference_mode, *figures])
     said = sentence(names[1], names[0], found, "difference", len(shared), "test problems")
     found |= {"verdict": standing(found["low"], found["high"]), "problems": len(shared)}
 

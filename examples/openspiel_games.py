@@ -84,12 +84,15 @@ def actions_in(state: Any) -> dict[str, int]:
     actions: dict[str, int] = {}
     for action in state.legal_actions():
         name = " ".join(state.action_to_string(action).split()) or str(action)
-        actions[f"{name} #{action}" if name in actions else name] = action
+        if name in actions:
+            name = f"{name} #{action}"
+        actions[name] = action
     return actions
 
 
 def register(kind: Any) -> None:
-    game, name = pyspiel.load_game(kind.short_name), f"openspiel_{kind.short_name}"
+    game = pyspiel.load_game(kind.short_name)
+    name = f"openspiel_{kind.short_name}"
     attributes = {
         "game": game,
         "rules": f"You are playing {kind.long_name}.",  # OpenSpiel has no text of the rules

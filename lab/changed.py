@@ -29,7 +29,7 @@ SHORT = {
 
 def check_out(commit: str, folder: Path) -> None:
     command = ["git", "archive", "--end-of-options", commit]
-    done = shutil.which("git") and subprocess.run(command, cwd=ROOT, capture_output=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True) if shutil.which("git") else None
     if not done or done.returncode:
         raise UserError(f"git has no commit {commit!r} in {ROOT}. Use a clone, or check --against.")
     with tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
@@ -76,9 +76,8 @@ def verdict(old: Record, new: Record) -> str:
         if part := first_difference(before, after):
             found = f"First to differ, in step {number}: {part}"
             if part == "weights":
-                return (
-                    f"The gradient's norm was {before['norms']}, and is {after['norms']}.\n{found}"
-                )
+                norms = f"The gradient's norm was {before['norms']}, and is {after['norms']}."
+                return f"{norms}\n{found}"
             return found
     for part in ("evaluation", "log"):
         if old[part] != new[part]:
@@ -100,7 +99,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         args, flags = parser.parse_known_args(argv)
         if odd := {"--out", "--resume", "--pilot", "--hours"} & {x.split("=")[0] for x in flags}:
             raise UserError(f"this makes two short runs of its own. Leave out {min(odd)}.")
-        check_out(args.against, tree := Path(scratch, "tree"))
+        tree = Path(scratch, "tree")
+        check_out(args.against, tree)
         new = record(ROOT, args.trainer, flags, Path(scratch, "new"), "the working tree")
         old = record(tree, args.trainer, flags, Path(scratch, "old"), args.against)
         if left_out := old["left_out"]:

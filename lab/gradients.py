@@ -62,13 +62,17 @@ def gradient(turns: Iterable[Turn], chances: Vector) -> Vector:
     total = np.zeros(len(VIEWS))
     for turn in turns:
         [view] = turn.prompt
-        total[view] += turn.advantage * ((turn.answer == turn.game.moves()[1]) - chances[view])
+        p = chances[view]
+        is_second_move = turn.answer == turn.game.moves()[1]
+        slope = 1 - p if is_second_move else -p  # ∂ log π(move) / ∂ logit
+        total[view] += turn.advantage * slope
     return total
 
 
 def errors(names: Iterable[str], size: int, batches: int, seed: int) -> dict[str, Vector]:
     """For each estimator, [batches, views]: its estimate from `size` hands, less the exact one."""
-    rng, exact = random.Random(seed), np.zeros(len(VIEWS))
+    rng = random.Random(seed)
+    exact = np.zeros(len(VIEWS))
     chances = np.array([rng.uniform(0.1, 0.9) for _ in VIEWS])
     endings = {end: p * q for deal, p in deals(Kuhn).items() for end, q in hands(chances, deal)}
     for ending, chance in endings.items():
@@ -88,7 +92,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = Parser(__doc__)
     parser.add_argument("--out", type=Path, default=Path("gradients.svg"), help="[gradients.svg]")
     with one_line_errors():
-        out, sizes = parser.parse_args(argv).out, (8, 32, 128)
+        out = parser.parse_args(argv).out
+        sizes = (8, 32, 128)
         curves: dict[str, Curve] = {name: {} for name in ESTIMATES}
         for size in sizes:  # times the hands, so that an unbiased estimator's curve levels off
             seeds = [errors(ESTIMATES, size, 2560 // size, seed) for seed in range(5)]

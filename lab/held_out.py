@@ -59,10 +59,12 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--format", choices=list(FORMATS), default="text")
     with one_line_errors():
         args, flags = parser.parse_known_args(argv)
-        flags = flags if peek(flags, "--preset") else LAB.split() + flags
+        if not peek(flags, "--preset"):
+            flags = LAB.split() + flags
         flags += ["--advantage=turn", "--baseline=seat", f"--out={args.out}", "--seeds"]
         flags += map(str, args.seeds)
-        grid, rows = [f"games={name}" for name in args.games], {}
+        grid = [f"games={name}" for name in args.games]
+        rows = {}
         sweep.main(["marshal", *flags, "--grid", *grid, "--ablate", *ABLATIONS])
         for name, (change, meaning) in product(args.games, [("", ""), *ABLATIONS.items()]):
             rows[f"{name} {meaning}".strip()] = (f"games={name}", *change.split())
@@ -75,23 +77,25 @@ def main(argv: Sequence[str] | None = None) -> None:
         for seed in args.seeds:
             runs = {row: f"{args.out / sweep.name_of(x)}-seed{seed}" for row, x in rows.items()}
             first = StoredRun.open(runs[args.games[0]]).flags
-            way = play_flags_of(runs[args.games[0]]) | {"device": first["device"]}
+            settings = play_flags_of(runs[args.games[0]]) | {"device": first["device"]}
             blind = {name: Uniform(TESTS[name][1]) for name in names}
             results["state-blind"].append(scores(blind, args.test_games, seed))
             for row, source in {"untrained": first["model"], **runs}.items():
                 with redirect_stdout(io.StringIO()):
-                    policy = load_as_trained(source, names, args.test_games, way)
+                    policy = load_as_trained(source, names, args.test_games, settings)
                 own = row.split()[0]
                 tested = [own, COUSINS[own]] if own in COUSINS else names
                 results[row].append(scores(dict.fromkeys(tested, policy), args.test_games, seed))
 
-        table = [
-            ["trained on", *(x if x in COUSINS else f"{x} (held out)" for x in names), "forfeits"]
-        ]
+        columns = [name if name in COUSINS else f"{name} (held out)" for name in names]
+        table = [["trained on", *columns, "forfeits"]]
+        keys = [f"{name}/return" for name in names]
         for row, seeds in results.items():
-            cells = [[x[key] for x in seeds if (key := f"{name}/return") in x] for name in names]
-            forfeits = fmean(x for own in seeds for key, x in own.items() if "forfeits" in key)
-            table.append([row, *map(estimate, cells), f"{forfeits:.0%}"])
+            cells = [[metrics[key] for metrics in seeds if key in metrics] for key in keys]
+            forfeits = []
+            for metrics in seeds:
+                forfeits += [x for key, x in metrics.items() if "forfeits" in key]
+            table.append([row, *map(estimate, cells), f"{fmean(forfeits):.0%}"])
         print(FORMATS[args.format](table))
 
 

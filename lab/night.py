@@ -31,7 +31,8 @@ HELD_OUT = {"connect_four": "mcts10", "leduc": "cfr", "simple_hanabi": "self"}
 
 
 def trained(trainer: Any, kind: type[Flags], given: dict[str, Any], out: Path) -> StoredRun:
-    flags, run = resolve(kind, given | {"resume": True, "out": out}), StoredRun.find(out)
+    flags = resolve(kind, given | {"resume": True, "out": out})
+    run = StoredRun.find(out)
     if not run or not run.is_finished:
         trainer.train(flags)
         free_up()
@@ -41,7 +42,9 @@ def trained(trainer: Any, kind: type[Flags], given: dict[str, Any], out: Path) -
 def agon(args: argparse.Namespace, flags: list[str]) -> None:
     """GRPO reads no drafts, so the same tokens take it a little less time."""
     kind = train_agon.AgonFlags
-    given = given_flags(kind, [*flags, *(["--data", args.data] if args.data else [])])
+    if args.data:
+        flags = [*flags, "--data", args.data]
+    given = given_flags(kind, flags)
     rival = trained(train_agon, kind, given | {"hours": 0.53 * args.hours}, args.out / "agon")
     alone = {name: value for name, value in given.items() if name not in AGON_ONLY}
     alone |= {"method": "grpo", "tokens": training_tokens(rival)}
@@ -65,7 +68,8 @@ def as_large_as_fits(evaluate: Callable[[int], Any], most: int, end: float, kept
 
 def marshal(args: argparse.Namespace, flags: list[str]) -> None:
     """Three fifths of the hours train. The rest goes to the games, and then to the questions."""
-    given, data = given_flags(train_marshal.MarshalFlags, flags), args.data or "gsm8k"
+    given = given_flags(train_marshal.MarshalFlags, flags)
+    data = args.data or "gsm8k"
     problems = len(find_task(data, split="test").all_problems)  # so that a bad one is refused now
     given["hours"] = 0.6 * args.hours
     run = trained(train_marshal, train_marshal.MarshalFlags, given, args.out / "marshal")
@@ -83,17 +87,19 @@ def marshal(args: argparse.Namespace, flags: list[str]) -> None:
         asked += ["--work-tokens", str(args.reasoning_tokens), "--out", str(args.out / "questions")]
         return reasoning.evaluate(reasoning.arguments([*shared, *asked]))[str(run.folder)]
 
-    played = as_large_as_fits(play, 1000, start + 540 * args.hours, args.out / "games.json")
-    answered = as_large_as_fits(
-        answer, problems, start + 1440 * args.hours, args.out / "teams.json"
-    )
+    games_end = start + 540 * args.hours
+    questions_end = start + 1440 * args.hours
+    played = as_large_as_fits(play, 1000, games_end, args.out / "games.json")
+    answered = as_large_as_fits(answer, problems, questions_end, args.out / "teams.json")
     report.main([str(run.folder), "--out", str(args.out / "report.html")])
     tests = [(played, f"{name}/{opponent}", "games") for name, opponent in HELD_OUT.items()]
-    for kept, key, unit in [*tests, *((answered, x, "problems") for x in ("single", "debate"))]:
-        found, size = (kept["results"], f"{key}/difference"), kept["size"]
+    tests += [(answered, team, "problems") for team in ("single", "debate")]
+    for kept, key, unit in tests:
+        results, size = kept["results"], kept["size"]
+        difference = f"{key}/difference"
         said = "Too many games were forfeited to tell."
-        if found[1] in found[0]:
-            said = sentence("the trained model", "its base", *found, size, unit)
+        if difference in results:
+            said = sentence("the trained model", "its base", results, difference, size, unit)
         print(fill(f"{key}, {size} {unit}: {said}", 100, subsequent_indent="  "))
     print(ONE_SEED)
 
@@ -112,7 +118,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not 0 < args.hours < math.inf or "--pilot" in flags:
             raise UserError("a night needs --hours above 0, and no --pilot.")
         args.out = args.out or Path(f"runs/night-{args.question}")
-        (agon if args.question == "agon" else marshal)(args, ["--model", args.model, *flags])
+        night = agon if args.question == "agon" else marshal
+        night(args, ["--model", args.model, *flags])
 
 
 if __name__ == "__main__":

@@ -37,15 +37,18 @@ def logged(run: Path) -> dict[str, list[Any]]:
     for line in map(json.loads, (run / "metrics.jsonl").read_bytes().splitlines()):
         del line["seconds"]
         is_evaluation = any(name.startswith("eval/") for name in line)
-        parts["evaluation" if is_evaluation else "log"].append(line)
+        part = "evaluation" if is_evaluation else "log"
+        parts[part].append(line)
     return parts
 
 
 def main() -> None:
     _, tree, name, which, *flags = sys.argv
     sys.path.insert(0, tree)
-    trainer, out = import_module(f"train_{name}"), Path(flags[-1])
-    Learner, reply = import_module("grpo").Learner, import_module("reply")
+    trainer = import_module(f"train_{name}")
+    out = Path(flags[-1])
+    Learner = import_module("grpo").Learner
+    reply = import_module("reply")
     update, new_turn, render = Learner.update, reply.Turn.__init__, reply.Chat.render
     steps: dict[int, dict[str, list[Any]]] = defaultdict(lambda: defaultdict(list))
     clock, wording = count(), set[str]()
@@ -57,11 +60,13 @@ def main() -> None:
         untrained[turn.began] = turn
 
     def noted_render(chat: Any, messages: Any, think: bool) -> str:
-        wording.update(word for _, text in messages for word in text.split() if word.isascii())
+        for _, text in messages:
+            wording.update(word for word in text.split() if word.isascii())
         return render(chat, messages, think)
 
     def recorded_update(learner: Any, turns: Any, step: int) -> Any:
-        metrics, own = update(learner, turns, step), steps[step]
+        metrics = update(learner, turns, step)
+        own = steps[step]
         for turn in turns:
             untrained.pop(turn.began, None)
             own["began"].append(turn.began)
@@ -81,7 +86,8 @@ def main() -> None:
     for own in steps.values():  # from when each turn began to the turns' order
         own["began"] = sorted(range(len(own["began"])), key=own["began"].__getitem__)
     record = logged(out)
-    record["steps"], record["wording"] = list(steps.values()), sorted(wording)
+    record["steps"] = list(steps.values())
+    record["wording"] = sorted(wording)
     record["evaluation"] += [[without_latents(x.prompt), x.reply] for x in untrained.values()]
     record["left_out"] = [word for word in flags if word.startswith("--") and word not in used]
     (out / "probe.json").write_text(json.dumps(record), encoding="utf-8")

@@ -108,7 +108,8 @@ def name_of(setting: Setting) -> str:
 
 def refuse_other_run(run: StoredRun, wanted: Flags) -> None:
     """A stored run stands in for a new one only if the new one would be the same."""
-    stored, values = deciding_flags(run), asdict(fitted_to_model(wanted))
+    stored = deciding_flags(run)
+    values = asdict(fitted_to_model(wanted))
     if values["model"] == "lab" and Path(run.flags["model"]).name.startswith("lab-"):
         values["model"] = run.flags["model"]
     other = [f"{option(name)} {was}" for name, was in stored.items() if values[name] != was]
@@ -202,8 +203,10 @@ def run_all(trainer: str, jobs: list[Job], workers: list[tuple[str, int]]) -> li
                 for worker, (job, process, _) in list(running.items()):
                     if process.exitcode is not None:
                         del running[worker]
-                        failed += [job] if process.exitcode else []
-                        ending = f"failed: see {job.log}" if process.exitcode else "done"
+                        ending = "done"
+                        if process.exitcode:
+                            failed.append(job)
+                            ending = f"failed: see {job.log}"
                         done = len(jobs) - len(waiting) - len(running)
                         ranks.say(f"{done}/{len(jobs)}  {job.folder.name} {ending}")
                         bar.update()

@@ -89,7 +89,8 @@ def demonstrations(
             shown = withhold(draft, drafted)
         budget = WORK_TOKENS * rng.choice((1, 1, 2))  # GRPO is also tested at twice the length
         words = taught(puzzle, problem, shown or "", rng)
-        turns.append(turn := as_turn(chat, ids_of(problem, shown), words, budget))
+        turn = as_turn(chat, ids_of(problem, shown), words, budget)
+        turns.append(turn)
         if draft and rng.random() < 0.5:
             handed.append((turn, draft, places_of(draft, turn.prompt, ids_of(problem, ""), chat)))
 
@@ -103,7 +104,8 @@ def demonstrations(
 
 def warm_start(folder: Path) -> None:
     """Train the model in `folder`, and write its weights back."""
-    chat, model = Chat(folder), load_model(folder, torch.device("cpu"), torch.float32)
+    chat = Chat(folder)
+    model = load_model(folder, torch.device("cpu"), torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), LR, betas=(0.9, 0.98), fused=True)
     rng = random.Random(0)
     # No question that a run trains or is tested on is ever seen here.
@@ -117,7 +119,8 @@ def warm_start(folder: Path) -> None:
             unseen = [problem for problem in problems if problem.question not in kept_out]
             turns = demonstrations(model, chat, PUZZLES[name], unseen, rng)
 
-            contexts, samples = [turn.context for turn in turns], [turn.samples for turn in turns]
+            contexts = [turn.context for turn in turns]
+            samples = [turn.samples for turn in turns]
             loss = -SharingSampler(model).logprobs(contexts, samples, temperature=1.0)[0].mean()
             optimizer.zero_grad()
             loss.backward()
