@@ -1,8 +1,11 @@
 """How much better than usual did a turn go? Pure functions from rewards to advantages.
 
-MARSHAL   R_k = Σ_{j ≥ k} r_j over one seat's own turns;  A_k = R_k − mean(R of that game and seat)
-ours      A_k = R_k − mean(R of other games' turns in the same situation)
-Agon      A_i = (R_i − mean(R)) / std(R) within a group of replies to one problem
+GRPO, Agon   A_i = (R_i − mean(R)) / std(R) within a group of replies to one problem
+MARSHAL      R_k = Σ_{j ≥ k} r_j over one seat's turns;  A_k = R_k − mean(R of that game and seat)
+ours         A_k = R_k − mean(R of other games' turns in the same situation)
+
+Plain GRPO needs only `group_relative`. The rest is for games, where a *seat* is a player's place,
+and a *trajectory* is one seat's turns in one game.
 """
 
 from collections import Counter, defaultdict
@@ -13,6 +16,20 @@ from typing import Any
 
 Trajectories = Sequence[Sequence[float]]
 FLAT = 1e-6  # rewards that differ by less than this differ by rounding alone
+
+
+def group_relative(rewards: Sequence[float], divide: bool = True) -> list[float]:
+    """GRPO's advantage. A group of equal rewards tells nothing, so it gives zeros, not 0 / 0.
+
+    Dr. GRPO does not divide, as that gives most weight to the easiest and hardest problems.
+
+    >>> group_relative([2.5, 0.5]), group_relative([0.35, 0.35, 0.35])
+    ([1.0, -1.0], [0.0, 0.0, 0.0])
+    """
+    mean, deviation = fmean(rewards), pstdev(rewards)
+    if deviation <= FLAT:
+        return [0.0] * len(rewards)
+    return [(reward - mean) / (deviation if divide else 1) for reward in rewards]
 
 
 def returns_to_go(rewards: Sequence[float]) -> list[float]:
@@ -55,9 +72,11 @@ def trajectory_level(rewards: Trajectories, keys: Sequence[Hashable]) -> list[li
     >>> trajectory_level([[1, 2], [1]], keys=[0, 0])
     [[1.0, 1.0], [-1.0]]
     """
-    totals = centred([[sum(row)] if row else [] for row in rewards], keys)
-    # Each total is a list of one value, which is repeated for every turn.
-    return [total * len(row) for total, row in zip(totals, rewards, strict=True)]
+    totals = [[sum(row)] if row else [] for row in rewards]  # a seat may have had no turn
+    advantages = []
+    for centred_total, row in zip(centred(totals, keys), rewards, strict=True):
+        advantages.append([centred_total[0] for _ in row])
+    return advantages
 
 
 def centre_then_sum(rewards: Trajectories, keys: Sequence[Hashable]) -> list[list[float]]:
@@ -97,28 +116,19 @@ def leave_one_out(
             totals[key] += value
             counts[key] += 1
 
-    def advantage(value: float, keys: Sequence[Hashable], own_turns: list[Any]) -> float:
+    def baseline_for(keys: Sequence[Hashable], own_turns: list[Any]) -> float:
         baseline = 0.0
         for level, key in enumerate(keys):
-            own = [own_value for own_value, own_keys in own_turns if own_keys[level] == key]
+            own = [value for value, own_keys in own_turns if own_keys[level] == key]
             total, others = totals[key] - sum(own), counts[key] - len(own)
-            if others:
-                baseline = (total + baseline) / (others + 1) if level else total / others
-        return value - baseline
+            if others and level == 0:
+                baseline = total / others
+            elif others:
+                baseline = (total + baseline) / (others + 1)
+        return baseline
 
-    trajectories = [list(zip(*pair, strict=True)) for pair in zip(values, situations, strict=True)]
-    return [[advantage(*turn, turns) for turn in turns] for turns in trajectories]
-
-
-def group_relative(rewards: Sequence[float], divide: bool = True) -> list[float]:
-    """GRPO's advantage. A group of equal rewards tells nothing, so it gives zeros, not 0 / 0.
-
-    Dr. GRPO does not divide, as that gives most weight to the easiest and hardest problems.
-
-    >>> group_relative([2.5, 0.5]), group_relative([0.35, 0.35, 0.35])
-    ([1.0, -1.0], [0.0, 0.0, 0.0])
-    """
-    mean, deviation = fmean(rewards), pstdev(rewards)
-    if deviation <= FLAT:
-        return [0.0] * len(rewards)
-    return [(reward - mean) / (deviation if divide else 1) for reward in rewards]
+    advantages = []
+    for own_values, own_situations in zip(values, situations, strict=True):
+        turns = list(zip(own_values, own_situations, strict=True))
+        advantages.append([value - baseline_for(keys, turns) for value, keys in turns])
+    return advantages

@@ -196,7 +196,8 @@ class Policy:
         self, turn: Turn, request: ChatRequest, rng: random.Random
     ) -> Coroutine[bool]:
         """Returns True if the model wrote "Move:" itself. The rationale then ends right there."""
-        chat, reply_start, samples_start = self.chat, len(turn.reply), len(turn.samples)
+        chat = self.chat
+        reply_start, samples_start = len(turn.reply), len(turn.samples)
         ids = yield from self.sample(turn, rng, self.rationale_tokens, stop_ids=chat.end_ids)
         kept = None  # the number of tokens up to "Move:", if it is there
         if request.form.is_move:

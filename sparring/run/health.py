@@ -100,10 +100,8 @@ def duels_checkup(
         figures.append(constant)
 
     right = fmean(turn.correct for turn in turns)
-    drafts, challenges = (
-        fmean(d.draft.correct for d in duels),
-        fmean(d.challenge.correct for d in duels),
-    )
+    drafts = fmean(duel.draft.correct for duel in duels)
+    challenges = fmean(duel.challenge.correct for duel in duels)
     accuracy = Figure("accuracy", f"{drafts:.0%} of drafts, {challenges:.0%} of challenges")
     if right == 0 or (right <= constant_share and not is_guessable):
         accuracy = too_hard(accuracy, "it does no better than a guess", flags)
