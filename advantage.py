@@ -2,7 +2,7 @@
 
 GRPO, Agon   A_i = (R_i − mean(R)) / std(R) within a group of replies to one problem
 MARSHAL      R_k = Σ_{j ≥ k} r_j over one seat's turns;  A_k = R_k − mean(R of that game and seat)
-ours         A_k = R_k − mean(R of other games' turns in the same situation)
+--baseline   then also subtracts the mean A of other games' turns in the same situation (ours)
 
 Plain GRPO needs only `group_relative`. The rest is for games, where a *seat* is a player's place,
 and a *trajectory* is one seat's turns in one game.
@@ -102,9 +102,13 @@ def leave_one_out(
 ) -> list[list[float]]:
     """Each value less the mean of other trajectories' values in the same situation.
 
-    `situations[i][k]` describes turn k of trajectory i, from coarsely to finely, by what was
-    fixed before its move. Its own trajectory is left out, so the baseline adds no bias. A coarser
-    baseline counts as one more value in the next finer one, and takes over where a turn is alone.
+    `situations[i][k]` describes turn k of trajectory i, from coarsely to finely, by what was fixed
+    before its move. Its own trajectory is left out, so the baseline adds no bias. Few turns may
+    share a fine situation, so each baseline leans on the coarser one before it:
+
+        finer baseline = (sum of the others' values + coarser baseline) / (number of others + 1)
+
+    For the 4 below, "all" gives (2 + 0) / 2 = 1, and "x" then gives (2 + 1) / 2 = 1.5.
 
     >>> leave_one_out([[4], [2], [0]], [[("all", "x")], [("all", "x")], [("all", "y")]])
     [[2.5], [-1.0], [-3.0]]

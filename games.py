@@ -37,7 +37,7 @@ class Game(ABC):
     deal: tuple[str, ...] = ()
     history: tuple[str, ...] = ()
 
-    rules: ClassVar[str]  # they open the prompt, so a whole batch computes them once
+    rules: ClassVar[str]  # they open the prompt, so the fast engine computes them once
     full_rules: ClassVar[str] = ""  # for someone who has never played; if empty, `rules` serve
     players: ClassVar[int] = 2
     deck: ClassVar[tuple[str, ...]] = ()

@@ -31,17 +31,24 @@ from sparring.system import ranks
 from sparring.system.flags import flag
 
 SCHEDULES = ("cosine", "linear", "constant")
+RATIOS = ("token", "reply")
 MOST_ATTEMPTS = 10  # at one backward pass in fp16, each with a quarter of the last one's loss scale
 
 
 @dataclass
 class GRPOFlags:
-    """The settings of the loss and the optimiser. Each is a flag of both trainers."""
+    """The settings of the loss and the optimiser. A trainer's --preset may change the defaults.
+
+    Each field is a flag of both trainers, so `clip_high` is typed as --clip-high. `flag` takes its
+    default, its help text, its section in --help, and its bounds.
+    """
 
     clip: float = flag(0.2, "PPO's ε: the ratio earns nothing outside 1 ± ε", "update", above=0)
     clip_high: float = flag(0.0, "DAPO's upper ε′, such as 0.28; 0 is the same as --clip", "update")
     dual_clip: float = flag(1.4, "c: the largest ratio for a negative advantage", "update", above=1)
-    ratio: str = flag("token", "GSPO has one for the reply", "update", choices=("token", "reply"))
+    ratio: str = flag(
+        "token", "a ratio for each token, or each reply (GSPO)", "update", choices=RATIOS
+    )
     kl: float = flag(0.0, "β: weight of the KL to the starting model", "update")
     reference_every: int = flag(0, "steps after which that model is renewed; 0: never", "update")
     uniform_kl: float = flag(0.0, "u: weight of the KL from uniform over legal moves", "update")
@@ -59,12 +66,15 @@ class GRPOFlags:
 class Progress(NamedTuple):
     """Where a step stands in its run, which is all that the schedules depend on.
 
-    With --hours or --tokens, `steps` is as many as that budget pays for at the pace so far. So in
-    every run, (step − 1) / steps is the share of the budget that is spent.
+    With --hours or --tokens, the total is not known. It is then estimated before each step, as
+
+        total_steps = steps done + what is left of the budget / what a step has cost on average
+
+    and as 100 before the first. So (step − 1) / total_steps is the share that has been spent.
     """
 
     step: int  # 1, 2, ...
-    steps: float
+    total_steps: float
 
 
 def clipped_objective(ratio: Tensor, advantage: Tensor, flags: GRPOFlags) -> Tensor:
@@ -195,7 +205,7 @@ class Learner:
     def update(self, turns: Sequence[Turn], progress: Progress) -> dict[str, float]:
         """Learn from one batch, in `--updates` optimiser steps on a minibatch each."""
         started, flags = time.monotonic(), self.flags
-        lr = self.follow_schedules(progress)
+        self.follow_schedules(progress)
         useful = [turn for turn in turns if self.has_gradient(turn)]
         updates = max(1, min(flags.updates, len(useful)))
         scored = useful or turns[:1]  # one turn at least, so that logprob_gap is always measured
@@ -225,7 +235,7 @@ class Learner:
             "entropy": -fmean(sample.logprob for turn in turns for sample in turn.samples),
             "grad_norm": sum(norms) / max(len(norms), 1),
             "nonfinite_updates": updates - len(norms),
-            "lr": lr,
+            "lr": self.optimizer.param_groups[0]["lr"],
         }
 
     def has_gradient(self, turn: Turn) -> bool:
@@ -233,17 +243,16 @@ class Learner:
         has_uniform_term = self.flags.uniform_kl and turn.samples[-1].choices
         return bool(turn.advantage or self.flags.kl or has_uniform_term)
 
-    def follow_schedules(self, progress: Progress) -> float:
-        """Set what changes from step to step, and return the learning rate."""
-        flags, (step, steps) = self.flags, progress
+    def follow_schedules(self, progress: Progress) -> None:
+        """Set the three things that change along a run: the learning rate, u and π_ref."""
+        flags = self.flags
+        self.optimizer.param_groups[0]["lr"] = learning_rate(flags, progress)
         # The pull towards uniform also keeps play from its best, so it may be let go slowly.
-        self.uniform_kl = flags.uniform_kl * flags.uniform_kl_decay ** (step / steps)
+        share = progress.step / progress.total_steps
+        self.uniform_kl = flags.uniform_kl * flags.uniform_kl_decay**share
         # Self-play tends to circle its equilibrium. A reference that follows the policy damps that.
-        if flags.kl and flags.reference_every and step % flags.reference_every == 0:
+        if flags.kl and flags.reference_every and progress.step % flags.reference_every == 0:
             self.freeze_reference()
-        lr = learning_rate(flags, progress)
-        self.optimizer.param_groups[0]["lr"] = lr
-        return lr
 
     def freeze_reference(self) -> None:
         """π_ref becomes a copy of the adapter as it is now."""
@@ -271,10 +280,10 @@ class Learner:
 
 
 def learning_rate(flags: GRPOFlags, progress: Progress) -> float:
-    """A linear warm-up, and then a decay that reaches 0 as the budget runs out.
+    """A linear warm-up. The cosine and linear schedules then fall to 0 as the budget runs out.
 
     >>> flags = GRPOFlags(lr=1.0, warmup=1 / 3, schedule="linear")
-    >>> [learning_rate(flags, Progress(step, steps=6)) for step in range(1, 7)]
+    >>> [learning_rate(flags, Progress(step, 6)) for step in range(1, 7)]
     [0.5, 1.0, 1.0, 0.75, 0.5, 0.25]
     """
     step, steps = progress

@@ -8,6 +8,9 @@
 The caller passes in an `attend` function. In training it is plain causal attention, and in
 sampling it also reads and fills a KV cache. So training, prefill and decoding share every line
 here. A shape's `...` stands for the tokens, as rows or as one flat list.
+
+On a first reading, `attention`, `Layer`, `Model.forward` and `Adapted.use` are enough. The `blocks`
+methods only give the weights the names that they have in files.
 """
 
 import math

@@ -1,14 +1,27 @@
 """A policy takes a prompt and gives a Turn, which is the one record that training reads.
 
-A guided reply has three parts, each with its own budget of tokens:
+A reply has up to three parts, each with its own budget of tokens: a private *thought*, a visible
+*rationale*, and the *answer*. This made-up turn has no thought, and its sampled tokens are in [ ].
 
-    <think> thought </think>     rationale     Move: bet    or    The result is \\boxed{42}
-    private                      visible       the answer
+    <|im_start|>system
+    Solve the problem. Put the final answer in \\boxed{}.<|im_end|>       the prompt: our messages,
+    <|im_start|>user                                                     in the model's own chat
+    What is 347 + 185?<|im_end|>                                         template
+    <|im_start|>assistant
+    <think>  </think>
+    [Add the units: 7 + 5 = 12, so carry 1. Then]                        its budget ran out here
+    The result is \\boxed{[532}]                                          so we opened the answer
 
-When a part runs out, the text that opens the next one is written for the model, and a move's
-tokens are picked from those of the legal moves. So every reply ends in an answer that can be
-scored, even from a tiny model at step 0. Forced tokens carry no loss. A free reply, as in the
+That is a *guided* reply: when a part runs out, the text that opens the next one is written for the
+model. A move or an option is picked from the legal ones alone. So even a tiny model's first replies
+end in answers that can be scored. Only sampled tokens are trained. A *free* reply, as in the
 papers, gets no help.
+
+Each kind of answer has a format: its `opener`, the `closer` that ends it, and for a move or an
+option the `lead`, a pattern that finds where a reply names one.
+
+>>> [form.opener for form in FORMS]
+['Move:', 'Answer:', 'The result is \\\\boxed{', '\\n```python\\n']
 """
 
 import random
@@ -39,10 +52,10 @@ class Turn:
     well_formed: bool = True  # it has an answer, and no part was cut off
     adapter: str = ""  # who wrote it
     shown: str | None = None  # for a challenge: what it read of the draft
-    correct: float = False  # for a problem: True or False, or partial credit between them
+    correct: float = False  # for a problem: 1 if it is right, 0 if wrong, or partial credit
     seat: int = 0  # these two are for a move
     game: Any = None  # as it stood
-    reward: float = 0.0  # from rollout.py for a move, and from rival.py for a problem
+    reward: float = 0.0  # from rival.reward; for a move, Episode.move and shape_rewards
     advantage: float = 0.0  # from advantage.py
     weight: float = 0.0  # of each sample in the loss, from grpo.py
     cut_off: tuple[str, ...] = ()  # the parts that ran out of budget
@@ -60,7 +73,7 @@ class Turn:
 
     @property
     def format_score(self) -> float:
-        """The papers' φ: 1 for a reply in good format.
+        """What the reward for format is multiplied by: 1 for a reply in good format, or 0.
 
         A reply that was cut off and still gave an answer gets it too. Otherwise a quick guess would
         be paid more than a long attempt.
@@ -164,11 +177,7 @@ class Policy:
         if self.rationale_tokens:
             is_opened = yield from self.generate_rationale(turn, request, rng)
             turn.answer = request.answer_in(turn.rationale)
-            # A move is always written below, since --uniform-kl acts on its restricted tokens. And
-            # in a rationale that was cut off, the last box may only end a step.
-            is_unfinished = request.form is BOX and "rationale" in turn.cut_off
-            has_answered = turn.answer and not request.form.is_move and not is_unfinished
-            if has_answered or not request.insist:
+            if not needs_guided_answer(turn, request):
                 return
 
         if not is_opened:
@@ -282,6 +291,17 @@ class Policy:
         # To stop is a choice, so an end token is trained. But nothing may follow one in a chat.
         turn.reply += [token for token in new.ids if token not in self.chat.end_ids]
         return new.ids
+
+
+def needs_guided_answer(turn: Turn, request: ChatRequest) -> bool:
+    """Once the rationale has ended, must we still ask for the answer?"""
+    if not request.insist:
+        return False
+    if request.form.is_move:  # it is always picked among the legal moves, as the loss expects
+        return True
+    if request.form is BOX and "rationale" in turn.cut_off:  # its last box may only end a step
+        return True
+    return not turn.answer
 
 
 def reply_room(chat: Chat, *budgets: int) -> int:

@@ -5,8 +5,8 @@ With c for correct, φ for good format, a for the draft and b for its challenge,
     drafter      2·c(a) + 0.5·φ(a)
     challenger   2·c(b) + 0.5·φ(b) + c(b)·(1 − c(a))       the last term is the conversion bonus
 
-A problem's drafts are one GRPO group, and its challenges are another. Each of the paper's baselines
-changes one part of this: see METHODS.
+A problem's drafts are one GRPO group, and its challenges are another. The paper's baselines leave
+out parts of this: see METHODS.
 """
 
 from collections.abc import Callable, Sequence
@@ -23,7 +23,7 @@ from sparring.system.chat import Chat, Messages
 from sparring.system.errors import UserError
 from verifier import Judge
 
-HIDDEN = "?"
+MASK = "?"
 
 
 @dataclass
@@ -44,8 +44,8 @@ class Duel:
 
     def request(self, shown: str | None = None) -> ChatRequest:
         """For the next reply. Each reply of each duel gets a seed that no other has."""
-        exchanges, role = divmod(len(self.turns), 2)  # 0 and 0 for the draft, 0 and 1 for the next
-        seed = 2**64 * exchanges + 2 * self.seed + role
+        seed = 2 * self.seed + len(self.turns) % 2  # even for a draft, and odd for its challenge
+        seed += 2**64 * (len(self.turns) // 2)  # only a fork's longer duel gets further
         problem = self.problem
         return ChatRequest(prompt(problem, shown), seed, problem.form, problem.letters)
 
@@ -114,14 +114,14 @@ def withhold(draft: Turn, problem: Problem) -> str:
     '3 + 4 = ?, so she has ? apples: ?'
     """
     if problem.form is CODE:
-        return without_code(draft.rationale, HIDDEN).strip()
+        return without_code(draft.rationale, MASK).strip()
     # Hide the boxes, and then every other mention of a value that the draft gave as its answer.
-    text, boxed = without_boxes(draft.rationale, HIDDEN)
+    text, boxed = without_boxes(draft.rationale, MASK)
     unboxed = unboxed_answers(text, problem.question, has_answer=bool(draft.answer or boxed))
     answers = [draft.answer or "", *boxed, *unboxed]
     if draft.answer in problem.letters:
         answers.append(problem.choices[problem.letters.index(draft.answer)])
-    return without_mentions(answers, text, problem.question, HIDDEN).strip()
+    return without_mentions(answers, text, problem.question, MASK).strip()
 
 
 def draft_room(rationale_tokens: int) -> int:
@@ -134,7 +134,7 @@ def shown_draft(duel: Duel, method: "Method", chat: Chat, room: int) -> str:
     text, problem = method.withhold(duel.turns[-1], duel.problem), duel.problem
     limit = len(chat.prompt(prompt(problem, ""), False)) + room
     while (excess := len(chat.prompt(prompt(problem, text), False)) - limit) > 0:
-        text = text[excess:]
+        text = text[excess:]  # drop that many characters, and count the tokens again
     return text
 
 
@@ -150,7 +150,7 @@ def grade(duels: Sequence[Duel], judge: Judge) -> None:
 def reward(
     group: Sequence[Duel], method: "Method", tiebreak: float = 0.0, drafter_penalty: bool = False
 ) -> None:
-    """Give each turn of one problem's duels its reward. Its tokens are `turn.samples`."""
+    """Give each turn of one problem's duels its reward. A turn's length is len(turn.samples)."""
     for duel in group:
         for turn in duel.turns:
             turn.reward = 2 * turn.correct + 0.5 * turn.format_score
@@ -204,7 +204,7 @@ def no_bonus(draft: float, challenge: float) -> float:
 
 @dataclass(frozen=True)
 class Method:
-    """Agon, or a baseline that differs from it in one of these ways."""
+    """Agon or a baseline. But for the bonus, the defaults are Agon's."""
 
     bonus: Callable[[float, float], float] = no_bonus
     adapters: tuple[str, ...] = ("a", "b")  # with only one, it plays both roles
@@ -226,7 +226,7 @@ METHODS = {
     "grpo": Method(adapters=("policy",), reads=False, one_group=True),  # 2N independent replies
     "self-refine": Method(adapters=("policy",)),  # one model reads its own draft
     "cooperative": Method(no_bonus),
-    "no-exchange": Method(conversion, reads=False),
+    "no-exchange": Method(conversion, reads=False),  # the rivals compete, but read no drafts
     "margin": Method(margin),
     "fixed-roles": Method(conversion, swaps=False),
 }

@@ -91,7 +91,7 @@ class Episode:
         """The model's moves, until the game ends or a fixed opponent is to move.
 
         This is a coroutine, as Sampler.run explains: it pauses at `yield from` until its reply has
-        been sampled. So each game goes on at its own pace, and none waits for another's long reply.
+        been sampled. So the fast engine can let each game go on at its own pace.
         """
         while not self.over and self.game.seat in self.model_seats:
             own_turns = self.trajectory(self.game.seat)

@@ -181,7 +181,8 @@ class Sampler:
     ) -> tuple[Tensor, Tensor]:
         """Each sample's log-prob, and KL(uniform ‖ π) over its choices: both are [samples].
 
-        `samples[i]` were drawn along `contexts[i]`. The loss's gradient flows through this.
+        `samples[i]` were drawn along `contexts[i]`. The loss's gradient flows through this. The
+        second result is for a term that only games use, which grpo.py explains.
         """
         device = self.model.device
         hidden = self.model.hidden(padded(contexts, device), self.recompute)  # [rows, width, dim]
@@ -225,14 +226,18 @@ class Sampler:
         until we have served the request. It reads as if it were alone, and yet shares a batch.
         """
         self.model.use(adapter)
-        waiting = self.advance(dict.fromkeys(coroutines))  # each coroutine's request
+        waiting = self.advance(dict.fromkeys(coroutines, None))  # coroutine -> its request
         while waiting:
-            if batch := [each for each, request in waiting.items() if request.choices]:
-                completions = self.choose([waiting.pop(each) for each in batch], sampling)
+            # Choices go first, as they take only one forward pass.
+            batch = [coroutine for coroutine, request in waiting.items() if request.choices]
+            if batch:
+                completions = self.choose([waiting[each] for each in batch], sampling)
             else:
                 batch = list(waiting)[: self.max_num_seqs]
-                completions = self.generate([waiting.pop(each) for each in batch], sampling)
-            waiting |= self.advance(dict(zip(batch, completions, strict=True)))
+                completions = self.generate([waiting[each] for each in batch], sampling)
+            for coroutine in batch:
+                del waiting[coroutine]
+            waiting.update(self.advance(dict(zip(batch, completions, strict=True))))
 
     def advance(self, results: Mapping[Coroutine[Any], Any]) -> dict[Coroutine[Any], Request]:
         """Send each coroutine its completion, or None to start it. Returns their next requests."""

@@ -3,9 +3,10 @@
 Each step:
 
     1. the rivals swap roles
-    2. one drafts N solutions to each problem, and the other challenges each     rival.play_duels
-    3. every reply gets its reward, and its advantage within its group           rival.reward
-    4. each rival learns from its own replies                                    grpo.Learner.update
+    2. one drafts N solutions to each problem, and the other challenges each   rival.play_duels
+    3. every reply gets its reward,                                            rival.reward
+       and its advantage within its group                                      rival.set_advantages
+    4. each rival learns from its own replies                                  grpo.Learner.update
 
 Every baseline is this same loop, with the same 2N replies to a problem: see rival.METHODS.
 
@@ -53,7 +54,7 @@ class AgonFlags(Flags):
     group_size: int = flag(8, "N: drafts for each problem", least=2, most=256)
     tiebreak: float = flag(0.0, "reward for a right challenge that is shorter than its right draft")
     drafter_penalty: bool = flag(False, "the drafter loses the bonus that its challenger wins")
-    divide_by_std: bool = flag(True, "a group's advantages; Dr. GRPO does not")
+    divide_by_std: bool = flag(True, "divide advantages by the group's deviation")
     loss_mean: str = flag("turn", "what counts equally in the loss", choices=("turn", "token"))
     noise: float = flag(1e-3, "deviation of rival b's starting LoRA matrix, where a's is zero")
 
@@ -65,7 +66,9 @@ class AgonFlags(Flags):
     validation_problems: int = flag(100, "held out to follow the run", "data", least=1)
     answer_share: float = flag(1.0, "a cap on any one answer's share", "data", above=0, most=1)
     code_tokens: int = flag(512, "--answer-tokens, when the answer is code", "replies", least=1)
-    unsafe_code: bool = flag(False, "run programs even without bubblewrap", "machine", free=True)
+    unsafe_code: bool = flag(
+        False, "run programs even without bubblewrap", "machine", may_change=True
+    )
     test_data: str = flag("", "test problems; if empty, they are held out of --data", "data")
     system_prompt: str = flag("", 'in place of "Solve the problem."', "data")
     exchange: str = flag("text", "latent hands over keys and values", choices=("text", "latent"))
@@ -146,8 +149,9 @@ def train(flags: AgonFlags) -> StoredRun | None:
             run.save_if_due()
 
         evaluate_and_save()
-        while budget.lasts():
-            run.log_step(take_step(budget.next_step()))
+        while budget.lasts():  # of --steps, --hours or --tokens
+            log = take_step(budget.next_step())
+            run.log_step(log)  # it also charges the step's time and tokens to the budget
             evaluate_and_save()
     return StoredRun.find(flags.out)
 

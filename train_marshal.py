@@ -40,8 +40,11 @@ from sparring.system.errors import one_line_errors
 from sparring.system.flags import flag
 
 CONTEXTS = ("state", "chat")
-BASELINES = ("seat", "index", "view", "deal")  # each knows more of a turn: see `situation`
+# What a turn is compared with: all turns of its seat, as in the paper; or only those that also have
+# its number and score (index), and its prompt (view), and its hidden cards and past moves (deal).
+BASELINES = ("seat", "index", "view", "deal")
 LOSS_MEANS = ("turn", "token", "trajectory")
+SHORT_REPLY, LONG_REPLY = 11, 2048  # tokens, between which the paper's bonus for brevity falls to 0
 
 
 @dataclass
@@ -52,7 +55,7 @@ class MarshalFlags(Flags):
 
     games: str = flag("tictactoe,kuhn,mini_hanabi", f"a comma list of {', '.join(GAMES)}")
     episodes: int = flag(64, "games of each kind in a step", least=1, most=10**5)
-    opponent: str = flag("self", "or a run's folder, expert, or a game's own, such as random")
+    opponent: str = flag("self", "self, expert, a run's folder, or a player such as random")
     advantage: str = flag("turn", "how a turn is credited", choices=ESTIMATORS)
     baseline: str = flag("seat", "what a turn is compared within", choices=BASELINES)
     shared_baseline: bool = flag(False, "one baseline for all seats")
@@ -61,9 +64,9 @@ class MarshalFlags(Flags):
     format_reward: float = flag(0.0, "for each turn in good format")
     brevity_bonus: float = flag(0.0, "for a legal move in 11 tokens; it falls to 0 at 2,048")
     forfeit_penalty: float = flag(10.0, "for a free reply that names no legal move")
-    eval_games: int = flag(64, "against each opponent", "run", least=2, most=10**6, free=True)
+    eval_games: int = flag(64, "against each opponent", "run", least=2, most=10**6, may_change=True)
     view: str = flag("compact", "full spells out the rules, position and moves", choices=VIEWS)
-    eval_opponents: str = flag("", "a comma list; if empty, all", "run", free=True)
+    eval_opponents: str = flag("", "a comma list; if empty, all", "run", may_change=True)
 
 
 Trajectory = list[Turn]  # one seat's turns in one game
@@ -121,14 +124,15 @@ def shape_rewards(episode: Episode, flags: MarshalFlags) -> None:
         if turn.answer is None:
             turn.reward -= flags.forfeit_penalty
         else:
-            brevity = max(0, 1 - (len(turn.samples) - 11) / (2048 - 11))
+            brevity = max(0, 1 - (len(turn.samples) - SHORT_REPLY) / (LONG_REPLY - SHORT_REPLY))
             turn.reward += flags.format_reward * turn.format_score + flags.brevity_bonus * brevity
 
 
 def situation(turn: Turn, index: int, baseline: str) -> list[Hashable]:
     """What a turn shares with those that it is compared with, from the coarsest to the finest."""
-    game, scores = turn.game, tuple(turn.game.scores())
-    keys: list[Hashable] = [turn.seat, (turn.seat, scores), (turn.seat, scores, index)]
+    game = turn.game
+    scores = tuple(game.scores())
+    keys: list[Hashable] = [turn.seat, (turn.seat, scores), (turn.seat, scores, index)]  # "index"
     if baseline in ("view", "deal"):
         keys.append(turn.prompt)
     if baseline == "deal":  # a baseline may know what the seat could not see
@@ -145,7 +149,7 @@ def set_advantages(trajectories: list[Trajectory], flags: MarshalFlags) -> None:
         advantages = estimator(rewards, keys, turns=trajectories)
     else:
         advantages = estimator(rewards, keys)
-    if flags.baseline != "seat":
+    if flags.baseline != "seat":  # our addition: take away what the situation alone explains
         situations = [
             [situation(turn, index, flags.baseline) for index, turn in enumerate(trajectory)]
             for trajectory in trajectories
@@ -198,8 +202,9 @@ def train(flags: MarshalFlags) -> StoredRun | None:
             run.save_if_due()
 
         evaluate_and_save()
-        while budget.lasts():
-            run.log_step(take_step(budget.next_step()))
+        while budget.lasts():  # of --steps, --hours or --tokens
+            log = take_step(budget.next_step())
+            run.log_step(log)  # it also charges the step's time and tokens to the budget
             evaluate_and_save()
     return StoredRun.find(flags.out)
 

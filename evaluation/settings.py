@@ -12,7 +12,7 @@ from sparring.run.stored import StoredRun
 from sparring.system.flags import option
 
 # These do not change what a run learns.
-IGNORED = {spec.name for spec in fields(Flags) if spec.metadata.get("free")}
+IGNORED = {spec.name for spec in fields(Flags) if spec.metadata.get("may_change")}
 IGNORED = IGNORED - {"steps", "hours", "tokens", "dtype"} | {"seed", "eval_opponents"}
 
 

@@ -83,7 +83,7 @@ def verdict(old: Record, new: Record) -> str:
         if old[part] != new[part]:
             return f"The training is the same. What differs is: the {part}"
     hint = (
-        "The edit is idle under these flags. The trainer's first lines say what a preset skips, "
+        "The edit does nothing with these flags. A trainer's first lines say what a preset skips, "
         "and the top of games.py which wording it shows."
     )
     if old["wording"] != new["wording"]:

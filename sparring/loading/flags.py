@@ -31,12 +31,12 @@ class BySize(int):
 
 def machine_flag(default: Any, help: str, **rules: Any) -> Any:
     """A flag that suits a run to the hardware, and does not change what it learns."""
-    return flag(default, help, "machine", free=True, **rules)
+    return flag(default, help, "machine", may_change=True, **rules)
 
 
 def run_flag(default: Any, help: str, **rules: Any) -> Any:
     """A flag for what goes on around a run."""
-    return flag(default, help, "run", free=True, **rules)
+    return flag(default, help, "run", may_change=True, **rules)
 
 
 @dataclass

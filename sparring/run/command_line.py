@@ -89,7 +89,7 @@ def add_flag(group: argparse._ActionsContainer, spec: Field[Any], shown: object 
     how["metavar"] = {int: "N", float: "X"}.get(how["type"])
     # A switch that may change on a resume has a --no- form, even if it is off by default.
     if spec.type is bool:
-        may_change = spec.metadata.get("free") and spec.name not in ONLY_ON
+        may_change = spec.metadata.get("may_change") and spec.name not in ONLY_ON
         negatable = spec.default or may_change
         how = {"action": argparse.BooleanOptionalAction if negatable else "store_true"}
     text = f"{spec.metadata['help']} [{shown}]".removesuffix(" []")
@@ -150,7 +150,7 @@ def refuse_changes(kind: type[Flags], stored: dict[str, Any], given: dict[str, A
         was = flags.get(spec.name, spec.default)
         has_moved = spec.name in PATH_FLAGS and Path(was).is_absolute() and not Path(was).exists()
         is_now_named = spec.name == "answer_column" and not was  # the reader may ask for that
-        may_change = spec.metadata.get("free") or has_moved or is_now_named
+        may_change = spec.metadata.get("may_change") or has_moved or is_now_named
         if given.get(spec.name, was) != was and not may_change:
             fix = "Leave that flag out to resume it"
             raise UserError(f"the run was started with {option(spec.name)} {was}. {fix}.")

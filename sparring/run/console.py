@@ -99,7 +99,8 @@ class Console:
                 cells = [as_cell(first.get(name)), as_cell(last[name])]
                 ranks.say(f"{name.removeprefix('eval/'):40}{''.join(cells)}")
         took = as_time(self.budget.elapsed())
-        ranks.say(f"\nTook {took}. The run is in {self.budget.flags.out}")
+        ranks.say("\ndocs/reference.md explains these figures, under Metrics.")
+        ranks.say(f"Took {took}. The run is in {self.budget.flags.out}")
 
     def show_how_to_go_on(self, saved_step: int) -> None:
         flags = self.budget.flags

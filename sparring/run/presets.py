@@ -232,6 +232,6 @@ def departures(flags: Flags) -> str:
         lines.append("With --updates 1 the ratio is 1, so the clips do nothing.")
     if Path(flags.model).name.startswith("lab-"):
         lines.append(
-            "The lab's model is not shown rules or instructions, so their wording is idle."
+            "The lab's model is not shown rules or instructions, so their wording has no effect."
         )
     return "\n".join(fill(line, 100, break_on_hyphens=False) for line in lines)

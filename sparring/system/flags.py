@@ -10,8 +10,8 @@ from sparring.system.errors import UserError
 def flag(default: Any, help: str, group: str = "method", **rules: Any) -> Any:
     """A field with its help text, its group in --help, and its rules.
 
-    The rules are `choices`; the bounds `least`, `above` and `most`; and `free`, if the flag may
-    change on --resume.
+    The rules are `choices`; the bounds `least`, `above` and `most`; and `may_change`, if the flag
+    may change on --resume.
     """
     metadata = {"help": help, "group": group, "least": 0, "most": 10**9} | rules
     return field(default=default, metadata=metadata)
