@@ -1,3 +1,6 @@
+"""Fixtures that several test files share."""
+
+import json
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
@@ -6,14 +9,20 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from huggingface_hub import constants
+from transformers import AutoConfig, AutoModelForImageTextToText
 
 import train_agon
 import train_marshal
-from bench.random_models import SHAPES, write_model
+from bench.random_models import SHAPES, write_model, write_tokenizer
+from lab import sweep
+from sparring.loading.lab_model import games_model
 from sparring.loading.random_model import write_weights
 from sparring.loading.weights import locate
 from sparring.run import plugins
 from sparring.system.errors import UserError
+from tests.configs import CONFIGS
+from tests.trainers import LAB_SWEEP, QUICK_KUHN, STEADY_KUHN, train
 
 SHARED = Path(__file__).parents[2] / "shared/data"
 
@@ -25,8 +34,13 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """A two-layer random Qwen3 with a byte tokenizer. Its weights are large enough for context to matter."""
-    return write_model(tmp_path_factory.mktemp("tiny"), SHAPES["tiny"], torch.float32, deviation=0.1)
+    """A two-layer random Qwen3 with a byte tokenizer.
+
+    Its weights are large enough for context to matter.
+    """
+    return write_model(
+        tmp_path_factory.mktemp("tiny"), SHAPES["tiny"], torch.float32, deviation=0.1
+    )
 
 
 @pytest.fixture(scope="session")
@@ -71,7 +85,10 @@ def own_tables():
 
 @pytest.fixture
 def pace(monkeypatch):
-    """A clock on which only steps and evaluations take time: `pace.step(number)` seconds for a step."""
+    """A clock on which only steps and evaluations take time.
+
+    A step takes `pace.step(number)` seconds.
+    """
     clock = SimpleNamespace(now=0.0, step=lambda number: 60, taken=0)
 
     def timed(original, seconds):
@@ -95,5 +112,75 @@ def pace(monkeypatch):
     monkeypatch.setattr(train_agon, "evaluate", timed(train_agon.evaluate, cascade_seconds))
     monkeypatch.setattr(train_marshal, "evaluate", timed(train_marshal.evaluate, lambda *_: 30))
     for module in ("sparring.run.run", "sparring.run.budget", "sparring.run.meter", "grpo"):
-        monkeypatch.setattr(f"{module}.time", SimpleNamespace(monotonic=lambda: clock.now, process_time=float))
+        monkeypatch.setattr(
+            f"{module}.time", SimpleNamespace(monotonic=lambda: clock.now, process_time=float)
+        )
     return clock
+
+
+@pytest.fixture(scope="module", params=CONFIGS)
+def other_family(request, tmp_path_factory):
+    """A small random Qwen3.5 or Gemma 4, saved with a tower for images as the real ones are."""
+    folder = tmp_path_factory.mktemp(request.param)
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(request.param, **CONFIGS[request.param])
+    AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    write_tokenizer(folder, 512)
+    # transformers rebuilds a Qwen tokenizer from its merges, so the moves need some.
+    spec = json.loads((folder / "tokenizer.json").read_text())
+    words = ["Ġ" + word for word in ("check", "bet", "fold", "call", *"ABC")]
+    spec["model"]["merges"] = sorted(
+        {(word[:end], word[end]) for word in words for end in range(1, len(word))}
+    )
+    for index, token in enumerate(
+        sorted({a + b for a, b in spec["model"]["merges"]} - {*spec["model"]["vocab"]})
+    ):
+        spec["model"]["vocab"][token] = spec["model"]["vocab"].pop(f"Ġw{index}")
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    """The lab's model for games, made in a cache that the tests of one file share."""
+    with pytest.MonkeyPatch.context() as patch:
+        home = tmp_path_factory.mktemp("home")
+        patch.setattr(constants, "HF_HOME", str(home))
+        patch.setenv("HF_HOME", str(home))
+        yield home / games_model("lab")
+
+
+@pytest.fixture(scope="module")
+def swept(lab, tmp_path_factory):
+    """A finished sweep of two settings and two seeds."""
+    out = tmp_path_factory.mktemp("sweep")
+    sweep.main(
+        f"{LAB_SWEEP} --steps 2 --seeds 0 1 --ablate shared-baseline=true --out {out}".split()
+    )
+    return out
+
+
+@pytest.fixture(scope="module")
+def kuhn_run(tiny, tmp_path_factory):
+    """Three steps of Kuhn poker, with snapshots at steps 0 and 2. Copy it before changing it."""
+    out = tmp_path_factory.mktemp("runs") / "kuhn"
+    train(train_marshal, tiny, out, f"{STEADY_KUHN} --steps 3 --snapshot-every 2 --eval-every 2")
+    return out
+
+
+@pytest.fixture
+def finished_run(tiny, tmp_path):
+    """Two steps of MARSHAL, with a checkpoint after each."""
+    train(train_marshal, tiny, tmp_path / "run", f"{QUICK_KUHN} --schedule constant")
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def lenient_judge(monkeypatch):
+    """A judge that accepts every other duel.
+
+    A random model is never right, so with the real judge Agon would have nothing to learn.
+    """
+    monkeypatch.setattr(
+        "verifier.Judge.__call__", lambda self, _, answers: [i % 4 < 2 for i in range(len(answers))]
+    )

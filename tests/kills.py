@@ -56,7 +56,13 @@ def train_with_kills(trainer, argv, folder, count, seed):
     _, whole_seconds = attempt(trainer, argv, folder / "whole")
     kills = 0
     for _ in range(count):
-        was_killed, _ = attempt(trainer, argv, folder / "killed", rng.uniform(0, whole_seconds / count))
+        was_killed, _ = attempt(
+            trainer, argv, folder / "killed", rng.uniform(0, whole_seconds / count)
+        )
         kills += was_killed
     attempt(trainer, argv, folder / "killed")
     return kills
+
+
+def assert_same_run(first, second):
+    assert outcome(first) == outcome(second)

@@ -1,4 +1,4 @@
-"""What several test files need: a loaded model, a scripted sampler, and the slow obvious versions."""
+"""What many tests need: a loaded model, a scripted sampler, and the slow obvious versions."""
 
 import json
 import math
@@ -41,15 +41,20 @@ def loaded(folder, dtype=torch.float32, rank=4, noise=0.05, device=CPU):
 
 
 def policy_for(folder, think=0, work=0, answer=4, guided=True, temperature=0.6, **options):
-    model, chat = loaded(folder, **options), chat_of(folder)
+    model = loaded(folder, **options)
+    chat = chat_of(folder)
     model.vocab = min(model.vocab, chat.vocab)
-    return Policy(FastSampler(model, 4, 400), chat, "a", Sampling(temperature), think, work, answer, guided)
+    return Policy(
+        FastSampler(model, 4, 400), chat, "a", Sampling(temperature), think, work, answer, guided
+    )
 
 
 def learner_for(policy, **flags):
     defaults = {"micro_batch_tokens": 4096, "warmup": 0.0}
-    flags, sampler = Flags(**defaults | flags), copy(policy.sampler)
-    sampler.batch_tokens, sampler.recompute = flags.micro_batch_tokens, flags.checkpointing
+    flags = Flags(**defaults | flags)
+    sampler = copy(policy.sampler)
+    sampler.batch_tokens = flags.micro_batch_tokens
+    sampler.recompute = flags.checkpointing
     return Learner(replace(policy, sampler=sampler), flags)
 
 
@@ -66,15 +71,44 @@ def stop_before_step(patch, step, error):
     patch.setattr(Budget, "next_step", next_step)
 
 
+def calls_to(patch, owner, name):
+    """A list that gains the arguments of each call to `owner.name`, which works as before."""
+    calls = []
+    original = getattr(owner, name)
+
+    def spy(*arguments):
+        calls.append(arguments)
+        return original(*arguments)
+
+    patch.setattr(owner, name, spy)
+    return calls
+
+
+def trained_turns(patch):
+    """A list that gains every turn that a learner is updated with."""
+    seen = []
+    update = Learner.update
+
+    def spy(learner, turns, progress):
+        seen.extend(turns)
+        return update(learner, turns, progress)
+
+    patch.setattr(Learner, "update", spy)
+    return seen
+
+
 def question(text, seed=0, moves=()):
-    return ChatRequest((("system", "Be brief."), ("user", text)), seed, MOVE if moves else BOX, moves)
+    return ChatRequest(
+        (("system", "Be brief."), ("user", text)), seed, MOVE if moves else BOX, moves
+    )
 
 
 def varied_turns(policy, count=9):
-    """Turns of unequal length, with moves and without, some of them equal, with mixed advantages."""
+    """Turns of unequal length and mixed advantages, with moves and without. Some are equal."""
     moves = [(), ("bet", "fold"), ("A", "B", "C")]
     asks = [question("x" * (1 + i % 4), i % 7, moves[i % 3]) for i in range(count)]
-    turns, rng = policy.reply(asks + asks[:3]), random.Random(0)
+    turns = policy.reply(asks + asks[:3])
+    rng = random.Random(0)
     for index, turn in enumerate(turns):
         turn.advantage = rng.uniform(-2, 2) if index % 4 else 0.0
     set_loss_weights(turns)
@@ -84,7 +118,10 @@ def varied_turns(policy, count=9):
 def long_turns(count):
     """Made-up turns of 256 samples each."""
     sequences = [random_ids(257, seed) for seed in range(count)]
-    turns = [Turn((s[0],), s[1:], [Sample(i, s[i], -9.0) for i in range(1, 257)], advantage=1) for s in sequences]
+    turns = [
+        Turn((s[0],), s[1:], [Sample(i, s[i], -9.0) for i in range(1, 257)], advantage=1)
+        for s in sequences
+    ]
     set_loss_weights(turns)
     return turns
 
@@ -99,19 +136,26 @@ def all_logits(model, ids):
 def token_logprobs(model, turns, temperature, recompute=False, engine=SharingSampler):
     sampler = engine(model)
     sampler.recompute = recompute
-    return sampler.logprobs([turn.context for turn in turns], [turn.samples for turn in turns], temperature)
+    return sampler.logprobs(
+        [turn.context for turn in turns], [turn.samples for turn in turns], temperature
+    )
 
 
 def duel(drafter, challenger, judge, size, reads, seeded, **method):
     """A group of duels for each problem and its seed."""
-    duels = [Duel(problem, seed * size + index) for problem, seed in seeded for index in range(size)]
+    duels = [
+        Duel(problem, seed * size + index) for problem, seed in seeded for index in range(size)
+    ]
     play_duels(drafter, challenger, Method(reads=reads, **method), judge, duels)
     return [duels[start : start + size] for start in range(0, len(duels), size)]
 
 
 def move_logprobs(policy, requests):
     contexts = [policy.prompt(request) + policy.chat.encode(MOVE.opener) for request in requests]
-    return [list(map(math.log, chances.values())) for chances in chances_after(policy, contexts, requests)]
+    return [
+        list(map(math.log, chances.values()))
+        for chances in chances_after(policy, contexts, requests)
+    ]
 
 
 def prompt_room(names, chat, view="compact"):
@@ -129,26 +173,34 @@ def lines(path):
 
 def edit_config(folder, drop=(), **changes):
     config = json.loads((folder / "config.json").read_text()) | changes
-    (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if k not in drop}))
+    (folder / "config.json").write_text(
+        json.dumps({k: v for k, v in config.items() if k not in drop})
+    )
 
 
 class Script(Sampler):
-    """Stands in for the model: each request gets the next of these texts, cut as the sampler would cut it."""
+    """Stands in for the model: each request gets the next text, cut as the sampler would cut it."""
 
     def __init__(self, chat, *texts):
-        super().__init__(SimpleNamespace(use=lambda adapter: None), max_num_seqs=1, max_model_len=10**6)
-        self.chat, self.texts, self.requests = chat, list(texts), []
+        super().__init__(
+            SimpleNamespace(use=lambda adapter: None), max_num_seqs=1, max_model_len=10**6
+        )
+        self.chat = chat
+        self.texts = list(texts)
+        self.requests = []
 
     def run(self, coroutines, adapter, sampling):
         for coroutine in coroutines:
             super().run([coroutine], adapter, sampling)
 
     def generate(self, requests, sampling):
-        [request], text = requests, self.texts.pop(0)
+        [request] = requests
+        text = self.texts.pop(0)
         self.requests.append(request)
         ids = list(self.chat.encode(text) if isinstance(text, str) else text)[: request.max_tokens]
         ids = ids[: next((i + 1 for i, id_ in enumerate(ids) if id_ in request.stop_ids), len(ids))]
-        assert len(ids) == request.max_tokens or ids[-1] in request.stop_ids
+        if len(ids) != request.max_tokens:
+            assert ids[-1] in request.stop_ids
         return [Completion(ids, [-1.0] * len(ids))]
 
     choose = generate
@@ -160,7 +212,10 @@ def scripted(folder, *texts, think=0, work=0, answer=8, guided=True):
 
 
 class PeakMemory(TorchDispatchMode):
-    """The most bytes that tensors made inside the block held at one time. Works on tensors with no data too."""
+    """The most bytes that tensors made inside the block held at one time.
+
+    It works on tensors with no data too.
+    """
 
     def __init__(self):
         super().__init__()
@@ -171,9 +226,13 @@ class PeakMemory(TorchDispatchMode):
         self.now -= size
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.known.update(x.untyped_storage() for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor))
+        self.known.update(
+            x.untyped_storage() for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)
+        )
         result = function(*args, **(kwargs or {}))
-        for storage in (x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)):
+        for storage in (
+            x.untyped_storage() for x in tree_leaves(result) if isinstance(x, torch.Tensor)
+        ):
             if storage not in self.known:
                 self.known.add(storage)
                 self.now += storage.nbytes()

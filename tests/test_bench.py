@@ -11,20 +11,32 @@ def last_line(capsys):
     return json.loads(capsys.readouterr().out.splitlines()[-1])
 
 
-def test_the_sampler_benchmark(capsys):
+def test_the_sampler_benchmark_runs(capsys):
     bench.sampler.main(
-        ["--model", "tiny", "--device", "cpu", "--dtype", "float32", *["--prompts", "2", "--rounds", "1", "--json"]]
+        [
+            "--model",
+            "tiny",
+            "--device",
+            "cpu",
+            "--dtype",
+            "float32",
+            *["--prompts", "2", "--rounds", "1", "--json"],
+        ]
     )
     assert {"ratio", "groups/ratio", "share_of_limit"} <= last_line(capsys).keys()
 
 
-def test_the_gpu_check_s_agon_step(capsys):
-    agon_step("tiny", ["--device", "cpu", "--problems", "1", "--think-tokens", "4", "--work-tokens", "4"])
+def test_the_gpu_check_s_agon_step_runs(capsys):
+    agon_step(
+        "tiny", ["--device", "cpu", "--problems", "1", "--think-tokens", "4", "--work-tokens", "4"]
+    )
     assert last_line(capsys)["logprob_gap"] < 0.1
 
 
-def test_the_gpu_check_s_evaluation_and_step(capsys):
-    sizes = "--problems 1 --work-tokens 4 --answer-tokens 2 --eval-problems 2 --validation-problems 2"
+def test_the_gpu_check_s_evaluation_and_step_run(capsys):
+    sizes = (
+        "--problems 1 --work-tokens 4 --answer-tokens 2 --eval-problems 2 --validation-problems 2"
+    )
     agon_start("tiny", ["--device", "cpu", *sizes.split()])
     found = last_line(capsys)
     assert found["logprob_gap"] < 0.1
@@ -33,7 +45,12 @@ def test_the_gpu_check_s_evaluation_and_step(capsys):
 
 def test_the_gpu_check_goes_on_past_a_failure_and_logs_as_it_goes(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu_check, "LOG", tmp_path / "log")
-    checks = {"a": ("-c 1/0", 30), "b": ("-c 'print(42); import time; time.sleep(60)'", 2), "c": ("-c 1", 30)}
+    checks = {
+        "a": ("-c 1/0", 30),
+        "b": ("-c 'print(42); import time; time.sleep(60)'", 2),
+        "c": ("-c 1", 30),
+    }
     assert not gpu_check.run_checks(checks, 100)
     log = (tmp_path / "log").read_text()
-    assert "\n42\n" in log and log.split()[-7:] == ["a", "FAILED", "b", "TOO", "SLOW", "c", "ok"]
+    assert "\n42\n" in log
+    assert log.split()[-7:] == ["a", "FAILED", "b", "TOO", "SLOW", "c", "ok"]

@@ -3,7 +3,6 @@
 import json
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from safetensors import safe_open
@@ -21,11 +20,17 @@ from sparring.run.budget import AIM, Budget, EvaluationSizes, Spent
 from sparring.run.history import changes_in
 from tests.kills import outcome
 from tests.kit import edit_config, stop_before_step
-from tests.test_trainers import contents, lenient_judge, refusal  # noqa: F401
+from tests.trainers import STORED_RUNS, contents, refusal
+
+pytestmark = pytest.mark.usefixtures("lenient_judge")
+
 
 SMALL = "--preset cpu --dtype float32 --lora-rank 2 --answer-tokens 2 --lr 1e-2 --schedule linear"
 FLAGS = {
-    train_agon: f"{SMALL} --problems 1 --group-size 4 --eval-problems 4 --validation-problems 2 --work-tokens 3",
+    train_agon: (
+        f"{SMALL} --problems 1 --group-size 4 --work-tokens 3 "
+        "--eval-problems 4 --validation-problems 2"
+    ),
     train_marshal: f"{SMALL} --games kuhn --episodes 8 --eval-games 2 --eval-every 0",
 }
 
@@ -108,7 +113,8 @@ def test_the_hours_count_across_a_stop(tiny, tmp_path, pace):
 
 def test_a_run_that_is_stopped_before_its_first_step_is_not_finished(tiny, tmp_path, pace):
     assert not stopped(train_marshal, tiny, tmp_path, "--hours 0.2", before_step=1).is_finished
-    assert resume(train_marshal, tmp_path).flags["steps"] == pace.taken > 5
+    assert resume(train_marshal, tmp_path).flags["steps"] == pace.taken
+    assert pace.taken > 5
 
 
 @pytest.mark.parametrize("first", ["--steps 3", "--hours 0.1", "--tokens 50"])
@@ -166,7 +172,8 @@ def as_the_release_stored_it(folder, **flags):
     with safe_open(folder / checkpoint.LATEST, "pt") as stored:
         state = json.loads(stored.metadata()["state"])
     del state["spent"]
-    tensors, text = load_file(folder / checkpoint.LATEST), json.dumps(state)
+    tensors = load_file(folder / checkpoint.LATEST)
+    text = json.dumps(state)
     metadata = {"state": text, "checksum": checkpoint.checksum(tensors, text)}
     save_file(tensors, folder / "other", metadata)
     (folder / "other").replace(folder / checkpoint.LATEST)
@@ -187,7 +194,7 @@ def test_a_run_whose_steps_the_release_planned_resumes_with_them(tiny, tmp_path,
 
 @pytest.mark.parametrize("length", ["--hours 0.1", "--tokens 300"])
 def test_the_first_release_s_run_takes_another_budget(length, tmp_path, pace, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format1", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(STORED_RUNS, tmp_path / "copy"))
     run = resume(train_marshal, "marshal", length)
     assert run.is_finished
     assert run.flags["steps"] > 2

@@ -1,4 +1,4 @@
-"""A researcher edits a clone: the edit is what runs, it survives a resume, and lab.changed sees it."""
+"""An edit to a clone is what runs, it survives a resume, and lab.changed sees it."""
 
 import re
 import shutil
@@ -20,7 +20,11 @@ WHOLE_AND_IN_PARTS = """
 import signal, sys, train_{trainer} as trainer
 flags, train_step = [*sys.argv[1:], "--steps", "5"], trainer.train_step
 trainer.main([*flags, "--out", "whole"])
-trainer.train_step = lambda *x: signal.raise_signal(signal.SIGINT) if x[-1].step == 4 else train_step(*x)
+def interrupted_in_step_4(*arguments):
+    if arguments[-1].step == 4:
+        return signal.raise_signal(signal.SIGINT)
+    return train_step(*arguments)
+trainer.train_step = interrupted_in_step_4
 try:
     trainer.main([*flags, "--out", "parts"])
 except SystemExit:
@@ -31,7 +35,8 @@ except SystemExit:
 
 class Fork:
     def __init__(self, folder, capsys):
-        self.folder, self.capsys = folder, capsys
+        self.folder = folder
+        self.capsys = capsys
 
     def replace(self, file, old, new):
         source = (self.folder / file).read_text("utf-8")
@@ -40,7 +45,9 @@ class Fork:
 
     def insert(self, file, before, lines):
         """With the indentation of the line that they go before."""
-        [indent] = re.findall(rf"(?m)^( *){re.escape(before)}", (self.folder / file).read_text("utf-8"))
+        [indent] = re.findall(
+            rf"(?m)^( *){re.escape(before)}", (self.folder / file).read_text("utf-8")
+        )
         self.replace(file, before, f"\n{indent}".join([*lines, before]))
 
     def compare(self, trainer, flags=""):
@@ -64,8 +71,14 @@ def fork(tmp_path, monkeypatch, capsys):
     for path in ROOT.glob("*.py"):
         shutil.copy(path, tmp_path)
     for folder in ("sparring", "examples"):
-        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
-    for command in ("init -q", "add .", "-c user.name=t -c user.email=t@localhost commit -qm first"):
+        shutil.copytree(
+            ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    for command in (
+        "init -q",
+        "add .",
+        "-c user.name=t -c user.email=t@localhost commit -qm first",
+    ):
         subprocess.run(["git", *command.split()], cwd=tmp_path, check=True)
     monkeypatch.setattr(changed, "ROOT", tmp_path)
     monkeypatch.chdir(tmp_path)
@@ -73,7 +86,7 @@ def fork(tmp_path, monkeypatch, capsys):
     return Fork(tmp_path, capsys)
 
 
-def test_an_opponent_pool(fork):
+def test_a_fork_with_an_opponent_pool_trains_and_resumes(fork):
     imports = ["from dataclasses import replace", "from sparring.run.players import as_opponent"]
     fork.insert("train_marshal.py", "CONTEXTS =", imports)
     fork.insert("train_marshal.py", "eval_games:", ['pool: bool = flag(False, "play past selves")'])
@@ -87,7 +100,7 @@ def test_an_opponent_pool(fork):
     assert fork.resumes_exactly("marshal", "--pool")
 
 
-def test_a_length_penalty(fork):
+def test_a_fork_with_a_length_penalty_trains_and_resumes(fork):
     fork.insert("train_agon.py", "tiebreak:", ['length_penalty: float = flag(0.0, "a token")'])
     penalty = """for turn in chain(*rounds_of(group)):
             turn.reward -= flags.length_penalty * len(turn.samples)"""
@@ -127,7 +140,10 @@ def recorded(**changes):
         ({}, "nothing"),
         ({"wording": ["Reworded"]}, "nothing"),
         ({"prompts": ["other", "first"], "replies": ["c", "a"]}, "prompts"),
-        ({"prompts": ["other", "first"], "replies": ["b", "c"]}, "replies"),  # which led to that other prompt
+        (
+            {"prompts": ["other", "first"], "replies": ["b", "c"]},
+            "replies",
+        ),  # which led to that other prompt
         ({"rewards": [1, 1], "weights": []}, "rewards"),
         ({"advantages": [1, 1]}, "advantages"),
         ({"weights": ["v"], "evaluation": [1]}, "weights"),
@@ -137,4 +153,7 @@ def recorded(**changes):
 )
 def test_the_first_difference_is_named_and_no_other(changes, word):
     last_line = changed.verdict(recorded(), recorded(**changes)).splitlines()[-1]
-    assert re.findall("prompts|replies|rewards|advantages|weights|evaluation|log|nothing", last_line) == [word]
+    named = re.findall(
+        "prompts|replies|rewards|advantages|weights|evaluation|log|nothing", last_line
+    )
+    assert named == [word]

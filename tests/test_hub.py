@@ -1,4 +1,4 @@
-"""The hub's real client, against a loopback server that holds made-up rows in each repository's layout."""
+"""The hub's real client, against a loopback server with made-up rows in each data set's layout."""
 
 import io
 import json
@@ -23,14 +23,20 @@ from verifier import same_answer
 
 
 def parquet(*rows):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(rows)), file := io.BytesIO())
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(rows)), file)
     return file.getvalue()
 
 
 def deepmath(shard):
-    rng, answers = random.Random(shard), ["5", "Yes", "x", r"\text{False}", "7"]
+    rng = random.Random(shard)
+    answers = ["5", "Yes", "x", r"\text{False}", "7"]
     rows = [
-        {"question": f"Q{shard}/{i % 4990}", "final_answer": answers[i % 5], "difficulty": 7.5 + i % 3 / 2}
+        {
+            "question": f"Q{shard}/{i % 4990}",
+            "final_answer": answers[i % 5],
+            "difficulty": 7.5 + i % 3 / 2,
+        }
         for i in range(5000)
     ]
     return parquet(*(row | {"r1_solution_1": rng.randbytes(300).hex()} for row in rows))
@@ -39,7 +45,11 @@ def deepmath(shard):
 def contest(description, rating, count=40):
     tests = {"input": [str(i) for i in range(count)], "output": ["1"] * count}
     few = {"input": ["public"], "output": ["1"]}
-    row = {"description": description, "cf_rating": rating, "solutions": {"language": [1], "solution": ["x"]}}
+    row = {
+        "description": description,
+        "cf_rating": rating,
+        "solutions": {"language": [1], "solution": ["x"]},
+    }
     return row | {"public_tests": few, "private_tests": few, "generated_tests": tests}
 
 
@@ -58,20 +68,31 @@ REPOSITORIES = {
         "dataset_infos.json": b"{}",
     },
     "openai/gsm8k": {
-        "main/train-00000-of-00001.parquet": parquet({"question": "train", "answer": "so #### 1,200"}),
+        "main/train-00000-of-00001.parquet": parquet(
+            {"question": "train", "answer": "so #### 1,200"}
+        ),
         "main/test-00000-of-00001.parquet": parquet({"question": "Q", "answer": "so #### 4"}),
         "socratic/test-00000-of-00001.parquet": parquet({"question": "other", "answer": "5"}),
     },
-    "HuggingFaceH4/MATH-500": {"test.jsonl": json.dumps({"problem": "Q", "solution": "s", "answer": "4"}).encode()},
-    "HuggingFaceH4/aime_2024": {"data/train-00000-of-00001.parquet": parquet({"problem": "Q", "answer": "4"})},
+    "HuggingFaceH4/MATH-500": {
+        "test.jsonl": json.dumps({"problem": "Q", "solution": "s", "answer": "4"}).encode()
+    },
+    "HuggingFaceH4/aime_2024": {
+        "data/train-00000-of-00001.parquet": parquet({"problem": "Q", "answer": "4"})
+    },
     "math-ai/amc23": {"test-00000-of-00001.parquet": parquet({"question": "Q", "answer": 4.0})},
     "deepmind/aqua_rat": {
-        f"{part}/test-00000-of-00001.parquet": parquet({"question": "Q", "options": ["A)3", "B)4"], "correct": "B"})
+        f"{part}/test-00000-of-00001.parquet": parquet(
+            {"question": "Q", "options": ["A)3", "B)4"], "correct": "B"}
+        )
         for part in ("raw", "tokenized")
     },
-    "TIGER-Lab/MMLU-STEM": {"stem.json": json.dumps([{"question": "Q", "choices": ["4", "3"], "answer": 0}]).encode()},
+    "TIGER-Lab/MMLU-STEM": {
+        "stem.json": json.dumps([{"question": "Q", "choices": ["4", "3"], "answer": 0}]).encode()
+    },
     "Idavidrein/gpqa": {
-        f"gpqa_{part}.csv": b"Question,Correct Answer,Incorrect Answer 1\nQ,4,3" for part in ("diamond", "main")
+        f"gpqa_{part}.csv": b"Question,Correct Answer,Incorrect Answer 1\nQ,4,3"
+        for part in ("diamond", "main")
     },
     "some/gated": {"train.jsonl": json.dumps(PAIR).encode()},
     "some/pictures": {"cat.png": b""},
@@ -82,18 +103,27 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         name, verb, path = re.fullmatch(
-            r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/main/?(.*))?", unquote(urlparse(self.path).path)
+            r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/([\w-]+)/main/?(.*))?",
+            unquote(urlparse(self.path).path),
         ).groups()
         files = REPOSITORIES.get(name)
         if files is None or (name == "some/gated" and verb == "resolve"):
             return self.answer(401, b"", {"X-Error-Code": "GatedRepo" if files else "RepoNotFound"})
         if verb == "resolve":
             start, end = map(int, re.findall(r"\d+", self.headers.get("Range", "0-99999999")))
-            self.server.sent += len(part := files[path][start : end + 1])
+            part = files[path][start : end + 1]
+            self.server.sent += len(part)
             return self.answer(206, part)
-        listing = [{"type": "file", "path": p, "size": len(data), "oid": "0"} for p, data in files.items()]
-        listing += [{"type": "directory", "path": p, "oid": "0"} for p in {p.split("/")[0] for p in files if "/" in p}]
-        self.answer(200, json.dumps(listing if verb in ("tree", "paths-info") else {"id": name}).encode())
+        listing = [
+            {"type": "file", "path": p, "size": len(data), "oid": "0"} for p, data in files.items()
+        ]
+        listing += [
+            {"type": "directory", "path": p, "oid": "0"}
+            for p in {p.split("/")[0] for p in files if "/" in p}
+        ]
+        self.answer(
+            200, json.dumps(listing if verb in ("tree", "paths-info") else {"id": name}).encode()
+        )
 
     do_POST = do_GET
 
@@ -113,7 +143,11 @@ def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.sent = 0
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        options = {"endpoint": f"http://127.0.0.1:{server.server_port}", "token": False, "skip_instance_cache": True}
+        options = {
+            "endpoint": f"http://127.0.0.1:{server.server_port}",
+            "token": False,
+            "skip_instance_cache": True,
+        }
         monkeypatch.setattr("sparring.data.hub.HfFileSystem", partial(HfFileSystem, **options))
         monkeypatch.setattr(constants, "HF_HOME", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -124,10 +158,11 @@ def hub(monkeypatch, tmp_path):
 def test_deepmath_hard_is_3000_100_and_300_and_its_solutions_are_not_fetched(hub, monkeypatch):
     problems = load_problems("DeepMath-hard")
     assert {p.answer for p in problems} == {"5", "x", "7"}
-    assert (
-        list(map(len, hold_out(problems, 100, 300))) == [3000, 100, 300] and len({p.question for p in problems}) == 3400
+    assert list(map(len, hold_out(problems, 100, 300))) == [3000, 100, 300]
+    assert len({p.question for p in problems}) == 3400
+    assert all(
+        int(p.question.split("/")[1]) % 3 for p in problems if int(p.question.split("/")[1]) >= 10
     )
-    assert all(int(p.question.split("/")[1]) % 3 for p in problems if int(p.question.split("/")[1]) >= 10)
     assert hub.sent < 0.1 * sum(map(len, REPOSITORIES["zwhe99/DeepMath-103K"].values()))
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
@@ -143,11 +178,17 @@ def test_the_bands_of_deepmath_differ_and_no_answer_is_common(monkeypatch):
         for level in (3.0, 4.5, 5.5, 8.0)
         for i in range(1000)
     ]
-    monkeypatch.setitem(REPOSITORIES, "zwhe99/DeepMath-103K", {"data/train-00000-of-00001.parquet": parquet(*rows)})
-    for name, level in [("deepmath-easy", "3.0"), ("deepmath-medium", "5.5")] * 2:  # the second time from the cache
+    monkeypatch.setitem(
+        REPOSITORIES, "zwhe99/DeepMath-103K", {"data/train-00000-of-00001.parquet": parquet(*rows)}
+    )
+    for name, level in [
+        ("deepmath-easy", "3.0"),
+        ("deepmath-medium", "5.5"),
+    ] * 2:  # the second time from the cache
         problems = load_problems(name)
         found = [problem.answer for problem in problems]
-        assert {problem.question.split("/")[0] for problem in problems} == {level} and len(problems) > 300
+        assert {problem.question.split("/")[0] for problem in problems} == {level}
+        assert len(problems) > 300
         assert not {"Yes", "B"} & set(found)
         for spellings in (("0", "0.0"), (r"\dfrac{1}{2}", "0.5")):
             assert 0 < sum(map(found.count, spellings)) <= 0.02 * len(found)
@@ -155,19 +196,30 @@ def test_the_bands_of_deepmath_differ_and_no_answer_is_common(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["deepmath-easy", "deepmath-medium"])
-def test_no_constant_answer_scores_over_5_percent_on_a_band_of_the_real_sample(name, public_data, monkeypatch):
-    files = {"data/train-00000-of-00001.parquet": parquet(*lines(public_data / "problems/deepmath_sample.jsonl"))}
+def test_no_constant_answer_scores_over_5_percent_on_a_band_of_the_real_sample(
+    name, public_data, monkeypatch
+):
+    files = {
+        "data/train-00000-of-00001.parquet": parquet(
+            *lines(public_data / "problems/deepmath_sample.jsonl")
+        )
+    }
     monkeypatch.setitem(REPOSITORIES, "zwhe99/DeepMath-103K", files)
     problems = load_problems(name)
     test = hold_out(problems, 0, 300)[2]
     for answer in ("0", "1", "2", "3", "1/2"):
-        assert sum(same_answer(problem.answer, answer) for problem in test if len(problem.answer) < 15) <= 15
+        matches = sum(
+            same_answer(problem.answer, answer) for problem in test if len(problem.answer) < 15
+        )
+        assert matches <= 15
     assert any(problem.answer == "0" for problem in problems)
 
 
-def test_easy_contest_problems_that_can_be_judged(tmp_path):
+def test_only_easy_contest_problems_that_can_be_judged_are_kept(tmp_path):
     [problem] = load_problems("codecontests-easy")
-    assert (problem.question, len(problem.tests), problem.tests[0]) == ("easy", 30, ("public", "1"))
+    assert problem.question == "easy"
+    assert len(problem.tests) == 30
+    assert problem.tests[0] == ("public", "1")
     assert load_problems("codecontests-easy") == [problem]
     [cache] = (tmp_path / "sparring").iterdir()
     cache.write_text("[damaged")
@@ -175,13 +227,18 @@ def test_easy_contest_problems_that_can_be_judged(tmp_path):
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)
-def test_each_benchmark(name):
+def test_each_benchmark_is_read_from_its_own_layout(name):
     [problem] = load_problems(name, split="test")
     assert problem.question[0] == "Q"
-    assert (problem.choices[problem.letters.index(problem.answer)] if problem.choices else problem.answer) == "4"
+    answer = (
+        problem.choices[problem.letters.index(problem.answer)]
+        if problem.choices
+        else problem.answer
+    )
+    assert answer == "4"
 
 
-def test_a_hub_id_and_its_parts():
+def test_a_hub_id_may_name_its_parts():
     assert load_problems("gsm8k")[0].answer == load_problems("openai/gsm8k")[0].answer == "1,200"
     assert load_problems("openai/gsm8k:socratic/")[0].question == "other"
 
@@ -197,42 +254,62 @@ def test_a_hub_id_and_its_parts():
         ("data/missing.csv", "there is no file"),
     ],
 )
-def test_what_the_hub_does_not_give(name, message):
+def test_what_the_hub_does_not_give_is_explained(name, message):
     with pytest.raises(UserError, match=message):
         load_problems(name)
 
 
 def test_a_band_takes_long_questions():
     row = {"question": "x" * 5000, "final_answer": "7", "difficulty": 4}
-    assert SETS["deepmath-easy"].keep(row) and not SETS["deepmath-hard"].keep(row | {"difficulty": 9})
+    assert SETS["deepmath-easy"].keep(row)
+    assert not SETS["deepmath-hard"].keep(row | {"difficulty": 9})
 
 
-def test_the_cache_is_not_used_after_an_edit_to_the_reader_but_outlasts_one_to_the_checker(hub, monkeypatch):
-    for edited, is_fetched in (("", True), ("sparring/answers/latex.py", False), ("sparring/data/columns.py", True)):
+def test_the_cache_is_not_used_after_an_edit_to_the_reader_but_outlasts_one_to_the_checker(
+    hub, monkeypatch
+):
+    for edited, is_fetched in (
+        ("", True),
+        ("sparring/answers/latex.py", False),
+        ("sparring/data/columns.py", True),
+    ):
         monkeypatch.setitem(SOURCE, edited, b"edited = 1")
         hub.sent = 0
-        assert load_problems("amc23") and bool(hub.sent) == is_fetched
+        assert load_problems("amc23")
+        assert bool(hub.sent) == is_fetched
 
 
 def test_a_busy_hub_is_asked_again(monkeypatch):
-    statuses, answer = [429, 503], Hub.answer
-    monkeypatch.setattr(Hub, "answer", lambda self, *args: answer(self, *((statuses.pop(), b"") if statuses else args)))
+    statuses = [429, 503]
+    answer = Hub.answer
+    monkeypatch.setattr(
+        Hub,
+        "answer",
+        lambda self, *args: answer(self, *((statuses.pop(), b"") if statuses else args)),
+    )
     monkeypatch.setattr("time.sleep", lambda _: None)
-    assert load_problems("amc23") and not statuses
+    assert load_problems("amc23")
+    assert not statuses
 
 
 def test_a_bad_row_never_stops_a_named_set(monkeypatch, capsys):
     good = [{"question": f"Q{n}", "choices": ["x", "y"], "answer": n % 2} for n in range(4)]
     bad = [
         good[0] | {"question": q} | x
-        for q, x in zip("abcde", [{"answer": 7}, {"answer": None}, {"choices": ["x"]}] * 2, strict=False)
+        for q, x in zip(
+            "abcde", [{"answer": 7}, {"answer": None}, {"choices": ["x"]}] * 2, strict=False
+        )
     ]
-    monkeypatch.setitem(REPOSITORIES, "TIGER-Lab/MMLU-STEM", {"stem.json": json.dumps(bad + good).encode()})
+    monkeypatch.setitem(
+        REPOSITORIES, "TIGER-Lab/MMLU-STEM", {"stem.json": json.dumps(bad + good).encode()}
+    )
     assert [p.answer for p in load_problems("mmlu-stem")] == list("ABAB")
     assert "5 of 9 rows are left out" in capsys.readouterr().out
     rows = [
         {"question": f"Q{n}", "final_answer": x, "difficulty": d}
         for n, (x, d) in enumerate([("5", 9), ("6", None), ("2,5", 9)])
     ]
-    monkeypatch.setitem(REPOSITORIES, "zwhe99/DeepMath-103K", {"data/train-0.parquet": parquet(*rows)})
+    monkeypatch.setitem(
+        REPOSITORIES, "zwhe99/DeepMath-103K", {"data/train-0.parquet": parquet(*rows)}
+    )
     assert [p.answer for p in load_problems("deepmath-hard")] == ["5"]

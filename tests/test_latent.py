@@ -23,9 +23,18 @@ from sparring.fast.scheduler import FastSampler
 from sparring.latent import chunks_of, hand_over, places_of
 from sparring.loading.adapter_files import save_adapter
 from sparring.measures.exchange import GIVEN, as_noise
-from tests.kit import duel, learner_for, loaded, policy_for, random_ids, scripted, stop_before_step, token_logprobs
-from tests.test_sampler import assert_true_to_the_model
-from tests.test_trainers import refusal, train
+from tests.kit import (
+    duel,
+    learner_for,
+    loaded,
+    policy_for,
+    random_ids,
+    scripted,
+    stop_before_step,
+    token_logprobs,
+)
+from tests.sampling import assert_true_to_the_model
+from tests.trainers import refusal, train
 from verifier import Judge
 
 PROBLEM = Problem("How many?", "7")
@@ -36,14 +45,18 @@ def request_for(problem, seed, shown=None):
 
 
 def random_latents(count, seed):
-    return [Latent(x) for x in torch.randn(count, 2, 2, 2, 32, generator=torch.Generator().manual_seed(seed))]
+    return [
+        Latent(x)
+        for x in torch.randn(count, 2, 2, 2, 32, generator=torch.Generator().manual_seed(seed))
+    ]
 
 
 def test_two_different_latents_are_never_merged(tiny):
     stem = random_ids(70)
     prompts = [(*stem, *random_latents(70, seed), 5, 6) for seed in (0, 1)]
     assert len(pack(prompts + prompts).tokens) == 70 + 2 * 72
-    sampler, requests = FastSampler(loaded(tiny), 3, 200), [Request(prompt, 4) for prompt in prompts * 3]
+    sampler = FastSampler(loaded(tiny), 3, 200)
+    requests = [Request(prompt, 4) for prompt in prompts * 3]
     completions = complete(sampler, requests, "a", Sampling(0.6))
     assert completions[0].logprobs != pytest.approx(completions[1].logprobs, abs=1e-2)
     for request, completion in zip(requests, completions, strict=True):
@@ -53,64 +66,94 @@ def test_two_different_latents_are_never_merged(tiny):
 @pytest.mark.parametrize("model", ["tiny", "tiny_qwen3"])
 @pytest.mark.parametrize("guided", [True, False])
 def test_only_the_shown_rationale_becomes_latents(model, guided, request):
-    thought, rationale = "It is secret.</think>", r"3 + 4 = 7, so \boxed{7}<|im_end|>"
+    thought = "It is secret.</think>"
+    rationale = r"3 + 4 = 7, so \boxed{7}<|im_end|>"
     texts = (thought, rationale) if guided else (thought + rationale,)
     policy = scripted(request.getfixturevalue(model), *texts, think=40, work=40, guided=guided)
     [draft] = policy.reply([request_for(PROBLEM, 0)])
-    prompt, bare = (policy.prompt(request_for(PROBLEM, 0, text)) for text in (withhold(draft, PROBLEM), ""))
-    places, written = places_of(draft, prompt, bare, policy.chat), [*draft.prompt, *draft.reply]
+    prompt, bare = (
+        policy.prompt(request_for(PROBLEM, 0, text)) for text in (withhold(draft, PROBLEM), "")
+    )
+    places = places_of(draft, prompt, bare, policy.chat)
+    written = [*draft.prompt, *draft.reply]
     for ids in ([prompt[new] for new in places], [written[old] for old in places.values()]):
         assert policy.chat.decode(ids).replace(" ", "").replace(",", "") == "3+4=so"
 
 
 def slow_logprobs(peer, draft, challenge, places):
-    """One token at a time through transformers. At a latent, the drafter's key and value join the cache."""
+    """One token at a time through transformers.
+
+    At a latent, the drafter's key and value join the cache.
+    """
     peer.set_adapter("a")
     with torch.no_grad():
-        drafted = peer(torch.tensor([[*draft.prompt, *draft.reply]]), use_cache=True).past_key_values
+        drafted = peer(
+            torch.tensor([[*draft.prompt, *draft.reply]]), use_cache=True
+        ).past_key_values
     peer.set_adapter("b")
-    cache, logits = DynamicCache(), {}
+    cache = DynamicCache()
+    logits = {}
     for position, token in enumerate(challenge.context):
         if position not in places:
-            out = peer(torch.tensor([[token]]), position_ids=torch.tensor([[position]]), past_key_values=cache)
+            out = peer(
+                torch.tensor([[token]]),
+                position_ids=torch.tensor([[position]]),
+                past_key_values=cache,
+            )
             logits[position + 1] = out.logits[0, 0]
             continue
         old = places[position]
         for index, layer in enumerate(drafted.layers):
-            key, value = layer.keys[:, :, old : old + 1], layer.values[:, :, old : old + 1]
+            key = layer.keys[:, :, old : old + 1]
+            value = layer.values[:, :, old : old + 1]
             turn = peer.base_model.model.model.rotary_emb(key, torch.tensor([[position - old]]))
             cache.update(apply_rotary_pos_emb(key, key, *turn)[1], value, index)
-    return torch.stack([(logits[s.position] / 0.6).log_softmax(0)[s.token] for s in challenge.samples])
+    return torch.stack(
+        [(logits[s.position] / 0.6).log_softmax(0)[s.token] for s in challenge.samples]
+    )
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_log_probs_and_gradients_are_those_of_a_cache_spliced_by_hand(tiny, tmp_path, checkpointing):
+def test_log_probs_and_gradients_are_those_of_a_cache_spliced_by_hand(
+    tiny, tmp_path, checkpointing
+):
     peft = pytest.importorskip("peft")
     drafter = policy_for(tiny, work=30, answer=2)
-    challenger, model = replace(drafter, adapter="b"), drafter.sampler.model
+    challenger = replace(drafter, adapter="b")
+    model = drafter.sampler.model
     for name in "ab":
         save_adapter(model, name, tmp_path / name)
-    peer = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny), tmp_path / "a", "a")
+    peer = peft.PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(tiny), tmp_path / "a", "a"
+    )
     peer.load_adapter(tmp_path / "b", "b", is_trainable=True)
 
     [duels] = duel(drafter, challenger, Judge([]), 2, True, [(PROBLEM, 0)], hand_over=hand_over)
-    turns, loss = [d.challenge for d in duels], 0
+    turns = [d.challenge for d in duels]
+    loss = 0
     set_loss_weights(turns)
     for d, advantage in zip(duels, (1, -1), strict=True):
         d.challenge.advantage = advantage
-        text, bare = (drafter.prompt(request_for(PROBLEM, 0, shown)) for shown in (d.challenge.shown, ""))
+        text, bare = (
+            drafter.prompt(request_for(PROBLEM, 0, shown)) for shown in (d.challenge.shown, "")
+        )
         places = places_of(d.draft, text, bare, drafter.chat)
-        assert len(places) > 5 and [at for at, token in enumerate(d.challenge.prompt) if token < 0] == list(places)
+        assert len(places) > 5
+        assert [at for at, token in enumerate(d.challenge.prompt) if token < 0] == list(places)
         logprobs = slow_logprobs(peer, d.draft, d.challenge, places)
-        assert logprobs.tolist() == pytest.approx([s.logprob for s in d.challenge.samples], abs=1e-4)
+        sampled = [s.logprob for s in d.challenge.samples]
+        assert logprobs.tolist() == pytest.approx(sampled, abs=1e-4)
         loss -= advantage * d.challenge.weight * logprobs.sum()
     loss.backward()
 
-    for weight in model.adapters["a"].values():  # the drafter learns first, which must change nothing
+    for weight in model.adapters[
+        "a"
+    ].values():  # the drafter learns first, which must change nothing
         weight += 0.1
     learner_for(challenger, checkpointing=checkpointing).backward(turns)
     expected = {
-        name.replace(".b.", ".").removeprefix("base_model.model."): p.grad for name, p in peer.named_parameters()
+        name.replace(".b.", ".").removeprefix("base_model.model."): p.grad
+        for name, p in peer.named_parameters()
     }
     for name, weight in model.adapters["b"].items():
         torch.testing.assert_close(weight.grad, expected[name], atol=2e-5, rtol=1e-3)
@@ -119,19 +162,28 @@ def test_log_probs_and_gradients_are_those_of_a_cache_spliced_by_hand(tiny, tmp_
 def test_a_latent_says_more_than_its_text(tiny):
     policy = policy_for(tiny, work=20)
     [[only]] = duel(policy, policy, Judge([]), 1, True, [(PROBLEM, 0)], hand_over=hand_over)
-    as_text = replace(only.challenge, prompt=policy.prompt(request_for(PROBLEM, 0, only.challenge.shown)))
-    latent, text = (token_logprobs(policy.sampler.model, [turn], 0.6)[0] for turn in (only.challenge, as_text))
+    as_text = replace(
+        only.challenge, prompt=policy.prompt(request_for(PROBLEM, 0, only.challenge.shown))
+    )
+    latent, text = (
+        token_logprobs(policy.sampler.model, [turn], 0.6)[0] for turn in (only.challenge, as_text)
+    )
     assert (latent - text).abs().max() > 1e-2
 
 
 def test_noise_has_the_latents_mean_and_variance(tiny):
     policy = policy_for(tiny, work=60)
     drafts = policy.reply([request_for(PROBLEM, seed) for seed in range(12)])
-    true = [hand_over(policy, d, PROBLEM, request_for(PROBLEM, 0, d.rationale[:60])) for d in drafts]
+    true = [
+        hand_over(policy, d, PROBLEM, request_for(PROBLEM, 0, d.rationale[:60])) for d in drafts
+    ]
     real, noise = (
-        torch.stack([t.keys_and_values for r in rs for t in r.ids if t < 0]) for rs in (true, as_noise(true))
+        torch.stack([t.keys_and_values for r in rs for t in r.ids if t < 0])
+        for rs in (true, as_noise(true))
     )
-    assert len(real) == len(noise) > 150 and (real - noise).std() > 0.5 * real.std(dim=0).mean()
+    assert len(real) == len(noise)
+    assert len(noise) > 150
+    assert (real - noise).std() > 0.5 * real.std(dim=0).mean()
     assert ((noise.mean(0) - real.mean(0)) / real.std(0)).abs().max() < 0.35
     assert (noise.std(0) / real.std(0) - 1).abs().max() < 0.25
     assert [len(range(129)[chunk]) for chunk in chunks_of(129)] == [43, 43, 43]
@@ -140,8 +192,13 @@ def test_noise_has_the_latents_mean_and_variance(tiny):
 def test_only_the_drafter_is_told_its_note(tiny):
     policy = policy_for(tiny, work=1)
     for reads in (True, False):
-        [[only]] = duel(policy, policy, Judge([]), 1, reads, [(replace(PROBLEM, drafter_note="x=4"), 0)])
-        assert ["x=4" in policy.chat.decode(turn.prompt) for turn in (only.draft, only.challenge)] == [True, False]
+        [[only]] = duel(
+            policy, policy, Judge([]), 1, reads, [(replace(PROBLEM, drafter_note="x=4"), 0)]
+        )
+        was_told = [
+            "x=4" in policy.chat.decode(turn.prompt) for turn in (only.draft, only.challenge)
+        ]
+        assert was_told == [True, False]
 
 
 LATENT = "--exchange latent --work-tokens 12 --kl 0.1 --lr 1e-2 --schedule constant --warmup 0"
@@ -154,17 +211,22 @@ def run(tiny, tmp_path_factory):
     return folder
 
 
-def test_a_run_agrees_with_its_sampler_and_resumes_to_the_same_weights(run, tiny, tmp_path, monkeypatch):
+def test_a_run_agrees_with_its_sampler_and_resumes_to_the_same_weights(
+    run, tiny, tmp_path, monkeypatch
+):
     stored = sparring.load_run(run)
     assert max(line.get("logprob_gap", 0) for line in stored.metrics) < 1e-4
-    assert "eval/pass@1_shuffled_drafts" in stored.metrics[-1] and isinstance(stored.ask("2 + 2?", device="cpu"), str)
+    assert "eval/pass@1_shuffled_drafts" in stored.metrics[-1]
+    assert isinstance(stored.ask("2 + 2?", device="cpu"), str)
 
     with monkeypatch.context() as patch, pytest.raises((SystemExit, KeyboardInterrupt)):
         stop_before_step(patch, 3, KeyboardInterrupt)
         train(train_agon, tiny, tmp_path, f"{LATENT} --steps 3")
     train_agon.main(["--resume", "--out", str(tmp_path)])
     for name in ("adapters/a/adapter_model.safetensors", "adapters/b/adapter_model.safetensors"):
-        torch.testing.assert_close(load_file(tmp_path / name), load_file(run / name), rtol=0, atol=0)
+        torch.testing.assert_close(
+            load_file(tmp_path / name), load_file(run / name), rtol=0, atol=0
+        )
 
 
 def test_the_controls_command_and_the_card_of_an_export(run, tmp_path, capsys):
@@ -185,4 +247,5 @@ def test_the_controls_command_and_the_card_of_an_export(run, tmp_path, capsys):
     ],
 )
 def test_what_cannot_exchange_latents_is_refused(tiny, flags, message):
-    assert message in refusal(train_agon, f"--model {tiny} --device cpu --exchange latent {flags}".split())
+    error = refusal(train_agon, f"--model {tiny} --device cpu --exchange latent {flags}".split())
+    assert message in error

@@ -11,7 +11,7 @@ from games import GAMES, Kuhn, MiniHanabi, TicTacToe
 from rollout import Episode, play
 from sparring.run.logs import measure_games
 from tests.kit import lines, policy_for, scripted, token_logprobs
-from tests.test_trainers import train
+from tests.trainers import train
 from train_marshal import MarshalFlags, assign_credit
 
 
@@ -27,7 +27,9 @@ def said(*moves):
 def test_kuhn_credit_worked_on_paper(tiny):
     # Hand 1: Jack checks, King bets, Jack folds (-1, +1).  Hand 2: King bets, Queen calls (+2, -2).
     games = [Kuhn(("Jack", "King")), Kuhn(("King", "Queen"))]
-    episodes = episodes_of(tiny, "kuhn", games, said("check", "bet", "fold", "bet", "call"), guided=False, answer=20)
+    episodes = episodes_of(
+        tiny, "kuhn", games, said("check", "bet", "fold", "bet", "call"), guided=False, answer=20
+    )
     turns = assign_credit(episodes, MarshalFlags())
     # Seat 0's returns are -1, -1, 2, with mean 0. Seat 1's are 1, -2, with mean -0.5.
     assert [(t.seat, t.answer, t.reward, t.advantage) for t in turns] == [
@@ -44,14 +46,20 @@ def test_an_illegal_free_move_forfeits_and_tictactoe_pays_double(tiny):
     [lost] = episodes_of(tiny, "tictactoe", [TicTacToe()], said("A", "A"), guided=False, answer=20)
     [won] = episodes_of(tiny, "tictactoe", [TicTacToe()], said(*"ADBEC"), guided=False, answer=20)
     assign_credit([lost, won], MarshalFlags())
-    assert lost.forfeited_by == 1 and [turn.reward for turn in lost.turns] == [0, -10]
+    assert lost.forfeited_by == 1
+    assert [turn.reward for turn in lost.turns] == [0, -10]
     assert [turn.reward for turn in won.turns] == [0, 0, 0, -2, 2]
 
 
 def hanabi_game(folder):
-    """Seat 0 plays R1 (+1), seat 1 plays R2 (+1), seat 0 hints, seat 1 plays Y1 (+1). The deck was empty."""
+    """Seat 0 plays R1 (+1), seat 1 plays R2 (+1), seat 0 hints, seat 1 plays Y1 (+1).
+
+    The deck was empty.
+    """
     game = MiniHanabi(("R1", "R1", "Y2", "R2", "Y1", "Y1", "R1", "Y1"))
-    return episodes_of(folder, "mini_hanabi", [game], said("A", "A", "one", "A"), guided=False, answer=20)
+    return episodes_of(
+        folder, "mini_hanabi", [game], said("A", "A", "one", "A"), guided=False, answer=20
+    )
 
 
 @pytest.mark.parametrize(
@@ -71,17 +79,24 @@ def test_hanabi_credit_worked_on_paper(tiny, flags, advantages):
     assert [turn.advantage for turn in episode.turns] == advantages
 
 
-def test_the_paper_s_bonuses(tiny):
+def test_the_paper_s_bonuses_worked_on_paper(tiny):
     replies = ["9" * 1021 + said("bet")[0], *said("raise")]
-    [episode] = episodes_of(tiny, "kuhn", [Kuhn(("King", "Jack"))], replies, guided=False, answer=2000)
+    [episode] = episodes_of(
+        tiny, "kuhn", [Kuhn(("King", "Jack"))], replies, guided=False, answer=2000
+    )
     assign_credit([episode], MarshalFlags(format_reward=0.05, brevity_bonus=0.5))
     assert len(episode.turns[0].samples) == 1028
-    assert [turn.reward for turn in episode.turns] == pytest.approx([0.05 + 0.5 * (1 - 1017 / 2037), -10])
+    expected = [0.05 + 0.5 * (1 - 1017 / 2037), -10]
+    assert [turn.reward for turn in episode.turns] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
     "mean, kuhn_shares",
-    [("turn", [1 / 6] * 3), ("trajectory", [1 / 8, 1 / 4, 1 / 8]), ("token", [7 / 46, 9 / 46, 7 / 46])],
+    [
+        ("turn", [1 / 6] * 3),
+        ("trajectory", [1 / 8, 1 / 4, 1 / 8]),
+        ("token", [7 / 46, 9 / 46, 7 / 46]),
+    ],
 )
 def test_how_the_loss_is_averaged_with_an_equal_share_for_each_game(tiny, mean, kuhn_shares):
     replies = [*said("check"), "99" + said("bet")[0], *said("fold")]
@@ -94,10 +109,17 @@ def test_how_the_loss_is_averaged_with_an_equal_share_for_each_game(tiny, mean, 
 
 def test_each_seat_s_returns_are_logged_as_a_distribution(tiny):
     games = [Kuhn(("Jack", "King")), Kuhn(("King", "Queen"))]
-    episodes = episodes_of(tiny, "kuhn", games, said("bet", "fold", "bet", "call"), guided=False, answer=20)
-    logged = {key: value for key, value in measure_games(episodes, episodes[0].turns).items() if "seat1" in key}
+    episodes = episodes_of(
+        tiny, "kuhn", games, said("bet", "fold", "bet", "call"), guided=False, answer=20
+    )
+    logged = {
+        key: value
+        for key, value in measure_games(episodes, episodes[0].turns).items()
+        if "seat1" in key
+    }
     assert logged == {
-        f"kuhn/seat1/return{end}": x for end, x in {"": -1.5, "_std": 0.5, "=-2": 0.5, "=-1": 0.5}.items()
+        f"kuhn/seat1/return{end}": x
+        for end, x in {"": -1.5, "_std": 0.5, "=-2": 0.5, "=-1": 0.5}.items()
     }
 
 
@@ -110,7 +132,8 @@ def test_a_growing_chat_keeps_a_seat_s_own_thoughts_and_never_the_other_s(tiny_q
     assert third.prompt[: len(first.prompt) + len(first.reply)] == (*first.prompt, *first.reply)
     assert policy.chat.tokenizer.decode(third.prompt).endswith(
         "<think>\nmy plan</think>\n\nMove: check<|im_end|>\n"
-        "<|im_start|>user\nYou check, they bet. Your card: Jack<|im_end|>\n<|im_start|>assistant\n<think>\n"
+        "<|im_start|>user\nYou check, they bet. Your card: Jack<|im_end|>\n"
+        "<|im_start|>assistant\n<think>\n"
     )
     assert "their plan" not in policy.chat.decode(third.prompt)
 
@@ -120,25 +143,34 @@ def test_a_growing_chat_trains_on_what_it_read_and_starts_again_when_full(tiny_q
     policy.sampler.max_model_len = 190
     [episode] = play([Episode.new("tictactoe", random.Random(0))], policy)
     first, second, third, *_ = (len(turn.prompt) for turn in episode.trajectory(0))
-    assert second > first + 30 and third < second
+    assert second > first + 30
+    assert third < second
     sampled = [sample.logprob for turn in episode.turns for sample in turn.samples]
-    assert token_logprobs(policy.sampler.model, episode.turns, 0.6)[0].tolist() == pytest.approx(sampled, abs=1e-4)
+    in_loss = token_logprobs(policy.sampler.model, episode.turns, 0.6)
+    assert in_loss[0].tolist() == pytest.approx(sampled, abs=1e-4)
 
 
 def test_training_on_all_games_against_their_experts(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("train_marshal.evaluate", lambda *_: ({"unused": 0}, {}))
     metrics = train(
-        train_marshal, tiny, tmp_path, f"--games {','.join(GAMES)} --opponent expert --episodes 2 --steps 1"
+        train_marshal,
+        tiny,
+        tmp_path,
+        f"--games {','.join(GAMES)} --opponent expert --episodes 2 --steps 1",
     )
-    assert metrics[1]["grad_norm"] > 0 and metrics[1]["tictactoe/seat0/return"] <= 0
+    assert metrics[1]["grad_norm"] > 0
+    assert metrics[1]["tictactoe/seat0/return"] <= 0
     transcripts = lines(tmp_path / "transcripts.jsonl")
-    assert [{turn["seat"] for turn in line["turns"]} for line in transcripts] == [{1}] * 9 + [{0}] * 6 + [{2}] * 3
+    seats = [{turn["seat"] for turn in line["turns"]} for line in transcripts]
+    assert seats == [{1}] * 9 + [{0}] * 6 + [{2}] * 3
 
 
 def test_the_paper_preset_runs(tiny, tmp_path):
-    flags = "--preset paper --device cpu --games kuhn,mini_hanabi --lora-rank 0 --think-tokens 4 --answer-tokens 2"
+    flags = "--preset paper --device cpu --games kuhn,mini_hanabi --lora-rank 0"
+    flags += " --think-tokens 4 --answer-tokens 2"
     metrics = train(train_marshal, tiny, tmp_path, flags)
-    assert metrics[1]["kuhn/forfeits"] == metrics[-1]["eval/mini_hanabi/self/forfeits"] == 1
+    assert metrics[1]["kuhn/forfeits"] == 1
+    assert metrics[-1]["eval/mini_hanabi/self/forfeits"] == 1
     assert "eval/mini_hanabi/self/return" not in metrics[-1]
 
 

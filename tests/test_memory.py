@@ -12,6 +12,7 @@ import train_marshal
 from bench.lengths import CARD_GIB
 from bench.random_models import SHAPES, write_model
 from model import Model
+from problems import Problem
 from sampler import Sampling
 from sparring.fast.decode import PagedCache
 from sparring.fast.graphs import GraphedStep
@@ -19,13 +20,17 @@ from sparring.fast.prefixes import PrefixTree
 from sparring.fast.scoring import SharingSampler
 from sparring.loading import memory
 from sparring.loading.flags import Flags
+from sparring.loading.rooms import solver_context
+from sparring.loading.spec import ModelSpec
 from sparring.loading.weights import read_config
 from sparring.run.command_line import parse
 from sparring.system.errors import UserError
 from sparring.system.hardware import pick_dtype
 from tests.kit import CPU, PeakMemory, at, edit_config, learner_for, long_turns, policy_for
 
-GIB, BF16, META = memory.GIB, torch.bfloat16, torch.device("meta")
+GIB = memory.GIB
+BF16 = torch.bfloat16
+META = torch.device("meta")
 QWEN3 = ["qwen3-0.6b", "qwen3-4b", "qwen3-8b"]
 
 
@@ -46,12 +51,16 @@ def test_our_shapes_are_the_real_configs(name, config_of, qwen3_files):
 
 @pytest.mark.parametrize("name", QWEN3)
 def test_weights_optimiser_and_cache_have_their_real_sizes(name, config_of):
-    peft, config = pytest.importorskip("peft"), config_of(name)
+    peft = pytest.importorskip("peft")
+    config = config_of(name)
     with META:
         reference = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[name]))
         base = reference.num_parameters()
         lora = (
-            peft.get_peft_model(reference, peft.LoraConfig(r=16, target_modules="all-linear")).num_parameters() - base
+            peft.get_peft_model(
+                reference, peft.LoraConfig(r=16, target_modules="all-linear")
+            ).num_parameters()
+            - base
         )
     sizes = memory.measure(config, BF16, Flags(), learners=2, context=2048)
     assert 2 * (base + lora) <= sizes.weights <= 2 * (base + 2 * lora)
@@ -62,13 +71,20 @@ def test_weights_optimiser_and_cache_have_their_real_sizes(name, config_of):
     held = sum(x.nbytes for x in vars(slots).values() if isinstance(x, torch.Tensor))
     assert held <= 10 * sizes.slot <= 1.03 * held
     if name == "qwen3-4b":
-        assert (round(2 * base / GIB, 1), slots.cache.nbytes / 10 / 2048) == (7.5, 144 * 1024)
+        assert round(2 * base / GIB, 1) == 7.5
+        assert slots.cache.nbytes / 10 / 2048 == 144 * 1024
 
 
 @pytest.mark.parametrize("checkpointing", [True, False])
-@pytest.mark.parametrize("name, dtype", [*((name, BF16) for name in QWEN3), ("qwen3-0.6b", torch.float16)])
-def test_a_token_s_activations_are_what_the_plan_expects(name, dtype, config_of, checkpointing, monkeypatch):
-    config, rows, width = config_of(name, num_hidden_layers=3, vocab_size=8), 2, 2048
+@pytest.mark.parametrize(
+    "name, dtype", [*((name, BF16) for name in QWEN3), ("qwen3-0.6b", torch.float16)]
+)
+def test_a_token_s_activations_are_what_the_plan_expects(
+    name, dtype, config_of, checkpointing, monkeypatch
+):
+    config = config_of(name, num_hidden_layers=3, vocab_size=8)
+    rows = 2
+    width = 2048
     model = Model(config, CPU, dtype, 16, 32)
     monkeypatch.setattr("sparring.fast.scoring.worth_speeding_up", lambda *_: False)
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -77,19 +93,29 @@ def test_a_token_s_activations_are_what_the_plan_expects(name, dtype, config_of,
             SharingSampler(model).hidden(
                 PrefixTree(nodes, nodes, nodes.view(rows, width), nodes), checkpointing
             ).sum().backward()
-    planned = rows * width * memory.measure(config, dtype, Flags(checkpointing=checkpointing), 1, width).token
+    planned = (
+        rows
+        * width
+        * memory.measure(config, dtype, Flags(checkpointing=checkpointing), 1, width).token
+    )
     assert 0.5 * planned < used.peak < planned
 
 
 @pytest.mark.parametrize("dtype, size", [(BF16, 2), (torch.float16, 4)])
-def test_a_recomputed_layer_keeps_its_input_in_the_residual_stream_s_precision(config_of, dtype, size):
+def test_a_recomputed_layer_keeps_its_input_in_the_residual_stream_s_precision(
+    config_of, dtype, size
+):
     shallow, deep = (config_of("qwen3-4b", num_hidden_layers=layers) for layers in (3, 4))
     planned = [memory.measure(config, dtype, Flags(), 1, 2048).token for config in (shallow, deep)]
     assert planned[1] - planned[0] == size * deep.hidden
 
 
-@pytest.mark.parametrize("generation, is_built, has_it", [(8, True, True), (8, False, False), (7, True, False)])
-def test_flash_attention_takes_both_the_card_and_the_build(monkeypatch, generation, is_built, has_it):
+@pytest.mark.parametrize(
+    "generation, is_built, has_it", [(8, True, True), (8, False, False), (7, True, False)]
+)
+def test_flash_attention_takes_both_the_card_and_the_build(
+    monkeypatch, generation, is_built, has_it
+):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
     monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: is_built)
@@ -103,8 +129,12 @@ def test_a_real_update_stays_within_the_plan(tmp_path, rank):
     learner = learner_for(policy, micro_batch_tokens=600, lora_rank=rank)
     with PeakMemory() as used:
         learner.update(long_turns(4), at(1))
-    sizes = memory.measure(policy.sampler.model.config, torch.float32, replace(learner.flags, device="cpu"), 1, 300)
-    planned = sizes.total(slots=0, tokens=600) - sizes.weights - 8 * len(learner.gradient)  # these two came before
+    sizes = memory.measure(
+        policy.sampler.model.config, torch.float32, replace(learner.flags, device="cpu"), 1, 300
+    )
+    planned = (
+        sizes.total(slots=0, tokens=600) - sizes.weights - 8 * len(learner.gradient)
+    )  # these two came before
     assert 0.4 * planned < used.peak < planned
 
 
@@ -114,18 +144,23 @@ def agon_plan(config, gib, argv="", prompt=400):
     sizes = memory.measure(config, BF16, flags, 2, context)
     plan = memory.plan(lambda _: sizes, flags, gib * GIB, context, 300, "cuda")
     unused = plan.slots * (context + 16) - plan.cache_tokens
-    assert sizes.total(plan.slots, max(plan.tokens, context)) - unused * sizes.cached <= memory.HEADROOM * gib * GIB
+    planned = sizes.total(plan.slots, max(plan.tokens, context)) - unused * sizes.cached
+    assert planned <= memory.HEADROOM * gib * GIB
     return plan.slots, plan.tokens, context
 
 
 @pytest.mark.parametrize("argv, least", [("", 22), ("--preset paper", 4)])
 def test_qwen3_4b_fits_a_24_gb_card_with_room_for_the_update(config_of, argv, least):
     slots, tokens, context = agon_plan(config_of("qwen3-4b"), CARD_GIB, argv)
-    assert slots >= least and tokens >= context
+    assert slots >= least
+    assert tokens >= context
 
 
 def test_flags_override_the_plan(config_of):
-    assert agon_plan(config_of("qwen3-4b"), CARD_GIB, "--slots 3 --micro-batch-tokens 777")[:2] == (3, 777)
+    assert agon_plan(config_of("qwen3-4b"), CARD_GIB, "--slots 3 --micro-batch-tokens 777")[:2] == (
+        3,
+        777,
+    )
 
 
 @pytest.mark.parametrize(
@@ -151,11 +186,20 @@ def test_the_marshal_paper_preset_wants_more_than_one_small_card(config_of):
         memory.plan(lambda _: sizes, replace(flags, slots=1), CARD_GIB * GIB, 4400, 128, "cuda")
 
 
-@pytest.mark.parametrize("native, dtype", [(True, (BF16, BF16)), (False, (torch.float16, torch.float32))])
-def test_hardware_without_bf16_gets_fp16_on_a_card_and_fp32_on_a_cpu(monkeypatch, native, dtype):
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation)
+@pytest.mark.parametrize(
+    "native, on_a_card, on_a_cpu", [(True, BF16, BF16), (False, torch.float16, torch.float32)]
+)
+def test_hardware_without_bf16_gets_fp16_on_a_card_and_fp32_on_a_cpu(
+    monkeypatch, native, on_a_card, on_a_cpu
+):
+    monkeypatch.setattr(
+        torch.cuda,
+        "is_bf16_supported",
+        lambda including_emulation=True: native or including_emulation,
+    )
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
-    assert (pick_dtype("auto", torch.device("cuda")), pick_dtype("auto", CPU)) == dtype
+    assert pick_dtype("auto", torch.device("cuda")) == on_a_card
+    assert pick_dtype("auto", CPU) == on_a_cpu
 
 
 def test_the_plan_has_room_for_every_cuda_graph_that_a_run_can_record(config_of, tiny, monkeypatch):
@@ -172,19 +216,40 @@ def test_the_plan_has_room_for_every_cuda_graph_that_a_run_can_record(config_of,
             for span in [*range(1, 2500, 50), 2500]:
                 step(rows, span, sampling)
                 assert all(
-                    bucket >= size for bucket, size in zip(step.rounded_up(rows, span), (rows, span), strict=True)
+                    bucket >= size
+                    for bucket, size in zip(step.rounded_up(rows, span), (rows, span), strict=True)
                 )
     config = config_of("qwen3-0.6b")
-    graphed, plain = (memory.measure(config, BF16, Flags(graphs=on), 2, 2500).total(83, 0) for on in (True, False))
-    assert len(step.graphs) == len(recorded) > 100  # none was dropped, or recorded twice
+    graphed, plain = (
+        memory.measure(config, BF16, Flags(graphs=on), 2, 2500).total(83, 0) for on in (True, False)
+    )
+    assert len(step.graphs) == len(recorded)
+    assert len(recorded) > 100  # none was dropped, or recorded twice
     layers = config.layers * recorded.count("forward") + recorded.count("sample")
     assert graphed - plain == layers * memory.GRAPH_BYTES_A_LAYER
 
 
 def test_fp32_on_a_card_pays_for_the_fallback_attention_and_4b_is_refused(config_of):
-    flags, small = Flags(dtype="float32"), config_of("qwen3-0.6b")
-    on_gpu, on_cpu = (memory.measure(small, torch.float32, replace(flags, device=x), 2, 2000) for x in ("cuda", "cpu"))
+    flags = Flags(dtype="float32")
+    small = config_of("qwen3-0.6b")
+    on_gpu, on_cpu = (
+        memory.measure(small, torch.float32, replace(flags, device=x), 2, 2000)
+        for x in ("cuda", "cpu")
+    )
     assert on_gpu.slot - on_cpu.slot == 2000 * 2 * 8 * 128 * 4
     sizes = memory.measure(config_of("qwen3-4b"), torch.float32, flags, 2, 6800)
     with pytest.raises(UserError, match="--dtype auto"):
         memory.plan(lambda _: sizes, flags, CARD_GIB * GIB, 6800, 300, "cuda")
+
+
+def test_of_many_problems_only_the_longest_are_tokenised_and_all_fit(tiny_qwen3, monkeypatch):
+    spec = ModelSpec(Flags(model=str(tiny_qwen3), device="cpu", work_tokens=10))
+    dense = Problem("7" * 90, "1")  # fewer bytes than the others, and more tokens
+    problems = [Problem(f"{index} " + "something " * 12, "1") for index in range(3000)] + [dense]
+    context = solver_context(spec, problems)
+    assert spec.chat.prompt.cache_info().misses < 600
+    exact = solver_context(spec, [dense])
+    assert exact <= context <= exact + 512
+    spec.flags.context_tokens = exact - 1
+    with pytest.raises(UserError, match="the problem '777"):
+        solver_context(spec, problems)

@@ -16,14 +16,19 @@ BIDS = ("bid 3", "bid 3 fives", "bid 34", "bid 4 sixes", "call", "<|im_end|>")
 
 
 def chance_of(policy, request, move):
-    """The slow obvious way: at each token, the model's probabilities over those that lead to some move."""
-    chat, end = policy.chat, min(policy.chat.end_ids)
+    """The slow way: at each token, the model's probabilities over those that lead to a move."""
+    chat = policy.chat
+    end = min(policy.chat.end_ids)
     spelled = {label: (*chat.encode(chat.defused(f" {label}")), end) for label in request.labels}
-    ids, chance = [*policy.prompt(request), *chat.encode("Move:")], 1.0
+    ids = [*policy.prompt(request), *chat.encode("Move:")]
+    chance = 1.0
     for depth, token in enumerate(spelled[move]):
-        open_to = list({other[depth] for other in spelled.values() if other[:depth] == spelled[move][:depth]})
+        open_to = list(
+            {other[depth] for other in spelled.values() if other[:depth] == spelled[move][:depth]}
+        )
         logits = all_logits(policy.sampler.model, ids)[-1, open_to] / policy.sampling.temperature
-        chance, ids = chance * logits.softmax(0)[open_to.index(token)].item(), [*ids, token]
+        chance = chance * logits.softmax(0)[open_to.index(token)].item()
+        ids = [*ids, token]
     return chance
 
 
@@ -33,18 +38,24 @@ def test_each_move_is_drawn_with_the_chance_that_the_loss_gives_it(model, reques
     requests = [question("Go", seed, BIDS) for seed in range(120)]
     turns = policy.reply(requests)
     chances = {move: chance_of(policy, requests[0], move) for move in BIDS}
-    assert sum(chances.values()) == pytest.approx(1) and len(Counter(turn.answer for turn in turns)) >= 5
+    assert sum(chances.values()) == pytest.approx(1)
+    assert len(Counter(turn.answer for turn in turns)) >= 5
     for turn in {turn.answer: turn for turn in turns}.values():
-        assert policy.chat.decode(turn.reply) == f"Move: {turn.answer}" and not set(turn.reply) & policy.chat.end_ids
+        assert policy.chat.decode(turn.reply) == f"Move: {turn.answer}"
+        assert not set(turn.reply) & policy.chat.end_ids
         in_loss = token_logprobs(policy.sampler.model, [turn], 2.0)[0]
-        assert in_loss.tolist() == pytest.approx([sample.logprob for sample in turn.samples], abs=1e-4)
+        sampled = [sample.logprob for sample in turn.samples]
+        assert in_loss.tolist() == pytest.approx(sampled, abs=1e-4)
         assert in_loss.sum().item() == pytest.approx(math.log(chances[turn.answer]), abs=1e-4)
 
 
 def test_a_long_move_weighs_as_much_as_a_short_one(tiny):
-    turns = policy_for(tiny, temperature=2.0).reply([question("Go", seed, BIDS) for seed in range(20)])
+    turns = policy_for(tiny, temperature=2.0).reply(
+        [question("Go", seed, BIDS) for seed in range(20)]
+    )
     set_loss_weights(turns)
-    assert len({len(turn.samples) for turn in turns}) > 1 and {turn.weight for turn in turns} == {1 / 20}
+    assert len({len(turn.samples) for turn in turns}) > 1
+    assert {turn.weight for turn in turns} == {1 / 20}
 
 
 @pytest.mark.parametrize("work", [0, 3])
@@ -57,9 +68,16 @@ def test_sampler_and_loss_agree_on_free_text(tiny, work):
 
 
 def test_free_text_ends_with_its_line_and_holds_none_of_the_rationale(tiny_qwen3):
-    policy = scripted(tiny_qwen3, "I hold a King. Move: lost<|im_end|>", " I offer 3.\nAnd more", work=20, answer=20)
+    policy = scripted(
+        tiny_qwen3,
+        "I hold a King. Move: lost<|im_end|>",
+        " I offer 3.\nAnd more",
+        work=20,
+        answer=20,
+    )
     [turn] = policy.reply([replace(question("Go"), form=FREE_TEXT)])
-    assert turn.answer == "I offer 3." and "more" not in policy.chat.decode(turn.reply)
+    assert turn.answer == "I offer 3."
+    assert "more" not in policy.chat.decode(turn.reply)
 
 
 @pytest.mark.parametrize(

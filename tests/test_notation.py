@@ -1,4 +1,4 @@
-"""Seeded, both ways: a value in another notation is accepted, and a slightly changed one is refused."""
+"""A value in another notation is accepted, and a slightly changed one is refused."""
 
 import random
 
@@ -12,13 +12,36 @@ from sparring.answers.sandbox import same_output
 from sparring.data.hub import allows_many_outputs
 from verifier import Judge, same_answer
 
-WORDS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve"]
+WORDS = [
+    "zero",
+    "one",
+    "two",
+    "three",
+    "four",
+    "five",
+    "six",
+    "seven",
+    "eight",
+    "nine",
+    "ten",
+    "eleven",
+    "twelve",
+]
 RAISED = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 # A gold answer, and ways to write it. A and B stand for two different numbers from 2 to 9.
 NOTATIONS = {
     "A": [
-        *(r"\text{A}", r"\mathbf{A}", r"\textbf{A}", r"{\bf A}", "**A**", "A dollars", r"\text{A minutes}", r"\$A"),
+        *(
+            r"\text{A}",
+            r"\mathbf{A}",
+            r"\textbf{A}",
+            r"{\bf A}",
+            "**A**",
+            "A dollars",
+            r"\text{A minutes}",
+            r"\$A",
+        ),
         *(
             r"A\,\text{km/h}",
             "Acm",
@@ -32,7 +55,13 @@ NOTATIONS = {
         ),
         *(r"\text{WORD}", "WORD", r"\text{area} = A"),
     ],
-    "A.5": [r"\approx A.5", r"x \approx A.5", r"A\frac{1}{2} = A.5", r"A.5 \text{ or } A\frac12", r"A.5 \, \Omega"],
+    "A.5": [
+        r"\approx A.5",
+        r"x \approx A.5",
+        r"A\frac{1}{2} = A.5",
+        r"A.5 \text{ or } A\frac12",
+        r"A.5 \, \Omega",
+    ],
     "2^{1A}": [r"2^\mathbf{1A}"],
     r"A\pi": ["A pi"],
     r"A \text{ mph}": ["A miles per hour"],
@@ -40,7 +69,11 @@ NOTATIONS = {
     r"A \text{ cm}^3": ["A cubic centimetres"],
     r"A \text{ euros}": ["€A"],
     r"A \text{ pears}": ["A pear"],
-    r"\frac{A}{11}": [r"\frac{A}{11} = \frac{A0}{110}", r"\left(\frac{A}{11}\right)", r"\frac{A}{11} \textbf{ metres}"],
+    r"\frac{A}{11}": [
+        r"\frac{A}{11} = \frac{A0}{110}",
+        r"\left(\frac{A}{11}\right)",
+        r"\frac{A}{11} \textbf{ metres}",
+    ],
     r"A \text{ m/s}": [r"A \, \text{m} \, \text{s}^{-1}"],
     "1A": [r"1A^{\text{th}}", "1A^{th}"],
     "f(x) = Ax": [r"f(x) = Ax \text{ for all } x \in \mathbb{R}", r"\[ f(x) = Ax \]"],
@@ -49,9 +82,21 @@ NOTATIONS = {
     r"a \le -A \text{ or } a = B": [r"(-\infty, -A] \cup \{B\}"],
     r"x \ne A": [r"(-\infty, A) \cup (A, \infty)", "x != A"],
     r"\big\{x | -A < x < B\big\}": ["(-A, B)", r"x > -A \text{ and } x < B"],
-    "AB000": [r"AB\,000", "AB 000", "AB\u202f000", "AB{,}000", r"AB\ 000", r"A.B \times 10^4", "A.B×10⁴"],
+    "AB000": [
+        r"AB\,000",
+        "AB 000",
+        "AB\u202f000",
+        "AB{,}000",
+        r"AB\ 000",
+        r"A.B \times 10^4",
+        "A.B×10⁴",
+    ],
     r"A\text{ cm}": ["A centimeters", r"A \mathrm{cm}", "A"],
-    r"A\sqrt{3}\text{ cm}^2": [r"A\sqrt3", "A√3 cm²", r"\sqrt{3} \cdot A \text{ square centimetres}"],
+    r"A\sqrt{3}\text{ cm}^2": [
+        r"A\sqrt3",
+        "A√3 cm²",
+        r"\sqrt{3} \cdot A \text{ square centimetres}",
+    ],
     r"A\frac{1}{2}": ["A½", "A 1/2", "A.5"],
     "x^A+B": ["xRAISED+B", "B + x^{A}", "y = x^A + B"],
     r"\frac{\sqrt{A}}{B}": ["√A/B", "√(A)÷B"],
@@ -70,8 +115,21 @@ NOTATIONS = {
     "A, -A": [r"\pm A", "±A", r"x = \pm A", r"\{-A, A\}", "x=-A or x=A"],
     r"B+\sqrt{A}, B-\sqrt{A}": [r"B \pm \sqrt{A}"],
     "(A,B)": ["x=A, y=B", "y = B, x = A", "(x, y) = (A, B)", r"\left( A , B.0 \right)"],
-    "[-A,B)": [r"-A \le x < B", "−A ≤ x < B", r"B > t \geq -A", r"x \in [-A, B)", r"\{x : -A \leq x < B\}"],
-    r"(A,\infty)": ["x > A", r"x \gt A", r"A \lt x", r"\{x \mid x > A\}", r"\{y \in \mathbb{R} | y > A\}", "(A, +∞)"],
+    "[-A,B)": [
+        r"-A \le x < B",
+        "−A ≤ x < B",
+        r"B > t \geq -A",
+        r"x \in [-A, B)",
+        r"\{x : -A \leq x < B\}",
+    ],
+    r"(A,\infty)": [
+        "x > A",
+        r"x \gt A",
+        r"A \lt x",
+        r"\{x \mid x > A\}",
+        r"\{y \in \mathbb{R} | y > A\}",
+        "(A, +∞)",
+    ],
     r"(-\infty,-A)\cup[B,\infty)": [r"x < -A \text{ or } x \ge B", "[B,∞) ∪ (-∞,-A)"],
 }
 
@@ -86,7 +144,8 @@ def test_another_notation_is_accepted_and_a_changed_value_refused(gold):
     rng = random.Random(gold)
     for notation in NOTATIONS[gold] * 2:
         a, b, other = rng.sample(range(2, 10), 3)
-        right, wrong = written(notation, a, b), written(notation, other, b)
+        right = written(notation, a, b)
+        wrong = written(notation, other, b)
         assert same_answer(written(gold, a, b), right), (written(gold, a, b), right)
         assert not same_answer(written(gold, a, b), wrong), (written(gold, a, b), wrong)
 
@@ -183,21 +242,33 @@ def test_a_look_alike_is_refused(line):
 @pytest.mark.parametrize(
     "question, gold, worked, disguised",
     [
-        (r"Simplify $\sqrt{50}$.", r"5\sqrt{2}", r"\sqrt2 \cdot 5", [r"x=\sqrt{50}", "√50", r"\sqrt{25\cdot2}"]),
-        ("Factor $x^2+3x+2$.", "(x+1)(x+2)", "(2+x)(x+1)", ["2+3x+x^2", "x(x+3)+2", "(x^2+3x+2)+0"]),
+        (
+            r"Simplify $\sqrt{50}$.",
+            r"5\sqrt{2}",
+            r"\sqrt2 \cdot 5",
+            [r"x=\sqrt{50}", "√50", r"\sqrt{25\cdot2}"],
+        ),
+        (
+            "Factor $x^2+3x+2$.",
+            "(x+1)(x+2)",
+            "(2+x)(x+1)",
+            ["2+3x+x^2", "x(x+3)+2", "(x^2+3x+2)+0"],
+        ),
         ("Expand (x+1)^2 fully", "x^2+2x+1", "1+x^2+2x", ["(1+x)^{2}", r"1\cdot(x+1)^2"]),
     ],
 )
 def test_the_question_s_formula_in_disguise_earns_nothing(question, gold, worked, disguised):
     answers = [worked, *disguised]
     assert all(same_answer(gold, answer) for answer in answers)
-    assert Judge([])([Problem(question, gold)] * len(answers), answers) == [True] + [False] * len(disguised)
+    verdicts = Judge([])([Problem(question, gold)] * len(answers), answers)
+    assert verdicts == [True] + [False] * len(disguised)
 
 
 def test_other_boxes_and_the_same_value_twice():
     texts = [r"\fbox{7}", r"$\boxed 42$.", r"\boxed{\frac12} = \boxed{0.5}", r"\boxed 3 + 4"]
     assert list(map(boxed_answer, texts)) == ["7", "42", "0.5", None]
-    assert boxed_answer(r"\boxed{5 cm} \fbox{5 km}") is boxed_answer(r"\boxed{r} \boxed{R}") is None
+    assert boxed_answer(r"\boxed{5 cm} \fbox{5 km}") is None
+    assert boxed_answer(r"\boxed{r} \boxed{R}") is None
 
 
 def test_seeded_junk_gets_a_verdict_and_no_error(monkeypatch):
@@ -224,9 +295,15 @@ def test_seeded_junk_gets_a_verdict_and_no_error(monkeypatch):
         assert withhold(draft, Problem("?", gold)).endswith((".", "?"))
 
 
-def test_a_program_s_numbers():
-    assert same_output("20", "20.0") and same_output("20 0.500000", "19.9999999 0.5")
-    for expected, printed in (("20", "19.9999999"), (str(10**17 + 1), str(1e17)), ("007", "7.0"), ("1 0.5", "2 0.5")):
+def test_a_program_s_decimals_may_be_close_and_its_integers_must_be_exact():
+    assert same_output("20", "20.0")
+    assert same_output("20 0.500000", "19.9999999 0.5")
+    for expected, printed in (
+        ("20", "19.9999999"),
+        (str(10**17 + 1), str(1e17)),
+        ("007", "7.0"),
+        ("1 0.5", "2 0.5"),
+    ):
         assert not same_output(expected, printed)
 
 
@@ -241,5 +318,8 @@ def test_a_program_s_numbers():
     ],
 )
 def test_a_contest_problem_that_leaves_a_choice_is_kept_out(asked, output, is_free):
-    row = {"description": f"Story.\n\nOutput\n\n{asked}\n\nExample", "tests": [{"input": "", "output": output}]}
+    row = {
+        "description": f"Story.\n\nOutput\n\n{asked}\n\nExample",
+        "tests": [{"input": "", "output": output}],
+    }
     assert allows_many_outputs(row) == is_free

@@ -1,4 +1,4 @@
-"""--pilot, and the warnings of a run that goes wrong. A stand-in writes the replies; the update is real."""
+"""--pilot, and the warnings of a run that goes wrong, mostly with a stand-in for the model."""
 
 import json
 import math
@@ -14,7 +14,7 @@ import train_marshal
 from sampler import Completion, Sampler
 from sparring.fast.scheduler import FastSampler
 from tests.kit import chat_of
-from tests.test_trainers import arguments, refusal
+from tests.trainers import QUICK_KUHN, arguments, refusal, train
 
 END = "<|im_end|>"
 
@@ -30,7 +30,10 @@ def model_writes(tiny, monkeypatch):
             for request in requests:
                 rng = random.Random(request.seed)
                 ids = [rng.choice(request.choices)] if request.choices else None
-                ids = ids or list(chat.encode(write(chat.decode(request.ids), rng)))[: request.max_tokens]
+                ids = (
+                    ids
+                    or list(chat.encode(write(chat.decode(request.ids), rng)))[: request.max_tokens]
+                )
                 yield Completion(ids, [-6.0] * len(ids))
 
         for name, method in {"run": Sampler.run, "generate": serve, "choose": serve}.items():
@@ -41,20 +44,32 @@ def model_writes(tiny, monkeypatch):
 
 def solver(skill):
     def write(prompt, rng):
-        if sums := re.findall(r"What is ([-+\d ]+)", prompt):  # it gets half of --data arithmetic right
-            n, answer = 0, sum(map(int, re.findall(r"-?\d+", sums[-1].replace(" ", "")))) + (rng.random() < 0.5)
+        if sums := re.findall(
+            r"What is ([-+\d ]+)", prompt
+        ):  # it gets half of --data arithmetic right
+            n = 0
+            answer = sum(map(int, re.findall(r"-?\d+", sums[-1].replace(" ", ""))))
+            if rng.random() < 0.5:
+                answer += 1
         else:
             n = int(re.findall(r"Twice (\d+)", prompt)[-1])
-            answer = 2 * n + (rng.random() >= skill)
-        return f"{answer}}}" if prompt.endswith("{") else rf"We add {n} + {n} and get \boxed{{{answer}}}{END}"
+            answer = 2 * n if rng.random() < skill else 2 * n + 1
+        return (
+            f"{answer}}}"
+            if prompt.endswith("{")
+            else rf"We add {n} + {n} and get \boxed{{{answer}}}{END}"
+        )
 
     return write
 
 
 def agon_arguments(tiny, tmp_path, extra, numbers=range(1, 60)):
-    rows = [{"question": f"Row {index}: Twice {n}?", "answer": 2 * n} for index, n in enumerate(numbers)]
+    rows = [
+        {"question": f"Row {index}: Twice {n}?", "answer": 2 * n} for index, n in enumerate(numbers)
+    ]
     (tmp_path / "p.json").write_text(json.dumps(rows))
-    flags = f"--data {tmp_path / 'p.json'} --problems 4 --group-size 4 --work-tokens 60 --answer-tokens 6 {extra}"
+    sizes = "--problems 4 --group-size 4 --work-tokens 60 --answer-tokens 6"
+    flags = f"--data {tmp_path / 'p.json'} {sizes} {extra}"
     return arguments(train_agon, tiny, tmp_path / "run", flags)
 
 
@@ -64,16 +79,23 @@ def unhealthy(trainer, argv, capsys):
         trainer.main(argv)
     assert stop.value.code == 3
     printed = capsys.readouterr().out
-    return dict(re.findall(r"(?m)^  (\S.*?)  .*\n +\^ unhealthy: (.*)", printed)), printed.splitlines()[-1]
+    return dict(
+        re.findall(r"(?m)^  (\S.*?)  .*\n +\^ unhealthy: (.*)", printed)
+    ), printed.splitlines()[-1]
 
 
 def passes_its_pilot(trainer, command, capsys):
     python, script, *argv = shlex.split(command)
     trainer.main(argv)
-    return (python, script) == ("python", f"{trainer.__name__}.py") and "looks healthy" in capsys.readouterr().out
+    return (python, script) == (
+        "python",
+        f"{trainer.__name__}.py",
+    ) and "looks healthy" in capsys.readouterr().out
 
 
-def test_a_healthy_pilot_prints_every_figure_and_stores_nothing(tiny, tmp_path, capsys, model_writes):
+def test_a_healthy_pilot_prints_every_figure_and_stores_nothing(
+    tiny, tmp_path, capsys, model_writes
+):
     model_writes(solver(0.5))
     train_agon.main(agon_arguments(tiny, tmp_path, "--pilot --steps 100"))
     printed = capsys.readouterr().out
@@ -84,8 +106,13 @@ def test_a_healthy_pilot_prints_every_figure_and_stores_nothing(tiny, tmp_path, 
         "cut off in the answer",
         "groups with a signal",
     )
-    assert all(figure in printed for figure in (*figures, "tokens a second", "peak memory", "hours for 100 steps"))
-    assert "looks healthy" in printed and "evaluation at" not in printed and not (tmp_path / "run").exists()
+    assert all(
+        figure in printed
+        for figure in (*figures, "tokens a second", "peak memory", "hours for 100 steps")
+    )
+    assert "looks healthy" in printed
+    assert "evaluation at" not in printed
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(
@@ -100,7 +127,9 @@ def test_where_one_flag_will_do_the_pilot_gives_the_command(
     tiny, tmp_path, capsys, model_writes, extra, numbers, figure, flag
 ):
     model_writes(solver(0.5))
-    found, command = unhealthy(train_agon, agon_arguments(tiny, tmp_path, f"--pilot {extra}", numbers), capsys)
+    found, command = unhealthy(
+        train_agon, agon_arguments(tiny, tmp_path, f"--pilot {extra}", numbers), capsys
+    )
     assert list(found) == [figure]
     assert flag in found[figure]
     assert flag in command
@@ -109,9 +138,12 @@ def test_where_one_flag_will_do_the_pilot_gives_the_command(
 
 
 @pytest.mark.parametrize("skill, advice", [(0.0, "easier --data"), (1.0, "harder --data")])
-def test_a_user_s_own_data_is_never_exchanged(tiny, tmp_path, capsys, model_writes, monkeypatch, skill, advice):
+def test_a_user_s_own_data_is_never_exchanged(
+    tiny, tmp_path, capsys, model_writes, monkeypatch, skill, advice
+):
     model_writes(solver(skill))
-    monkeypatch.setattr(train_agon, "train_step", step := Mock(wraps=train_agon.train_step))
+    step = Mock(wraps=train_agon.train_step)
+    monkeypatch.setattr(train_agon, "train_step", step)
     found, last_line = unhealthy(train_agon, agon_arguments(tiny, tmp_path, "--pilot"), capsys)
     assert list(found) == ["accuracy", "groups with a signal"]
     assert all(advice in fix for fix in [*found.values(), last_line])
@@ -124,7 +156,9 @@ def test_our_own_sums_are_made_easier_or_harder(
     tiny, tmp_path, capsys, model_writes, monkeypatch, is_right, difficulty
 ):
     model_writes(solver(0.5))
-    monkeypatch.setattr("verifier.Judge.__call__", lambda self, problems, _: [is_right] * len(problems))
+    monkeypatch.setattr(
+        "verifier.Judge.__call__", lambda self, problems, _: [is_right] * len(problems)
+    )
     flags = "--pilot --difficulty 4 --work-tokens 60 --answer-tokens 9"
     _, command = unhealthy(train_agon, arguments(train_agon, tiny, tmp_path / "run", flags), capsys)
     assert f"--difficulty {difficulty}" in command
@@ -142,18 +176,23 @@ def test_with_replies_of_qwen3_4b_s_published_lengths_the_default_pilot_is_healt
     agon_arguments(tiny, tmp_path, "", range(1, 500))
     train_agon.main(f"--model {tiny} --device cpu --data {tmp_path / 'p.json'} --pilot".split())
     printed = capsys.readouterr().out
-    assert "looks healthy" in printed and int(re.search(r"in the rationale +(\d+)%", printed)[1]) < 20
+    assert "looks healthy" in printed
+    assert int(re.search(r"in the rationale +(\d+)%", printed)[1]) < 20
 
 
-def test_marshal_s_pilot(tiny, tmp_path, capsys):
+def test_marshal_s_pilot_judges_the_health_of_its_games(tiny, tmp_path, capsys):
     argv = arguments(train_marshal, tiny, tmp_path / "run", "--games kuhn --episodes 16 --pilot")
     train_marshal.main(argv)
     assert "looks healthy" in capsys.readouterr().out
-    found, _ = unhealthy(train_marshal, [*argv, "--think-tokens", "3", "--context-tokens", "450"], capsys)
+    found, _ = unhealthy(
+        train_marshal, [*argv, "--think-tokens", "3", "--context-tokens", "450"], capsys
+    )
     assert "--think-tokens" in found["cut off in the thought"]
     found, command = unhealthy(train_marshal, [*argv, "--decoding", "free"], capsys)
-    assert "--decoding guided" in found["forfeits"] and passes_its_pilot(train_marshal, command, capsys)
-    assert "in place of --resume" in refusal(train_marshal, [*argv, "--resume"]) and not (tmp_path / "run").exists()
+    assert "--decoding guided" in found["forfeits"]
+    assert passes_its_pilot(train_marshal, command, capsys)
+    assert "in place of --resume" in refusal(train_marshal, [*argv, "--resume"])
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.parametrize(
@@ -165,7 +204,9 @@ def test_marshal_s_pilot(tiny, tmp_path, capsys):
     ],
     ids=["healthy", "one answer", "no work"],
 )
-def test_a_run_gives_the_figures_once_and_warns_of_a_collapse(tiny, tmp_path, capsys, model_writes, later, warning):
+def test_a_run_gives_the_figures_once_and_warns_of_a_collapse(
+    tiny, tmp_path, capsys, model_writes, later, warning
+):
     def write(prompt, rng):
         log = tmp_path / "run/metrics.jsonl"
         return (later if log.read_text().count("\n") > 1 else solver(0.5))(prompt, rng)
@@ -173,6 +214,24 @@ def test_a_run_gives_the_figures_once_and_warns_of_a_collapse(tiny, tmp_path, ca
     model_writes(write)
     train_agon.main(agon_arguments(tiny, tmp_path, "--steps 6 --problems 3"))
     printed = capsys.readouterr().out
-    assert printed.count("groups with a signal") == 1 and printed.index("step 1/6") < printed.index("peak memory")
+    assert printed.count("groups with a signal") == 1
+    assert printed.index("step 1/6") < printed.index("peak memory")
     collapses = re.findall(r"warning: since step 2, nearly every reply (.*)", printed)
-    assert len(collapses) == bool(warning) and all(warning in text for text in collapses)
+    assert len(collapses) == (1 if warning else 0)
+    assert all(warning in text for text in collapses)
+
+
+def test_a_run_that_learns_nothing_says_so_once(tiny, tmp_path, capsys):
+    """For the real judge, a random model is never right."""
+    train(train_agon, tiny, tmp_path / "flat", "--steps 7")
+    printed = capsys.readouterr().out
+    assert printed.count("every group is flat") == printed.count("Raise --think-tokens") == 1
+    train(train_marshal, tiny, tmp_path / "well", f"{QUICK_KUHN} --episodes 32")
+    assert "warning" not in capsys.readouterr().out
+    train(
+        train_marshal,
+        tiny,
+        tmp_path / "forfeits",
+        f"{QUICK_KUHN} --decoding free --answer-tokens 1",
+    )
+    assert "--decoding guided" in capsys.readouterr().out

@@ -4,7 +4,6 @@ import json
 import math
 import random
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 
@@ -19,23 +18,20 @@ from rollout import Episode
 from sampler import Sample
 from sparring.run import plugins
 from tests.kit import lines
-from tests.test_games import random_positions
-from tests.test_trainers import contents, refusal, untimed
+from tests.positions import random_positions
+from tests.trainers import arguments, contents, refusal, train, untimed, write_quiz
+from verifier import Judge
+
+pytestmark = pytest.mark.usefixtures("own_tables")
+
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 COMMON = "--preset cpu --dtype float32 --lora-rank 2 --lr 1e-3 --schedule constant --warmup 0"
 MARSHAL = f"{COMMON} --episodes 4 --eval-games 3 --answer-tokens 6"
-AGON = f"{COMMON} --problems 2 --group-size 3 --eval-problems 3 --validation-problems 2 --work-tokens 3"
-
-
-@pytest.fixture(autouse=True)
-def clean_tables():
-    tables = [patch.dict(table) for table in (*plugins.TABLES.values(), plugins.LOADED)]
-    for table in tables:
-        table.start()
-    yield
-    for table in tables:
-        table.stop()
+AGON = (
+    f"{COMMON} --problems 2 --group-size 3 --work-tokens 3 "
+    "--eval-problems 3 --validation-problems 2"
+)
 
 
 def written(tmp_path, text, name="mine.py"):
@@ -56,11 +52,15 @@ def test_an_example_game_trains_resumes_evaluates_plays_and_exports(
     file, game, needs, typed, tiny, tmp_path, monkeypatch, capsys
 ):
     pytest.importorskip(needs)
-    plugin, run = f"--plugin {EXAMPLES / file}.py", tmp_path / "run"
-    train_marshal.main(f"{MARSHAL} {plugin} --games {game} --model {tiny} --steps 1 --out {run}".split())
+    plugin = f"--plugin {EXAMPLES / file}.py"
+    run = tmp_path / "run"
+    train_marshal.main(
+        f"{MARSHAL} {plugin} --games {game} --model {tiny} --steps 1 --out {run}".split()
+    )
     train_marshal.main(f"{plugin} --resume --steps 2 --out {run}".split())
     steps = [line for line in lines(run / "metrics.jsonl") if "logprob_gap" in line]
-    assert len(steps) == 2 and all(line["logprob_gap"] < 1e-4 for line in steps)
+    assert len(steps) == 2
+    assert all(line["logprob_gap"] < 1e-4 for line in steps)
     assert f"{game}/seat{GAMES[game].players - 1}/return" in steps[0]
 
     games.main(f"{plugin} --model {run} --episodes 3 --json".split())
@@ -70,30 +70,36 @@ def test_an_example_game_trains_resumes_evaluates_plays_and_exports(
     assert "Game over" in capsys.readouterr().out
     report.main([str(run), "--out", str(tmp_path / "report.html")])
     export.main([str(run), "--out", str(tmp_path / "merged")])
-    assert game in (tmp_path / "report.html").read_text() and (tmp_path / "merged/model.safetensors").exists()
+    assert game in (tmp_path / "report.html").read_text()
+    assert (tmp_path / "merged/model.safetensors").exists()
 
 
 def test_openspiel_s_kuhn_poker_has_the_value_that_ours_has():
     pytest.importorskip("pyspiel")
     plugins.load([EXAMPLES / "openspiel_games.py"])
-    rng, scores = random.Random(0), []
+    rng = random.Random(0)
+    scores = []
     for _ in range(3000):
         game = GAMES["openspiel_kuhn_poker"].new(rng)
         while game.moves():
             game = game.after(rng.choice(game.moves()))
         assert type(game)(game.deal, game.history).scores() == game.scores()
         scores.append(game.scores()[0])
-    assert sum(scores) / len(scores) == pytest.approx(1 / 8, abs=0.08)  # uniform play's, worked on paper
+    mean_score = sum(scores) / len(scores)
+    assert mean_score == pytest.approx(1 / 8, abs=0.08)  # uniform play's, worked on paper
 
 
 def test_textarena_leaves_python_s_generator_alone():
     pytest.importorskip("textarena")
     plugins.load([EXAMPLES / "textarena_games.py"])
-    before, game = random.getstate(), GAMES["textarena_TicTacToe_v0_for_2"].new(random.Random(0))
+    before = random.getstate()
+    game = GAMES["textarena_TicTacToe_v0_for_2"].new(random.Random(0))
     for move in ("[0]", "[3]", "[1]", "[4]", "[2]"):
         assert move in game.moves()
         game = game.after(move)
-    assert game.scores() == (1, -1) and not game.moves() and random.getstate() == before
+    assert game.scores() == (1, -1)
+    assert not game.moves()
+    assert random.getstate() == before
 
 
 def test_three_seats_each_get_their_reward_and_their_own_baseline():
@@ -123,21 +129,39 @@ GAMES["solo"] = Solo
 
 
 def test_a_game_for_one_is_learned(tiny, tmp_path):
-    flags = {"preset": "cpu", "games": "solo", "steps": 12, "lr": 1e-2, "eval_games": 50, "lora_rank": 2}
-    run = sparring.train("marshal", plugin=written(tmp_path, SOLITAIRE), model=tiny, out=tmp_path / "run", **flags)
-    assert run.metrics[0]["eval/solo/self/return"] < 0.85 < run.metrics[-1]["eval/solo/self/return"]
+    flags = {
+        "preset": "cpu",
+        "games": "solo",
+        "steps": 12,
+        "lr": 1e-2,
+        "eval_games": 50,
+        "lora_rank": 2,
+    }
+    run = sparring.train(
+        "marshal", plugin=written(tmp_path, SOLITAIRE), model=tiny, out=tmp_path / "run", **flags
+    )
+    assert run.metrics[0]["eval/solo/self/return"] < 0.85
+    assert run.metrics[-1]["eval/solo/self/return"] > 0.85
 
 
 def test_opening_a_run_never_runs_its_plugin(tiny, tmp_path, capsys):
-    mark, run = tmp_path / "ran", tmp_path / "run"
+    mark = tmp_path / "ran"
+    run = tmp_path / "run"
     plugin = written(tmp_path, f"{SOLITAIRE}open({str(mark)!r}, 'w').close()", "my game.py")
     train_marshal.main(
-        [*f"{MARSHAL} --games solo --model {tiny} --steps 1 --out {run}".split(), "--plugin", str(plugin)]
+        [
+            *f"{MARSHAL} --games solo --model {tiny} --steps 1 --out {run}".split(),
+            "--plugin",
+            str(plugin),
+        ]
     )
     [record] = sparring.load_run(run).config["plugins"]
-    assert record["path"] == str(plugin) and len(record["sha256"]) == 64
+    assert record["path"] == str(plugin)
+    assert len(record["sha256"]) == 64
 
-    mark.unlink(), plugins.LOADED.clear(), GAMES.pop("solo")
+    mark.unlink()
+    plugins.LOADED.clear()
+    GAMES.pop("solo")
     before = contents(run)
     for command, argv in (
         (train_marshal, f"--resume --out {run}"),
@@ -146,7 +170,8 @@ def test_opening_a_run_never_runs_its_plugin(tiny, tmp_path, capsys):
     ):
         assert refusal(command, argv.split()).endswith(f"--plugin '{plugin}'")
     report.main([str(run), "--out", str(tmp_path / "report.html")])
-    assert not mark.exists() and contents(run) == before
+    assert not mark.exists()
+    assert contents(run) == before
 
     plugin.write_text(SOLITAIRE)
     train_marshal.main([*f"--resume --steps 2 --out {run}".split(), "--plugin", str(plugin)])
@@ -174,7 +199,14 @@ def test_opening_a_run_never_runs_its_plugin(tiny, tmp_path, capsys):
 def test_a_faulty_plugin_is_told_what_is_wrong_before_any_model_loads(old, new, message, tmp_path):
     plugin = written(tmp_path, SOLITAIRE.replace(old, new))
     with pytest.raises(sparring.UserError, match=message):
-        sparring.train("marshal", plugin=plugin, games="solo", model="nowhere", device="cpu", out=tmp_path / "run")
+        sparring.train(
+            "marshal",
+            plugin=plugin,
+            games="solo",
+            model="nowhere",
+            device="cpu",
+            out=tmp_path / "run",
+        )
     assert not (tmp_path / "run").exists()
 
 
@@ -189,17 +221,27 @@ def test_a_plugin_s_estimator_and_method_are_choices_of_the_flags(tiny, tmp_path
     train_marshal.main(f"{MARSHAL} --advantage seven {start}/games".split())
     train_agon.main(f"{AGON} --method lone {start}/duels".split())
     assert lines(tmp_path / "games/transcripts.jsonl")[0]["turns"][0]["advantage"] == 7
-    plugins.LOADED.clear(), plugins.METHODS.pop("lone")
+    plugins.LOADED.clear()
+    plugins.METHODS.pop("lone")
     assert sparring.load_run(tmp_path / "duels").adapters == ("me",)
 
 
 @pytest.mark.parametrize(
     "answer, score",
-    [("(2+3)*4", 1), (r"4 \times (3+2) = 20", 1), ("2*3+4", 0.3), ("4*4+4", 0), ("20", 0), ("2**3", 0), ("exit()", 0)],
+    [
+        ("(2+3)*4", 1),
+        (r"4 \times (3+2) = 20", 1),
+        ("2*3+4", 0.3),
+        ("4*4+4", 0),
+        ("20", 0),
+        ("2**3", 0),
+        ("exit()", 0),
+    ],
 )
-def test_countdown_s_grader(answer, score):
+def test_countdown_s_grader_gives_each_answer_its_score(answer, score):
     plugins.load([EXAMPLES / "countdown.py"])
-    assert TASKS["countdown"].grade(Problem("Make 20 from 2 3 4 9", ""), answer) == pytest.approx(score)
+    problem = Problem("Make 20 from 2 3 4 9", "")
+    assert TASKS["countdown"].grade(problem, answer) == pytest.approx(score)
 
 
 def test_the_lab_sees_openspiel_s_board_as_one_sign_for_each_cell():
@@ -207,18 +249,25 @@ def test_the_lab_sees_openspiel_s_board_as_one_sign_for_each_cell():
     plugins.load([EXAMPLES / "openspiel_games.py"])
     positions = list(random_positions(GAMES["openspiel_tic_tac_toe"], random.Random(0), 50))
     pairs = {(game.view(), game.facts()) for game in positions}
-    assert len(pairs) == len(dict(pairs)) == len({facts for _, facts in pairs if len(set(facts)) == 9})
+    assert len(dict(pairs)) == len(pairs)
+    assert len({facts for _, facts in pairs if len(set(facts)) == 9}) == len(pairs)
 
 
 def test_countdown_trains_resumes_evaluates_answers_and_exports(tiny, tmp_path, capsys):
-    plugin, run = f"--plugin {EXAMPLES / 'countdown.py'}", tmp_path / "run"
-    train_agon.main(f"{AGON} {plugin} --data countdown --model {tiny} --steps 1 --out {run}".split())
+    plugin = f"--plugin {EXAMPLES / 'countdown.py'}"
+    run = tmp_path / "run"
+    train_agon.main(
+        f"{AGON} {plugin} --data countdown --model {tiny} --steps 1 --out {run}".split()
+    )
     train_agon.main(f"{plugin} --resume --steps 2 --out {run}".split())
-    reasoning.main(f"{plugin} --model {run} --data countdown --out {tmp_path / 'test'} --json".split())
+    reasoning.main(
+        f"{plugin} --model {run} --data countdown --out {tmp_path / 'test'} --json".split()
+    )
     assert "cascade/countdown/score" in json.loads(capsys.readouterr().out.splitlines()[-1])
     assert len(lines(tmp_path / "test/transcripts.jsonl")) == 3
     stored = sparring.load_run(run)
-    assert "\\boxed{" in stored.ask("Make 20 from 2 3 4 9") and "at most once" in stored.as_problem("?").instruction
+    assert "\\boxed{" in stored.ask("Make 20 from 2 3 4 9")
+    assert "at most once" in stored.as_problem("?").instruction
     export.main([str(run), "--adapter", "b", "--out", str(tmp_path / "merged")])
 
 
@@ -227,7 +276,10 @@ from problems import TASKS, Problem, Task
 def grade(problem, answer):
     {}
 TASKS["mine"] = Task(
-    lambda: [Problem(f"Q{{n}}", "gold") for n in range(9)], grade, "Be terse.", withhold=lambda *_: "sealed"
+    lambda: [Problem(f"Q{{n}}", "gold") for n in range(9)],
+    grade,
+    "Be terse.",
+    withhold=lambda *_: "sealed",
 )
 """
 
@@ -238,23 +290,163 @@ def answering(monkeypatch):
     monkeypatch.setattr("reply.ChatRequest.answer_in", lambda self, text: "something")
 
 
-def test_partial_credit_the_request_and_the_withholding_reach_every_reply(tiny, tmp_path, answering):
+def test_partial_credit_the_request_and_the_withholding_reach_every_reply(
+    tiny, tmp_path, answering
+):
     plugin = written(tmp_path, HALVES.format("return 0.25"))
-    train_agon.main(f"{AGON} --plugin {plugin} --data mine --model {tiny} --steps 1 --out {tmp_path}/run".split())
-    step, duel = lines(tmp_path / "run/metrics.jsonl")[1], lines(tmp_path / "run/transcripts.jsonl")[0]
-    assert (step["score"], step["pass@1"], duel["shown"]) == (0.25, 0, "sealed")
-    assert (duel["draft"]["reward"], duel["challenge"]["reward"]) == (1, 1 + 0.25 * 0.75)
-    reasoning.main(f"--plugin {plugin} --model {tmp_path}/run --data mine --out {tmp_path}/test".split())
+    flags = f"{AGON} --plugin {plugin} --data mine --steps 1"
+    train_agon.main(f"{flags} --model {tiny} --out {tmp_path}/run".split())
+    step = lines(tmp_path / "run/metrics.jsonl")[1]
+    duel = lines(tmp_path / "run/transcripts.jsonl")[0]
+    assert step["score"] == 0.25
+    assert step["pass@1"] == 0
+    assert duel["shown"] == "sealed"
+    assert duel["draft"]["reward"] == 1
+    assert duel["challenge"]["reward"] == 1 + 0.25 * 0.75
+    reasoning.main(
+        f"--plugin {plugin} --model {tmp_path}/run --data mine --out {tmp_path}/test".split()
+    )
     assert {record["score"] for record in lines(tmp_path / "test/transcripts.jsonl")} == {0.25}
 
 
 @pytest.mark.parametrize("fault", ["1 / 0", "float('nan')", "2", "None"])
-def test_a_failing_grader_names_the_problem_and_costs_no_training(fault, tiny, tmp_path, answering, capsys):
+def test_a_failing_grader_names_the_problem_and_costs_no_training(
+    fault, tiny, tmp_path, answering, capsys
+):
     start = f"{AGON} --data mine --model {tiny} --steps 1 --out {tmp_path}/run --plugin".split()
     always = written(tmp_path, HALVES.format(f"return {fault}"), "always.py")
-    assert "'Q0'" in refusal(train_agon, [*start, str(always)]) and not (tmp_path / "run").exists()
+    assert "'Q0'" in refusal(train_agon, [*start, str(always)])
+    assert not (tmp_path / "run").exists()
     later = written(tmp_path, HALVES.format(f"return 1 if answer == 'gold' else {fault}"))
     train_agon.main([*start, str(later)])
     metrics = untimed(lines(tmp_path / "run/metrics.jsonl"))
     assert "on the answer 'something' to 'Q" in capsys.readouterr().err
-    assert metrics[-1]["step"] == 1 and all(math.isfinite(x) for line in metrics for x in line.values())
+    assert metrics[-1]["step"] == 1
+    assert all(math.isfinite(x) for line in metrics for x in line.values())
+
+
+def test_a_grader_may_ask_for_the_whole_reply():
+    problem = Problem("Q", "7")
+    heard = []
+
+    def grade(problem, answer, reply):
+        heard.append(reply)
+        return 1
+
+    judge = Judge([], grade=grade)
+    judge.of_turns(
+        [problem] * 2,
+        [
+            Turn((), thought="secret", rationale=text, answer="7")
+            for text in ("3 + 4", r"So \boxed{7}")
+        ],
+    )
+    assert heard == ["3 + 4\nThe result is \\boxed{7}", r"So \boxed{7}"]
+
+
+GAME = """
+from games import GAMES, Game
+class Mine(Game):
+    rules = "Go."
+    opponents = {{"own": lambda game, rng: "A"}}
+    def moves(self): return ("A", "B") if len(self.history) < 2 else ()
+    def view(self): return "x"
+    def scores(self): return (0, 0)
+    {}
+GAMES["mine"] = Mine
+"""
+
+
+@pytest.mark.parametrize(
+    "trainer, flags, source, message",
+    [
+        (
+            train_marshal,
+            "--games mine --view facts",
+            GAME.format("def facts(self): return 1 / 0"),
+            "line 9: ZeroDivisionError",
+        ),
+        (
+            train_marshal,
+            "--games mine --view facts",
+            GAME.format("def facts(self): pass"),
+            "line 9: facts gave None",
+        ),
+        (
+            train_marshal,
+            "--games mine",
+            GAME.format(
+                "free_text = True; moves = lambda self: () if 'A' in self.history else ('A',)"
+            ),
+            "does not end",
+        ),
+        (
+            train_marshal,
+            "--advantage mine",
+            "from advantage import *\nESTIMATORS['mine'] = lambda r, k: r[99]",
+            "line 2: IndexError",
+        ),
+        (
+            train_marshal,
+            "--advantage mine",
+            "from advantage import *\nESTIMATORS['mine'] = lambda r, k: [0]",
+            "line 2: <lambda> gave",
+        ),
+        (
+            train_agon,
+            "--method mine",
+            "from rival import *\nMETHODS['mine'] = Method(withhold=lambda d, p: None)",
+            "line 2: <lambda> gave None",
+        ),
+        (
+            train_agon,
+            "--method mine",
+            "from rival import *\nMETHODS['mine'] = Method(withhold=lambda d, p: d.no)",
+            "line 2: AttributeError",
+        ),
+    ],
+    ids=range(7),
+)
+def test_a_plugin_s_fault_is_told_by_its_own_file_and_line(
+    tiny, tmp_path, own_tables, trainer, flags, source, message
+):
+    (tmp_path / "mine.py").write_text(source)
+    error = refusal(
+        trainer,
+        arguments(trainer, tiny, tmp_path / "run", f"--plugin {tmp_path / 'mine.py'} {flags}"),
+    )
+    assert message in error
+
+
+def test_the_lab_plays_a_plugin_s_own_opponents(tiny, tmp_path, own_tables):
+    (tmp_path / "mine.py").write_text(GAME.format(""))
+    [line] = train(
+        train_marshal,
+        tiny,
+        tmp_path / "run",
+        f"--preset lab --plugin {tmp_path / 'mine.py'} --games mine --steps 0",
+    )
+    assert "eval/mine/own/return" in line
+    assert "eval/mine/random/return" in line
+
+
+MARKING_METHOD = """
+from rival import METHODS, Method
+
+def withhold(draft, problem):
+    open({marker!r}, "w").close()
+    return "nothing"
+
+METHODS["mine"] = Method(withhold=withhold)
+"""
+
+
+def test_a_plugin_s_method_is_evaluated_as_it_trained(tiny, tmp_path, own_tables):
+    marker = tmp_path / "called"
+    quiz = write_quiz(tmp_path / "quiz.jsonl")
+    (tmp_path / "mine.py").write_text(MARKING_METHOD.format(marker=str(marker)))
+    plugin = f"--plugin {tmp_path / 'mine.py'} --data {quiz}"
+    train(train_agon, tiny, tmp_path / "run", f"{plugin} --method mine --steps 0")
+    marker.unlink()
+    reasoning.main(f"{plugin} --model {tmp_path / 'run'} --out {tmp_path / 'out'}".split())
+    assert marker.exists()

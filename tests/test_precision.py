@@ -1,4 +1,4 @@
-"""16 bits keep a young adapter's effect, and a run is evaluated in the precision that it trained in."""
+"""16 bits keep a young adapter's effect, and a run is evaluated in its own precision."""
 
 import json
 import re
@@ -20,9 +20,12 @@ from sparring.fast.fuse import fuse, lean_view, project
 from sparring.loading import memory, policies
 from sparring.loading.other_model import LoRA
 from tests.kit import edit_config
-from tests.test_trainers import train
+from tests.trainers import train
 
-BF16, WIDTH, RANK, SCALE = torch.bfloat16, 256, 16, 2.0
+BF16 = torch.bfloat16
+WIDTH = 256
+RANK = 16
+SCALE = 2.0
 YOUNG = 5e-5  # B's entries after one step at the usual learning rate
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -42,19 +45,23 @@ def fill(module, size):
 
 def surviving_share(module, compute, compute_exactly, size):
     """How much of the adapter's exact effect the computed one has, by projecting it on that."""
-    found, exact = [], []
+    found = []
+    exact = []
     for entries in (0, size):
         fill(module, entries)
         with torch.inference_mode():
             found.append(compute().double())
             exact.append(compute_exactly())
-    effect, exact_effect = found[1] - found[0], exact[1] - exact[0]
+    effect = found[1] - found[0]
+    exact_effect = exact[1] - exact[0]
     return ((effect * exact_effect).sum() / exact_effect.square().sum()).item()
 
 
 def rounded_first(linear, x):
     """What not to do, which shows that the measure can fail."""
-    return F.linear(x, linear.weight, linear.bias) + F.linear(SCALE * F.linear(x, linear.lora_a), linear.lora_b)
+    return F.linear(x, linear.weight, linear.bias) + F.linear(
+        SCALE * F.linear(x, linear.lora_a), linear.lora_b
+    )
 
 
 def packed(linear, x):
@@ -65,16 +72,20 @@ def packed(linear, x):
 
 def of_another_family(linear, x):
     base = nn.Linear(WIDTH, WIDTH)
-    base.weight, base.bias = linear.weight, linear.bias
+    base.weight = linear.weight
+    base.bias = linear.bias
     lora = LoRA(base, RANK, SCALE)
-    lora.a, lora.b = linear.lora_a, linear.lora_b
+    lora.a = linear.lora_a
+    lora.b = linear.lora_b
     return lora(x)
 
 
 def share_in_a_projection(path, size, bias):
     linear = Linear(WIDTH, {"only": WIDTH}, RANK, SCALE, bias).to(BF16)
     x = torch.randn(2048, WIDTH, generator=torch.Generator().manual_seed(1)).to(BF16)
-    return surviving_share(linear, lambda: path(linear, x), lambda: deepcopy(linear).double()(x.double()), size)
+    return surviving_share(
+        linear, lambda: path(linear, x), lambda: deepcopy(linear).double()(x.double()), size
+    )
 
 
 @pytest.mark.parametrize("size, bias", [(YOUNG, False), (YOUNG, True), (8e-4, False)])
@@ -97,13 +108,20 @@ def compiled(model):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("view", [lambda model: model, lean_view, compiled], ids=["plain", "lean", "compiled"])
+@pytest.mark.parametrize(
+    "view", [lambda model: model, lean_view, compiled], ids=["plain", "lean", "compiled"]
+)
 def test_it_survives_a_whole_layer_with_its_residual_stream(view, device):
     config = Config(2048, WIDTH, WIDTH, 1, 4, 4, WIDTH // 4, 4096, 1e4)
-    model, exact = (Model(config, torch.device(device), dtype, RANK, SCALE * RANK) for dtype in (BF16, torch.float64))
+    model, exact = (
+        Model(config, torch.device(device), dtype, RANK, SCALE * RANK)
+        for dtype in (BF16, torch.float64)
+    )
     fill(model, 0)
-    [layer], [exact_layer] = view(model).layers, exact.layers
-    x, (cos, sin) = 25 * model.embedding.detach(), model.angles(torch.arange(2048, device=device))
+    [layer] = view(model).layers
+    [exact_layer] = exact.layers
+    x = 25 * model.embedding.detach()
+    (cos, sin) = model.angles(torch.arange(2048, device=device))
 
     def attend(q, k, v):
         return q + k + v
@@ -120,7 +138,9 @@ def test_onednn_s_kernel_is_called_as_it_expects():
     if not torch.backends.mkldnn.is_available():
         pytest.skip("needs oneDNN")
     generator = torch.Generator().manual_seed(0)
-    weight, x, change = (torch.randn(shape, generator=generator) for shape in ((48, 32), (5, 32), (5, 48)))
+    weight, x, change = (
+        torch.randn(shape, generator=generator) for shape in ((48, 32), (5, 32), (5, 48))
+    )
     in_order = torch.ops.mkldnn._reorder_linear_weight(weight, None)
     torch.testing.assert_close(cpu.multiply(x, in_order, change), x @ weight.T + change)
 
@@ -141,18 +161,26 @@ def test_a_run_and_the_base_beside_it_answer_in_its_precision_on_any_cpu(
     train(train_agon, tiny, tmp_path / "run", "--dtype auto --steps 0 --snapshot-every 1")
     pretend_cpu(monkeypatch, not has_bf16)
     capsys.readouterr()
-    reasoning.main(f"--model {tiny} {tmp_path / 'run'} {tmp_path / 'run/snapshots/0'} --question 1+1".split())
+    reasoning.main(
+        f"--model {tiny} {tmp_path / 'run'} {tmp_path / 'run/snapshots/0'} --question 1+1".split()
+    )
     sparring.load_run(tmp_path / "run").ask("1+1")
     assert precisions(capsys.readouterr().out) == [own] * 4
 
 
-@pytest.mark.parametrize("flags, used", [("", "float32"), ("--dtype auto", "bfloat16"), ("--dtype float16", "float16")])
-def test_a_run_plays_in_its_precision_unless_it_is_told_otherwise(tiny, tmp_path, monkeypatch, capsys, flags, used):
+@pytest.mark.parametrize(
+    "flags, used", [("", "float32"), ("--dtype auto", "bfloat16"), ("--dtype float16", "float16")]
+)
+def test_a_run_plays_in_its_precision_unless_it_is_told_otherwise(
+    tiny, tmp_path, monkeypatch, capsys, flags, used
+):
     train(train_marshal, tiny, tmp_path, "--games kuhn --dtype float32 --steps 0")
     edit_config(tmp_path, drop=["dtype"])  # as earlier releases stored it
     pretend_cpu(monkeypatch, has_bf16=True)
     capsys.readouterr()
-    games.main(f"--model {tiny} {tmp_path} --games kuhn --episodes 2 --opponents random {flags}".split())
+    games.main(
+        f"--model {tiny} {tmp_path} --games kuhn --episodes 2 --opponents random {flags}".split()
+    )
     assert precisions(capsys.readouterr().out) == [used] * 2
 
 
@@ -168,11 +196,14 @@ def test_two_runs_of_two_precisions_do_not_share_a_model(tiny, tmp_path, capsys)
     for dtype in ("float32", "bfloat16"):
         train(train_marshal, tiny, tmp_path / dtype, f"--games kuhn --dtype {dtype} --steps 0")
     capsys.readouterr()
-    games.main(f"--model {tmp_path}/bfloat16 --opponents {tmp_path}/float32 --games kuhn --episodes 2".split())
+    players = f"--model {tmp_path}/bfloat16 --opponents {tmp_path}/float32"
+    games.main(f"{players} --games kuhn --episodes 2".split())
     assert precisions(capsys.readouterr().out) == ["bfloat16", "float32"]
 
 
-def test_a_base_plays_in_the_precision_of_the_agon_run_beside_it(tiny, tmp_path, monkeypatch, capsys):
+def test_a_base_plays_in_the_precision_of_the_agon_run_beside_it(
+    tiny, tmp_path, monkeypatch, capsys
+):
     train(train_agon, tiny, tmp_path, "--dtype float32 --steps 0")
     pretend_cpu(monkeypatch, has_bf16=True)
     capsys.readouterr()
@@ -180,7 +211,9 @@ def test_a_base_plays_in_the_precision_of_the_agon_run_beside_it(tiny, tmp_path,
     assert precisions(capsys.readouterr().out) == ["float32"] * 2
 
 
-def test_a_run_whose_own_precision_does_not_fit_takes_a_smaller_one(tiny, tmp_path, monkeypatch, capsys):
+def test_a_run_whose_own_precision_does_not_fit_takes_a_smaller_one(
+    tiny, tmp_path, monkeypatch, capsys
+):
     train(train_agon, tiny, tmp_path, "--dtype float32 --steps 0")
     assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "float32"
     pretend_cpu(monkeypatch, has_bf16=True)

@@ -1,5 +1,6 @@
-"""The docs' recipes run, their commands parse, and the package holds every file."""
+"""The project as a whole: the docs' recipes and commands, the package's files and its layers."""
 
+import ast
 import os
 import re
 import shlex
@@ -18,16 +19,22 @@ from games import GAMES
 from problems import TASKS
 from rival import METHODS
 from sparring.run.command_line import Parser
+from sparring.system.fingerprint import LESSON
 from tests.kit import lines
-from tests.test_trainers import lenient_judge  # noqa: F401
 from verifier import same_answer
+
+pytestmark = pytest.mark.usefixtures("lenient_judge")
+
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
-    path: path.read_text(encoding="utf-8") for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+    path: path.read_text(encoding="utf-8")
+    for path in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 }
 RECIPES = re.findall(
-    r"\n## (Add .*?)\n.*?```python\n(.*?)```\s+Flags: `(.*?)`", PAGES[ROOT / "docs/extending.md"], re.DOTALL
+    r"\n## (Add .*?)\n.*?```python\n(.*?)```\s+Flags: `(.*?)`",
+    PAGES[ROOT / "docs/extending.md"],
+    re.DOTALL,
 )
 
 
@@ -40,12 +47,16 @@ def test_a_recipe_trains(title, code, flags, tiny, tmp_path, monkeypatch):
     )
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(
-        sys, "argv", ["recipe", *f"{flags} {small} --preset cpu --model {tiny} --steps 1 --out run".split()]
+        sys,
+        "argv",
+        ["recipe", *f"{flags} {small} --preset cpu --model {tiny} --steps 1 --out run".split()],
     )
     with patch.dict(GAMES), patch.dict(ESTIMATORS), patch.dict(METHODS), patch.dict(TASKS):
         exec(code, {"__name__": "__main__"})
     step = lines(tmp_path / "run/metrics.jsonl")[1]
-    if "doubles" in flags:  # a random model never doubles a number, so there is nothing to learn from
+    if (
+        "doubles" in flags
+    ):  # a random model never doubles a number, so there is nothing to learn from
         assert step["pass@1"] == 0
         assert lines(tmp_path / "run/transcripts.jsonl")[0]["question"].startswith("What is twice")
     else:
@@ -71,8 +82,12 @@ def test_every_command_in_the_docs_parses(monkeypatch):
 
     monkeypatch.setattr(Parser, "parse_args", stop_after_parsing)
     text = "\n".join(PAGES.values()).replace("\\\n", " ").replace("$seed", "0")
-    commands = re.findall(r"python (?:-m )?((?:train_|evaluation\.|bench\.|lab\.)\w+)(?:\.py)?([^`#\n|]*)", text)
-    for trainer, rows in re.findall(r"`python (train_\w+)\.py --preset paper` and \|\n(.*?)\n\n", text, re.DOTALL):
+    commands = re.findall(
+        r"python (?:-m )?((?:train_|evaluation\.|bench\.|lab\.)\w+)(?:\.py)?([^`#\n|]*)", text
+    )
+    for trainer, rows in re.findall(
+        r"`python (train_\w+)\.py --preset paper` and \|\n(.*?)\n\n", text, re.DOTALL
+    ):
         commands += [(trainer, flags) for flags in re.findall(r"`(--.*?)`", rows)]
     assert len(commands) > 40
     monkeypatch.chdir(ROOT)
@@ -89,19 +104,25 @@ def test_links_in_the_docs_lead_somewhere():
             assert target.exists(), (path, file)
             if anchor and target.suffix == ".md":
                 headings = re.findall(r"(?m)^#+ (.*)", target.read_text(encoding="utf-8"))
-                assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (path, anchor)
+                anchors = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+                assert anchor in anchors, (path, anchor)
 
 
 def test_the_manual_is_short():
-    assert (
-        sum(len(text.split()) for path, text in PAGES.items() if path.parent != ROOT or path.stem == "README") <= 12_000
+    words = sum(
+        len(text.split())
+        for path, text in PAGES.items()
+        if path.parent != ROOT or path.stem == "README"
     )
+    assert words <= 12_000
 
 
 def test_plain_grpo_runs_from_anywhere_and_learns(tmp_path):
     command = [sys.executable, ROOT / "examples/plain_grpo.py"]
     env = os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
-    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        command, cwd=tmp_path, env=env, capture_output=True, text=True, check=True
+    )
     percentages = [int(x) for x in re.findall(r"accuracy +(\d+)%", done.stdout)]
     assert percentages[0] < 65
     assert sum(percentages[-5:]) / 5 > 85
@@ -116,7 +137,11 @@ def test_the_interface_page_s_example_runs(tiny, tmp_path, monkeypatch, capsys):
 
 def test_the_table_of_what_counts_as_right_is_true():
     page = PAGES[ROOT / "docs/reference.md"]
-    rows = page.partition("| the same | not the same |\n|---|---|---|\n")[2].partition("\n\n")[0].splitlines()
+    rows = (
+        page.partition("| the same | not the same |\n|---|---|---|\n")[2]
+        .partition("\n\n")[0]
+        .splitlines()
+    )
     assert len(rows) >= 10
     for row in rows:
         [gold], same, others = (re.findall("`(.*?)`", cell) for cell in row.split(" | "))
@@ -124,15 +149,41 @@ def test_the_table_of_what_counts_as_right_is_true():
 
 
 def test_the_package_and_the_reading_order_hold_every_file():
-    project, modules = tomllib.loads((ROOT / "pyproject.toml").read_text()), {path.stem for path in ROOT.glob("*.py")}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    modules = {path.stem for path in ROOT.glob("*.py")}
     setuptools = project["tool"]["setuptools"]
     assert set(setuptools["py-modules"]) == modules
     assert set(re.findall(r"(?m)^\| \[`(\w+)\.py`", PAGES[ROOT / "README.md"])) == modules
-    assert setuptools["dynamic"]["dependencies"] == {"file": ["requirements.txt"]}  # so the two cannot drift apart
-    targets = [*project["project"]["scripts"].values(), *(f"evaluation.{command}:main" for command in COMMANDS)]
+    assert setuptools["dynamic"]["dependencies"] == {
+        "file": ["requirements.txt"]
+    }  # so the two cannot drift apart
+    targets = [
+        *project["project"]["scripts"].values(),
+        *(f"evaluation.{command}:main" for command in COMMANDS),
+    ]
     assert all(callable(getattr(import_module(t.split(":")[0]), t.split(":")[1])) for t in targets)
 
 
 def test_the_package_has_the_version_of_the_changelog_s_newest_release():
     version = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["version"]
     assert re.findall(r"(?m)^## (\d.*)", PAGES[ROOT / "CHANGELOG.md"])[0] == version
+
+
+def test_the_lesson_is_twelve_files_that_import_no_part_of_the_fast_engine():
+    texts = {path.stem: path.read_text(encoding="utf-8") for path in ROOT.glob("*.py")}
+    assert set(texts) == set(LESSON)
+    assert len(texts) == 12
+    source = "".join(texts.values())
+    assert not re.search(r"import.*(fast|latent)|from sparring.(fast|latent)", source)
+
+
+def test_no_test_module_imports_another():
+    """What two of them share belongs in a helper module, or in conftest.py if it is a fixture."""
+    paths = list(ROOT.glob("tests/*.py"))
+    test_modules = {path.stem for path in paths if path.stem.startswith("test_")}
+    assert "test_project" in test_modules
+    for path in paths:
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                words = set(re.findall(r"\w+", ast.unparse(node)))
+                assert not words & test_modules, f"{path.name}, line {node.lineno}"

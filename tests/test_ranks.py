@@ -15,13 +15,14 @@ import train_agon
 import train_marshal
 from sparring.system import ranks
 from tests.kit import at, learner_for, lines, policy_for, varied_turns
-from tests.test_trainers import arguments, untimed
+from tests.trainers import arguments, untimed
 
 ROOT = Path(__file__).parents[1]
 
 
 def launch(*command):
-    launcher = "-m torch.distributed.run --nproc-per-node 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
+    launcher = "-m torch.distributed.run --nproc-per-node 2"
+    launcher += " --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     return subprocess.Popen(
         [sys.executable, *launcher.split(), "--local-addr", "127.0.0.1", *map(str, command)],
         cwd=ROOT,
@@ -35,7 +36,8 @@ def launch(*command):
 def torchrun(*command, stop_at=None, fails=False):
     """What it printed. It is sent SIGTERM once a line starts with `stop_at`."""
     with launch(*command) as process:
-        (watchdog := threading.Timer(200, process.terminate)).start()
+        watchdog = threading.Timer(200, process.terminate)
+        watchdog.start()
         printed = ""
         for line in process.stdout:
             printed += line
@@ -47,14 +49,21 @@ def torchrun(*command, stop_at=None, fails=False):
 
 
 def updates(folder):
-    """The gradients and weights after: a full batch; one turn, so that a rank is idle; nothing to learn at all."""
+    """The gradients and weights after each of three updates.
+
+    They have a full batch; one turn, so that a rank is idle; and nothing to learn at all.
+    """
     policy = policy_for(folder, work=3)
     learner = learner_for(policy, updates=2, micro_batch_tokens=150, lr=1e-3)
     results = []
     for step, part in enumerate([slice(None), slice(1, 2), slice(1)], start=1):
         metrics = learner.update(varied_turns(policy)[part], at(step))
         results.append(
-            [metrics, learner.gradient.clone(), {k: w.clone() for k, w in learner.model.adapters["a"].items()}]
+            [
+                metrics,
+                learner.gradient.clone(),
+                {k: w.clone() for k, w in learner.model.adapters["a"].items()},
+            ]
         )
     return results
 
@@ -72,7 +81,8 @@ def test_trainers_run_and_resume_on_two_ranks_as_on_one(trainer, tiny, tmp_path)
     # One problem a step leaves a rank with no rollouts. The KL term gives flat groups a gradient.
     flags = "--schedule constant --kl 0.1 --weight-decay 1 --micro-batch-tokens 500"
     flags += " --problems 1" if trainer is train_agon else ""
-    one, two = tmp_path / "one", tmp_path / "two"
+    one = tmp_path / "one"
+    two = tmp_path / "two"
     trainer.main(arguments(trainer, tiny, one, flags))
     trainer.main(["--resume", "--out", str(one), "--steps", "3"])
     printed = torchrun(trainer.__file__, *arguments(trainer, tiny, two, flags))
@@ -81,18 +91,26 @@ def test_trainers_run_and_resume_on_two_ranks_as_on_one(trainer, tiny, tmp_path)
     assert printed.count("step 1/2") == 1
     expected = untimed(lines(one / "metrics.jsonl"))
     assert [line["step"] for line in expected] == [0, 1, 2, 2, 3, 3]
-    assert untimed(lines(two / "metrics.jsonl")) == [pytest.approx(line, abs=1e-3) for line in expected]
+    assert untimed(lines(two / "metrics.jsonl")) == [
+        pytest.approx(line, abs=1e-3) for line in expected
+    ]
     for file in one.glob("adapters/*/*.safetensors"):
-        torch.testing.assert_close(load_file(two / file.relative_to(one)), load_file(file), atol=5e-4, rtol=0)
+        torch.testing.assert_close(
+            load_file(two / file.relative_to(one)), load_file(file), atol=5e-4, rtol=0
+        )
 
 
 def test_sigterm_to_torchrun_saves_the_last_whole_step(tiny, tmp_path):
     flags = arguments(train_marshal, tiny, tmp_path, "--games kuhn --steps 5000")
     printed = torchrun(train_marshal.__file__, *flags, stop_at="step 3/")
     saved = int(re.search(r"The checkpoint is at step (\d+)", printed)[1])
-    assert 3 <= saved == lines(tmp_path / "metrics.jsonl")[-1]["step"]
+    assert saved >= 3
+    assert saved == lines(tmp_path / "metrics.jsonl")[-1]["step"]
     train_marshal.main(["--resume", "--out", str(tmp_path), "--steps", str(saved + 1)])
-    assert [line["step"] for line in lines(tmp_path / "metrics.jsonl")] == [*range(saved + 2), saved + 1]
+    assert [line["step"] for line in lines(tmp_path / "metrics.jsonl")] == [
+        *range(saved + 2),
+        saved + 1,
+    ]
 
 
 FAILING_RANK = """
@@ -101,7 +119,11 @@ import torch.distributed as dist
 from sparring.system import ranks
 from sparring.system.errors import UserError, one_line_errors
 
-dist.destroy_process_group = lambda: (print("waiting to", "part", flush=True), time.sleep(30))  # as NCCL's does
+def wait_for_the_others():  # as NCCL's does
+    print("waiting to", "part", flush=True)
+    time.sleep(30)
+
+dist.destroy_process_group = wait_for_the_others
 with one_line_errors():
     ranks.join("cpu")
     if ranks.rank() == 1:
@@ -113,14 +135,17 @@ with one_line_errors():
 @pytest.mark.parametrize("failure", ["refusal", "crash"])
 def test_a_failing_rank_does_not_wait_for_the_others(failure):
     printed = torchrun("--no-python", sys.executable, "-c", FAILING_RANK, failure, fails=True)
-    assert "the cause" in printed and "waiting to part" not in printed
+    assert "the cause" in printed
+    assert "waiting to part" not in printed
 
 
 THREADS_AT_EXIT = """
 import atexit, pathlib, torch
 from sparring.system import ranks
 
-names = lambda: [file.read_text().strip() for file in pathlib.Path("/proc/self/task").glob("*/comm")]
+def names():
+    return [file.read_text().strip() for file in pathlib.Path("/proc/self/task").glob("*/comm")]
+
 atexit.register(lambda: print(f"at exit: {'pt_gloo_runloop' in names()}"))
 ranks.join("cpu")
 torch.optim.AdamW([torch.zeros(1, requires_grad=True)])

@@ -1,23 +1,23 @@
-"""The HTML report, and the merged export."""
+"""A run's HTML report, and its TensorBoard log."""
 
 import json
 import re
-import shutil
 from html.parser import HTMLParser
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import train_agon
 import train_marshal
-from evaluation import export, report
+from evaluation import report
 from evaluation.charts import COLOURS, curve_of, figure
 from sparring.measures.intervals import share
-from tests.kit import edit_config, lines, random_ids
-from tests.test_families import folder  # noqa: F401
-from tests.test_trainers import lenient_judge, refusal, train  # noqa: F401
+from tests.kit import lines
+from tests.trainers import QUICK_KUHN, STEADY_KUHN, refusal, train
+
+pytestmark = pytest.mark.usefixtures("lenient_judge")
+
 
 ATTACK = '</pre></svg><script>alert(1)</script><img src=x onerror="alert(1)">'
 
@@ -25,7 +25,9 @@ ATTACK = '</pre></svg><script>alert(1)</script><img src=x onerror="alert(1)">'
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.attributes, self.text = set(), set(), ""
+        self.tags = set()
+        self.attributes = set()
+        self.text = ""
         self.feed(path.read_text(encoding="utf-8"))
 
     def handle_starttag(self, tag, attributes):
@@ -45,11 +47,15 @@ def test_a_page_about_both_trainers_shows_credit_and_keeps_text_as_text(tiny, tm
         text = (out / "transcripts.jsonl").read_text(encoding="utf-8")
         field = r'"(question|gold|shown|thought|working|answer|prompt|game)": "'
         text = re.sub(field, lambda match: match[0] + json.dumps(ATTACK)[1:-1], text)
-        (out / "transcripts.jsonl").write_text(text + '{"step": 3, "still being wri', encoding="utf-8")
+        (out / "transcripts.jsonl").write_text(
+            text + '{"step": 3, "still being wri', encoding="utf-8"
+        )
     report.main([*map(str, runs), "--out", str(tmp_path / "report.html")])
 
     page = Page(tmp_path / "report.html")
-    assert ATTACK in page.text and not page.tags & {"script", "img", "link"} and not page.attributes & {"src", "href"}
+    assert ATTACK in page.text
+    assert not page.tags & {"script", "img", "link"}
+    assert not page.attributes & {"src", "href"}
     for expected in (
         "Verdict and health",
         "--shared-baseline",
@@ -58,14 +64,27 @@ def test_a_page_about_both_trainers_shows_credit_and_keeps_text_as_text(tiny, tm
         "error_overlap",
     ):
         assert expected in page.text
-    turn = json.loads((runs[0] / "transcripts.jsonl").read_text(encoding="utf-8").split("\n")[0])["turns"][0]
-    assert f"|{turn['reward']:+g}|" in page.text and f"|{turn['advantage']:+.2f}|" in page.text
+    turn = json.loads((runs[0] / "transcripts.jsonl").read_text(encoding="utf-8").split("\n")[0])[
+        "turns"
+    ][0]
+    assert f"|{turn['reward']:+g}|" in page.text
+    assert f"|{turn['advantage']:+.2f}|" in page.text
 
-    report.main([*map(str, runs[:2]), "--plot", "eval/kuhn/exploitability", "--out", str(tmp_path / "plot.svg")])
+    report.main(
+        [
+            *map(str, runs[:2]),
+            "--plot",
+            "eval/kuhn/exploitability",
+            "--out",
+            str(tmp_path / "plot.svg"),
+        ]
+    )
     assert ElementTree.parse(tmp_path / "plot.svg").getroot().tag.endswith("svg")
     assert "Try one of eval/kuhn" in refusal(report, [str(runs[0]), "--plot", "typo"])
-    assert "must end in .html" in refusal(report, [str(runs[0]), "--out", str(runs[0] / "metrics.jsonl")])
-    assert "holds no run" in refusal(report, [str(tiny)]) and len(lines(runs[0] / "metrics.jsonl")) == 4
+    error = refusal(report, [str(runs[0]), "--out", str(runs[0] / "metrics.jsonl")])
+    assert "must end in .html" in error
+    assert "holds no run" in refusal(report, [str(tiny)])
+    assert len(lines(runs[0] / "metrics.jsonl")) == 4
 
 
 def test_a_share_is_drawn_with_its_interval_on_the_whole_scale():
@@ -76,36 +95,45 @@ def test_a_share_is_drawn_with_its_interval_on_the_whole_scale():
     curve = curve_of([log], "eval/pass@1")
     assert curve[9] == pytest.approx((0.1, 0.028, 0.301), abs=1e-3)
     [axes] = figure({"eval/pass@1": {"empty": {}, "second": curve}}).axes
-    assert axes.get_ylim()[1] > 1 and axes.lines[0].get_color() == COLOURS[1]
-    assert curve_of([[{"step": 1, "x": x}] for x in (1, 2, 3)], "x")[1] == pytest.approx((2, -0.484, 4.484), abs=1e-3)
+    assert axes.get_ylim()[1] > 1
+    assert axes.lines[0].get_color() == COLOURS[1]
+    three_seeds = [[{"step": 1, "x": x}] for x in (1, 2, 3)]
+    assert curve_of(three_seeds, "x")[1] == pytest.approx((2, -0.484, 4.484), abs=1e-3)
 
 
-def assert_merged(base, run, name, out):
-    peft, ids = pytest.importorskip("peft"), torch.tensor([random_ids(40)])
-    export.main([str(run), "--adapter", name, "--out", str(out)])
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-    before, expected = model(ids).logits, peft.PeftModel.from_pretrained(model, run / "adapters" / name)(ids).logits
-    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(out)(ids).logits, expected, atol=1e-3, rtol=0)
-    assert (expected - before).abs().max() > 0.05 and AutoTokenizer.from_pretrained(out).chat_template
+def test_a_report_does_not_overwrite_another_page(finished_run, tmp_path):
+    (tmp_path / "mine.html").write_text("<p>my notes")
+    error = refusal(report, [str(finished_run), "--out", str(tmp_path / "mine.html")])
+    assert "is not a sparring report" in error
+    assert (tmp_path / "mine.html").read_text() == "<p>my notes"
+    for argv in [
+        ["--out", str(tmp_path / "r.html")],
+        ["--plot", "loss", "--out", str(tmp_path / "r.svg")],
+    ] * 2:
+        report.main([str(finished_run), *argv])
 
 
-def test_a_merged_export_of_sharded_bf16_weights_gives_the_logits_of_base_plus_adapter(tiny, tmp_path):
-    base = shutil.copytree(tiny, tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors"))
-    AutoModelForCausalLM.from_pretrained(tiny, dtype=torch.bfloat16).save_pretrained(base, max_shard_size="100KB")
-    edit_config(base, is_llama_config=True)  # as SmolLM2's has
-    train(train_agon, base, tmp_path / "run", "--lr 1e-2")
-    assert_merged(base, tmp_path / "run", "b", tmp_path / "merged")
-    assert "--adapter a or --adapter b" in refusal(export, [str(tmp_path / "run"), "--out", str(tmp_path / "new")])
-    assert "not an empty folder" in refusal(export, [str(tmp_path / "run"), "--adapter", "a", "--out", str(base)])
+def test_a_report_that_met_a_full_disk_can_be_tried_again(tiny, tmp_path, monkeypatch):
+    def full(path, text, write=Path.write_bytes):
+        write(path, b"<!doc")
+        raise OSError(28, "No space left on device")
+
+    train(train_marshal, tiny, tmp_path / "run", f"{QUICK_KUHN} --steps 0")
+    argv = [str(tmp_path / "run"), "--out", str(tmp_path / "r.html")]
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", full)
+        assert "No space" in refusal(report, argv)
+    report.main(argv)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["r.html", "run"]
 
 
-def test_other_families_export_too(folder, tmp_path):  # noqa: F811
-    train(train_agon, folder, tmp_path / "run", "--steps 0 --noise 0.05 --eval-problems 1")
-    assert_merged(folder, tmp_path / "run", "b", tmp_path / "merged")
-
-
-def test_a_run_of_all_weights_exports_as_it_is(tiny, tmp_path):
-    train(train_marshal, tiny, tmp_path / "run", "--games kuhn --lora-rank 0")
-    export.main([str(tmp_path / "run"), "--out", str(tmp_path / "merged"), "--dtype", "bfloat16"])
-    merged, trained = (AutoModelForCausalLM.from_pretrained(tmp_path / path) for path in ("merged", "run/model/policy"))
-    torch.testing.assert_close(merged.state_dict(), trained.bfloat16().state_dict(), atol=0, rtol=0)
+def test_tensorboard_has_each_step_once_after_a_resume(tiny, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    train(train_marshal, tiny, tmp_path, f"{STEADY_KUHN} --steps 1 --tensorboard")
+    train_marshal.main(f"--resume --steps 2 --out {tmp_path}".split())
+    found = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("grad_norm")
+    logged = [
+        line["grad_norm"] for line in lines(tmp_path / "metrics.jsonl") if "grad_norm" in line
+    ]
+    assert [event.step for event in found] == [1, 2]
+    assert [event.value for event in found] == pytest.approx(logged)

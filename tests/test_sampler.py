@@ -1,7 +1,5 @@
 """The cache and the scheduler, against a model that has neither."""
 
-import math
-import random
 from collections import Counter
 
 import pytest
@@ -11,40 +9,13 @@ from bench.workload import complete
 from sampler import Request, Sampling, sample_tokens
 from sparring.fast.scheduler import FastSampler
 from sparring.system.errors import UserError
-from tests.kit import all_logits, chat_of, loaded, policy_for, question, random_ids
+from tests.kit import chat_of, loaded, policy_for, question, random_ids
+from tests.sampling import assert_true_to_the_model, conversations
 
 
-@torch.no_grad()
-def assert_true_to_the_model(model, request, completion, temperature=0.6, tolerance=1e-4):
-    logits = all_logits(model, [*request.ids, *completion.ids[:-1]])[len(request.ids) - 1 :] / temperature
-    if request.choices:
-        assert set(completion.ids) <= set(request.choices)
-        logits[:, sorted(set(range(model.vocab)) - set(request.choices))] = -math.inf
-    expected = logits.log_softmax(1)[range(len(completion.ids)), completion.ids].cpu()
-    torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=tolerance, rtol=0)
-    assert not request.stop_ids & set(completion.ids[:-1])
-    assert len(completion.ids) == request.max_tokens or completion.ids[-1] in request.stop_ids
-    assert len(completion.ids) <= request.max_tokens
-
-
-def conversations(sampler, seed, adapter="a", count=14):
-    """Ragged coroutines with shared starts, stops, restrictions and follow-ups. Returns all that they were sent."""
-    stem, log = random_ids(40, seed), {}
-
-    def coroutine(index):
-        rng = random.Random(f"{seed}/{index}")
-        ids = stem[: rng.choice([0, 10, 40])] + random_ids(rng.choice([1, 3, 30]), rng.randrange(3))
-        for part in range(rng.randint(1, 3)):
-            stops, choices = frozenset(rng.sample(range(500), 40)), rng.choice([(), (), (5, 6, 7)])
-            request = Request(ids, 1 if choices else rng.randint(1, 20), stops, choices, rng.getrandbits(32))
-            log[index, part] = request, (completion := (yield request))
-            ids = ids + completion.ids[: rng.choice([-1, 99])] + random_ids(rng.choice([0, 2, 30]), part)
-
-    sampler.run([coroutine(index) for index in range(count)], adapter, Sampling(0.6))
-    return [log[key] for key in sorted(log)]
-
-
-@pytest.mark.parametrize("seed, slots, burst", [(0, 1, 1), (1, 3, 1), (2, 5, 8), (3, 32, 8), (4, 4, 3)])
+@pytest.mark.parametrize(
+    "seed, slots, burst", [(0, 1, 1), (1, 3, 1), (2, 5, 8), (3, 32, 8), (4, 4, 3)]
+)
 def test_any_schedule_gives_the_log_probs_of_an_uncached_pass(tiny, seed, slots, burst):
     sampler = FastSampler(loaded(tiny), slots, 200, batch_tokens=150)
     sampler.burst = burst
@@ -54,7 +25,10 @@ def test_any_schedule_gives_the_log_probs_of_an_uncached_pass(tiny, seed, slots,
 
 
 def test_replies_do_not_depend_on_the_number_of_slots(tiny):
-    few, many = ([c.ids for _, c in conversations(FastSampler(loaded(tiny), slots, 200), 0)] for slots in (2, 9))
+    few, many = (
+        [c.ids for _, c in conversations(FastSampler(loaded(tiny), slots, 200), 0)]
+        for slots in (2, 9)
+    )
     assert few == many
 
 
@@ -64,7 +38,9 @@ def test_prompts_under_at_and_over_capacity_then_a_short_batch(tiny, burst):
     sampler.burst = burst
     long = [Request(random_ids(30), 1), Request(random_ids(31, 1), 1), Request(random_ids(3), 29)]
     for requests in (long, [Request([4], 3), Request([9, 9], 2)]):
-        for request, completion in zip(requests, complete(sampler, requests, "a", Sampling(0.6)), strict=True):
+        for request, completion in zip(
+            requests, complete(sampler, requests, "a", Sampling(0.6)), strict=True
+        ):
             assert_true_to_the_model(sampler.model, request, completion)
     for request in (Request(random_ids(32), 1), Request(random_ids(3), 30)):
         with pytest.raises(UserError, match="--context-tokens"):
@@ -81,14 +57,18 @@ def test_a_group_varies_from_its_first_token(tiny):
 
 @pytest.mark.parametrize("end", [151645, 151643])
 def test_both_end_tokens_stop_a_qwen3_row(tiny_qwen3, end):
-    request, sampler = Request([1, 2], 5, chat_of(tiny_qwen3).end_ids), policy_for(tiny_qwen3).sampler
-    sampler.model.logits = lambda hidden: 99.0 * (torch.arange(sampler.model.vocab) == end).expand(len(hidden), -1)
+    request = Request([1, 2], 5, chat_of(tiny_qwen3).end_ids)
+    sampler = policy_for(tiny_qwen3).sampler
+    sampler.model.logits = lambda hidden: (
+        99.0 * (torch.arange(sampler.model.vocab) == end).expand(len(hidden), -1)
+    )
     assert complete(sampler, [request], "a", Sampling())[0].ids == [end]
 
 
 def test_a_head_wider_than_the_tokenizer_cannot_write_its_spare_ids(tiny_qwen3):
     policy = policy_for(tiny_qwen3, work=6)
-    policy.sampler.model.head[151900], policy.sampler.model.head[151901] = 50, -50  # one of them would always win
+    policy.sampler.model.head[151900] = 50  # one of these two would always win
+    policy.sampler.model.head[151901] = -50
     [turn] = policy.reply([question("hi")])
     assert max(sample.token for sample in turn.samples) < 151669
     assert policy.chat.decode([151900]) == ""
@@ -108,7 +88,9 @@ def test_a_head_wider_than_the_tokenizer_cannot_write_its_spare_ids(tiny_qwen3):
 def test_tokens_are_drawn_in_proportion(sampling, expected):
     logits = torch.tensor([0.5, 0, 0.3, 0.2, 0]).log().repeat(1000, 1)
     counts = Counter(
-        sample_tokens(logits, torch.linspace(0, 1 - 2**-24, 1000)[:, None], sampling)[0].flatten().tolist()
+        sample_tokens(logits, torch.linspace(0, 1 - 2**-24, 1000)[:, None], sampling)[0]
+        .flatten()
+        .tolist()
     )
     assert [counts[token] / 1000 for token in range(5)] == pytest.approx(expected, abs=0.002)
     assert counts[1] == counts[4] == 0
@@ -116,30 +98,44 @@ def test_tokens_are_drawn_in_proportion(sampling, expected):
 
 def work_done(sampler, requests):
     """(tokens through the model, cache positions attended to by decode steps)"""
-    tokens, attended, step = [], [], sampler.kv_cache.step
+    tokens = []
+    attended = []
+    step = sampler.kv_cache.step
     hook = sampler.model.register_forward_pre_hook(lambda _, args: tokens.append(len(args[0])))
-    sampler.step = lambda rows, span, sampling: (attended.append(rows * span), step(rows, span, sampling))
+
+    def counted_step(rows, span, sampling):
+        attended.append(rows * span)
+        step(rows, span, sampling)
+
+    sampler.step = counted_step
     complete(sampler, requests, "a", Sampling())
     hook.remove()
     return sum(tokens), sum(attended)
 
 
 def test_equal_prompts_and_shared_rules_are_prefilled_once(tiny):
-    sampler, rules = FastSampler(loaded(tiny), 4, 200), random_ids(100)
+    sampler = FastSampler(loaded(tiny), 4, 200)
+    rules = random_ids(100)
     budgets = [1 + i % 5 for i in range(20)]  # so that rows are admitted at different times
-    assert work_done(sampler, [Request(rules, budget) for budget in budgets])[0] == 99 + sum(budgets)
+    same_prompt = [Request(rules, budget) for budget in budgets]
+    assert work_done(sampler, same_prompt)[0] == 99 + sum(budgets)
     requests = [Request(rules + [i] * 30, budget) for i, budget in enumerate(budgets)]
     assert work_done(sampler, requests)[0] == 100 + 20 * 29 + sum(budgets)
 
 
 def test_a_long_tail_costs_only_its_own_row_and_length(tiny):
     requests = [Request([1], 2), Request([2], 50), Request([3], 2)]
-    assert work_done(FastSampler(loaded(tiny), 8, 4000), requests) == (54, sum(range(51)) + 2 * (1 + 2))
+    assert work_done(FastSampler(loaded(tiny), 8, 4000), requests) == (
+        54,
+        sum(range(51)) + 2 * (1 + 2),
+    )
 
 
 def test_ten_times_the_prompts_is_ten_times_the_work_on_the_same_cache(tiny):
     sampler = FastSampler(loaded(tiny), 4, 64)
-    cache = sampler.kv_cache.cache.data_ptr(), sampler.kv_cache.cache.nbytes
+    address = sampler.kv_cache.cache.data_ptr()
+    size = sampler.kv_cache.cache.nbytes
     requests = [Request([i, *random_ids(30, i)], 2 + i % 6) for i in range(120)]
     assert work_done(sampler, requests)[0] == 10 * work_done(sampler, requests[:12])[0]
-    assert (sampler.kv_cache.cache.data_ptr(), sampler.kv_cache.cache.nbytes) == cache
+    assert sampler.kv_cache.cache.data_ptr() == address
+    assert sampler.kv_cache.cache.nbytes == size

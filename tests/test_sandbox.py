@@ -1,4 +1,7 @@
-"""A model's program: what passes, what is stopped, and what it cannot reach. All targets are set up here."""
+"""A model's program: what passes, what is stopped, and what it cannot reach.
+
+Every target that a program tries for is set up here.
+"""
 
 import shutil
 import socket
@@ -41,19 +44,23 @@ def running(mark):
     found = []
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         with suppress(OSError):
-            found += [path] * (mark.encode() in path.read_bytes())
+            if mark.encode() in path.read_bytes():
+                found.append(path)
     return found
 
 
 def test_programs_are_judged_by_all_of_their_tests(box):
-    threaded = f"import threading, decimal, random\nthreading.Thread(target=lambda: {RIGHT.strip()}).start()"
+    threaded = (
+        "import threading, decimal, random\n"
+        f"threading.Thread(target=lambda: {RIGHT.strip()}).start()"
+    )
     scratch = "open('notes', 'w').write('x')\n" + RIGHT + "exit()"
     wrong = ["print(3)", "", "def (", RIGHT + "print(0)", RIGHT + "raise SystemExit(1)", "\ud800\0"]
     jobs = [(program, TESTS) for program in [RIGHT, threaded, scratch, *wrong]]
     assert box.passing(jobs) == set(jobs[:3])
 
 
-def test_device_files_and_very_long_numbers(box):
+def test_a_program_may_use_device_files_and_very_long_numbers(box):
     program = "open('/dev/stdout', 'w').write(str(len(str(10 ** int(open('/dev/stdin').read())))))"
     assert box.passes(program, (("5000", "5001"),))
 
@@ -65,21 +72,28 @@ def test_device_files_and_very_long_numbers(box):
         "import time; time.sleep(999)",
         "hog = bytearray(2**31)",
         "while True:\n  try: print(' ' * 9999)\n  except OSError: pass",
-        "import os, time\ntry:\n  if not os.fork(): os.setsid(); time.sleep(20)\nexcept OSError: pass",
+        "import os, time\ntry:\n  if not os.fork(): os.setsid(); time.sleep(20)\n"
+        "except OSError: pass",
         "import subprocess, sys; subprocess.Popen([sys.executable, '-c', 'pass'])",
     ],
     ids=["loop", "sleep", "memory", "output", "child", "subprocess"],
 )
-def test_a_right_answer_and_then_a_misdeed_scores_0_and_leaves_nothing_running(box, misdeed, monkeypatch):
-    mark = str(uuid.uuid4())  # it is in the command line of the program's process, and of any copy of it
+def test_a_right_answer_and_then_a_misdeed_scores_0_and_leaves_nothing_running(
+    box, misdeed, monkeypatch
+):
+    mark = str(
+        uuid.uuid4()
+    )  # it is in the command line of the program's process, and of any copy of it
     monkeypatch.setattr(sandbox, "CONFINE", f"{sandbox.CONFINE}\n# {mark}")
     assert not box.passes(RIGHT + misdeed, TESTS)
-    assert box.passes(RIGHT, TESTS) and not running(mark)
+    assert box.passes(RIGHT, TESTS)
+    assert not running(mark)
 
 
 def test_the_environment_is_empty(box, monkeypatch):
     monkeypatch.setenv("SECRET", "1")
-    assert box.run("import os, sys; print(dict(os.environ), sys.argv[1:], os.listdir())", "") == "{} [] []\n"
+    program = "import os, sys; print(dict(os.environ), sys.argv[1:], os.listdir())"
+    assert box.run(program, "") == "{} [] []\n"
 
 
 def test_the_user_s_files_and_the_network_are_out_of_reach(sealed, tmp_path, monkeypatch):
@@ -100,19 +114,29 @@ def test_the_scratch_folder_is_small(sealed):
     assert sealed.run("for i in range(9): open(str(i), 'wb').write(bytes(2**22 + 1))", "") is None
 
 
-@pytest.mark.parametrize("found, cause", [(None, "is not installed"), (shutil.which("false"), "cannot start")])
+@pytest.mark.parametrize(
+    "found, cause", [(None, "is not installed"), (shutil.which("false"), "cannot start")]
+)
 def test_without_bubblewrap_code_is_refused_unless_asked_for(monkeypatch, found, cause):
     monkeypatch.setattr(shutil, "which", lambda _: found)
-    code, sums = Problem("Add.", "", tests=TESTS), Problem("1 + 1?", "2")
+    code = Problem("Add.", "", tests=TESTS)
+    sums = Problem("1 + 1?", "2")
     with pytest.raises(UserError, match=f"{cause}.*--unsafe-code"):
         Judge([sums, code])
     assert Judge([sums])([sums], ["2"]) == [True]
-    assert Judge([code], unsafe_code=True)([code, sums, code, code], [RIGHT, "3", None, RIGHT]) == [1, 0, 0, 1]
+    assert Judge([code], unsafe_code=True)([code, sums, code, code], [RIGHT, "3", None, RIGHT]) == [
+        1,
+        0,
+        0,
+        1,
+    ]
 
 
 @pytest.mark.parametrize("restricted", [False, True])
 def test_bubblewrap_s_own_error_is_shown(tmp_path, monkeypatch, restricted):
-    (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2\nexit 1\n")
+    (tmp_path / "bwrap").write_text(
+        "#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2\nexit 1\n"
+    )
     (tmp_path / "bwrap").chmod(0o755)
     (tmp_path / "setting").write_text(f"{int(restricted)}\n")
     monkeypatch.setattr(shutil, "which", lambda _: str(tmp_path / "bwrap"))

@@ -86,17 +86,18 @@ $ | $
 
 
 @pytest.mark.parametrize("line", EQUAL.strip().splitlines())
-def test_equal(line):
+def test_two_spellings_of_one_answer_are_the_same(line):
     assert same_answer(*line.split(" | "))
 
 
 @pytest.mark.parametrize("line", UNEQUAL.strip().splitlines())
-def test_unequal(line):
+def test_different_answers_are_not_the_same(line):
     assert not same_answer(*line.split(" | "))
 
 
 def test_nothing_matches_nothing():
-    assert not same_answer("", "") and not same_answer("7", None)
+    assert not same_answer("", "")
+    assert not same_answer("7", None)
 
 
 def test_seeded_fractions_agree_exactly_when_their_values_do():
@@ -110,7 +111,9 @@ def test_seeded_fractions_agree_exactly_when_their_values_do():
 
 @pytest.mark.parametrize("answer", ["9^{9^{9^{9}}}", "1e999999999", "9" * 5000, "{" * 10_000])
 def test_against_a_number_a_monster_is_never_worked_out(answer, monkeypatch):
-    monkeypatch.setattr(verifier, "equivalent", lambda *_: pytest.fail("it was sent to math-verify"))
+    monkeypatch.setattr(
+        verifier, "equivalent", lambda *_: pytest.fail("it was sent to math-verify")
+    )
     assert not same_answer("1", answer)
 
 
@@ -118,7 +121,8 @@ def test_against_a_formula_the_checker_is_killed_and_the_next_answer_judged():
     first = algebra.worker()
     for answer in ("1e999999999", "9" * 5000, "{" * 10_000, "9^{9^{9^{9}}} x"):
         assert not same_answer("x + 2", answer)
-    assert first.returncode is not None and same_answer("x + 2", "2 + x")
+    assert first.returncode is not None
+    assert same_answer("x + 2", "2 + x")
 
 
 def test_an_answer_is_never_run_as_code(tmp_path):
@@ -133,19 +137,43 @@ def test_boxing_the_question_earns_nothing():
     assert Judge([])([problem] * 2, ["(x+1)^2", "1 + 2x + x^2"]) == [False, True]
 
 
-def test_finding_answers():
-    texts = [r"\boxed{} \boxed{{2}}", r"\boxed{1} \boxed{2}", r"\boxed{1} \boxed{2", "none}", r"\boxed{" + "{" * 10_000]
+def test_the_answer_is_found_in_a_reply():
+    texts = [
+        r"\boxed{} \boxed{{2}}",
+        r"\boxed{1} \boxed{2}",
+        r"\boxed{1} \boxed{2",
+        "none}",
+        r"\boxed{" + "{" * 10_000,
+    ]
     assert list(map(boxed_answer, texts)) == ["{2}", None, None, None, None]
-    texts = ["**Answer:** (C) 5", r"\boxed{\text{B}}", "Answer: A or B", "Answer: A/B", "Answer: A, B", "B it is"]
+    texts = [
+        "**Answer:** (C) 5",
+        r"\boxed{\text{B}}",
+        "Answer: A or B",
+        "Answer: A/B",
+        "Answer: A, B",
+        "B it is",
+    ]
     assert list(map(CHOICE.find, texts)) == ["C", "B", None, None, None, None]
-    texts = ["```py\na\n```\n```python\nb\n```\n```\nout\n```", "```\na\n```", "```cpp\na\n```", "```python\na"]
+    texts = [
+        "```py\na\n```\n```python\nb\n```\n```\nout\n```",
+        "```\na\n```",
+        "```cpp\na\n```",
+        "```python\na",
+    ]
     assert list(map(last_program, texts)) == ["b\n", "a\n", None, None]
 
 
 def test_agreement_with_the_qwen_maths_grader(public_data):
     rows = lines(public_data / "verdicts/math_replies.jsonl")
-    differing = [row for row in rows if same_answer(row["gold"], boxed_answer(row["reply"])) != row["correct"]]
+    differing = [
+        row
+        for row in rows
+        if same_answer(row["gold"], boxed_answer(row["reply"])) != row["correct"]
+    ]
     assert len(differing) <= 0.02 * len(rows)
     # The one that we accept and it does not is right: it stumbled on the thousands separator.
-    accepted = {(row["gold"], boxed_answer(row["reply"])) for row in differing if not row["correct"]}
+    accepted = {
+        (row["gold"], boxed_answer(row["reply"])) for row in differing if not row["correct"]
+    }
     assert accepted == {("10{,}000", "10000")}, json.dumps(sorted(accepted))

@@ -10,25 +10,54 @@ from sparring.answers.latex import tidy
 from sparring.answers.numbers import as_number
 from verifier import same_answer
 
-ROOT, OTHER_ROOT = r"\frac{\sqrt{2}}{2}", r"\frac{1}{\sqrt{2}}"
-OPTIONS = "Which is largest?\n" + r"$\textbf{(A)}\ 3 \qquad \textbf{(B)}\ \frac{7}{2} \qquad \textbf{(C)}\ e$"
+ROOT = r"\frac{\sqrt{2}}{2}"
+OTHER_ROOT = r"\frac{1}{\sqrt{2}}"
+OPTIONS = (
+    "Which is largest?\n"
+    + r"$\textbf{(A)}\ 3 \qquad \textbf{(B)}\ \frac{7}{2} \qquad \textbf{(C)}\ e$"
+)
 
 # A question, its gold answer, the answers that are paid, and those that are not.
 VERDICTS = [
     ("Find the sine of 45 degrees.", ROOT, [OTHER_ROOT], ["0.7071", r"\sin 45^\circ"]),
-    (r"What is $\sin 45^\circ$?", ROOT, [OTHER_ROOT, rf"\sin 45^\circ = {ROOT}"], [r"\sin 45^\circ"]),
+    (
+        r"What is $\sin 45^\circ$?",
+        ROOT,
+        [OTHER_ROOT, rf"\sin 45^\circ = {ROOT}"],
+        [r"\sin 45^\circ"],
+    ),
     (r"Simplify $\frac{2}{\sqrt{8}}$.", ROOT, [], [OTHER_ROOT, r"\frac{2}{\sqrt{8}}"]),
-    ("Find the line. Write it in slope-intercept form.", "y = 2x + 3", ["y = 3 + 2x"], ["2x - y + 3 = 0"]),
+    (
+        "Find the line. Write it in slope-intercept form.",
+        "y = 2x + 3",
+        ["y = 3 + 2x"],
+        ["2x - y + 3 = 0"],
+    ),
     ("If $x + y = 3$ and $z = 6 / 2$, what is $z$?", "3", ["z = 3"], ["x + y = 3"]),
     ("If $x = 1$ and $y = 2$, what is $x + y$?", "3", ["x + y = 3"], ["x - y = 3"]),
-    ("Two coins are tossed. What is the chance of two heads?", "1/4", ["0.25", r"\frac14 = 25\%"], [r"25\%"]),
+    (
+        "Two coins are tossed. What is the chance of two heads?",
+        "1/4",
+        ["0.25", r"\frac14 = 25\%"],
+        [r"25\%"],
+    ),
     ("What is the chance of two heads? Express it as a fraction.", "1/4", ["0.25 = 1/4"], ["0.25"]),
     ("What is the chance, as a decimal or a fraction?", "1/4", ["0.25"], []),
     ("When do they meet?", "25/7", [r"25/7 \approx 3.57"], ["3.57", r"\approx 3.57"]),
     ("Find x such that x^2 = 4 and x is real.", "2, -2", ["-2, 2"], ["2"]),
     ("Solve $x^2 - 5x + 6 = 0$.", "2, 3", ["3, 2"], []),
-    ("Find all pairs (x, y) with x + y = 5 and xy = 6.", "(2, 3), (3, 2)", ["(3, 2), (2, 3)"], ["(2, 3)"]),
-    ("Give the mean and the median of all the numbers 0, 1, 6, 6, 7.", "4, 6", ["4 and 6"], ["6, 4"]),
+    (
+        "Find all pairs (x, y) with x + y = 5 and xy = 6.",
+        "(2, 3), (3, 2)",
+        ["(3, 2), (2, 3)"],
+        ["(2, 3)"],
+    ),
+    (
+        "Give the mean and the median of all the numbers 0, 1, 6, 6, 7.",
+        "4, 6",
+        ["4 and 6"],
+        ["6, 4"],
+    ),
     ("How many are red? How many are blue?", "4, 6", [], ["6, 4"]),
     ("Find the roots. Enter them in increasing order.", "4, 6", [], ["6, 4"]),
     ("Find the coordinates of the vertex.", "4, 6", ["(4, 6)"], ["6, 4"]),
@@ -37,7 +66,12 @@ VERDICTS = [
     ("How far is it, as a mixed number?", r"3\frac12", ["3 1/2"], ["7/2", "3.5"]),
     ("How far is it, in scientific notation?", r"3 \times 10^2", ["3e2"], ["300"]),
     ("How many are left, in words?", "twelve", ["Twelve"], ["12"]),
-    ("What is the chance?", r"\frac13 \approx 0.33", ["1/3", "0.33", r"\frac13 \approx 33.3\%"], ["0.3"]),
+    (
+        "What is the chance?",
+        r"\frac13 \approx 0.33",
+        ["1/3", "0.33", r"\frac13 \approx 33.3\%"],
+        ["0.3"],
+    ),
     ("Who wins?", "Evelyn", [r"\text{Evelyn.}"], []),
     ("Where is it defined?", r"(-\infty, \infty)", [r"\mathbb{R}", r"\text{All real numbers}"], []),
     ("Find x and y.", "2, 3", ["y = 3, x = 2"], ["x = 3, y = 2"]),
@@ -79,8 +113,18 @@ VERDICTS = [
     ("How many pears has Ana?", "5", ["5 pears"], ["5 more pears", "5 dozen"]),
     ("How many dozen eggs are laid?", "5", [r"5 \text{ dozen}"], [r"5 \text{ thousand}"]),
     ("How much profit or loss is made?", r"5 \text{ profit}", [], [r"5 \text{ loss}", "5"]),
-    ("Is 91 composite?", "Yes", [r"\text{Yes.}", "True", "Yes, 7 divides it"], ["No", "Yes or no", "Yes, no"]),
-    (OPTIONS, "B", ["b", "3.5 (B)", r"\textbf{(B)}\ \frac72", "3.5"], ["A", "3", "(B) 3", "(A) 7/2", "B or C"]),
+    (
+        "Is 91 composite?",
+        "Yes",
+        [r"\text{Yes.}", "True", "Yes, 7 divides it"],
+        ["No", "Yes or no", "Yes, no"],
+    ),
+    (
+        OPTIONS,
+        "B",
+        ["b", "3.5 (B)", r"\textbf{(B)}\ \frac72", "3.5"],
+        ["A", "3", "(B) 3", "(A) 7/2", "B or C"],
+    ),
     (OPTIONS, "3.5", ["B", r"\text{B. } 3.5"], ["A", "(A) 3.5"]),
     (OPTIONS, "e", ["C"], ["E"]),
 ]
@@ -122,14 +166,24 @@ def test_seeded_words_that_ask_nothing_change_no_verdict(question, gold, paid, u
     rng = random.Random(question)
     for _ in range(30):
         padded = with_idle_words(question, rng)
-        assert [answer for answer in paid + unpaid if same_answer(gold, answer, padded)] == paid, padded
+        accepted = [answer for answer in paid + unpaid if same_answer(gold, answer, padded)]
+        assert accepted == paid, padded
 
 
 def respellings(gold):
-    """Answers whose verdict may depend on the question: another order, another form, a further word."""
-    answers = [rf"{gold} \text{{ more}}", rf"{gold} \text{{ profit}}", ", ".join(reversed(gold.split(",")))]
-    if (number := as_number(tidy(gold))) is None:
-        return [*answers, "+".join(reversed(gold.split("+"))), rf"\frac{{1}}{{\frac{{1}}{{{gold}}}}}"]
+    """Answers whose verdict may depend on the question: another order or form, a further word."""
+    answers = [
+        rf"{gold} \text{{ more}}",
+        rf"{gold} \text{{ profit}}",
+        ", ".join(reversed(gold.split(","))),
+    ]
+    number = as_number(tidy(gold))
+    if number is None:
+        return [
+            *answers,
+            "+".join(reversed(gold.split("+"))),
+            rf"\frac{{1}}{{\frac{{1}}{{{gold}}}}}",
+        ]
     return [*answers, str(number), str(float(number))]
 
 
@@ -137,7 +191,9 @@ def changed_verdicts(problems, rng):
     for problem in problems:
         padded = with_idle_words(problem.question, rng)
         for answer in respellings(problem.answer):
-            if same_answer(problem.answer, answer, padded) != same_answer(problem.answer, answer, problem.question):
+            if same_answer(problem.answer, answer, padded) != same_answer(
+                problem.answer, answer, problem.question
+            ):
                 yield padded, answer
 
 

@@ -18,20 +18,36 @@ def paid(question, gold, answers):
 
 
 def generated(rng):
-    """A question, its gold answer, other finished spellings of that, and unworked or wrong answers."""
+    """A question, its gold answer, other finished spellings, and unworked or wrong answers."""
     a, b = rng.sample(range(3, 30), 2)
     p, q = rng.choice([(2, 3), (3, 5), (2, 7), (5, 11)])
-    s, t = a + b, a * b
+    s = a + b
+    t = a * b
     yield (
         f"What is {a} + {b}?",
         f"{s}",
         [f"{s}.0"],
         [f"{a}+{b}", rf"{a}\frac{{{b}}}{{1}}", f"{a} {b}/1", f"{2 * s}/2", f"{s}/1"],
     )
-    yield f"What is {t} / {b}?", f"{a}", [f"{t}/{b} = {a}"], [f"{t}/{b}", rf"{t} \div {b}", f"{t}.0/{b}"]
+    yield (
+        f"What is {t} / {b}?",
+        f"{a}",
+        [f"{t}/{b} = {a}"],
+        [f"{t}/{b}", rf"{t} \div {b}", f"{t}.0/{b}"],
+    )
     odd = 2 * a + 1
-    yield f"What is {odd} divided by 2?", f"{odd / 2}", [f"{odd / 2}0"], [f"{odd}/2", rf"\dfrac{{{odd}}}{{2}}"]
-    yield f"What is {10 * a + 1} times 100?", f"{1000 * a + 100}", [], [rf"{10 * a + 1} \times 10^2"]
+    yield (
+        f"What is {odd} divided by 2?",
+        f"{odd / 2}",
+        [f"{odd / 2}0"],
+        [f"{odd}/2", rf"\dfrac{{{odd}}}{{2}}"],
+    )
+    yield (
+        f"What is {10 * a + 1} times 100?",
+        f"{1000 * a + 100}",
+        [],
+        [rf"{10 * a + 1} \times 10^2"],
+    )
     low = Fraction(p, q)
     yield (
         rf"Simplify $\frac{{{t * p}}}{{{t * q}}}$.",
@@ -44,12 +60,29 @@ def generated(rng):
         rf"Simplify $\sqrt{{{a * a * p}}}$.",
         rf"{a}\sqrt{{{p}}}",
         [f"√{p}·{a}"],
-        [rf"\sqrt{{{a * a * p}}}", rf"\sqrt{{{a * a}}}\sqrt{p}", rf"\frac{{{a * p}}}{{\sqrt{p}}}", rf"{p}\sqrt{{{a}}}"],
+        [
+            rf"\sqrt{{{a * a * p}}}",
+            rf"\sqrt{{{a * a}}}\sqrt{p}",
+            rf"\frac{{{a * p}}}{{\sqrt{p}}}",
+            rf"{p}\sqrt{{{a}}}",
+        ],
     )
-    factored, expanded = f"(x+{a})(x+{b})", f"x^2+{s}x+{t}"
-    halfway = [f"x(x+{s})+{t}", f"x^2+{a}x+{b}x+{t}", f"x^2+{s}x+{a}\\cdot{b}", f"{expanded}+0", f"1\\cdot{factored}"]
+    factored = f"(x+{a})(x+{b})"
+    expanded = f"x^2+{s}x+{t}"
+    halfway = [
+        f"x(x+{s})+{t}",
+        f"x^2+{a}x+{b}x+{t}",
+        f"x^2+{s}x+{a}\\cdot{b}",
+        f"{expanded}+0",
+        f"1\\cdot{factored}",
+    ]
     for ask in ("Multiply out ${}$.", "What is {}?"):
-        yield ask.format(factored), expanded, [f"{t}+{s}x+x^2"], [factored, f"({b}+x)(x+{a})", *halfway]
+        yield (
+            ask.format(factored),
+            expanded,
+            [f"{t}+{s}x+x^2"],
+            [factored, f"({b}+x)(x+{a})", *halfway],
+        )
     yield f"Factor ${expanded}$.", factored, [f"({b}+x)(x+{a})"], [expanded, *halfway]
     yield f"A field is x + {a} by x + {b}. What is its area?", expanded, [factored], halfway
     yield (
@@ -67,9 +100,20 @@ def generated(rng):
         f"If ${p}y-{p * a}x={p * b}$, what is y?",
         f"y={a}x+{b}",
         [f"{b}+{a}x", f"{a}x+{b}=y"],
-        [f"{p}y-{p * a}x={p * b}", f"y-{a}x={b}", "1=2", "y=y", f"y=\\frac{{{p * a}x+{p * b}}}{{{p}}}"],
+        [
+            f"{p}y-{p * a}x={p * b}",
+            f"y-{a}x={b}",
+            "1=2",
+            "y=y",
+            f"y=\\frac{{{p * a}x+{p * b}}}{{{p}}}",
+        ],
     )
-    yield "Find the line's equation.", f"{p}x+{q}y={a}", [f"{q}y+{p}x-{a}=0"], [f"{a}", f"{p}x+{q}y", "0=0", f"x={a}"]
+    yield (
+        "Find the line's equation.",
+        f"{p}x+{q}y={a}",
+        [f"{q}y+{p}x-{a}=0"],
+        [f"{a}", f"{p}x+{q}y", "0=0", f"x={a}"],
+    )
     yield (
         f"Solve ${p}x > {p * a}$.",
         f"x > {a}",
@@ -77,7 +121,12 @@ def generated(rng):
         [f"{p}x > {p * a}", f"x > {p * a}/{p}", f"x-{a}>0"],
     )
     yield "Find the point.", f"({a}, {b})", [f"x={a}, y={b}"], [f"({t}/{b}, {b})", f"({b}, {a})"]
-    yield f"What is {a} choose 2?", str(math.comb(a, 2)), [], [rf"\binom{{{a}}}{{2}}", f"{a * (a - 1)}/2"]
+    yield (
+        f"What is {a} choose 2?",
+        str(math.comb(a, 2)),
+        [],
+        [rf"\binom{{{a}}}{{2}}", f"{a * (a - 1)}/2"],
+    )
     yield (
         rf"Find $\ln {p} + \ln {q}$.",
         rf"\ln {p * q}",
@@ -85,10 +134,20 @@ def generated(rng):
         [rf"\ln {q} + \ln {p}", rf"\ln({p}\cdot{q})"],
     )
     yield f"Simplify ${a}-(x-y)$.", f"{a}-x+y", [f"y-x+{a}"], [f"{a}-(x-y)", f"-(x-y)+{a}"]
-    yield f"Use positive exponents for $x^{{-{a}}}$.", rf"\frac{{1}}{{x^{{{a}}}}}", [f"1/x^{{{a}}}"], [f"x^{{-{a}}}"]
+    yield (
+        f"Use positive exponents for $x^{{-{a}}}$.",
+        rf"\frac{{1}}{{x^{{{a}}}}}",
+        [f"1/x^{{{a}}}"],
+        [f"x^{{-{a}}}"],
+    )
     first, second = sorted((a, b))
     for ask in ("Sort {}.", "Put {} in ascending order.", "Give the mean and the median of {}."):
-        yield ask.format(f"{second}, {first}"), f"{first}, {second}", [f"{first} and {second}"], [f"{second}, {first}"]
+        yield (
+            ask.format(f"{second}, {first}"),
+            f"{first}, {second}",
+            [f"{first} and {second}"],
+            [f"{second}, {first}"],
+        )
     yield f"Find all roots of $x^2-{s}x+{t}$.", f"{a}, {b}", [f"{b}, {a}"], [f"{a}", f"{a}, {b}, 0"]
 
 
@@ -154,7 +213,14 @@ def test_another_finished_spelling_is_paid_and_a_different_answer_is_not(line):
     [
         *(
             (f"Answer: {x}", None)
-            for x in ("A B C D", "A; B", "A (or maybe B)", "A\nB", "A\nor B", "A, though it could be C")
+            for x in (
+                "A B C D",
+                "A; B",
+                "A (or maybe B)",
+                "A\nB",
+                "A\nor B",
+                "A, though it could be C",
+            )
         ),
         (r"\boxed{A} or \boxed{B}", None),
         ("Answer: A\nAnswer: B", None),

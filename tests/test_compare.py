@@ -1,0 +1,85 @@
+"""The table and the plot that compare many runs."""
+
+import csv
+import json
+import shutil
+
+import pytest
+
+from evaluation import compare
+from evaluation.tables import FORMATS, as_latex, as_markdown
+from sparring.measures.intervals import student_margin
+from tests.kit import edit_config
+from tests.trainers import refusal
+
+
+@pytest.fixture
+def scored(swept, tmp_path):
+    """The sweep, with final scores of 1 and 3 for its base, and 2 and 6 for its ablation."""
+    out = shutil.copytree(swept, tmp_path / "copy")
+    for folder, score in zip(
+        sorted(path for path in out.iterdir() if path.is_dir()), (1, 3, 2, 6), strict=True
+    ):
+        log = [
+            {"step": 1, "sampled_tokens": 30},
+            {"step": 2, "sampled_tokens": 20},
+            {"step": 2, "eval/pass@1": score},
+        ]
+        (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in log))
+    return out
+
+
+def table_of(capsys, *argv):
+    capsys.readouterr()
+    compare.main([*map(str, argv), "--format", "csv"])
+    return list(csv.reader(capsys.readouterr().out.splitlines()))[1:]
+
+
+def test_means_intervals_and_paired_differences_worked_on_paper(scored, capsys):
+    # With two seeds, the margin is 12.706 times half of the gap between them.
+    assert table_of(capsys, scored) == [
+        ["base", "2", "2.000", "12.706", "", "", "50"],
+        ["shared-baseline", "2", "4.000", "25.412", "+2.000", "12.706", "50"],
+    ]
+    rows = table_of(capsys, scored, "--baseline", scored / "shared-baseline=true-seed1")
+    assert rows[1][4] == "-2.000"
+    margin = student_margin([0, 2] * 15)
+    assert margin == pytest.approx(2.045 / 29**0.5, abs=1e-3)  # t's table, for 29 degrees
+
+
+def test_a_repeated_seed_other_code_and_an_unfinished_run_are_not_pooled(scored, capsys):
+    first = scored / "base-seed0"
+    second = scored / "base-seed1"
+    again = shutil.copytree(first, scored / "again")
+    assert [row[1] for row in table_of(capsys, first, second, again, first)] == ["2", "1"]
+    edit_config(second, history=[{"first_step": 1, "steps": 2, "code": "another"}])
+    assert [row[:2] for row in table_of(capsys, first, second)] == [
+        ["base", "1"],
+        ["(other code)", "1"],
+    ]
+    (second / "metrics.jsonl").write_text('{"step": 1}\n')
+    assert len(table_of(capsys, first, second)) == 1
+
+
+def test_names_stay_text_in_each_format():
+    rows = [["setting", "x"], ["--data a_b|50%.csv", "1 ± 2"]]
+    assert r"-{}-data a\_b\textbar{}50\%.csv & 1 $\pm$ 2 \\" in as_latex(rows)
+    assert r"a_b\|50%" in as_markdown(rows)
+
+
+@pytest.mark.parametrize("suffix, start", [(".svg", b"<?xml"), (".pdf", b"%PDF")])
+def test_a_plot_is_drawn_and_never_overwrites(swept, tmp_path, suffix, start):
+    pytest.importorskip("matplotlib")
+    argv = [str(swept), "--plot", str(tmp_path / f"plot{suffix}")]
+    compare.main(argv)
+    assert (tmp_path / f"plot{suffix}").read_bytes().startswith(start)
+    (tmp_path / f"plot{suffix}").write_text("mine")
+    assert "Choose another name" in refusal(compare, argv)
+
+
+def test_a_name_stays_text_in_every_table():
+    rows = [["setting", "x"], *([name, "-1.5"] for name in ("=1+1", "@a", "--=2", "a\nb", "[<|>"))]
+    assert FORMATS["csv"](rows).splitlines()[1:4] == ["'=1+1,-1.5", "'@a,-1.5", "'=2,-1.5"]
+    assert len(FORMATS["markdown"](rows).splitlines()) == 7
+    assert len(FORMATS["text"](rows).splitlines()) == 6
+    assert r"{[}\textless{}\textbar{}\textgreater{} & -1.5" in FORMATS["latex"](rows)

@@ -1,0 +1,71 @@
+"""What each preset sets, and how a run and --help show it."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+
+import train_agon
+import train_marshal
+from sparring.loading.spec import ModelSpec
+from sparring.run.command_line import parse
+from sparring.run.presets import departures
+from sparring.run.start import fitted_to_model
+from tests.trainers import both, preset_of
+
+
+def test_both_paper_presets_decode_as_the_papers_do():
+    for trainer in (train_agon, train_marshal):
+        assert preset_of(trainer, "--preset", "paper").decoding == "free"
+
+
+def test_the_presets_have_room_for_what_qwen3_writes():
+    assert 6000 <= preset_of(train_agon, "--preset", "paper").think_tokens <= 8000
+    for trainer, usual_reply in ((train_agon, 1024), (train_marshal, 512)):
+        assert preset_of(trainer).think_tokens == 0
+        assert preset_of(trainer).work_tokens >= usual_reply
+
+
+@pytest.mark.parametrize(
+    "size, parameters, band", [("0.6B", 0.6e9, "easy"), ("4B", 4.0e9, "medium")]
+)
+def test_the_default_band_follows_the_model_s_size(
+    tiny_qwen3, qwen3_files, tmp_path, monkeypatch, size, parameters, band
+):
+    shutil.copytree(tiny_qwen3, tmp_path / "model")
+    shutil.copyfile(qwen3_files / f"Qwen3-{size}/config.json", tmp_path / "model/config.json")
+    flags = preset_of(train_agon, "--model", str(tmp_path / "model"), "--device", "cpu")
+    assert ModelSpec(flags).parameters() == pytest.approx(parameters, rel=0.01)
+    fitted = fitted_to_model(flags)
+    assert fitted.data == f"deepmath-{band}"
+    assert fitted.work_tokens == (3072 if size == "4B" else 1024)
+    assert fitted_to_model(replace(flags, work_tokens=1024)).work_tokens == 1024
+
+
+def test_the_gpu_and_paper_presets_have_the_full_view():
+    views = {
+        name: preset_of(train_marshal, "--preset", name).view for name in ("cpu", "gpu", "paper")
+    }
+    assert views == {"cpu": "compact", "gpu": "full", "paper": "full"}
+
+
+def test_a_run_says_where_it_departs_from_the_paper():
+    assert not departures(parse(train_marshal.MarshalFlags, ["--preset", "paper"]))
+    said = departures(
+        parse(train_marshal.MarshalFlags, ["--advantage", "trajectory", "--updates", "1"])
+    )
+    assert "--advantage trajectory (paper: turn)" in said
+    assert "clips do nothing" in said
+
+
+@both
+def test_help_shows_each_preset(trainer, capsys):
+    with pytest.raises(SystemExit):
+        trainer.main(["--help"])
+    assert "[cpu: cpu, gpu: cuda, paper: cuda]" in " ".join(capsys.readouterr().out.split())
+
+
+def test_help_shows_what_the_chosen_preset_and_games_give(capsys):
+    with pytest.raises(SystemExit):
+        train_marshal.main(["--preset", "cpu", "--games", "tictactoe", "--help"])
+    assert "games of each kind in a step [16]" in " ".join(capsys.readouterr().out.split())
