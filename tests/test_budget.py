@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 from safetensors import safe_open
@@ -136,22 +137,52 @@ def test_a_finished_run_says_why_it_trains_no_more(tiny, tmp_path, pace, capsys)
     before = contents(tmp_path)
     for length in ("--hours 0.1", "--tokens 5"):
         message = refusal(train_marshal, f"--resume --out {tmp_path} {length}".split())
-        assert "leaves no room for another step" in message
+        assert "another step does not fit" in message
         assert contents(tmp_path) == before
 
 
-def test_fewer_hours_end_an_unfinished_run_with_its_test(tiny, tmp_path, pace):
+def test_fewer_hours_end_an_unfinished_run_with_its_test(tiny, tmp_path, pace, capsys):
     stopped(train_agon, tiny, tmp_path, "--hours 5 --eval-every 2", before_step=5)
     run = resume(train_agon, tmp_path, "--hours 0.01")
     assert run.flags["steps"] == 4
     assert len(run.outcomes()) == 4
+    assert changes_in(run.config) == ["--hours 5 until step 4"]
+    printed = capsys.readouterr().out
+    assert "the run ends here" in printed
+    assert "already finished" not in printed
 
 
 def test_too_few_hours_and_two_lengths_are_refused(tiny, tmp_path, pace):
     flags = f"{FLAGS[train_marshal]} --model {tiny} --out {tmp_path} --hours 0.01".split()
     assert "both set the length" in refusal(train_marshal, [*flags, "--steps", "3"])
-    assert "need --hours 0.017" in refusal(train_marshal, flags)
-    assert resume(train_marshal, tmp_path, "--hours 0.1").is_finished
+    advice = refusal(train_marshal, flags).split("as with ")[1]
+    train_marshal.main(advice.split())
+    assert sparring.load_run(tmp_path).is_finished
+
+
+def test_a_pilot_says_if_its_hours_are_too_few(tiny, tmp_path, pace, capsys):
+    flags = f"{FLAGS[train_marshal]} --model {tiny} --out {tmp_path} --pilot --hours 0.01"
+    with pytest.raises(SystemExit, match="3"):
+        train_marshal.main(flags.split())
+    _, _, *advised = capsys.readouterr().out.splitlines()[-1].split()
+    train_marshal.main(advised)
+    assert "looks healthy" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("length", ["--steps {steps}", "--tokens 0", "--hours 0"])
+def test_a_resume_that_trains_nothing_keeps_the_run_s_budget(length, tiny, tmp_path):
+    first = train(train_marshal, tiny, tmp_path, "--tokens 50")
+    again = resume(train_marshal, tmp_path, length.format(**first.flags))
+    assert again.flags == first.flags | {"resume": True}
+    assert again.config["history"] == first.config["history"]
+
+
+def test_a_stop_in_the_last_evaluation_leaves_a_run_unfinished(tiny, tmp_path, monkeypatch):
+    stopped(train_agon, tiny, tmp_path, "--tokens 9000 --eval-every 2", before_step=3)
+    monkeypatch.setattr(train_agon, "evaluate", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(SystemExit):
+        resume(train_agon, tmp_path, "--tokens 5")
+    assert not sparring.load_run(tmp_path).is_finished
 
 
 def test_no_steps_only_evaluates_whatever_the_hours(tiny, tmp_path, pace):

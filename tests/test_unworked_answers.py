@@ -202,10 +202,10 @@ H2O | 2HO
 """
 
 
-@pytest.mark.parametrize("line", (FINISHED + DIFFERENT).split("\n"))
+@pytest.mark.parametrize("line", [line for line in (FINISHED + DIFFERENT).split("\n") if line])
 def test_another_finished_spelling_is_paid_and_a_different_answer_is_not(line):
     gold, _, answer = line.partition(" | ")
-    assert bool(paid("What is it?", gold, [answer])) == bool(line and line in FINISHED)
+    assert bool(paid("What is it?", gold, [answer])) == (line in FINISHED)
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ from sparring.system.files import whole_or_absent
 
 # A stored run may need the very model that it began with. If one changes, change its name too.
 GAMES_MODEL, SHARED_MODEL, PUZZLES_MODEL = "lab-games-1", "lab-shared-1", "lab-puzzles-3"
+LAB_MODELS = (GAMES_MODEL, SHARED_MODEL, PUZZLES_MODEL)
 SHAPE = shape(hidden=64, mlp=192, layers=2, heads=4, num_key_value_heads=4, head_dim=16)
 DEVIATION = 0.06
 PUZZLES_WEIGHTS = Path(__file__).with_name("lab_puzzles.safetensors")

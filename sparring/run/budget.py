@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from grpo import Progress
 from sparring.loading.flags import Flags
 from sparring.system import ranks
-from sparring.system.errors import UserError
+from sparring.system.errors import UserError, as_command
 
 AIM = 0.97  # of --hours. The rest allows for a last evaluation that is slower than expected.
 FIRST_GUESS = 100  # steps, for the schedule, until one has been taken and its cost is known
@@ -147,11 +147,22 @@ class Budget:
         if self.steps is None and self.steps_left() < least:
             self.steps = self.spent.steps
 
+    def has_too_few_hours(self) -> bool:
+        """For even a first step, once the loading and the evaluations have had theirs."""
+        return bool(self.flags.hours) and self.spent.steps == 0 and self.seconds_left() <= 0
+
     def refuse_too_few_hours(self) -> None:
-        if self.flags.hours and self.spent.steps == 0 and self.seconds_left() <= 0:
-            least = self.flags.hours - self.seconds_left() / 3600 / AIM
-            cause = f"the loading and the evaluations alone need --hours {least:.2g}"
-            raise UserError(f"{cause}. Give it more.")
+        if self.has_too_few_hours():
+            resume = as_command("--resume", "--out", self.flags.out, "--hours", self.enough_hours())
+            cause = "the loading and the evaluations leave no time for a step"
+            raise UserError(f"{cause}. Give it more, as with {resume}")
+
+    def enough_hours(self) -> float:
+        """For another command to load, take a step and evaluate, with a good margin."""
+        spent = self.spent
+        step = spent.step_seconds / spent.steps if spent.steps else 2 * spent.evaluation_pace
+        seconds = spent.seconds + step + self.sizes.last * spent.evaluation_pace
+        return float(f"{2 * seconds / 3600:.2g}")
 
     def seconds_to_go(self, step_seconds: float, evaluation_pace: float) -> float:
         """For the rest of the run, if steps and evaluations go on at this pace."""

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from rival import METHODS
 from sparring.loading.flags import PRESET_NAMES, AnyFlags, BySize, Flags
+from sparring.loading.lab_model import LAB_MODELS
 from sparring.run import plugins
 from sparring.run.board import writer_class
 from sparring.run.checkpoint import refuse_lost_checkpoint
@@ -164,16 +165,17 @@ def refuse_changes(kind: type[Flags], stored: dict[str, Any], given: dict[str, A
             )
 
 
-def length_of(given: Mapping[str, Any]) -> dict[str, Any]:
+def with_one_length(given: dict[str, Any]) -> dict[str, Any]:
     """The flag that sets a run's length takes the place of the one that it had."""
     named = [name for name in ("steps", "hours", "tokens") if given.get(name)]
     if len(named) > 1:
         raise UserError(f"--{named[0]} and --{named[1]} both set the length. Leave one out.")
     if "steps" in given:
-        return {"hours": 0.0, "tokens": 0}
+        return given | {"hours": 0.0, "tokens": 0}
     if named:
-        return {"hours": given.get("hours", 0.0), "tokens": given.get("tokens", 0)}
-    return {}
+        return {"hours": 0.0, "tokens": 0} | given
+    # An --hours or --tokens of 0 sets no length, so a resumed run keeps its own.
+    return {name: value for name, value in given.items() if name not in ("hours", "tokens")}
 
 
 def parse(kind: type[AnyFlags], argv: Sequence[str] | None) -> AnyFlags:
@@ -197,7 +199,7 @@ def resolve(kind: type[AnyFlags], given: Mapping[str, Any]) -> AnyFlags:
         raise UserError("--resume needs --out, the folder of the run to go on with.")
     if given.get("pilot") and given.get("resume"):
         raise UserError("--pilot tries a new run. Use --init-from in place of --resume.")
-    given |= length_of(given)
+    given = with_one_length(given)
     # A script may start several runs in one second.
     new_folder = f"runs/{trainer}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.randbelow(10**6):06}"
     out = Path(given.get("out") or new_folder).expanduser()
@@ -257,6 +259,8 @@ def command_for(flags: Flags) -> str:
     usual |= preset_for(trainer, flags.preset, values.get("games"))
     if Path(flags.out).parent == Path("runs") and flags.out.startswith(f"runs/{trainer}-2"):
         usual["out"] = flags.out  # it was made up
+    if usual["model"] == "lab" and Path(flags.model).name in LAB_MODELS:
+        usual["model"] = flags.model  # it was `lab`
     if isinstance(usual["work_tokens"], BySize):
         usual["work_tokens"] = None  # the preset's depends on the model
     changed = {name: value for name, value in values.items() if value != usual[name]}

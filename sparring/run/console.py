@@ -29,7 +29,7 @@ def as_time(seconds: float) -> str:
 
 
 def whole_run(seconds: float, steps: float) -> Figure:
-    value = f"about {seconds / 3600:.2f} hours for {steps:.0f} steps and evaluations"
+    value = f"about {seconds / 3600:.3g} hours for {steps:.0f} steps and evaluations"
     return Figure("the whole run", value)
 
 
@@ -90,7 +90,7 @@ class Console:
                 line += f"  {name} {value:.3f}"
         ranks.say(line)
 
-    def show_summary(self, evaluations: Sequence[Mapping[str, Any]]) -> None:
+    def show_summary(self, evaluations: Sequence[Mapping[str, Any]], seconds: float) -> None:
         """The first evaluation beside the last."""
         first, last = evaluations[0], evaluations[-1]
         ranks.say(f"\n{'':40}{'before':>9}{'after':>9}")
@@ -98,9 +98,8 @@ class Console:
             if re.fullmatch(f"eval/({SUMMARY})", name):
                 cells = [as_cell(first.get(name)), as_cell(last[name])]
                 ranks.say(f"{name.removeprefix('eval/'):40}{''.join(cells)}")
-        took = as_time(self.budget.elapsed())
         ranks.say("\ndocs/reference.md explains these figures, under Metrics.")
-        ranks.say(f"Took {took}. The run is in {self.budget.flags.out}")
+        ranks.say(f"Took {as_time(seconds)}. The run is in {self.budget.flags.out}")
 
     def show_how_to_go_on(self, saved_step: int) -> None:
         flags = self.budget.flags

@@ -140,7 +140,10 @@ def games_checkup(
     signal = Figure("groups with a signal", f"{with_signal:.0%}")
     if with_signal < LEAST_SIGNAL:
         fix = "equal returns give no gradient, so raise --episodes, --temperature or --uniform-kl"
-        signal = signal.unhealthy(fix, episodes=min(2 * flags.episodes, 10**5))
+        if flags.temperature < 0.5:
+            signal = signal.unhealthy(fix, temperature=1.0)
+        else:
+            signal = signal.unhealthy(fix, episodes=min(2 * flags.episodes, 10**5))
     return [*gradient_figures(metrics, flags), forfeits, *cut_off_figures(turns, flags), signal]
 
 

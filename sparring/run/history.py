@@ -56,7 +56,10 @@ def write_config(
         fix = f"Restore them, or start a new run with --init-from {folder}"
         raise UserError(f"the problems have changed since {folder} began. {fix}.")
     dtype = dtype_name(next(iter(learners)).model.dtype)  # the flag may be "auto"
-    if not history or done.evaluated != steps:
+    is_finished = bool(stored) and done.evaluated == steps == stored["flags"]["steps"]
+    if is_finished:  # nothing more will be done, so it keeps the length that it had
+        values |= {name: history[-1][name] for name in ("hours", "tokens")}
+    else:
         now = {"hours": flags.hours, "tokens": flags.tokens, "code": code, "dtype": dtype}
         if not (flags.hours or flags.tokens):
             now["steps"] = steps

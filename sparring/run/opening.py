@@ -43,13 +43,17 @@ def restore(flags: Flags, learners: Sequence[Learner], budget: Budget) -> Done:
 
     if budget.steps is not None and done.trained > budget.steps:
         raise UserError(f"the run has already done {done.trained} steps. Raise --steps.")
-    is_finished = done.evaluated == stored.get("steps")
-    if is_finished and steps is None and not budget.lasts():
-        name, used = "--hours", f"{spent.seconds / 3600:.2g} hours"
-        if flags.tokens:
-            name, used = "--tokens", f"{spent.tokens:,} tokens"
-        cause = f"the run has used {used}, so {name} leaves no room for another step"
-        raise UserError(f"{cause}. It counts the whole run, so raise it.")
+    if steps is None and not budget.lasts():
+        used = (
+            f"{spent.tokens:,} tokens"
+            if flags.tokens
+            else f"{budget.spent.seconds / 3600:.2g} hours"
+        )
+        name = "--tokens" if flags.tokens else "--hours"
+        cause = f"{name} is for the whole run, which has used {used}, and another step does not fit"
+        if done.evaluated == stored.get("steps"):
+            raise UserError(f"{cause}. Raise it to train on.")
+        ranks.say(f"{cause}. So the run ends here. To train on, resume with more.")
     budget.refuse_too_few_hours()
     return done
 

@@ -31,14 +31,14 @@ def pilot(
     cost, checkup = meter.read(), log.checkup()
     ranks.say(table(checkup))
 
-    faults = [figure for figure in checkup if figure.fix]
-    if not faults:  # the first step also warmed up the engine, so it is timed again
+    if not any(figure.fix for figure in checkup):  # the first step also warmed up the engine
         meter.reset()
         log = train_step(first_step)
         cost = meter.read()
-    ranks.say(table([*cost_figures(cost, learners[0], log.turns), forecast(budget, cost)]))
+    costs = [*cost_figures(cost, learners[0], log.turns), forecast(budget, cost)]
+    ranks.say(table(costs))
 
-    if faults:
+    if faults := [figure for figure in checkup + costs if figure.fix]:
         advise(flags, faults)
         sys.exit(UNHEALTHY)
     ranks.say("This looks healthy. Leave out --pilot to train.")
@@ -46,11 +46,16 @@ def pilot(
 
 def forecast(budget: Budget, cost: Cost) -> Figure:
     """The whole run, if its steps cost this much and its evaluations sample as fast."""
-    budget.spend_evaluation(budget.sizes.first * cost.sampling_seconds)
-    budget.started -= budget.sizes.first * cost.sampling_seconds
+    first_evaluation = budget.sizes.first * cost.sampling_seconds
+    budget.started -= first_evaluation  # as if it had been made
+    budget.spend_evaluation(first_evaluation)
     budget.spend_step(cost.tokens, cost.seconds)
     seconds = budget.elapsed() + budget.seconds_to_go(cost.seconds, cost.sampling_seconds)
-    return whole_run(seconds, 1 + budget.steps_left())
+    figure = whole_run(seconds, 1 + budget.steps_left())
+    if budget.flags.hours and budget.seconds_left() < 0:
+        fix = "one step and the evaluations do not fit, so raise --hours"
+        return figure.unhealthy(fix, hours=budget.enough_hours())
+    return figure
 
 
 def advise(flags: Flags, faults: Sequence[Figure]) -> None:

@@ -29,6 +29,7 @@ from sparring.run.opening import lacks_final_evaluation, prepare_folder, restore
 from sparring.run.presets import departures
 from sparring.run.signals import StopSignals
 from sparring.run.snapshots import save_snapshot
+from sparring.run.stored import StoredRun
 from sparring.system import ranks
 from sparring.system.errors import writing_in
 
@@ -118,7 +119,8 @@ class Run:
             self.done = replace(self.done, spent=spent)
         if not self.signals.is_busy:
             self.save()
-        self.console.show_how_to_go_on(self.saved.trained)
+        if not self.budget.has_too_few_hours():  # that refusal says how to go on
+            self.console.show_how_to_go_on(self.saved.trained)
 
 
 @contextmanager
@@ -138,11 +140,15 @@ def open_run(
             if ranks.rank() == 0:
                 folder.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(locked(folder))
+            stored = StoredRun.find(folder)
+            was_finished = stored is not None and stored.is_finished
             done = restore(flags, learners, budget)
             if ranks.rank() == 0:
                 done = prepare_folder(flags, learners, budget, done, seen, split)
             if split and lacks_final_evaluation(folder, budget, done):
                 done = replace(done, evaluated=done.evaluated - 1)
+                if ranks.rank() == 0:  # or a stop in that evaluation would leave it as finished
+                    checkpoint.save(folder, learners, done)
             run = Run(flags, learners, budget, done)
             stack.enter_context(closing(run.console))
             if ranks.rank() == 0 and flags.tensorboard:
@@ -153,7 +159,6 @@ def open_run(
         gc.freeze()
         stack.callback(gc.unfreeze)
 
-        was_finished = done.evaluated == budget.steps
         doing = f"Resuming after step {done.trained}" if flags.resume else "Writing"
         ranks.say(f"{doing} in {folder}")
         try:
@@ -162,8 +167,9 @@ def open_run(
             run.stop_early()
             raise
         if ranks.rank() == 0:
-            run.console.show_summary(evaluations_in(folder))
-        if was_finished:
+            spent = run.done.spent or budget.spent
+            run.console.show_summary(evaluations_in(folder), spent.seconds)
+        if was_finished and run.done == done:
             ranks.say(
                 "It had already finished. To train on, raise its --steps, --hours or --tokens."
             )
