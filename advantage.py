@@ -67,7 +67,7 @@ def turn_level(rewards: Trajectories, keys: Sequence[Hashable]) -> list[list[flo
 
 
 def trajectory_level(rewards: Trajectories, keys: Sequence[Hashable]) -> list[list[float]]:
-    """An ablation, plain GRPO: every turn gets the return of its whole trajectory.
+    """An ablation, like GRPO but undivided: every turn gets the return of its whole trajectory.
 
     >>> trajectory_level([[1, 2], [1]], keys=[0, 0])
     [[1.0, 1.0], [-1.0]]

@@ -17,6 +17,8 @@ model needs a shorter prompt. `--view` picks one, and rollout.wording puts the p
     full       full_rules    full_view()     gpu and paper
     facts      rules         facts()         lab, whose tiny model's chat template drops the rules
 
+A fourth view, `shared`, is only for the experiment in lab/held_out.py.
+
 These are the three games that MARSHAL trains on. The three that it holds out for its test, and our
 games for three players, are in sparring/game_tools/.
 """

@@ -43,7 +43,7 @@ class GRPOFlags:
     default, its help text, its section in --help, and its bounds.
     """
 
-    clip: float = flag(0.2, "PPO's ε: the ratio earns nothing outside 1 ± ε", "update", above=0)
+    clip: float = flag(0.2, "PPO's ε: moving the ratio further earns no more", "update", above=0)
     clip_high: float = flag(0.0, "DAPO's upper ε′, such as 0.28; 0 is the same as --clip", "update")
     dual_clip: float = flag(1.4, "c: the largest ratio for a negative advantage", "update", above=1)
     ratio: str = flag(
@@ -78,7 +78,7 @@ class Progress(NamedTuple):
 
 
 def clipped_objective(ratio: Tensor, advantage: Tensor, flags: GRPOFlags) -> Tensor:
-    """PPO's objective. It stops paying once a token's probability has moved past the clip."""
+    """PPO's objective. It pays no more once the ratio has moved ε in its advantage's direction."""
     clipped_ratio = ratio.clamp(1 - flags.clip, 1 + (flags.clip_high or flags.clip))
     objective = torch.minimum(ratio * advantage, clipped_ratio * advantage)
     # With a negative advantage, a huge ratio would still give a huge loss. The dual clip bounds it.

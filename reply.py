@@ -126,14 +126,14 @@ class Policy:
     adapter: str
     sampling: Sampling
     think_tokens: int = 0  # --think-tokens
-    rationale_tokens: int = 0  # --work-tokens
+    rationale_tokens: int = 0  # --work-tokens, as the rationale is the model's working
     answer_tokens: int = 32  # --answer-tokens
     guided: bool = True  # --decoding
     growing_chat: bool = False  # --context chat: a seat reads its earlier turns, thoughts included
     view: str = "compact"  # --view: the wording of a game's prompts
 
     def reply(self, requests: Sequence[ChatRequest]) -> list[Turn]:
-        """One turn for each request, all sampled in one batch."""
+        """One turn for each request, all sampled side by side."""
         turns = {}
 
         def reply_to(index: int) -> Coroutine[None]:

@@ -45,7 +45,7 @@ class Duel:
     def request(self, shown: str | None = None) -> ChatRequest:
         """For the next reply. Each reply of each duel gets a seed that no other has."""
         seed = 2 * self.seed + len(self.turns) % 2  # even for a draft, and odd for its challenge
-        seed += 2**64 * (len(self.turns) // 2)  # only a fork's longer duel gets further
+        seed += 2**64 * (len(self.turns) // 2)  # adds 0, unless you add a third reply
         problem = self.problem
         return ChatRequest(prompt(problem, shown), seed, problem.form, problem.letters)
 
@@ -81,7 +81,7 @@ def draft_then_challenge(
 
 
 def draft(policy: Policy, duels: Sequence[Duel]) -> None:
-    """Open each duel, all in one batch."""
+    """Open each duel. The drafts are sampled side by side."""
     turns = policy.reply([duel.request() for duel in duels])
     for duel, turn in zip(duels, turns, strict=True):
         duel.turns.append(turn)
@@ -130,7 +130,7 @@ def draft_room(rationale_tokens: int) -> int:
 
 
 def shown_draft(duel: Duel, method: "Method", chat: Chat, room: int) -> str:
-    """The latest turn, withheld. If it is over `room` tokens, its end is kept, with the result."""
+    """The latest turn with its answer hidden. If it is over `room` tokens, its start is cut off."""
     text, problem = method.withhold(duel.turns[-1], duel.problem), duel.problem
     limit = len(chat.prompt(prompt(problem, ""), False)) + room
     while (excess := len(chat.prompt(prompt(problem, text), False)) - limit) > 0:
@@ -157,7 +157,7 @@ def reward(
 
     for duel in group:
         for earlier, turn in pairwise(duel.turns):
-            # A challenger that reads no draft is measured against the group's first.
+            # With no draft to read, all of a group's challengers compete with the same one.
             rival = earlier if method.reads else group[0].draft
             bonus = method.bonus(rival.correct, turn.correct)
             wins_tie = rival.solved and turn.solved and len(turn.samples) < len(rival.samples)
@@ -204,7 +204,7 @@ def no_bonus(draft: float, challenge: float) -> float:
 
 @dataclass(frozen=True)
 class Method:
-    """Agon or a baseline. But for the bonus, the defaults are Agon's."""
+    """Agon or a baseline. The defaults are Agon's, except that there is no bonus."""
 
     bonus: Callable[[float, float], float] = no_bonus
     adapters: tuple[str, ...] = ("a", "b")  # with only one, it plays both roles

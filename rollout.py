@@ -3,8 +3,8 @@
 In self-play the model takes every seat. A prompt holds the rules and what the seat knows, and never
 another seat's thoughts.
 
-A move's reward is the change in the game's scores. Each seat's part of it goes to that seat's
-latest turn.
+A move's reward is the change in the game's scores, times the game's `reward_scale`. Each seat's
+part of it goes to that seat's latest turn, so a seat that has not yet moved gets none.
 """
 
 import random

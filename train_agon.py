@@ -11,8 +11,9 @@ Each step:
 Every baseline is this same loop, with the same 2N replies to a problem: see rival.METHODS.
 
 The flags below come on top of grpo.GRPOFlags, and of those for the model and the run in
-sparring/loading/flags.py. A preset, from sparring/run/presets.py, changes their defaults. --help
-lists them all, and a run begins by saying where they depart from the paper.
+sparring/loading/flags.py. A preset from sparring/run/presets.py always applies, `gpu` unless you
+name another, and it replaces some defaults. --help gives each preset's values, and a run begins by
+saying where they depart from the paper.
 """
 
 import random

@@ -7,8 +7,9 @@ Each step:
     3. make the better turns likelier                                grpo.Learner.update
 
 The flags below come on top of grpo.GRPOFlags, and of those for the model and the run in
-sparring/loading/flags.py. A preset, from sparring/run/presets.py, changes their defaults. --help
-lists them all, and a run begins by saying where they depart from the paper.
+sparring/loading/flags.py. A preset from sparring/run/presets.py always applies, `gpu` unless you
+name another, and it replaces some defaults. --help gives each preset's values, and a run begins by
+saying where they depart from the paper.
 """
 
 import inspect
@@ -40,8 +41,11 @@ from sparring.system.errors import one_line_errors
 from sparring.system.flags import flag
 
 CONTEXTS = ("state", "chat")
-# What a turn is compared with: all turns of its seat, as in the paper; or only those that also have
-# its number and score (index), and its prompt (view), and its hidden cards and past moves (deal).
+# A turn is compared with those that have
+#   seat    the same seat, as in the paper
+#   index   also the same score so far, and as many turns before them
+#   view    also the same prompt
+#   deal    also the same hidden cards and past moves
 BASELINES = ("seat", "index", "view", "deal")
 LOSS_MEANS = ("turn", "token", "trajectory")
 SHORT_REPLY, LONG_REPLY = 11, 2048  # tokens, between which the paper's bonus for brevity falls to 0

@@ -39,6 +39,7 @@ def main() -> None:
         batch = []
         for problem in rng.sample(problems, PROBLEMS):
             # 1. Sample a group: several replies to one prompt, each with its own random numbers.
+            # This model is too small for an instruction, so its chat template drops that.
             messages = (("system", problem.instruction), ("user", problem.question))
             requests = [ChatRequest(messages, seed=rng.getrandbits(32)) for _ in range(GROUP_SIZE)]
             group = policy.reply(requests)

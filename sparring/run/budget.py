@@ -21,6 +21,7 @@ from sparring.system.errors import UserError, as_command
 AIM = 0.97  # of --hours. The rest allows for a last evaluation that is slower than expected.
 FIRST_GUESS = 100  # steps, for the schedule, until one has been taken and its cost is known
 MOST_IMPORT_SECONDS = 10
+EXIT_SECONDS = 1  # about what a process takes to end, once it has saved
 
 
 class EvaluationSizes(NamedTuple):
@@ -57,10 +58,10 @@ def spent_in_log(lines: Iterable[Mapping[str, Any]], sizes: EvaluationSizes) -> 
 
 
 def start_time() -> float:
-    """Now; or for a command that is timed, when it began to import torch."""
+    """Now; or for a command that is timed, earlier by the time that it takes to start and end."""
     is_timed_command = any(word.startswith(("--hours", "--resume")) for word in sys.argv)
     if is_timed_command:
-        return time.monotonic() - min(time.process_time(), MOST_IMPORT_SECONDS)
+        return time.monotonic() - min(time.process_time(), MOST_IMPORT_SECONDS) - EXIT_SECONDS
     return time.monotonic()
 
 
