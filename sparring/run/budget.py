@@ -15,8 +15,9 @@ from typing import Any, NamedTuple
 
 from grpo import Progress
 from sparring.loading.flags import Flags
+from sparring.run.folder import resume_flags
 from sparring.system import ranks
-from sparring.system.errors import UserError, as_command
+from sparring.system.errors import UserError
 
 AIM = 0.97  # of --hours. The rest allows for a last evaluation that is slower than expected.
 FIRST_GUESS = 100  # steps, for the schedule, until one has been taken and its cost is known
@@ -111,7 +112,7 @@ class Budget:
     def restore(self, spent: Spent, steps: int | None) -> None:
         """Go on from a checkpoint. `steps` is the run's last step, if that is known."""
         self.started -= spent.seconds
-        self.spent, self.steps = spent, steps
+        self.steps = steps
         self.record(spent)
         self.end_if_spent()
 
@@ -154,7 +155,7 @@ class Budget:
 
     def refuse_too_few_hours(self) -> None:
         if self.has_too_few_hours():
-            resume = as_command("--resume", "--out", self.flags.out, "--hours", self.enough_hours())
+            resume = f"{resume_flags(self.flags)} --hours {self.enough_hours()}"
             cause = "the loading and the evaluations leave no time for a step"
             raise UserError(f"{cause}. Give it more, as with {resume}")
 

@@ -4,17 +4,16 @@ import re
 from collections import Counter, deque
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from itertools import chain
 from statistics import fmean
 from typing import Any
 
 from grpo import Learner
 from sparring.run.budget import Budget
+from sparring.run.folder import resume_flags
 from sparring.run.health import Figure, table
 from sparring.run.logs import StepLog
 from sparring.run.meter import Cost, cost_figures
 from sparring.system import ranks
-from sparring.system.errors import as_command
 
 PATIENCE = 5  # steps in a row that must go wrong before the run says so
 # The metrics of an evaluation that are printed as the run goes, and those that are at its end.
@@ -38,9 +37,8 @@ class Console:
         self.budget, self.learner = budget, learner
         self.steps_shown = 0
         self.recent_seconds: deque[float] = deque(maxlen=10)  # of the latest steps
-        self.streaks: Counter[str] = (
-            Counter()
-        )  # for each warning, the steps in a row with its cause
+        # For each warning, the steps in a row that have given cause for it.
+        self.streaks: Counter[str] = Counter()
         self.bar = ranks.progress("run", budget.steps, " steps", initial=budget.spent.steps)
 
     def close(self) -> None:
@@ -102,9 +100,7 @@ class Console:
         ranks.say(f"Took {as_time(seconds)}. The run is in {self.budget.flags.out}")
 
     def show_how_to_go_on(self, saved_step: int) -> None:
-        flags = self.budget.flags
-        plugin_flags = chain(*(("--plugin", path) for path in flags.plugin))
-        resume = as_command("--resume", "--out", flags.out, *plugin_flags)
+        resume = resume_flags(self.budget.flags)
         ranks.say(f"Stopped. The checkpoint is at step {saved_step}. To go on: {resume}")
         if saved_step not in (0, self.budget.steps):
             ranks.say(f"To end it there, with the final evaluation: {resume} --steps {saved_step}")

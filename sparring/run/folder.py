@@ -21,8 +21,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from sparring.data.binary_tables import is_saved_dataset
+from sparring.loading.flags import Flags
 from sparring.system import fingerprint, ranks
-from sparring.system.errors import UserError
+from sparring.system.errors import UserError, as_command
 from sparring.system.files import read_json
 
 FORMAT = 1
@@ -68,6 +69,14 @@ def read_run(folder: Path) -> dict[str, Any]:
     for name in flags.keys() & PATH_FLAGS:
         flags[name] = followed(flags[name], folder, is_file=name in FILE_FLAGS)
     return config
+
+
+def resume_flags(flags: Flags) -> str:
+    """What to type to go on with a run. Its plug-ins must be named again."""
+    words = ["--resume", "--out", flags.out]
+    for path in flags.plugin:
+        words += ["--plugin", path]
+    return as_command(*words)
 
 
 def whole_models(run: Path) -> list[Path]:

@@ -44,12 +44,10 @@ def restore(flags: Flags, learners: Sequence[Learner], budget: Budget) -> Done:
     if budget.steps is not None and done.trained > budget.steps:
         raise UserError(f"the run has already done {done.trained} steps. Raise --steps.")
     if steps is None and not budget.lasts():
-        used = (
-            f"{spent.tokens:,} tokens"
-            if flags.tokens
-            else f"{budget.spent.seconds / 3600:.2g} hours"
-        )
-        name = "--tokens" if flags.tokens else "--hours"
+        if flags.tokens:
+            name, used = "--tokens", f"{spent.tokens:,} tokens"
+        else:
+            name, used = "--hours", f"{budget.spent.seconds / 3600:.2g} hours"
         cause = f"{name} is for the whole run, which has used {used}, and another step does not fit"
         if done.evaluated == stored.get("steps"):
             raise UserError(f"{cause}. Raise it to train on.")
