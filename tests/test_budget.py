@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from statistics import fmean
 from unittest.mock import Mock
 
 import pytest
@@ -19,6 +20,7 @@ from sparring.loading.flags import Flags
 from sparring.run import checkpoint
 from sparring.run.budget import AIM, Budget, EvaluationSizes, Spent
 from sparring.run.history import changes_in
+from sparring.system.fingerprint import ROOT
 from tests.kills import outcome
 from tests.kit import edit_config, stop_before_step
 from tests.trainers import STORED_RUNS, contents, refusal
@@ -229,3 +231,25 @@ def test_the_first_release_s_run_takes_another_budget(length, tmp_path, pace, mo
     run = resume(train_marshal, "marshal", length)
     assert run.is_finished
     assert run.flags["steps"] > 2
+
+
+def test_steps_whose_tokens_were_not_logged_are_not_free(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(STORED_RUNS, tmp_path / "copy"))
+    run = resume(train_marshal, "marshal", "--tokens 300")
+    counts = [line["sampled_tokens"] for line in run.metrics if "sampled_tokens" in line]
+    assert len(counts) == run.flags["steps"] - 2
+    assert run.flags["steps"] * fmean(counts) == pytest.approx(300, abs=max(counts))
+
+
+def test_the_release_s_run_of_no_steps_stays_untrained(tiny, tmp_path, pace):
+    train(train_marshal, tiny, tmp_path, "--steps 0")
+    as_the_release_stored_it(tmp_path, hours=0.001)
+    assert resume(train_marshal, tmp_path).is_finished
+    assert pace.taken == 0
+
+
+def test_the_advice_for_too_few_hours_names_the_run_s_plug_ins(tiny, tmp_path, pace):
+    plugin = ROOT / "examples/nim.py"
+    flags = f"{FLAGS[train_marshal]} --model {tiny} --out {tmp_path}/run --hours 0.01"
+    advice = refusal(train_marshal, f"{flags} --plugin {plugin}".split()).split("as with ")[1]
+    assert f"--plugin {plugin}" in advice

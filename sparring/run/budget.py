@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from grpo import Progress
@@ -46,15 +47,18 @@ class Spent:
 
 def spent_in_log(lines: Iterable[Mapping[str, Any]], sizes: EvaluationSizes) -> Spent:
     """For a checkpoint of an earlier release, which did not hold it."""
-    steps, tokens, step_seconds, seconds, pace = 0, 0, 0.0, 0.0, 0.0
+    steps, step_seconds, seconds, pace = 0, 0.0, 0.0, 0.0
+    counts = []  # of tokens, which the first release did not log
     for line in lines:
         seconds += line["seconds"]
         if line["step"] == 0:
             pace = line["seconds"] / sizes.first
         elif line["step"] > steps:  # a step's line comes before that of its evaluation
             steps = line["step"]
-            tokens += line.get("sampled_tokens", 0)
             step_seconds += line["seconds"]
+            if "sampled_tokens" in line:
+                counts.append(line["sampled_tokens"])
+    tokens = round(steps * fmean(counts)) if counts else 0
     return Spent(steps, tokens, step_seconds, seconds, pace)
 
 
@@ -118,6 +122,8 @@ class Budget:
 
     def spend_step(self, tokens: int, seconds: float) -> None:
         spent = self.spent
+        if not spent.tokens:  # earlier steps that were not counted cost about as much as this one
+            spent = replace(spent, tokens=spent.steps * tokens)
         self.record(
             replace(
                 spent,
@@ -151,7 +157,8 @@ class Budget:
 
     def has_too_few_hours(self) -> bool:
         """For even a first step, once the loading and the evaluations have had theirs."""
-        return bool(self.flags.hours) and self.spent.steps == 0 and self.seconds_left() <= 0
+        is_timed = bool(self.flags.hours) and self.steps is None
+        return is_timed and self.spent.steps == 0 and self.seconds_left() <= 0
 
     def refuse_too_few_hours(self) -> None:
         if self.has_too_few_hours():

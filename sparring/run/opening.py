@@ -37,7 +37,7 @@ def restore(flags: Flags, learners: Sequence[Learner], budget: Budget) -> Done:
     stored = read_run(folder).get("flags", {})
     has_same_budget = (stored.get("hours"), stored.get("tokens")) == (flags.hours, flags.tokens)
     steps = budget.steps
-    if steps is None and has_same_budget and done.trained:
+    if steps is None and has_same_budget and (done.trained or stored["steps"] == 0):
         steps = stored["steps"]  # None, unless they have run out or an earlier release planned them
     budget.restore(spent, steps)
 
