@@ -1,113 +1,34 @@
-"""Two single runs of Agon get a verdict. Any others get a table, with intervals over their seeds.
+"""A table of settings, each with its interval. Two settings of Agon also get a verdict.
 
-Each setting is compared with a baseline, seed by seed. A sweep's folder stands for its runs.
+Runs that differ only in their seed are one setting. A sweep's folder stands for its runs.
 """
 
 import json
-import re
 from collections.abc import Sequence
-from itertools import product
+from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
-from textwrap import wrap
+from textwrap import fill
 
-from evaluation.charts import Curve, curve_of, figure, write_plot
-from evaluation.settings import Setting, labels_of, settings_of
+from evaluation.charts import figure, write_plot
+from evaluation.means import chosen_metrics, curves_of, rows_of
+from evaluation.settings import Setting, folder_names, runs_in, settings_of
+from evaluation.standings import standings
 from evaluation.tables import FORMATS, as_text
-from evaluation.verdict import training_tokens, verdict
-from sparring.measures.intervals import student_margin
+from evaluation.verdict import Answer
 from sparring.run.command_line import PluginParser
-from sparring.run.stored import StoredRun
-from sparring.system.errors import UserError, one_line_errors, warn
-
-EQUAL = "eval/pass@1_equal_tokens"
-HEADLINES = r"eval/(\w+/(exploitability|nash_conv|(random|perfect|self)/return)|draft_pass@1)"
+from sparring.system.errors import UserError, one_line_errors, printable, warn
 
 
-def runs_in(paths: Sequence[Path]) -> list[StoredRun]:
-    """A run that is named twice counts once. A sweep's unchanged setting comes first."""
-    folders: list[Path] = []
-    for path in paths:
-        inside = [] if StoredRun.find(path) else [p for p in path.glob("*") if StoredRun.find(p)]
-        folders += sorted(inside, key=lambda p: (p.name.count("="), p.name)) or [path]
-    distinct = {folder.resolve(): folder for folder in folders}
-    return [StoredRun.open(folder) for folder in distinct.values()]
+def show(answer: Answer, table_format: str = "text") -> None:
+    print(FORMATS[table_format](answer.table))
+    for paragraph in answer.words:
+        print(f"\n{fill(printable(paragraph), 100, break_on_hyphens=False)}")
 
 
-def final_values(setting: Setting, metric: str) -> dict[int, float]:
-    """By seed, from each run's last step. A run that has not got there is left out."""
-    keys = [metric]
-    if metric == EQUAL:
-        # An earlier release's run did not choose among the ways to spend equal tokens.
-        keys = ["eval/pass@1", "eval/pass@1_twice_the_length", metric]
-    values = {}
-    for (seed, run), key in product(setting.runs.items(), keys):
-        for line in run.metrics:
-            if line["step"] == run.flags["steps"] and line.get(key) is not None:
-                values[seed] = line[key]
-    return values
-
-
-def estimate(values: Sequence[float], sign: str = "") -> str:
-    """
-    >>> estimate([1, 2, 3]), estimate([0.5], sign="+"), estimate([])
-    ('2.000 ± 2.484', '+0.500', '-')
-    """
-    if not values:
-        return "-"
-    margin = f" ± {student_margin(values):.3f}" if len(values) > 1 else ""
-    return f"{fmean(values):{sign}.3f}{margin}"
-
-
-def rows_of(settings: Sequence[Setting], metrics: Sequence[str]) -> list[list[str]]:
-    """The header, and then a row for each setting. The first is the baseline."""
-    header = ["setting", "seeds"]
-    for metric in metrics:
-        header.append(metric.removeprefix("eval/"))
-        if len(settings) > 1:
-            header.append("less the baseline")
-    rows = [[*header, "training tokens"]]
-    for setting in settings:
-        row = [setting.name, str(len(setting.runs))]
-        for metric in metrics:
-            own, base = final_values(setting, metric), final_values(settings[0], metric)
-            row.append(estimate(list(own.values())))
-            if len(settings) > 1:
-                paired = [own[seed] - base[seed] for seed in own if seed in base]
-                row.append("baseline" if setting is settings[0] else estimate(paired, sign="+"))
-        tokens = list(map(training_tokens, setting.runs.values()))
-        rows.append([*row, f"{fmean(tokens):.0f}" if all(tokens) else "-"])
-    return rows
-
-
-def for_a_terminal(settings: Sequence[Setting], metrics: Sequence[str]) -> str:
-    """A narrow table for each metric. A long name goes on in the lines below."""
-    tables = []
-    for metric in metrics:
-        rows = []
-        for name, *cells in rows_of(settings, [metric]):
-            first, *rest = wrap(name, 28, break_on_hyphens=False)
-            rows.append([first, *cells])
-            for more in rest:
-                rows.append([f"  {more}"] + [""] * len(cells))
-        tables.append(as_text(rows))
-    return "\n\n".join(tables)
-
-
-def chosen_metrics(runs: Sequence[StoredRun], named: Sequence[str]) -> list[str]:
-    lines = [line for run in runs for line in run.metrics]
-    logged = list(dict.fromkeys(key for line in lines for key in line))
-    usual = [key for key in logged if re.fullmatch(HEADLINES, key)]
-    if "eval/pass@1" in logged:
-        usual.insert(0, EQUAL)
-    metrics = [f"eval/{name}" if f"eval/{name}" in logged else name for name in named]
-    if unknown := [metric for metric in metrics if metric not in logged]:
-        raise UserError(f"these runs have no metric {unknown[0]!r}. Try {', '.join(usual)}.")
-    return metrics or usual
-
-
-def curves_of(settings: Sequence[Setting], key: str) -> dict[str, Curve]:
-    return dict(zip(labels_of(settings), (curve_of(x.logs, key) for x in settings), strict=True))
+def apart(paths: Sequence[Path]) -> list[Setting]:
+    """Two paths as two settings, though they differ only in their seeds."""
+    settings = [settings_of(runs_in([path]))[0] for path in paths]
+    return [replace(x, name=name) for x, name in zip(settings, folder_names(settings), strict=True)]
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -120,33 +41,38 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--json", action="store_true", help="end with the verdict as a JSON object")
     with one_line_errors():
         args = parser.parse_args(argv)
-        runs = runs_in([args.baseline, *args.runs] if args.baseline else args.runs)
-        finished = [run for run in runs if run.has_final_evaluation]
-        if not finished:
+        paths = [args.baseline, *args.runs] if args.baseline else args.runs
+        settings = settings_of(runs_in(paths))
+        if args.json and len(settings) == 1 and len({path.resolve() for path in paths}) == 2:
+            settings = apart(paths)
+        if not any(setting.finished for setting in settings):
             raise UserError("none of these runs has finished. Wait, or use evaluation.report.")
-        if args.baseline and runs[0] not in finished:
+        if args.baseline and not settings[0].finished:
             raise UserError(f"{args.baseline} has not finished. Choose another --baseline.")
-        metrics = chosen_metrics(finished, args.metric)
+        for setting in settings:
+            if not setting.finished:
+                warn(f"no run of {setting.name} has finished, so it is left out.")
+        settings = [setting for setting in settings if setting.finished]
+        metrics = chosen_metrics([run for x in settings for run in x.finished], args.metric)
         if not metrics:
             raise UserError("these runs have none of the usual metrics. Pass --metric.")
-        settings = settings_of(finished)
-        is_pair = len(finished) == 2 and (len(settings) == 2 or args.json)
-        said, found = verdict(*finished) if is_pair else ("", {})
-        if args.json and not found:
-            raise UserError(
-                "--json needs two finished runs of Agon that store the same test problems."
-            )
+        answer = standings(settings) if len(settings) > 1 else None
+        if args.json and not (answer and answer.figures):
+            needed = "two finished settings of Agon, with test problems in common"
+            raise UserError(f"--json gives a verdict, which needs {needed}. Name two such.")
+
         if args.plot:
             write_plot(args.plot, figure({key: curves_of(settings, key) for key in metrics}))
-        if args.format != "text":
-            print(FORMATS[args.format](rows_of(settings, metrics)))
+        if answer and not args.metric and args.format == "text":
+            show(answer)
+        elif answer and not args.metric and args.format != "csv":
+            print(FORMATS[args.format](answer.table))
+        elif args.format == "text":  # a narrow table for each metric
+            print("\n\n".join(as_text(rows_of(settings, [metric])) for metric in metrics))
         else:
-            print(said if said and not args.metric else for_a_terminal(settings, metrics))
-        for run in runs:
-            if run not in finished:
-                warn(f"{run.folder} has not finished, and is left out.")
-        if args.json:
-            print(json.dumps(found))
+            print(FORMATS[args.format](rows_of(settings, metrics)))
+        if answer and args.json:
+            print(json.dumps(answer.figures))
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ from pathlib import Path
 from statistics import fmean
 
 from evaluation import load
-from evaluation.compare import estimate, runs_in
-from evaluation.settings import settings_of
+from evaluation.means import estimate
+from evaluation.settings import runs_in, settings_of
 from evaluation.tables import FORMATS
 from sparring.latent import AT_ONCE
 from sparring.loading.policies import load_policies

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from statistics import fmean
 from typing import Any
 
 from evaluation.load import game_policy, games_of, given, model_parser, say_time
@@ -19,7 +18,7 @@ from sparring.measures.games import (
     opponent_names,
     return_of,
 )
-from sparring.measures.intervals import interval, student_margin
+from sparring.measures.intervals import cautious_mean
 from sparring.measures.poker import moves_at_once
 from sparring.run.command_line import at_least
 from sparring.run.players import (
@@ -146,14 +145,7 @@ def paired(key: str, first: Sequence[Episode], second: Sequence[Episode]) -> dic
     """Over the deals that both played out."""
     pairs = [pair for pair in zip(first, second, strict=True) if not any(map(is_forfeit, pair))]
     gains = [return_of(b) - return_of(a) for a, b in pairs]
-    if len(gains) < 2:
-        return {}
-    # One more game that went each way, or a few equal gains would seem to leave no doubt.
-    largest = max(1, *map(abs, gains))
-    cautious = [*gains, largest, -largest]
-    centre = fmean(cautious)
-    margin = student_margin(cautious)
-    return interval(f"{key}/difference", fmean(gains), centre - margin, centre + margin)
+    return cautious_mean(f"{key}/difference", gains) if len(gains) > 1 else {}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

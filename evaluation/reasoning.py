@@ -184,8 +184,8 @@ def arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def evaluate(args: argparse.Namespace) -> dict[str, dict[str, float]]:
-    """Returns each model's scores."""
+def answered(args: argparse.Namespace, home: Path = Path("runs")) -> list[Record]:
+    """A record of each answer, or none for a --question. Without --out, `home` keeps them."""
     stored_runs = [run for run in map(StoredRun.find, args.model) if run]
     for run in stored_runs:
         run.require_plugins()
@@ -207,7 +207,7 @@ def evaluate(args: argparse.Namespace) -> dict[str, dict[str, float]]:
             for team in teams:
                 own_specs = specs_of(model, reply_flags | machine)
                 ask(args.question, model, own_specs, team, args.seed, args.system_prompt)
-        return {}
+        return []
 
     labels = [Path(name).stem if Path(name).is_file() else name for name in args.data]
     if len(set(labels) - {"mean"}) < len(labels):
@@ -230,7 +230,7 @@ def evaluate(args: argparse.Namespace) -> dict[str, dict[str, float]]:
     trained_with = runs[0].get("system_prompt", "") if runs else ""
     settings["system prompt"] = args.system_prompt or trained_with
     checksum = fingerprint.of_value(settings)[:8]
-    out = Path(args.out or f"runs/reasoning-{checksum}").expanduser()
+    out = Path(args.out or home / f"reasoning-{checksum}").expanduser()
 
     items: list[tuple[Record, Problem]] = []
     for model, team, data in product(args.model, teams, sets):
@@ -248,21 +248,28 @@ def evaluate(args: argparse.Namespace) -> dict[str, dict[str, float]]:
                 for records in answer(model, specs[model], todo, judge, args.seed, tasks):
                     store.add(records)
                 free_up()
-    by_model = compare([store[item] for item, _ in items])
+    return [store[item] for item, _ in items]
+
+
+def show(records: Sequence[Record], args: argparse.Namespace) -> None:
+    teams = list(dict.fromkeys(record["team"] for record in records))
+    sizes = {record["data"]: record["index"] + 1 for record in records}
+    by_model = compare(records)
     for model, metrics in by_model.items():
         metrics |= step_of(model)
     named = {named_with_step(model): metrics for model, metrics in by_model.items()}
-    ranks.say("\n" + table(named, teams, {data: len(problems) for data, problems in sets.items()}))
+    ranks.say("\n" + table(named, teams, sizes))
     if args.samples > 1:
-        ranks.say("\n" + as_text(cost_table(by_model, teams, list(sets), args.samples)))
+        ranks.say("\n" + as_text(cost_table(by_model, teams, list(sizes), args.samples)))
     if args.json:
         ranks.say(json.dumps(by_model[args.model[-1]] | numbered(by_model.values())))
-    return by_model
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     with one_line_errors():
-        evaluate(arguments(argv))
+        args = arguments(argv)
+        if records := answered(args):
+            show(records, args)
 
 
 if __name__ == "__main__":

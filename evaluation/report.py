@@ -8,10 +8,11 @@ from pathlib import Path
 from statistics import fmean
 
 from evaluation.charts import Curve, as_bytes, curve_of, figure, write_over_own, write_plot
-from evaluation.compare import chosen_metrics, curves_of, rows_of, runs_in
+from evaluation.means import chosen_metrics, curves_of, rows_of
 from evaluation.replays import Html, replays, table, tag
-from evaluation.settings import Setting, labels_of, settings_of
-from evaluation.verdict import verdict
+from evaluation.settings import Setting, runs_in, settings_of
+from evaluation.standings import standings
+from evaluation.verdict import Answer
 from sparring.run.command_line import PluginParser
 from sparring.run.stored import StoredRun
 from sparring.system.errors import UserError, one_line_errors
@@ -22,7 +23,7 @@ DUELS = r"rescued|spoiled|eval/validation/(error|chance)_overlap|\w+_groups"
 HEALTH = r"entropy|well_formed|\w+_tokens|(\w+/)?grad_norm|logprob_gap|seconds"
 RESULTS = (
     r"eval/\w+/(exploitability|nash_conv|\w+/(return|forfeits|blind_baseline|welfare|equality))"
-    r"|eval/((draft_|[ab]/|._then_./)?pass@1|pass@1_\w+(drafts|samples|length|tokens)|rescued"
+    r"|eval/((draft_|[ab]/|._then_./)?pass@1|pass@1_\w+(?<!_low)(?<!_high)|rescued"
     r"|spoiled|constant_answer|\w+_overlap|\w+_tokens|\w+/(perfect_moves|self/intent_kept))"
 )
 # A metric's pattern, the range that its mean over the last steps should be in, and what is wrong.
@@ -44,7 +45,7 @@ th, td { text-align: left; vertical-align: top; padding: .3rem 1.2rem .3rem 0 }
 th, td { border-bottom: 1px solid #e8e8e8 }
 pre { margin: 0; font-size: 13px; max-width: 36rem }
 pre { white-space: pre-wrap; overflow-wrap: break-word }
-.verdict { color: #1c1c1c; font-size: 18px } .verdict pre { max-width: none }
+.verdict { color: #1c1c1c; font-size: 18px }
 summary { cursor: pointer; padding: .15rem 0 }
 .answer { font-weight: 700 } .credit { white-space: nowrap }
 .badge { padding: 0 .4rem; border-radius: 4px; background: #eee }
@@ -92,7 +93,7 @@ def plots(settings: Sequence[Setting], pattern: str) -> Iterator[Html]:
 def seats(settings: Sequence[Setting]) -> Iterator[Html]:
     yield from plots(settings, r"\w+/seat\d+/return")
     for key in keys(settings, r"\w+/seat\d+/return"):
-        curves: dict[str, Curve] = {label: {} for label in labels_of(settings)}
+        curves: dict[str, Curve] = {setting.name: {} for setting in settings}
         for setting, curve in zip(settings, curves.values(), strict=True):
             late = []
             for log in setting.logs:
@@ -114,24 +115,29 @@ def results(settings: Sequence[Setting]) -> Iterator[Html]:
             text += f" ({low:.2f} to {high:.2f})"
         return text
 
-    for setting, label in zip(settings, labels_of(settings), strict=True):
+    for setting in settings:
         curves = {key[5:]: curve_of(setting.logs, key) for key in keys([setting], RESULTS)}
         last = max(chain([0], *curves.values()))
         rows = [[name, cell(curve, 0), cell(curve, last)] for name, curve in curves.items()]
-        yield from (tag("h3", label), table(["", "before", f"at step {last}"], rows))
+        yield from (tag("h3", setting.name), table(["", "before", f"at step {last}"], rows))
 
 
-def opening(runs: Sequence[StoredRun]) -> Iterator[Html]:
-    finished = [run for run in runs if run.has_final_evaluation]
-    settings = settings_of(finished) if finished else []
-    is_pair = len(finished) == len(settings) == 2
-    said = verdict(*finished)[0] if is_pair else ""
-    if said:
-        figures, _, words = said.partition("\n\n")
-        yield from (tag("p", words, css="verdict"), tag("div", tag("pre", figures), css="verdict"))
-    elif finished:
-        header, *rows = rows_of(settings, chosen_metrics(finished, ()))
+def answer_for(settings: Sequence[Setting]) -> Answer | None:
+    """That of evaluation.compare; or none, while no run has finished."""
+    settings = [setting for setting in settings if setting.finished]
+    if not settings:
+        return None
+    answer = standings(settings) if len(settings) > 1 else None
+    finished = [run for setting in settings for run in setting.finished]
+    return answer or Answer([], rows_of(settings, chosen_metrics(finished, ())), {})
+
+
+def opening(runs: Sequence[StoredRun], answer: Answer | None) -> Iterator[Html]:
+    if answer:
+        header, *rows = answer.table
+        yield from (tag("p", words, css="verdict") for words in answer.words[:1])
         yield table(header, rows)
+        yield from (tag("p", words) for words in answer.words[1:])
     overview = []
     for run in runs:
         flags = run.flags
@@ -142,13 +148,13 @@ def opening(runs: Sequence[StoredRun]) -> Iterator[Html]:
     yield table(("run", "health", "model", "trained on", "steps"), overview)
 
 
-def page(runs: Sequence[StoredRun], settings: Sequence[Setting]) -> str:
-    played = []
-    for setting, label in zip(settings, labels_of(settings), strict=True):
+def page(runs: Sequence[StoredRun], answer: Answer | None) -> str:
+    settings, played = settings_of(runs), []
+    for setting in settings:
         if shown := replays(next(iter(setting.runs.values())).transcripts):
-            played += [tag("h3", label), *shown]
+            played += [tag("h3", setting.name), *shown]
     sections = {
-        "Verdict and health": ("", opening(runs)),
+        "Verdict and health": ("", opening(runs, answer)),
         "Learning curves": ("A band is a 95% interval.", plots(settings, CURVES)),
         "Results": ("The first evaluation and the last, with 95% intervals.", results(settings)),
         "Returns by seat": (
@@ -174,6 +180,10 @@ def page(runs: Sequence[StoredRun], settings: Sequence[Setting]) -> str:
     return f'<!doctype html>\n<html lang="en"><head>{head}</head>{tag("body", *body)}</html>\n'
 
 
+def write_report(out: Path, runs: Sequence[StoredRun], answer: Answer | None) -> None:
+    write_over_own(out, page(runs, answer).encode(errors="replace"), "sparring report")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     parser = PluginParser(__doc__)
     parser.add_argument("runs", nargs="+", type=Path, help="runs' folders, or a sweep's")
@@ -192,7 +202,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         elif out.suffix != ".html":
             raise UserError(f"--out must end in .html, not be {out}.")
         else:
-            write_over_own(out, page(runs, settings).encode(errors="replace"), "sparring report")
+            write_report(out, runs, answer_for(settings))
         print(f"Wrote {out}")
 
 

@@ -4,26 +4,84 @@ import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from sparring.loading.flags import Flags
+from sparring.run.health import overflowed
 from sparring.run.history import changes_in, length_of
 from sparring.run.stored import StoredRun
+from sparring.run.tokens import own_tokens
 from sparring.system.flags import option
 
 # These do not change what a run learns.
 IGNORED = {spec.name for spec in fields(Flags) if spec.metadata.get("may_change")}
 IGNORED = IGNORED - {"steps", "hours", "tokens", "dtype"} | {"seed", "eval_opponents"}
+LONGEST_NAME = 28  # characters
+MOST_OVERFLOWS = 0.25  # of a run's steps
+MOST_UNEVEN = 1.1  # the tokens of a timed seed, as a multiple of another's
 
 
 @dataclass
 class Setting:
     name: str = ""
     runs: dict[int, StoredRun] = field(default_factory=dict)  # by seed
+    stillborn: int = 0  # a sweep's further seeds, which failed before they had a folder
+    departures: list[str] = field(default_factory=list)  # from the first setting, beyond its flags
 
     @cached_property
     def logs(self) -> list[list[dict[str, Any]]]:
         return [run.metrics for run in self.runs.values()]
+
+    @cached_property
+    def finished(self) -> list[StoredRun]:
+        return [run for run in self.runs.values() if run.has_final_evaluation]
+
+    @property
+    def faults(self) -> list[str]:
+        """Why the mean over its finished seeds may mislead."""
+        faults = []
+        seeds = len(self.runs) + self.stillborn
+        if lost := seeds - len(self.finished):  # the worst seeds may be the ones that die
+            faults.append(f"{lost} of {seeds} seeds did not finish")
+        if overflowing := sum(map(mostly_overflowed, self.finished)):
+            faults.append(f"updates overflowed and were skipped in {overflowing} of {seeds} seeds")
+        timed = [own_tokens(run) or 0 for run in self.finished if run.flags.get("hours")]
+        if timed and max(timed) > MOST_UNEVEN * min(timed):
+            faults.append(f"the same --hours gave from {min(timed):,} to {max(timed):,} tokens")
+        return faults
+
+    @property
+    def notes(self) -> list[str]:
+        """All that must be known beside its figures."""
+        return self.faults + self.departures
+
+
+def mostly_overflowed(run: StoredRun) -> bool:
+    steps = [line for line in run.metrics if "logprob_gap" in line]
+    return sum(map(overflowed, steps)) > MOST_OVERFLOWS * len(steps)
+
+
+def runs_in(paths: Sequence[Path]) -> list[StoredRun]:
+    """A run that is named twice counts once. A sweep's unchanged setting comes first."""
+    folders: list[Path] = []
+    for path in paths:
+        inside = [] if StoredRun.find(path) else [p for p in path.glob("*") if StoredRun.find(p)]
+        folders += sorted(inside, key=lambda p: (p.name.count("="), p.name)) or [path]
+    distinct = {folder.resolve(): folder for folder in folders}
+    return [StoredRun.open(folder) for folder in distinct.values()]
+
+
+def without_seed(folder: Path) -> str:
+    return re.sub(r"-seed\d+$", "", str(folder))
+
+
+def stillborn_beside(run: StoredRun) -> int:
+    """Of a seed that failed as it started, a sweep has only the log."""
+    folder = run.folder.resolve()
+    tried = [log.with_suffix("") for log in folder.parent.glob("*-seed*.log")]
+    siblings = [other for other in tried if without_seed(other) == without_seed(folder)]
+    return sum(StoredRun.find(other) is None for other in siblings)
 
 
 def code_of(run: StoredRun) -> Hashable:
@@ -61,32 +119,36 @@ def pooled(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
 
 
 def settings_of(runs: Sequence[StoredRun]) -> list[Setting]:
-    """Each is named by how it differs from the first."""
-    settings: list[Setting] = []
-    usual = deciding_flags(runs[0])
-    for group in pooled(runs):
-        run = group[0]
+    """Each is named by the flags in which it differs from the first, if they are few."""
+    groups, first = pooled(runs), runs[0]
+    settings = [Setting("", {run.flags["seed"]: run for run in group}) for group in groups]
+    usual = deciding_flags(first)
+    for setting, [run, *_], folder in zip(settings, groups, folder_names(settings), strict=True):
         differing = {name: x for name, x in deciding_flags(run).items() if usual.get(name) != x}
-        changes = []
-        for name, value in differing.items():
-            changes.append(option(name) if value is True else f"{option(name)} {value}")
-        if not changes and inputs_of(run) != inputs_of(runs[0]):
-            changes.append("(other data or base)")
-        if run.config["history"][0]["code"] != runs[0].config["history"][0]["code"]:
-            changes.append("(other code)")
-        name = " ".join(changes)
-        if not name or name in [setting.name for setting in settings]:
-            name = f"{name} {run.folder.resolve().name}".strip()
-            if not settings:
-                name = name.removesuffix(f"-seed{run.flags['seed']}")
-        name += "".join(f" ({change})" for change in changes_in(run.config))
-        settings.append(Setting(name, {each.flags["seed"]: each for each in group}))
+        words = [
+            option(name) if x is True else f"{option(name)} {x}" for name, x in differing.items()
+        ]
+        name = " ".join(words)
+        is_taken = name in [other.name for other in settings]
+        setting.name = folder if is_taken or len(name) > LONGEST_NAME else name
+
+        if not differing and inputs_of(run) != inputs_of(first):
+            setting.departures.append("other data or base")
+        if run.config["history"][0]["code"] != first.config["history"][0]["code"]:
+            setting.departures.append("other code")
+        setting.departures += changes_in(run.config)
+        setting.stillborn = stillborn_beside(run)
     return settings
 
 
-def labels_of(settings: Sequence[Setting]) -> list[str]:
-    """For a chart. Where flags are too long for that, a folder's own name will do."""
-    folders = [next(iter(setting.runs.values())).folder.resolve().name for setting in settings]
-    short = [re.sub(r"-seed\d+$", "", folder) for folder in folders]
-    pairs = zip(settings, short, strict=True)
-    return [x.name if len(x.name) <= 28 or short.count(y) > 1 else y for x, y in pairs]
+def folder_names(settings: Sequence[Setting]) -> list[str]:
+    """The shortest names that tell the settings apart, from the folder of each one's first run."""
+    folders = [next(iter(setting.runs.values())).folder for setting in settings]
+    for names in (
+        [without_seed(Path(folder.resolve().name)) for folder in folders],
+        [folder.resolve().name for folder in folders],
+        [without_seed(folder) for folder in folders],
+    ):
+        if len(set(names)) == len(names):
+            return names
+    return list(map(str, folders))

@@ -12,11 +12,11 @@ from sparring.system.errors import UserError, writing_in
 from sparring.system.files import append_lines, cut_log, read_json, read_lines, write_json
 
 Record = dict[str, Any]
-IDENTITY = ("model", "team", "data", "index", "question", "gold")
+IDENTITY = ("model", "team", "data", "game", "index", "question", "gold")
 
 
 def identity(record: Record) -> tuple[object, ...]:
-    return tuple(record[name] for name in IDENTITY) + (record.get("sample", 0),)
+    return tuple(record.get(name) for name in IDENTITY) + (record.get("sample", 0),)
 
 
 def read_settings(folder: Path) -> dict[str, Any]:

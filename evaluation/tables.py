@@ -5,8 +5,10 @@ import io
 import re
 from collections.abc import Sequence
 from functools import partial
+from textwrap import wrap
 
 Rows = Sequence[Sequence[str]]
+NOTE = "note"
 LATEX = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -25,6 +27,14 @@ def on_one_line(rows: Rows) -> list[list[str]]:
     return [["".join(x if x.isprintable() else " " for x in cell) for cell in row] for row in rows]
 
 
+def with_notes(rows: Rows, notes: Sequence[Sequence[str]]) -> Rows:
+    """With a last column for the notes on each row below the header, if there are any."""
+    if not any(notes):
+        return rows
+    cells = [NOTE, *map("; ".join, notes)]
+    return [[*row, cell] for row, cell in zip(rows, cells, strict=True)]
+
+
 def no_formula(cell: str) -> str:
     """A spreadsheet runs a cell that starts with one of these signs, unless it is a number."""
     cell = cell.removeprefix("--")
@@ -33,12 +43,17 @@ def no_formula(cell: str) -> str:
 
 
 def as_text(rows: Rows) -> str:
-    rows = on_one_line(rows)
+    """A note would make its row too wide for a terminal, so it stands below it."""
+    rows, notes = on_one_line(rows), [""] * len(rows)
+    if rows[0][-1] == NOTE:
+        notes = ["", *(row[-1] for row in rows[1:])]
+        rows = [row[:-1] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
-    for name, *cells in rows:
+    for (name, *cells), note in zip(rows, notes, strict=True):
         padded = [cell.rjust(width) for cell, width in zip(cells, widths[1:], strict=True)]
         lines.append("  ".join([name.ljust(widths[0]), *padded]).rstrip())
+        lines += wrap(note, 100, initial_indent="  ^ ", subsequent_indent="    ")
     return "\n".join(lines)
 
 

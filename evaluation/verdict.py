@@ -1,81 +1,145 @@
-"""Is run B ahead of run A? They are paired problem by problem, and compared at equal tokens.
+"""Is method B ahead of method A? A score is lucky in two ways, and an interval must cover both.
 
-In training, both must have sampled about as many. At inference, a method that reads no draft gets
-a cascade's budget: twice the length or two samples, whichever its validation problems chose.
+    the test's luck    other problems, or other samples, would give another score
+    training's luck    another seed would give other weights
+
+    margin² = (the test's margin)² + (the seeds' margin)²
+
+The test's margin pairs A with B case by case, after a mean over their seeds. The seeds' margin is
+Welch's, from each seed's mean over the cases. Both include the noise of sampling the replies, so
+the interval errs on the wide side.
+
+One seed shows nothing of training's luck. It compares two sets of weights, and names no winner.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
-from textwrap import fill
-from typing import Any
+from typing import Any, NamedTuple
 
-from evaluation.tables import as_text
-from sparring.measures.intervals import Z, difference
-from sparring.run.stored import StoredRun
+from evaluation.tables import Rows
+from sparring.measures.intervals import Z, cautious_mean, difference, share, student_t, welch_margin
 
-FAIR = 1.1  # the most that the run in front may have spent, as a multiple of what the other did
-ONE_SEED = "This is one seed of each: the interval covers the test's luck, and not training's."
+CANNOT_TELL = "cannot tell"
+Scores = Mapping[Any, float]  # of one set of weights, on each problem or game
 
 
-def standing(low: float, high: float) -> str:
-    if low > 0:
-        return "ahead"
-    if high < 0:
-        return "behind"
-    return "cannot tell"
+class Answer(NamedTuple):
+    """What a comparison found, for people and for programs."""
+
+    words: list[str]  # paragraphs
+    table: Rows
+    figures: dict[str, Any]  # empty if there is no verdict
 
 
-def sentence(b: str, a: str, found: Mapping[str, float], key: str, cases: int, unit: str) -> str:
-    """`found` has B less A under `key`, with its interval over this many cases."""
-    value, low, high = (found[key + end] for end in ("", "_low", "_high"))
-    figures = f"{value:+.3f} (95% interval {low:+.3f} to {high:+.3f})"
-    word = standing(low, high)
-    if word == "ahead":
-        return f"{b} is ahead of {a}: {figures}."
-    if word == "behind":
-        return f"{b} is behind {a}: {figures}."
-    # To find a gap four times in five, it must be 2.8 standard errors wide.
-    gap = max(abs(value), 0.01)
-    error = (high - low) / (2 * Z)
-    needed = f"about {math.ceil(cases * (2.8 * error / gap) ** 2):,} {unit} would show a gap of"
-    return f"We cannot tell {b} from {a}: {figures}; {needed} {gap:.3f}."
+class Estimate(NamedTuple):
+    """A value in its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def widened(self, margin: float) -> "Estimate":
+        below = math.hypot(self.value - self.low, margin)
+        above = math.hypot(self.high - self.value, margin)
+        return Estimate(self.value, self.value - below, self.value + above)
+
+    def within(self, least: float, most: float) -> "Estimate":
+        return Estimate(self.value, max(self.low, least), min(self.high, most))
 
 
-def training_tokens(run: StoredRun) -> int:
-    return sum(line.get("sampled_tokens", 0) for line in run.metrics)
+@dataclass(frozen=True)
+class Side:
+    """A method's scores."""
+
+    name: str
+    seeds: Sequence[Scores]
+    is_trained: bool = True  # an untrained model has had no luck in training
 
 
-def verdict(a: StoredRun, b: StoredRun) -> tuple[str, dict[str, Any]]:
-    """In words and as numbers. Both are empty unless the runs have test problems in common."""
-    first, second = ({row["id"]: row for row in run.outcomes()} for run in (a, b))
-    shared = [name for name in first if name in second]
-    if not shared:
-        return "", {}
-    sides = [[rows[name] for name in shared] for rows in (first, second)]
-    marks = [[row["correct"] for row in rows] for rows in sides]
-    found: dict[str, Any] = difference("difference", *marks)
-    found |= {"low": found["difference_low"], "high": found["difference_high"]}
+@dataclass(frozen=True)
+class Exam:
+    """The cases on which the sides are compared."""
 
-    names = [run.folder.resolve().name for run in (a, b)]
-    if names[0] == names[1]:
-        names = [str(a.folder), str(b.folder)]
-    table = [["", "method", "answers by", "right", "tokens a problem", "training tokens"]]
-    for name, run, rows in zip(names, (a, b), sides, strict=True):
-        right, tokens = (fmean(row[key] for row in rows) for key in ("correct", "tokens"))
-        inference_mode = rows[0]["way"].replace("_", " ")
-        figures = [f"{right:.1%}", f"{tokens:.0f}", f"{training_tokens(run):,}"]
-        table.append([name, run.flags["method"], inference_mode, *figures])
-    said = sentence(names[1], names[0], found, "difference", len(shared), "test problems")
-    found |= {"verdict": standing(found["low"], found["high"]), "problems": len(shared)}
+    cases: Sequence[Any]
+    unit: str = "test problems"
+    is_pass_or_fail: bool = True  # or else its scores are the returns of games
 
-    front, back = (b, a) if found["difference"] > 0 else (a, b)
-    budgets = [run.flags["think_tokens"] + run.flags["work_tokens"] for run in (front, back)]
-    # An untrained model is a fair baseline for any run.
-    spent_more = training_tokens(front) > FAIR * (training_tokens(back) or math.inf)
-    if found["verdict"] != "cannot tell" and (spent_more or budgets[0] > FAIR * budgets[1]):
-        fix = f"Train the other with the same budgets and --tokens {training_tokens(front)}"
-        said = f"We cannot tell at equal tokens: the run in front had more of them. {fix}."
-        found["verdict"] = "cannot tell"
-    text = fill(f"On {len(shared)} test problems: {said}", 100)
-    return f"{as_text(table)}\n\n{text}\n{ONE_SEED}", found
+    def by_case(self, side: Side) -> list[float]:
+        return [fmean(scores[case] for scores in side.seeds) for case in self.cases]
+
+    def seeds_margin(self, *sides: Side) -> float:
+        def means(side: Side) -> list[float]:
+            return [fmean(scores[case] for case in self.cases) for scores in side.seeds]
+
+        return welch_margin([means(side) for side in sides if side.is_trained])
+
+    def score(self, side: Side) -> Estimate:
+        margin = self.seeds_margin(side)
+        if self.is_pass_or_fail:
+            return Estimate(*share("", self.by_case(side)).values()).widened(margin).within(0, 1)
+        return Estimate(*cautious_mean("", self.by_case(side)).values()).widened(margin)
+
+    def gap(self, a: Side, b: Side) -> Estimate:
+        """B less A."""
+        first, second = self.by_case(a), self.by_case(b)
+        margin = self.seeds_margin(a, b)
+        if self.is_pass_or_fail:
+            return Estimate(*difference("", first, second).values()).widened(margin).within(-1, 1)
+        gains = [y - x for x, y in zip(first, second, strict=True)]
+        return Estimate(*cautious_mean("", gains).values()).widened(margin)
+
+    def shown(self, estimate: Estimate, sign: str = "") -> str:
+        """
+        >>> Exam([]).shown(Estimate(0.05, -0.012, 0.112), sign="+")
+        '+5.0 (-1.2 to +11.2)'
+        """
+        scale, digits = (100, 1) if self.is_pass_or_fail else (1, 2)
+        value, low, high = (f"{scale * x:{sign}.{digits}f}" for x in estimate)
+        return f"{value} ({low} to {high})"
+
+
+def cases_in_common(sides: Sequence[Side]) -> list[Any]:
+    first, *others = (scores for side in sides for scores in side.seeds)
+    return [case for case in first if all(case in scores for scores in others)]
+
+
+def smallest_gap(problems: int, seeds: int) -> float:
+    """About the margin that two methods will have at 50% right, if training has no luck at all."""
+    error = math.sqrt(2 * 0.5 * 0.5 / (problems * seeds))
+    of_seeds = student_t(2 * seeds - 3) * error if seeds > 1 else 0.0
+    return min(math.hypot(Z * error, of_seeds), 1.0)
+
+
+def verdict(a: Side, b: Side, exam: Exam, doubts: Sequence[str] = ()) -> tuple[str, dict[str, Any]]:
+    """In words and as numbers. Any of the `doubts`, each a sentence or two, rules out a winner."""
+    gap = exam.gap(a, b)
+    seeds = min(len(side.seeds) for side in (a, b) if side.is_trained)
+    standing = CANNOT_TELL
+    if doubts:
+        opening = f"We cannot tell {b.name} from {a.name}. {' '.join(doubts)}"
+    elif seeds == 1:
+        opening = "One seed compares two sets of weights. It cannot tell which method is better."
+    elif gap.low <= 0 <= gap.high:
+        opening = f"We cannot tell {b.name} from {a.name}."
+    elif gap.low > 0:
+        standing, opening = "ahead", f"The verdict is that {b.name} is ahead of {a.name}."
+    else:
+        standing, opening = "behind", f"The verdict is that {b.name} is behind {a.name}."
+
+    points = " points" if exam.is_pass_or_fail else ""
+    figure = f"{b.name} less {a.name} is {exam.shown(gap, sign='+')}{points}"
+    words = [opening, f"On {len(exam.cases)} {exam.unit}, {figure}."]
+    if seeds == 1:
+        words.append("That 95% interval leaves out the luck of training, which takes more seeds.")
+    else:
+        words.append(f"That 95% interval covers the luck of the test, and of {seeds} seeds.")
+    if seeds > 1 and standing == CANNOT_TELL and not doubts:
+        margin = (gap.high - gap.low) / 2
+        is_mostly_seeds = exam.seeds_margin(a, b) ** 2 > margin**2 / 2
+        words.append(f"More {'seeds' if is_mostly_seeds else exam.unit} would narrow it most.")
+
+    figures = {"difference": gap.value, "low": gap.low, "high": gap.high, "verdict": standing}
+    figures |= {"seeds": seeds, "problems": len(exam.cases)}
+    return " ".join(words), figures | {"words": " ".join(words)}

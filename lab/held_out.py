@@ -12,7 +12,7 @@ from itertools import product
 from pathlib import Path
 from statistics import fmean
 
-from evaluation.compare import estimate
+from evaluation.means import estimate
 from evaluation.tables import FORMATS
 from games import GAMES
 from lab import sweep

@@ -1,125 +1,140 @@
-"""One night, one answer. Run the same command again to go on after a stop.
+"""One night, one answer. A night is a plan, a sweep and a comparison.
 
     agon      Does a rival beat plain GRPO on these problems, at equal tokens?
-    marshal   Does self-play make the model better at held-out games, alone, and in a debate?
+    marshal   Does self-play make the model better in a debate, alone, and at held-out games?
 
-Flags that are not listed here go to the trainer.
+Flags that are not listed here go to the trainer. Run the same command again to go on after a stop,
+or with further --seeds to add them to its table.
 """
 
 import argparse
+import json
 import math
-import time
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
-from textwrap import fill
 from typing import Any
 
-import train_agon
-import train_marshal
-from evaluation import compare, games, reasoning, report
-from evaluation.verdict import ONE_SEED, sentence, training_tokens
-from sparring.data.tasks import find_task
-from sparring.loading.flags import Flags
+from evaluation.compare import show
+from evaluation.report import write_report
+from evaluation.settings import IGNORED, runs_in
+from evaluation.tables import FORMATS
+from lab.night_agon import AgonNight
+from lab.night_marshal import MarshalNight
+from lab.night_plan import Plan, read_plan
+from lab.sweep import TRAINERS, PlannedRun, planned_runs
+from lab.workers import run_all, workers_for
+from sparring.run.budget import start_time
 from sparring.run.command_line import Parser, as_words, at_least, given_flags, resolve
+from sparring.run.folder import locked
+from sparring.run.start import fitted_to_model
 from sparring.run.stored import StoredRun
-from sparring.system.errors import UserError, one_line_errors
-from sparring.system.files import read_json, write_json
-from sparring.system.hardware import free_up
+from sparring.system import ranks
+from sparring.system.errors import UserError, one_line_errors, writing_in
 
-AGON_ONLY = ("rival_model", "tiebreak", "drafter_penalty", "exchange")
-HELD_OUT = {"connect_four": "mcts10", "leduc": "cfr", "simple_hanabi": "self"}
+Night = AgonNight | MarshalNight
 
 
-def trained(trainer: Any, kind: type[Flags], given: dict[str, Any], out: Path) -> StoredRun:
-    flags = resolve(kind, given | {"resume": True, "out": out})
-    run = StoredRun.find(out)
-    if not run or not run.is_finished:
-        trainer.train(flags)
-        free_up()
-    return StoredRun.open(out)
+def arguments(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Night]:
+    parser = Parser(__doc__)
+    add = parser.add_argument
+    add("question", choices=("agon", "marshal"))
+    add("--hours", type=float, required=True, help="for all of it; the seeds share them")
+    add("--seeds", "--seed", type=at_least(0), nargs="+", default=[0], help="[0]")
+    add("--data", help="Agon's problems [the preset's]; or MARSHAL's questions [gsm8k]")
+    add("--self-refine", action="store_true", help="Agon: also train one model on its own drafts")
+    add("--reasoning-tokens", type=at_least(1), default=512, help="of MARSHAL's speakers [512]")
+    add("--jobs", type=at_least(0), default=0, help="runs at once [one a core, or a GPU]")
+    add("--out", type=Path, help="[runs/night-agon, or runs/night-marshal]")
+    add("--format", choices=list(FORMATS), default="text", help="of the table")
+    add("--json", action="store_true", help="end with the verdict as a flat JSON object")
+    args, flags = parser.parse_known_args(argv)
+    args.out = (args.out or Path(f"runs/night-{args.question}")).expanduser()
+    args.seeds = list(dict.fromkeys(args.seeds))
+
+    given = given_flags(TRAINERS[args.question][1], flags)
+    given.pop("resume", None)  # a night always goes on
+    given["plugin"] = tuple(given.get("plugin", ()))
+    if not 0 < args.hours < math.inf:
+        raise UserError(f"a night needs --hours above 0, and not {args.hours:g}.")
+    if given.keys() & {"steps", "tokens", "pilot"}:
+        raise UserError("a night plans its own runs. Leave out --steps, --tokens and --pilot.")
+    if args.question == "agon":
+        if args.data:
+            given["data"] = args.data
+        return args, AgonNight(given, args.self_refine)
+    if args.self_refine:
+        raise UserError("--self-refine is a baseline of Agon's. Leave it out.")
+    return args, MarshalNight(given, args.data or "gsm8k", args.reasoning_tokens)
 
 
-def agon(args: argparse.Namespace, flags: list[str]) -> None:
-    """GRPO reads no drafts, so the same tokens take it a little less time."""
-    kind = train_agon.AgonFlags
-    if args.data:
-        flags = [*flags, "--data", args.data]
-    given = given_flags(kind, flags)
-    rival = trained(train_agon, kind, given | {"hours": 0.53 * args.hours}, args.out / "agon")
-    alone = {name: value for name, value in given.items() if name not in AGON_ONLY}
-    alone |= {"method": "grpo", "tokens": training_tokens(rival)}
-    runs = [str(trained(train_agon, kind, alone, args.out / "grpo").folder), str(rival.folder)]
-    report.main([*runs, "--out", str(args.out / "report.html")])
-    compare.main(runs)
+def asked_for(args: argparse.Namespace, night: Night) -> dict[str, Any]:
+    """All that a night must keep to, once it has begun."""
+    *_, flags = list(night.settings().values())[:2]  # MARSHAL's, or the rival's
+    values = asdict(fitted_to_model(resolve(TRAINERS[args.question][1], flags)))
+    deciding = {name: value for name, value in values.items() if name not in IGNORED}
+    asked = {"question": args.question, **deciding, "hours": args.hours}
+    if isinstance(night, MarshalNight):
+        data = Path(night.data).expanduser()
+        asked["data"] = str(data.resolve()) if data.exists() else night.data
+        asked["reasoning_tokens"] = night.reasoning_tokens
+    return asked
 
 
-def as_large_as_fits(evaluate: Callable[[int], Any], most: int, end: float, kept: Path) -> Any:
-    """Evaluate on more and more cases, while the next size should be done by `end`."""
-    size = read_json(kept)["size"] if kept.exists() else min(4, most)
-    while not kept.exists():
-        start = time.monotonic()
-        results = evaluate(size)
-        fitting = int(size * (end - time.monotonic()) / (time.monotonic() - start))
-        if size == most or fitting < 1.5 * size:
-            write_json(kept, {"size": size, "results": results})
-        size = min(fitting, most)
-    return read_json(kept)
+def runs_of(
+    args: argparse.Namespace, night: Night, seeds: Sequence[int], length: dict[str, int]
+) -> list[PlannedRun]:
+    settings = {name: as_words(flags | length) for name, flags in night.settings().items()}
+    return planned_runs(TRAINERS[args.question][1], settings, seeds, args.out)
 
 
-def marshal(args: argparse.Namespace, flags: list[str]) -> None:
-    """Three fifths of the hours train. The rest goes to the games, and then to the questions."""
-    given = given_flags(train_marshal.MarshalFlags, flags)
-    data = args.data or "gsm8k"
-    problems = len(find_task(data, split="test").all_problems)  # so that a bad one is refused now
-    given["hours"] = 0.6 * args.hours
-    run = trained(train_marshal, train_marshal.MarshalFlags, given, args.out / "marshal")
-    start, base = time.monotonic(), run.flags["model"]
-    shared = ["--model", base, str(run.folder)]
-    shared += as_words({name: run.flags[name] for name in ("device", "memory_gb")})
-    shared += as_words({"plugin": tuple(given.get("plugin", ()))})
+def seeds_in(out: Path) -> set[int]:
+    names = (re.fullmatch(r".+-seed(\d+)", folder.name) for folder in out.iterdir())
+    return {int(name[1]) for name in names if name}
 
-    def play(size: int) -> Any:
-        names = ["--games", ",".join(HELD_OUT), "--opponents", ",".join(HELD_OUT.values())]
-        return games.evaluate_models([*shared, *names, "--episodes", str(size)])[str(run.folder)]
 
-    def answer(size: int) -> Any:
-        asked = ["--data", data, "--team", "single", "debate", "--limit", str(size)]
-        asked += ["--work-tokens", str(args.reasoning_tokens), "--out", str(args.out / "questions")]
-        return reasoning.evaluate(reasoning.arguments([*shared, *asked]))[str(run.folder)]
-
-    games_end = start + 540 * args.hours
-    questions_end = start + 1440 * args.hours
-    played = as_large_as_fits(play, 1000, games_end, args.out / "games.json")
-    answered = as_large_as_fits(answer, problems, questions_end, args.out / "teams.json")
-    report.main([str(run.folder), "--out", str(args.out / "report.html")])
-    tests = [(played, f"{name}/{opponent}", "games") for name, opponent in HELD_OUT.items()]
-    tests += [(answered, team, "problems") for team in ("single", "debate")]
-    for kept, key, unit in tests:
-        results, size = kept["results"], kept["size"]
-        difference = f"{key}/difference"
-        said = "Too many games were forfeited to tell."
-        if difference in results:
-            said = sentence("the trained model", "its base", results, difference, size, unit)
-        print(fill(f"{key}, {size} {unit}: {said}", 100, subsequent_indent="  "))
-    print(ONE_SEED)
+def train(runs: Sequence[PlannedRun], plan: Plan, args: argparse.Namespace) -> None:
+    """Those of --seeds that are still to do."""
+    left = [run for run in runs if run.flags.seed in args.seeds and not run.is_finished()]
+    if not left:
+        return
+    ranks.say(f"Each run has {plan.tokens:,} tokens, and a log in {args.out}. To do: {len(left)}.")
+    if len(left) > plan.runs:
+        ranks.say(f"The hours were planned for {plan.runs}, so these will take longer.")
+    # The number of threads changes the rounding, so it is the plan's however few runs are left.
+    workers = workers_for(left[0].flags.device, args.jobs, max(plan.runs, len(left)))
+    run_all([run.as_job() for run in left], workers)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = Parser(__doc__)
-    parser.add_argument("question", choices=("agon", "marshal"))
-    parser.add_argument("--model", required=True, help="a hub id or a folder")
-    parser.add_argument("--data", help="Agon's problems; for MARSHAL, the test's [gsm8k]")
-    parser.add_argument("--hours", type=float, required=True, help="for all of it")
-    parser.add_argument("--out", type=Path, help="[runs/night-agon, or runs/night-marshal]")
-    meaning = "the rationale's budget in MARSHAL's test [512]"
-    parser.add_argument("--reasoning-tokens", type=at_least(1), default=512, help=meaning)
+    started = start_time()
     with one_line_errors():
-        args, flags = parser.parse_known_args(argv)
-        if not 0 < args.hours < math.inf or "--pilot" in flags:
-            raise UserError("a night needs --hours above 0, and no --pilot.")
-        args.out = args.out or Path(f"runs/night-{args.question}")
-        night = agon if args.question == "agon" else marshal
-        night(args, ["--model", args.model, *flags])
+        args, night = arguments(argv)
+        out, asked = args.out, asked_for(args, night)
+        read_plan(out, asked)  # so that a folder that is refused is left as it was
+        with writing_in(out, "Choose another --out"):
+            out.mkdir(parents=True, exist_ok=True)
+        with locked(out):
+            # 1. The plan: the first night's, or a new one.
+            plan = read_plan(out, asked)
+            if plan is None:
+                plan = night.plan(asked, runs_of(args, night, args.seeds, {}), args.jobs, started)
+                plan.write(out)
+
+            # 2. The sweep. Every run in the folder must be what this command would train.
+            seeds = sorted({*seeds_in(out), *args.seeds})
+            runs = runs_of(args, night, seeds, {"tokens": plan.tokens})
+            train(runs, plan, args)
+
+            # 3. The comparison, of all the folder's seeds.
+            runs = [run for run in runs if StoredRun.find(run.folder)]
+            answer = night.answer(plan, runs, args.jobs, out)
+            write_report(out / "report.html", runs_in([run.folder for run in runs]), answer)
+        ranks.say(f"Wrote {out / 'report.html'}\n")
+        show(answer, args.format)
+        if args.json:
+            print(json.dumps(answer.figures | {"tokens": plan.tokens}))
 
 
 if __name__ == "__main__":

@@ -4,28 +4,17 @@ Flags that are not listed here go to the trainer. Run the same command again to 
 evaluation.compare makes a table of the folder.
 """
 
-import multiprocessing
-import os
 import re
-import signal
-import sys
-import threading
-import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from hashlib import sha256
 from itertools import product
-from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
-
-import torch
 
 import train_agon
 import train_marshal
 from evaluation.settings import deciding_flags
+from lab.workers import Job, run_all, workers_for
 from sparring.loading.flags import Flags
 from sparring.loading.weights import fingerprint_of
 from sparring.run.command_line import Parser, at_least, parse
@@ -34,7 +23,7 @@ from sparring.run.history import changes_in, code_now
 from sparring.run.start import fitted_to_model
 from sparring.run.stored import StoredRun
 from sparring.system import ranks
-from sparring.system.errors import UserError, as_command, one_line_errors, stop_signals, writing_in
+from sparring.system.errors import UserError, as_command, one_line_errors, writing_in
 from sparring.system.flags import option
 
 TRAINERS = {
@@ -45,20 +34,23 @@ Setting = tuple[str, ...]  # changes to the shared flags, each as name=value
 
 
 @dataclass
-class Job:
-    """One run of the sweep."""
+class PlannedRun:
+    """One setting with one seed."""
 
     folder: Path
     argv: list[str]
     flags: Flags
 
-    @property
-    def log(self) -> Path:
-        return self.folder.with_name(f"{self.folder.name}.log")
-
     def is_finished(self) -> bool:
         run = StoredRun.find(self.folder)
         return bool(run and run.is_finished)
+
+    def train(self, device: str) -> None:
+        trainer, _ = TRAINERS[self.flags.trainer]
+        trainer.main([*self.argv, "--device", device])
+
+    def as_job(self) -> Job:
+        return Job(self.folder.with_name(f"{self.folder.name}.log"), self.train)
 
 
 def settings_of(grid: Sequence[str], ablate: Sequence[str]) -> list[Setting]:
@@ -124,100 +116,25 @@ def refuse_other_run(run: StoredRun, wanted: Flags) -> None:
         raise UserError(f"{run.folder} was trained with {other[0]}. Choose another --out.")
 
 
-def plan(
-    trainer: str, shared: list[str], settings: Sequence[Setting], seeds: Sequence[int], out: Path
-) -> list[Job]:
-    """Every run's flags are checked before the first run starts. Seed 0 of all comes first."""
-    _, kind = TRAINERS[trainer]
-    jobs = []
-    for seed, setting in product(dict.fromkeys(seeds), settings):
-        folder = out / f"{name_of(setting)}-seed{seed}"
-        argv = shared + [word for change in setting for word in as_flags(change, kind, shared)]
-        argv += ["--seed", str(seed), "--out", str(folder)]
-        if run := StoredRun.find(folder):
+def planned_runs(
+    kind: type[Flags], settings: Mapping[str, list[str]], seeds: Sequence[int], out: Path
+) -> list[PlannedRun]:
+    """`settings` has the flags of each, by its name. All are checked before the first run starts.
+
+    The first seed of every setting comes first.
+    """
+    runs = []
+    for seed, name in product(dict.fromkeys(seeds), settings):
+        folder = out / f"{name}-seed{seed}"
+        argv = [*settings[name], "--seed", str(seed), "--out", str(folder)]
+        if stored := StoredRun.find(folder):
             refuse_busy(folder, patience=30)  # the runs of a sweep that was killed are saving
-            refuse_other_run(run, parse(kind, [*argv, "--out", ""]))
+            refuse_other_run(stored, parse(kind, [*argv, "--out", ""]))
             argv += ["--resume"]
-        jobs.append(Job(folder, argv, parse(kind, argv)))
-    if any(job.flags.pilot for job in jobs):
+        runs.append(PlannedRun(folder, argv, parse(kind, argv)))
+    if any(run.flags.pilot for run in runs):
         raise UserError("a pilot stores nothing to compare. Leave out --pilot.")
-    return jobs
-
-
-def workers_for(device: str, count: int, jobs: int) -> list[tuple[str, int]]:
-    """A device and a number of threads for each run that goes on at once."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    devices = gpus if device == "cuda" and gpus else [device]
-    count = min(count or (cores if device == "cpu" else len(devices)), jobs)
-    return [(devices[index % len(devices)], max(1, cores // count)) for index in range(count)]
-
-
-def stop_when_told(told: Connection) -> None:
-    """The sweep closes its end of the pipe to stop a run, and so does its death. The run saves."""
-    with suppress(EOFError, OSError):
-        told.recv()
-    signal.raise_signal(signal.SIGTERM)
-
-
-def train(trainer: str, job: Job, device: str, threads: int, told: Connection) -> None:
-    """What a run's own process does."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # until it trains; the sweep stops it by itself
-    threading.Thread(target=stop_when_told, args=[told], daemon=True).start()
-    with open(job.log, "ab") as log:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(log.fileno(), stream.fileno())
-    torch.set_num_threads(min(threads, torch.get_num_threads()))  # which OMP_NUM_THREADS may lower
-    module, _ = TRAINERS[trainer]
-    module.main([*job.argv, "--device", device])
-
-
-def launch(trainer: str, job: Job, device: str, threads: int) -> tuple[BaseProcess, Any]:
-    """Importing torch takes as long as a lab run, so runs are forked from a server that has it."""
-    can_fork = "forkserver" in multiprocessing.get_all_start_methods()
-    context: Any = multiprocessing.get_context("forkserver" if can_fork else "spawn")
-    # None of ours: the server looks in the current folder first, which may have a model.py too.
-    if can_fork:
-        context.set_forkserver_preload(["torch._dynamo", "transformers.models.auto.modeling_auto"])
-    told, tell = context.Pipe(duplex=False)
-    process = context.Process(target=train, args=(trainer, job, device, threads, told))
-    process.start()
-    return process, tell
-
-
-def run_all(trainer: str, jobs: list[Job], workers: list[tuple[str, int]]) -> list[Job]:
-    """Returns the jobs that failed. One that fails does not stop the others."""
-    waiting, failed = list(jobs), []
-    running: dict[int, tuple[Job, BaseProcess, Any]] = {}  # by worker
-    fatal = [n for n in stop_signals() if signal.getsignal(n) is signal.SIG_DFL]
-    for number in fatal:  # they are to act like Ctrl-C, so that the runs are stopped too
-        signal.signal(number, signal.default_int_handler)
-    try:
-        with ranks.progress("sweep", len(jobs), " runs") as bar:
-            while waiting or running:
-                for worker, (device, threads) in enumerate(workers):
-                    if waiting and worker not in running:
-                        job = waiting.pop(0)
-                        running[worker] = job, *launch(trainer, job, device, threads)
-                time.sleep(0.2)
-                for worker, (job, process, _) in list(running.items()):
-                    if process.exitcode is not None:
-                        del running[worker]
-                        ending = "done"
-                        if process.exitcode:
-                            failed.append(job)
-                            ending = f"failed: see {job.log}"
-                        done = len(jobs) - len(waiting) - len(running)
-                        ranks.say(f"{done}/{len(jobs)}  {job.folder.name} {ending}")
-                        bar.update()
-    finally:
-        for number in fatal:
-            signal.signal(number, signal.SIG_DFL)
-        for *_, tell in running.values():
-            tell.close()
-        for _, process, _ in running.values():
-            process.join()
-    return failed
+    return runs
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -239,16 +156,19 @@ def main(argv: Sequence[str] | None = None) -> None:
         args, shared = parser.parse_known_args(argv)
         if any(re.fullmatch(r"--seed(=.*)?", word) for word in shared):
             raise UserError("a sweep sets each run's --seed. Use --seeds.")
-        jobs = plan(args.trainer, shared, settings_of(args.grid, args.ablate), args.seeds, args.out)
-        left = [job for job in jobs if not job.is_finished()]
-        ranks.say(f"{len(jobs)} runs in {args.out}, of which {len(jobs) - len(left)} are done.")
+        _, kind = TRAINERS[args.trainer]
+        settings = {}
+        for setting in settings_of(args.grid, args.ablate):
+            changes = [word for change in setting for word in as_flags(change, kind, shared)]
+            settings[name_of(setting)] = shared + changes
+        runs = planned_runs(kind, settings, args.seeds, args.out)
+        left = [run for run in runs if not run.is_finished()]
+        ranks.say(f"{len(runs)} runs in {args.out}, of which {len(runs) - len(left)} are done.")
         if left:
             with writing_in(args.out, "Choose another --out"):
                 args.out.mkdir(parents=True, exist_ok=True)
             workers = workers_for(left[0].flags.device, args.jobs, len(left))
-            if failed := run_all(args.trainer, left, workers):
-                last_words = failed[0].log.read_text("utf-8", "replace").strip().rpartition("\n")[2]
-                raise UserError(f"{len(failed)} runs failed. The first said: {last_words}")
+            run_all([run.as_job() for run in left], workers)
         ranks.say(f"For the table: python -m evaluation.compare {as_command(args.out)}")
 
 

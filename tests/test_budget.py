@@ -15,11 +15,11 @@ import train_agon
 import train_marshal
 from evaluation import report
 from evaluation.settings import pooled
-from evaluation.verdict import training_tokens
 from sparring.loading.flags import Flags
 from sparring.run import checkpoint
 from sparring.run.budget import AIM, Budget, EvaluationSizes, Spent
 from sparring.run.history import changes_in
+from sparring.run.tokens import training_tokens
 from sparring.system.fingerprint import ROOT
 from tests.kills import outcome
 from tests.kit import edit_config, stop_before_step

@@ -53,9 +53,9 @@ def test_a_repeated_seed_other_code_and_an_unfinished_run_are_not_pooled(scored,
     again = shutil.copytree(first, scored / "again")
     assert [row[1] for row in table_of(capsys, first, second, again, first)] == ["2", "1"]
     edit_config(second, history=[{"first_step": 1, "steps": 2, "code": "another"}])
-    assert [row[:2] for row in table_of(capsys, first, second)] == [
-        ["base", "1"],
-        ["(other code)", "1"],
+    assert [(row[0], row[-1]) for row in table_of(capsys, first, second)] == [
+        ("base-seed0", ""),
+        ("base-seed1", "other code"),
     ]
     (second / "metrics.jsonl").write_text('{"step": 1}\n')
     assert len(table_of(capsys, first, second)) == 1

@@ -14,18 +14,15 @@ from transformers import AutoModelForCausalLM
 import sparring
 from games import GAMES
 from lab import warm_start
-from problems import Problem, Split
 from reply import Turn
-from rival import METHODS, withhold
+from rival import withhold
 from rollout import move_request
 from sparring.data.puzzles import PUZZLES, WORK_TOKENS, shifted
 from sparring.loading.lab_model import PUZZLES_TEMPLATE, games_model, puzzles_model
 from sparring.loading.weights import load_model
-from sparring.measures.cascade import evaluate
 from sparring.system.chat import Chat
-from tests.kit import CPU, at, learner_for, policy_for, question, scripted
+from tests.kit import CPU, at, learner_for, policy_for, question
 from tests.positions import random_positions
-from verifier import Judge
 
 pytestmark = pytest.mark.usefixtures("lab")
 
@@ -148,32 +145,6 @@ def test_the_warm_start_teaches_the_replies_that_guided_decoding_records(tmp_pat
         assert text.endswith(f" {problem.question} reply:")
         assert len(turn.reply) == len(rationale.split()) + 3
         assert answer == warm_start.answer_of(rationale.split()) + "}"
-
-
-def test_a_method_that_reads_no_draft_is_given_the_cascade_s_tokens(tiny):
-    right = r"\boxed{7}<|im_end|>"
-    wrong = r"\boxed{0}<|im_end|>"
-    cut_off = ["x" * 12, "0}"]
-    long_and_right = "x" * 12 + right
-    # In order: validation's two samples; the test's first and second; twice the length for each.
-    texts = [right, right, *cut_off, wrong, right, right, long_and_right, long_and_right, wrong]
-    policy = scripted(tiny, *texts, work=12)
-    problem = Problem("What is 3 + 4?", "7")
-    found, rows = evaluate(
-        policy,
-        policy,
-        METHODS["grpo"],
-        Judge([]),
-        Split([problem], [problem], [problem] * 2),
-        0,
-        False,
-        True,
-    )
-    assert found["pass@1_equal_tokens"] == 0.5
-    assert rows[0]["way"] == "two_samples"  # as validation chose
-    assert found["draft_pass@1"] == 0
-    assert found["pass@1_two_samples"] == 0.5
-    assert found["pass@1_twice_the_length"] == 1
 
 
 def test_the_uniform_kl_decays_over_the_run(tiny):

@@ -11,7 +11,7 @@ import pytest
 
 import sparring
 import train_marshal
-from lab import sweep
+from lab import sweep, workers
 from sparring.run.folder import refuse_busy
 from sparring.system import fingerprint
 from tests.kit import lines
@@ -29,7 +29,7 @@ def test_a_sweep_runs_every_setting_and_seed_once(swept, monkeypatch, capsys):
         (1, 1),
     ]
     before = contents(swept)
-    monkeypatch.setattr(sweep, "launch", None)
+    monkeypatch.setattr(workers, "launch", None)
     sweep.main(
         f"{LAB_SWEEP} --steps 2 --seeds 0 1 --ablate shared-baseline=true --out {swept}".split()
     )
@@ -72,9 +72,9 @@ def test_gpus_and_cores_are_shared_out(monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8), raising=False)
     monkeypatch.setattr(sys, "platform", "linux")
-    assert sweep.workers_for("cuda", 0, jobs=9) == [("cuda:0", 4), ("cuda:1", 4)]
-    assert sweep.workers_for("cpu", 0, jobs=2) == [("cpu", 4)] * 2
-    assert len(sweep.workers_for("cpu", 0, jobs=9)) == 8
+    assert workers.workers_for("cuda", 0, jobs=9) == [("cuda:0", 4), ("cuda:1", 4)]
+    assert workers.workers_for("cpu", 0, jobs=2) == [("cpu", 4)] * 2
+    assert len(workers.workers_for("cpu", 0, jobs=9)) == 8
 
 
 def test_a_repeated_sweep_is_done_only_if_it_is_the_same(tiny, tmp_path, monkeypatch, capsys):

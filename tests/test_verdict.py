@@ -1,16 +1,26 @@
-"""Whether one run or model is ahead of another: paired intervals, and the verdict in words."""
+"""Whether one method is ahead of another: the intervals, and the verdicts that they allow."""
 
+import json
+import math
 import random
 import re
 import shutil
-from pathlib import Path
-from types import SimpleNamespace
+from statistics import fmean
 
+import numpy as np
 import pytest
 
-from evaluation import games
-from evaluation.verdict import verdict
-from sparring.measures.intervals import difference
+import train_agon
+from evaluation import compare, games
+from evaluation.means import EQUAL
+from evaluation.verdict import Exam, Side, verdict
+from sparring import load_run
+from sparring.measures.intervals import difference, share, welch_margin
+from sparring.run.log_files import write_outcomes
+from sparring.run.tokens import own_tokens, training_tokens
+from sparring.system.files import append_lines, write_json
+from tests.kit import edit_config, lines
+from tests.trainers import STORED_RUNS, refusal, resume, train
 
 pytestmark = pytest.mark.usefixtures("lenient_judge")
 
@@ -22,42 +32,195 @@ def test_the_paired_interval_is_the_published_one():
     assert list(found.values()) == pytest.approx([-0.286, -0.508, -0.013], abs=1e-3)
 
 
-def stored(name, marks, tokens=1000, budget=8):
-    rows = [
-        {"id": index, "correct": mark, "tokens": 9, "way": "cascade"}
-        for index, mark in enumerate(marks)
-    ]
-    flags = {"method": name, "think_tokens": 0, "work_tokens": budget}
-    return SimpleNamespace(
-        outcomes=lambda: rows, folder=Path(name), flags=flags, metrics=[{"sampled_tokens": tokens}]
-    )
-
-
-@pytest.mark.parametrize("problems", [20, 300])
-def test_equally_good_runs_get_a_winner_in_at_most_6_pairs_of_100(problems):
+def test_welch_s_margin_is_scipy_s_with_its_degrees_rounded_down():
+    stats = pytest.importorskip("scipy.stats")
     rng = random.Random(0)
-    winners = 0
-    for _ in range(1000):
-        chances = [rng.betavariate(0.7, 0.7) for _ in range(problems)]
-        runs = [stored(name, [rng.random() < chance for chance in chances]) for name in "ab"]
-        winners += verdict(*runs)[1]["verdict"] != "cannot tell"
-    assert winners <= 60
+    for sizes in [(2, 2), (3, 3), (3, 5), (20, 8)]:
+        a, b = ([rng.gauss(0, size) for _ in range(size)] for size in sizes)
+        found = stats.ttest_ind(a, b, equal_var=False)
+        error = (fmean(a) - fmean(b)) / found.statistic
+        expected = stats.t.ppf(0.975, int(found.df)) * error
+        assert welch_margin([a, b]) == pytest.approx(expected, rel=5e-3)
 
 
-def test_a_lead_counts_only_at_equal_tokens():
-    worse = [False] * 30 + [True] * 10
-    better = [True] * 40
-    said, found = verdict(stored("grpo", worse), stored("agon", better))
-    assert "agon is ahead of grpo: +0.750" in said
-    assert "one seed" in said
-    assert found["low"] > 0.5
-    said, _ = verdict(stored("agon", better), stored("grpo", worse, tokens=5000))
-    assert "grpo is behind agon" in said
-    for more in ({"tokens": 2000}, {"budget": 16}):
-        _, found = verdict(stored("grpo", worse), stored("agon", better, **more))
-        assert found["verdict"] == "cannot tell"
-    said, _ = verdict(stored("a", [0, 1] * 20), stored("b", [1, 1, 0, 0] * 9 + [1] * 4))
-    assert re.search(r"about\s+[\d,]+\s+test\s+problems\s+would", said)
+def simulated(rng, chances, seeds, noise):
+    """A seed moves the chance of solving every problem. Over all seeds, that evens out."""
+    scores = []
+    for _ in range(seeds):
+        luck = rng.normal(0, noise)
+        scores.append(dict(enumerate((rng.random(len(chances)) < chances + luck).tolist())))
+    return scores
+
+
+def share_of_winners(seeds, problems, noises, gap=0.0):
+    """Each method has problems that suit it, but over all problems B is ahead only by `gap`."""
+    rng, winners = np.random.default_rng(0), 0
+    for _ in range(400):
+        usual = rng.uniform(0.3, 0.7, problems)
+        sides = []
+        for name, noise, lead in zip("ab", noises, (0, gap), strict=True):
+            chances = usual + rng.uniform(-0.15, 0.15, problems) + lead
+            sides.append(Side(name, simulated(rng, chances, seeds, noise)))
+        winners += verdict(*sides, Exam(range(problems)))[1]["verdict"] != "cannot tell"
+    return winners / 400
+
+
+# In the lab's search, GRPO's seeds deviate by about 0.05, and Agon's by 0.02.
+@pytest.mark.parametrize("noises", [(0.05, 0.05), (0.05, 0.02), (0.1, 0.0)])
+@pytest.mark.parametrize("seeds", [2, 3, 5])
+def test_equal_methods_get_a_winner_in_at_most_6_verdicts_of_100(seeds, noises):
+    assert share_of_winners(seeds, 100, noises) <= 0.06
+
+
+def test_a_real_gap_is_mostly_found():
+    assert share_of_winners(5, 100, (0.05, 0.02), gap=0.2) > 0.8
+
+
+@pytest.fixture
+def store(tiny, tmp_path):
+    """Makes runs of Agon with these marks on the test, one run for each seed."""
+    template = tmp_path / "template"
+    train(train_agon, tiny, template, "--steps 0")
+    config = json.loads((template / "config.json").read_text())
+
+    def write(name, seeds, tokens=1000, start=(), first_id=0, overflows=0, first_seed=0, **flags):
+        for seed, marks in enumerate(seeds, start=first_seed):
+            folder = tmp_path / name / f"{name}-seed{seed}"
+            (folder / "outcomes").mkdir(parents=True)
+            own = config["flags"] | {"steps": 1, "seed": seed, "noise": len(name), **flags}
+            write_json(folder / "config.json", config | {"flags": own})
+            step = {"step": 1, "sampled_tokens": tokens, "logprob_gap": 0}
+            step["policy/nonfinite_updates"] = overflows
+            append_lines(folder / "metrics.jsonl", [step, {"step": 1, **share(EQUAL, marks)}])
+            append_lines(folder / "metrics.jsonl", [{"step": 1, "eval/pass@1": fmean(marks)}])
+            (folder / "transcripts.jsonl").touch()
+            for number, scores in enumerate((start or [0] * len(marks), marks)):
+                rows = [
+                    {"id": index, "correct": mark, "tokens": 9, "way": "cascade"}
+                    for index, mark in enumerate(scores, start=first_id)
+                ]
+                write_outcomes(folder, number, rows)
+        return tmp_path / name
+
+    return write
+
+
+def marks(right, of=200):
+    return [1] * right + [0] * (of - right)
+
+
+WORSE, BETTER = [marks(n) for n in (50, 52, 54)], [marks(n) for n in (150, 152, 154)]
+
+
+def compared(capsys, *argv):
+    capsys.readouterr()
+    compare.main([*map(str, argv), "--json"])
+    *lines, last = capsys.readouterr().out.splitlines()
+    return " ".join(" ".join(lines).split()), json.loads(last)
+
+
+def test_several_seeds_of_each_give_a_winner(store, capsys):
+    grpo, rival = store("grpo", WORSE), store("rival", BETTER)
+    said, found = compared(capsys, grpo, rival)
+    assert "rival is ahead of grpo" in said
+    assert (found["verdict"], found["seeds"], found["difference"]) == ("ahead", 3, 0.5)
+    # The seeds' margin is 2.776 × √(2 × 0.01² / 3) = 0.023, and the test's is 0.071.
+    assert (found["high"] - found["low"]) / 2 == pytest.approx(math.hypot(0.023, 0.071), abs=2e-3)
+    assert compared(capsys, rival, grpo)[1]["verdict"] == "behind"
+    assert compared(capsys, grpo / "grpo-seed0", rival)[1]["verdict"] == "cannot tell"
+
+
+def test_two_seeds_of_one_setting_are_only_two_sets_of_weights(store, capsys):
+    said, found = compared(capsys, *sorted(store("agon", [marks(50), marks(150)]).iterdir()))
+    assert found["low"] > 0
+    assert found["verdict"] == "cannot tell"
+    assert "two sets of weights" in found["words"]
+    assert "ahead" not in said
+
+
+def test_a_method_that_only_lost_less_is_no_winner(store, capsys):
+    grpo = store("grpo", [marks(184)] * 3, start=marks(200))
+    said, found = compared(capsys, grpo, store("rival", [marks(198)] * 3, start=marks(200)))
+    assert found["verdict"] == "cannot tell"
+    assert "untrained 3 100.0" in said
+    assert "Neither did better than the 100.0%" in said
+
+
+@pytest.mark.parametrize("more", [{"tokens": 2000}, {"work_tokens": 64}])
+def test_a_lead_counts_only_at_equal_tokens(more, store, capsys):
+    worse, better = store("grpo", WORSE), store("rival", BETTER, **more)
+    assert compared(capsys, worse, better)[1]["verdict"] == "cannot tell"
+    assert compared(capsys, store("wasteful", WORSE, **more), better)[1]["verdict"] == "ahead"
+
+
+@pytest.mark.parametrize("inherited, cause", [(900, "1,900 training tokens"), (None, "not known")])
+def test_inherited_tokens_count(inherited, cause, store, capsys):
+    heir = store("rival", BETTER, init_from="earlier")
+    for folder in heir.iterdir():
+        edit_config(folder, inherited_tokens=inherited)
+    said, found = compared(capsys, store("grpo", WORSE), heir)
+    assert found["verdict"] == "cannot tell"
+    assert cause in said
+
+
+def test_a_run_records_the_tokens_that_it_inherits(tiny, tmp_path):
+    first, second, third = (tmp_path / name for name in "abc")
+    train(train_agon, tiny, first, "--steps 2 --snapshot-every 1")
+    one, two = (x["sampled_tokens"] for x in lines(first / "metrics.jsonl") if "a/lr" in x)
+    train(train_agon, tiny, second, f"--steps 1 --init-from {first}/snapshots/1")
+    own = own_tokens(load_run(second))
+    shutil.rmtree(first)
+    resume(train_agon, second)
+    train(train_agon, tiny, third, f"--steps 0 --init-from {second}")
+    assert two > 0
+    assert training_tokens(load_run(second)) == training_tokens(load_run(third)) == one + own
+
+
+def test_the_first_release_s_tokens_are_unknown_and_not_zero():
+    assert training_tokens(load_run(STORED_RUNS / "agon")) is None
+
+
+def test_timed_seeds_with_unequal_tokens_are_no_fair_setting(store, capsys):
+    store("rival", BETTER[:2], tokens=3584, hours=0.01)
+    rival = store("rival", BETTER[2:], tokens=8068, hours=0.01, first_seed=2)
+    said, found = compared(capsys, store("grpo", WORSE, tokens=8068), rival)
+    assert found["verdict"] == "cannot tell"
+    assert "^ the same --hours gave from 3,584 to 8,068 tokens" in said
+
+
+def test_runs_with_other_tests_get_no_winner(store, capsys):
+    grpo = store("grpo", [marks(10)] * 3)
+    said, found = compared(capsys, grpo, store("rival", BETTER, first_id=188))
+    assert (found["verdict"], found["problems"]) == ("cannot tell", 12)
+    assert "Their tests differ, and have 12 of 200 problems in common" in said
+
+    stranger = store("stranger", BETTER, first_id=200)
+    assert "in common" in refusal(compare, [str(grpo), str(stranger), "--json"])
+    compare.main([str(grpo), str(stranger)])
+    said = capsys.readouterr().out
+    assert "another test, which has 0 of the baseline's 200 problems" in said
+    assert "+0." not in said
+
+
+@pytest.mark.parametrize("table", ["text", "markdown", "latex", "csv"])
+def test_seeds_that_died_or_overflowed_are_noted_in_every_table(table, store, capsys):
+    grpo = store("grpo", WORSE, overflows=1)
+    rival = store("rival", [*BETTER, marks(0)])
+    (rival / "rival-seed3/metrics.jsonl").write_text("")
+    (rival / "rival-seed4.log").write_text("error: out of memory.")
+    said, found = compared(capsys, grpo, rival, "--format", table)
+    assert found["verdict"] == "cannot tell"
+    assert "2 of 5 seeds did not finish" in said
+    assert "updates overflowed and were skipped in 3 of 3 seeds" in said
+
+
+@pytest.mark.parametrize("table", ["markdown", "latex"])
+def test_a_table_for_a_paper_has_intervals_and_short_names(table, store, capsys):
+    grpo, rival = store("grpo", WORSE[:1]), store("rival", BETTER[:1], hours=0.00795, lr=0.123)
+    said, _ = compared(capsys, grpo, rival, "--format", table)
+    assert re.search(r"rival . 1 . 75\.0 \(68\.6 to 80\.5\) . \+50\.0 \(", said)
+    said, _ = compared(capsys, grpo, rival, "--format", table, "--metric", "pass@1_equal_tokens")
+    assert re.search(r"rival . 1 . 0\.750 \S+ 0\.060", said)
 
 
 def test_a_model_is_no_different_from_itself_on_the_same_deals(tiny, tmp_path):

@@ -12,10 +12,11 @@ from itertools import chain
 
 from problems import Problem, Split
 from reply import Policy, Turn
-from rival import Duel, Method, challenge, draft, grade, play_duels, rounds_of
+from rival import Duel, Method, challenge, play_duels, rounds_of
 from sparring.data.guessing import constant_answer
 from sparring.latent import chunks_of, forget_latents
 from sparring.measures.duels import measure_duels, outcomes, tokens_of
+from sparring.measures.equal_tokens import of_two_samples, ways_to_answer
 from sparring.measures.intervals import share
 from sparring.system import ranks
 from verifier import Judge
@@ -70,27 +71,6 @@ def cascade(
     return list(duels)
 
 
-def alone(policy: Policy, judge: Judge, duels: Sequence[Duel]) -> list[Duel]:
-    """One graded reply for each."""
-    draft(policy, duels)
-    grade(duels, judge)
-    return list(duels)
-
-
-def at_twice_the_length(
-    policy: Policy, judge: Judge, duels: Sequence[Duel], rng: random.Random
-) -> list[Duel]:
-    """It takes the room that a challenger has for its draft."""
-    longer = replace(policy, rationale_tokens=2 * policy.rationale_tokens)
-    fresh = [Duel(duel.problem, rng.getrandbits(32)) for duel in duels]
-    return ranks.split_work(partial(alone, longer, judge), fresh)
-
-
-def of_two_samples(duels: Sequence[Duel]) -> list[Duel]:
-    """Two samples cannot outvote each other, so the first counts unless it was cut off."""
-    return [replace(d, turns=d.turns[::-1]) if d.draft.well_formed else d for d in duels]
-
-
 def on_shuffled_drafts(
     challenger: Policy, method: Method, judge: Judge, duels: Sequence[Duel], rng: random.Random
 ) -> list[Duel]:
@@ -122,14 +102,14 @@ def solved(duels: Sequence[Duel]) -> list[bool]:
     return [duel.challenge.solved for duel in duels]
 
 
-def outcomes_of(inference_mode: str, duels: Sequence[Duel]) -> list[Outcome]:
+def outcomes_of(way: str, duels: Sequence[Duel]) -> list[Outcome]:
     return [
         {
             "id": duel.problem.digest,
             "answer": duel.challenge.answer,
             "correct": duel.challenge.solved,
             "tokens": tokens_of(duel),
-            "way": inference_mode,
+            "way": way,
         }
         for duel in duels
     ]
@@ -170,25 +150,23 @@ def evaluate(
         return metrics, []
     tested = play(split.test)
     metrics |= report(tested, chosen)
-    if method.reads:
-        inference_mode = "cascade"
-        duels_by_mode = {inference_mode: tested[chosen]}
-    else:
-        inference_mode = "two_samples"
-        duels_by_mode = {inference_mode: of_two_samples(tested[chosen])}
     _, challenger = directions[chosen]
     rng = random.Random(f"{seed}/control")
-    if is_last and method.reads:
-        shuffled = on_shuffled_drafts(challenger, method, judge, tested[chosen], rng)
-        metrics |= share("pass@1_shuffled_drafts", solved(shuffled))
+
+    # The answers that count. A method that reads no draft gets as many tokens as a cascade takes.
+    if method.reads:
+        way, answered = "cascade", tested[chosen]
+        if is_last:
+            shuffled = on_shuffled_drafts(challenger, method, judge, answered, rng)
+            metrics |= share("pass@1_shuffled_drafts", solved(shuffled))
     elif is_last:
-        # A method that reads no draft gets the cascade's tokens, in the better of two ways.
-        tested_longer = at_twice_the_length(challenger, judge, tested[chosen], rng)
-        duels_by_mode["twice_the_length"] = tested_longer
-        longer = at_twice_the_length(challenger, judge, validated[chosen], rng)
-        if sum(solved(longer)) >= sum(solved(of_two_samples(validated[chosen]))):
-            inference_mode = "twice_the_length"
-        for name, duels in duels_by_mode.items():
+        on_test = ways_to_answer(challenger, method, judge, tested[chosen], rng)
+        on_validation = ways_to_answer(challenger, method, judge, validated[chosen], rng)
+        for name, duels in on_test.items():
             metrics |= share(f"pass@1_{name}", solved(duels))
-    metrics |= share("pass@1_equal_tokens", solved(duels_by_mode[inference_mode]))
-    return metrics, outcomes_of(inference_mode, duels_by_mode[inference_mode])
+        way = max(on_validation, key=lambda name: sum(solved(on_validation[name])))
+        answered = on_test[way]
+    else:
+        way, answered = "two_samples", of_two_samples(tested[chosen])
+    metrics |= share("pass@1_equal_tokens", solved(answered))
+    return metrics, outcomes_of(way, answered)

@@ -20,7 +20,7 @@ PATIENCE = 5  # steps in a row that must go wrong before the run says so
 HEADLINES = r"\w+/(\w+/(return|blind_baseline|welfare|equality|intent_kept)|perfect_moves"
 HEADLINES += r"|(exploitability|nash_conv)\w*)|(validation/)?(draft_)?pass@1|constant_answer"
 SUMMARY = rf"(?!validation)({HEADLINES})|.*forfeits|([ab]/|._then_./)pass@1|score|b_drafts"
-SUMMARY += r"|pass@1_\w+(drafts|samples|length)|rescued|spoiled|\w+_overlap|(pass@1)?\w+_tokens"
+SUMMARY += r"|pass@1_\w+(?<!_low)(?<!_high)|rescued|spoiled|\w+_overlap|(pass@1)?\w+_tokens"
 
 
 def as_time(seconds: float) -> str:

@@ -54,7 +54,7 @@ def cascade_sizes(flags: Any, method: Method, split: Split) -> EvaluationSizes:
     """It counts the replies of sparring.measures.cascade.evaluate."""
     validation, test = len(split.validation), len(split.test)
     directions = 2 if method.swaps and len(method.adapters) == 2 else 1
-    controls = test if method.reads else test + validation
+    controls = test if method.reads else 2 * (test + validation)
     in_a_step = 2 * flags.problems * flags.group_size
     return EvaluationSizes(
         first=2 * test / in_a_step,

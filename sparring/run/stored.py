@@ -155,9 +155,9 @@ class StoredRun:
     def transcripts(self) -> list[dict[str, Any]]:
         return list(read_lines(self.folder / "transcripts.jsonl"))
 
-    def outcomes(self) -> list[dict[str, Any]]:
-        """Of each test problem in the last evaluation, if the run has stored them."""
-        file = self.folder / f"outcomes/{self.flags['steps']}.jsonl"
+    def outcomes(self, step: int | None = None) -> list[dict[str, Any]]:
+        """Of each test problem in the last evaluation or at this step, if they are stored."""
+        file = self.folder / f"outcomes/{self.flags['steps'] if step is None else step}.jsonl"
         return list(read_lines(file)) if file.is_file() else []
 
     @property

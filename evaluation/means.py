@@ -1,0 +1,105 @@
+"""Any metric of each setting: its mean over the seeds, and its difference from a baseline."""
+
+import re
+from collections.abc import Sequence
+from statistics import fmean
+
+from evaluation.charts import Curve, curve_of
+from evaluation.settings import Setting
+from evaluation.standings import mean_count
+from evaluation.tables import Rows, with_notes
+from sparring.measures.intervals import student_margin
+from sparring.run.stored import StoredRun
+from sparring.run.tokens import training_tokens
+from sparring.system.errors import UserError
+
+EQUAL = "eval/pass@1_equal_tokens"
+HEADLINES = r"eval/(\w+/(exploitability|nash_conv|(random|perfect|self)/return)|draft_pass@1)"
+
+
+def final_values(setting: Setting, metric: str) -> dict[int, tuple[float, float, float]]:
+    """For each seed that has finished, the last value and the two ends of its own interval."""
+    keys = [metric]
+    if metric == EQUAL:
+        # An earlier release's run did not choose among the ways to spend equal tokens.
+        keys = ["eval/pass@1", "eval/pass@1_twice_the_length", metric]
+    values = {}
+    for run in setting.finished:
+        last = [line for line in run.metrics if line["step"] == run.flags["steps"]]
+        for key in keys:
+            logged = [line for line in last if line.get(key) is not None]
+            if curve := curve_of([logged[-1:]], key):
+                values[run.flags["seed"]] = curve[run.flags["steps"]]
+    return values
+
+
+def estimate(values: Sequence[float], sign: str = "") -> str:
+    """
+    >>> estimate([1, 2, 3]), estimate([0.5], sign="+"), estimate([])
+    ('2.000 ± 2.484', '+0.500', '-')
+    """
+    if not values:
+        return "-"
+    margin = f" ± {student_margin(values):.3f}" if len(values) > 1 else ""
+    return f"{fmean(values):{sign}.3f}{margin}"
+
+
+def problems_of(setting: Setting) -> set[str]:
+    """Its test problems, if it has stored any."""
+    return {row["id"] for row in setting.finished[0].outcomes()}
+
+
+def cells_of(setting: Setting, baseline: Setting, metric: str) -> tuple[str, str]:
+    """Its mean over the seeds, and its difference from the baseline, seed by seed."""
+    own, base = final_values(setting, metric), final_values(baseline, metric)
+    mean = estimate([value for value, _, _ in own.values()])
+    if len(own) == 1:
+        [(_, low, high)] = own.values()
+        mean += f" ± {(high - low) / 2:.3f}" if low < high else ""
+    if setting is baseline:
+        return mean, "baseline"
+    return mean, estimate([own[seed][0] - base[seed][0] for seed in own if seed in base], sign="+")
+
+
+def rows_of(settings: Sequence[Setting], metrics: Sequence[str]) -> Rows:
+    """The header, and then a row for each setting. The first is the baseline."""
+    header = ["setting", "seeds"]
+    for metric in metrics:
+        header.append(metric.removeprefix("eval/"))
+        if len(settings) > 1:
+            header.append("less the baseline")
+    rows, notes = [[*header, "training tokens"]], []
+    for setting in settings:
+        row, own_notes = [setting.name, str(len(setting.finished))], setting.notes
+        tests = problems_of(setting), problems_of(settings[0])
+        has_other_test = all(tests) and tests[0] != tests[1]
+        for metric in metrics:
+            mean, difference = cells_of(setting, settings[0], metric)
+            row.append(mean)
+            if len(settings) > 1:
+                row.append("-" if has_other_test else difference)
+        if has_other_test:
+            shared = f"{len(tests[0] & tests[1])} of the baseline's {len(tests[1])} problems"
+            own_notes.append(f"another test, which has {shared}")
+        if len(setting.finished) == 1 and any("±" in cell for cell in row[1:]):
+            own_notes.append("one seed, so ± is the test's luck alone")
+        tokens = mean_count(list(map(training_tokens, setting.finished)))
+        rows.append([*row, str(tokens or "-")])
+        notes.append(own_notes)
+    return with_notes(rows, notes)
+
+
+def chosen_metrics(runs: Sequence[StoredRun], named: Sequence[str]) -> list[str]:
+    lines = [line for run in runs for line in run.metrics]
+    logged = list(dict.fromkeys(key for line in lines for key in line))
+    usual = [key for key in logged if re.fullmatch(HEADLINES, key)]
+    if "eval/pass@1" in logged:
+        usual.insert(0, EQUAL)
+    metrics = [f"eval/{name}" if f"eval/{name}" in logged else name for name in named]
+    if unknown := [metric for metric in metrics if metric not in logged]:
+        raise UserError(f"these runs have no metric {unknown[0]!r}. Try {', '.join(usual)}.")
+    return metrics or usual
+
+
+def curves_of(settings: Sequence[Setting], key: str) -> dict[str, Curve]:
+    return {setting.name: curve_of(setting.logs, key) for setting in settings}

@@ -1,0 +1,129 @@
+"""Settings of Agon side by side, on the same test problems and below the untrained model.
+
+Two settings also get a verdict, if the comparison is fair: both had about the same tokens, all of
+their seeds finished, and the one in front has learned something.
+"""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from evaluation.settings import Setting, folder_names
+from evaluation.tables import with_notes
+from evaluation.verdict import Answer, Exam, Side, cases_in_common, verdict
+from sparring.run.stored import StoredRun
+from sparring.run.tokens import inherited_tokens, own_tokens, training_tokens
+
+FAIR = 1.1  # the most that the setting in front may have spent, as a multiple of the other's
+
+
+def scores_of(run: StoredRun, step: int | None = None) -> dict[str, float]:
+    return {row["id"]: row["correct"] for row in run.outcomes(step)}
+
+
+def side_of(setting: Setting, name: str) -> Side:
+    return Side(name, [scores_of(run) for run in setting.finished])
+
+
+def start_of(setting: Setting) -> Side:
+    """Its weights before the first step."""
+    name = "the start" if setting.finished[0].flags["init_from"] else "untrained"
+    return Side(name, [scores_of(run, step=0) for run in setting.finished], is_trained=False)
+
+
+def mean_count(counts: Sequence[int | None]) -> int | None:
+    return None if None in counts else round(fmean(count or 0 for count in counts))
+
+
+def as_count(count: int | None) -> str:
+    return "unknown" if count is None else f"{count:,}"
+
+
+def unequal_tokens(front: Setting, back: Setting) -> str:
+    """Why the lead may be the tokens' doing; or nothing. Runs with one start share its tokens."""
+    starts = {(x.flags["init_from"], inherited_tokens(x)) for x in front.finished + back.finished}
+    count = own_tokens if len(starts) == 1 else training_tokens
+    more, fewer = (mean_count(list(map(count, x.finished))) for x in (front, back))
+    if fewer == 0:  # an untrained model is a fair baseline for any run
+        return ""
+    if more is None or fewer is None:
+        return "It is not known how many tokens trained both. Start both from the same weights."
+    if more > FAIR * fewer:
+        inherited = "" if len(starts) == 1 else ", with those that it inherited"
+        cause = f"The one in front had {more:,} training tokens{inherited}, against {fewer:,}"
+        return f"{cause}. Train both from one start, with the same --tokens."
+    flags = [setting.finished[0].flags for setting in (front, back)]
+    longer, shorter = (each["think_tokens"] + each["work_tokens"] for each in flags)
+    if longer > FAIR * shorter:
+        return "The one in front had longer replies. Give both the same budgets for a reply."
+    return ""
+
+
+def doubts_about(
+    settings: Sequence[Setting], sides: Sequence[Side], start: Side | None, exam: Exam
+) -> list[str]:
+    doubts = []
+    for setting, side in zip(settings, sides, strict=True):
+        doubts += [f"In {side.name}, {fault}." for fault in setting.faults]
+    most = max(len(scores) for side in sides for scores in side.seeds)
+    if len(exam.cases) < most:
+        cause = f"Their tests differ, and have {len(exam.cases)} of {most} problems in common"
+        doubts.append(f"{cause}. Give both the same --test-data and --eval-problems.")
+
+    scores = [exam.score(side).value for side in sides]
+    front, back = settings[::-1] if scores[1] > scores[0] else settings
+    if doubt := unequal_tokens(front, back):
+        doubts.append(doubt)
+    if start and max(scores) <= exam.score(start).value:
+        before = exam.score(start).value
+        doubts.append(f"Neither did better than the {before:.1%} that it had before training.")
+    return doubts
+
+
+def ways_of(setting: Setting) -> str:
+    ways = dict.fromkeys(run.outcomes()[0]["way"] for run in setting.finished)
+    return " or ".join(way.replace("_", " ") for way in ways)
+
+
+def standings(settings: Sequence[Setting], headline: bool = False) -> Answer | None:
+    """None unless all have stored test problems in common. The first setting is the baseline.
+
+    Of many differences, some would look clear by chance. So more than two settings get a verdict
+    only if the first two were named beforehand as the `headline`.
+    """
+    sides = list(map(side_of, settings, folder_names(settings)))
+    exam = Exam(cases_in_common(sides))
+    if not exam.cases:
+        return None
+    start = start_of(settings[0])
+    has_start = len(cases_in_common([start, *sides])) == len(exam.cases)
+
+    def row(side: Side, runs: Sequence[StoredRun], step: int | None) -> list[str]:
+        gap = exam.shown(exam.gap(sides[0], side), sign="+") if side is not sides[0] else ""
+        trained = mean_count([training_tokens(run, step) for run in runs])
+        answered = fmean(outcome["tokens"] for run in runs for outcome in run.outcomes(step))
+        score = exam.shown(exam.score(side))
+        return [side.name, str(len(runs)), score, gap, as_count(trained), f"{answered:.0f}"]
+
+    table = [["", "seeds", "% right", f"less {sides[0].name}", "training tokens", "answer tokens"]]
+    notes: list[list[str]] = []
+    if has_start:
+        table.append(row(start, settings[0].finished, step=0))
+        notes.append([])
+    for setting, side in zip(settings, sides, strict=True):
+        table.append(row(side, setting.finished, step=None))
+        notes.append(setting.notes)
+        if len(side.seeds[0]) > len(exam.cases):
+            notes[-1].append(f"on {len(exam.cases)} of its {len(side.seeds[0])} test problems")
+
+    words = []
+    figures: dict[str, object] = {}
+    if len(settings) == 2 or headline:
+        doubts = doubts_about(settings[:2], sides[:2], start if has_start else None, exam)
+        said, figures = verdict(sides[0], sides[1], exam, doubts)
+        words.append(said)
+    else:
+        covered = "the luck of the test, and with several seeds that of training"
+        words.append(f"These are on {len(exam.cases)} test problems. A 95% interval has {covered}.")
+    ways = [f"{side.name} by {ways_of(x)}" for x, side in zip(settings, sides, strict=True)]
+    words.append(f"The test was answered in these ways: {'; '.join(ways)}.")
+    return Answer(words, with_notes(table, notes), figures)

@@ -1,0 +1,126 @@
+"""Agon's night: does a rival beat plain GRPO on these problems, at equal tokens?"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from evaluation.settings import runs_in, settings_of
+from evaluation.standings import side_of, standings
+from evaluation.verdict import Answer, Exam, cases_in_common, smallest_gap
+from lab.night_plan import Plan, measured, paces_of, stop, tokens_that_fit
+from lab.night_trial import CEILING, FLOOR, untrained_accuracy
+from lab.sweep import PlannedRun
+from lab.workers import workers_for
+from sparring.data.guessing import constant_answer
+from sparring.run import start
+from sparring.run.command_line import as_words
+from sparring.run.data import split_of, task_of
+from sparring.run.health import Figure, too_easy, too_hard
+from sparring.system import ranks
+from sparring.system.errors import UserError, as_command
+
+# The flags that a baseline has no use for, so it does not get them.
+UNUSED_BY = {
+    "grpo": ("rival_model", "drafter_penalty", "tiebreak", "exchange"),
+    "self-refine": ("rival_model", "drafter_penalty"),
+}
+LAB_GRPO_LR = 8e-3  # Agon's is the preset's. Both were chosen on validation problems.
+EASIER, HARDER = "--data arithmetic or gsm8k", "--data deepmath-easy, -medium or -hard"
+
+
+@dataclass
+class AgonNight:
+    given: Mapping[str, Any]  # the trainer's flags that were typed
+    has_self_refinement: bool
+
+    @property
+    def rival(self) -> str:
+        return self.given.get("method", "agon")
+
+    @property
+    def has_own_rates(self) -> bool:
+        return self.given.get("preset") == "lab" and not self.given.keys() & {"lr", "model"}
+
+    def settings(self) -> dict[str, dict[str, Any]]:
+        """The flags of each method. The baseline is first, and the rival second."""
+        if self.rival == "grpo":
+            raise UserError("a night compares --method with grpo. Name another, or leave it out.")
+        methods = ["grpo", self.rival]
+        if self.has_self_refinement:
+            methods.append("self-refine")
+        settings = {}
+        for method in methods:
+            unused = UNUSED_BY.get(method, ()) if method != self.rival else ()
+            settings[method] = {name: x for name, x in self.given.items() if name not in unused}
+            settings[method]["method"] = method
+        if self.has_own_rates:
+            settings["grpo"]["lr"] = LAB_GRPO_LR
+        return settings
+
+    def plan(
+        self, asked: dict[str, Any], runs: Sequence[PlannedRun], jobs: int, started: float
+    ) -> Plan:
+        grpo, rival, *_ = runs
+        flags = start.checked_agon_flags(rival.flags)
+        split, _ = split_of(flags, task_of(flags, flags.data))
+
+        ranks.say("Measuring the untrained model on validation problems.")
+        floor = max(FLOOR, constant_answer(split.training)[1])
+        works = {"measuring": partial(untrained_accuracy, grpo, floor)}
+        [accuracy] = measured(works, workers_for(flags.device, 1, 1))
+        refuse_unsuited(accuracy, floor, flags)
+
+        seeds = len({run.flags.seed for run in runs})
+        gap = 100 * smallest_gap(len(split.test), seeds)
+        sizes = f"{len(split.test)} test problems and {seeds} seed{'s' if seeds > 1 else ''}"
+        ranks.say(f"It gets {accuracy:.0%} right.")
+        ranks.say(f"With {sizes}, a gap of under about {gap:.0f} points will not show.")
+        if seeds == 1:
+            ranks.say("One seed cannot tell which method is better. Later nights can add seeds.")
+
+        workers = workers_for(flags.device, jobs, len(runs))
+        paces = paces_of(runs, workers, asked["hours"])
+        tokens = tokens_that_fit(paces, len(workers), asked["hours"], started)
+        return Plan(asked, len(runs), tokens)
+
+    def answer(self, plan: Plan, runs: Sequence[PlannedRun], jobs: int, out: Path) -> Answer:
+        methods = list(self.settings())
+        stored = runs_in([run.folder for run in runs])
+        settings = settings_of(sorted(stored, key=lambda run: methods.index(run.flags["method"])))
+        answer = standings(settings, headline=True)
+        if answer is None:
+            raise UserError(f"the runs in {out} have lost their outcomes. Choose another --out.")
+        if len(settings) > 2:  # was it a rival that helped, or only a second try?
+            rival, alone = side_of(settings[1], self.rival), side_of(settings[2], "self-refine")
+            exam = Exam(cases_in_common([rival, alone]))
+            gap = exam.shown(exam.gap(alone, rival), sign="+")
+            answer.words.append(f"Beside the verdict, {rival.name} less self-refine is {gap}.")
+        rates = [f"{setting.finished[0].flags['lr']:g}" for setting in settings]
+        if self.has_own_rates:
+            own = f"{rates[0]} for grpo, and {rates[1]} for {self.rival}"
+            answer.words.append(f"Each method has its own tuned learning rate: {own}.")
+        else:
+            shared = f"The methods share one learning rate, {rates[0]}"
+            answer.words.append(f"{shared}, which may suit one of them better.")
+        return answer
+
+
+def refuse_unsuited(accuracy: float, floor: float, flags: Any) -> None:
+    """Nearly every group would be flat, and no gain could show."""
+    found = f"the untrained model gets {accuracy:.0%} of the validation problems right"
+    figure = Figure("accuracy", "")
+    if accuracy >= CEILING:
+        figure = too_easy(figure, f"{found}. That is near the ceiling", flags)
+        other = HARDER
+    elif accuracy <= floor:
+        figure = too_hard(figure, f"{found}. That is near the floor", flags)
+        other = EASIER
+    else:
+        return
+    if figure.change:
+        other = as_command(*as_words(figure.change))
+    elif flags.preset == "lab":
+        other = "--data lab-search or lab-chain"
+    stop(f"{figure.fix}. Try {other}")
