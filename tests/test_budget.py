@@ -143,6 +143,14 @@ def test_a_finished_run_says_why_it_trains_no_more(tiny, tmp_path, pace, capsys)
         assert contents(tmp_path) == before
 
 
+@pytest.mark.parametrize("length", ["--hours 0.1", "--tokens 5"])
+def test_a_budget_that_is_used_up_is_refused_with_one_that_works(length, tiny, tmp_path, pace):
+    steps = train(train_marshal, tiny, tmp_path, "--hours 0.2").flags["steps"]
+    message = refusal(train_marshal, f"--resume --out {tmp_path} {length}".split())
+    advice = message.split("such as ")[1].removesuffix(".")
+    assert resume(train_marshal, tmp_path, advice).flags["steps"] > steps
+
+
 def test_fewer_hours_end_an_unfinished_run_with_its_test(tiny, tmp_path, pace, capsys):
     stopped(train_agon, tiny, tmp_path, "--hours 5 --eval-every 2", before_step=5)
     run = resume(train_agon, tmp_path, "--hours 0.01")
@@ -185,6 +193,10 @@ def test_a_stop_in_the_last_evaluation_leaves_a_run_unfinished(tiny, tmp_path, m
     with pytest.raises(SystemExit):
         resume(train_agon, tmp_path, "--tokens 5")
     assert not sparring.load_run(tmp_path).is_finished
+
+    monkeypatch.undo()
+    run = resume(train_agon, tmp_path, "--steps 3")
+    assert [line["step"] for line in run.metrics if "eval/constant_answer" in line] == [0, 2, 3]
 
 
 def test_no_steps_only_evaluates_whatever_the_hours(tiny, tmp_path, pace):

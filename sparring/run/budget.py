@@ -63,11 +63,16 @@ def spent_in_log(lines: Iterable[Mapping[str, Any]], sizes: EvaluationSizes) -> 
 
 
 def start_time() -> float:
-    """Now; or for a command that is timed, earlier by the time that it takes to start and end."""
+    """When the clock of --hours began.
+
+    Whoever times a command also sees it import torch, and exit. So a command that may have hours
+    is charged for both at once. A call from Python pays for neither.
+    """
     is_timed_command = any(word.startswith(("--hours", "--resume")) for word in sys.argv)
-    if is_timed_command:
-        return time.monotonic() - min(time.process_time(), MOST_IMPORT_SECONDS) - EXIT_SECONDS
-    return time.monotonic()
+    if not is_timed_command:
+        return time.monotonic()
+    import_seconds = min(time.process_time(), MOST_IMPORT_SECONDS)
+    return time.monotonic() - import_seconds - EXIT_SECONDS
 
 
 class Budget:

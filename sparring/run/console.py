@@ -28,7 +28,8 @@ def as_time(seconds: float) -> str:
 
 
 def whole_run(seconds: float, steps: float) -> Figure:
-    value = f"about {seconds / 3600:.3g} hours for {steps:.0f} steps and evaluations"
+    counted = "1 step" if round(steps) == 1 else f"{steps:.0f} steps"
+    value = f"about {seconds / 3600:.3g} hours for {counted} and the evaluations"
     return Figure("the whole run", value)
 
 

@@ -8,7 +8,7 @@ from grpo import Learner
 from problems import Split
 from sparring.loading.flags import Flags
 from sparring.run import checkpoint
-from sparring.run.budget import Budget, spent_in_log
+from sparring.run.budget import Budget, Spent, spent_in_log
 from sparring.run.checkpoint import Done
 from sparring.run.data import fingerprint_of
 from sparring.run.folder import LOGS, read_run, refuse_used
@@ -35,25 +35,37 @@ def restore(flags: Flags, learners: Sequence[Learner], budget: Budget) -> Done:
         spent = replace(spent_in_log(saved_lines, budget.sizes), steps=done.trained)
 
     stored = read_run(folder).get("flags", {})
+    last_step = budget.steps
     has_same_budget = (stored.get("hours"), stored.get("tokens")) == (flags.hours, flags.tokens)
-    steps = budget.steps
-    if steps is None and has_same_budget and (done.trained or stored["steps"] == 0):
-        steps = stored["steps"]  # None, unless they have run out or an earlier release planned them
-    budget.restore(spent, steps)
+    if last_step is None and has_same_budget:
+        # Under the same budget it keeps its last step, if it has one: the budget ran out there, or
+        # an earlier release planned it. That release's is a placeholder until a step is saved.
+        is_placeholder = done.trained == 0 and stored["steps"] != 0
+        last_step = None if is_placeholder else stored["steps"]
+    budget.restore(spent, last_step)
 
-    if budget.steps is not None and done.trained > budget.steps:
+    if last_step is not None and done.trained > last_step:
         raise UserError(f"the run has already done {done.trained} steps. Raise --steps.")
-    if steps is None and not budget.lasts():
-        if flags.tokens:
-            name, used = "--tokens", f"{spent.tokens:,} tokens"
-        else:
-            name, used = "--hours", f"{budget.spent.seconds / 3600:.2g} hours"
-        cause = f"{name} is for the whole run, which has used {used}, and another step does not fit"
+    if last_step is None and not budget.lasts():
+        cause, enough = used_up(budget, spent)
         if done.evaluated == stored.get("steps"):
-            raise UserError(f"{cause}. Raise it to train on.")
-        ranks.say(f"{cause}. So the run ends here. To train on, resume with more.")
+            raise UserError(f"{cause}. To train on, give it more, such as {enough}.")
+        ranks.say(f"{cause}. So the run ends here. To train on, resume with {enough}.")
+    if last_step is None and flags.tokens and spent.steps and not spent.tokens:
+        ranks.say("This run's log has no count of tokens, so it takes a step to count them.")
     budget.refuse_too_few_hours()
     return done
+
+
+def used_up(budget: Budget, spent: Spent) -> tuple[str, str]:
+    """Why no step fits the budget of a resumed run, and a budget that would do."""
+    if budget.flags.tokens:
+        used = f"--tokens is for the whole run, which has used {spent.tokens:,}"
+        enough = spent.tokens + spent.tokens // spent.steps
+        return f"{used}, and another step does not fit", f"--tokens {enough}"
+    used = f"--hours is for the whole run, which has used {spent.seconds / 3600:.2g}"
+    cause = f"{used}, and another step does not fit beside the loading and the last evaluation"
+    return cause, f"--hours {budget.enough_hours()}"
 
 
 def prepare_folder(
@@ -79,10 +91,10 @@ def prepare_folder(
     return done
 
 
-def lacks_final_evaluation(folder: Path, budget: Budget, done: Done) -> bool:
-    """Agon may be told to end on a step that had only one of the smaller evaluations."""
-    lacks = False
-    if ranks.rank() == 0 and done.evaluated == budget.steps:
-        tested = [line["step"] for line in evaluations_in(folder) if "eval/pass@1" in line]
-        lacks = budget.steps not in tested
-    return ranks.all_gather(lacks)[0]
+def last_evaluated(folder: Path, budget: Budget, done: Done) -> int:
+    """A resume may change which step is the last, and only there does Agon's evaluation test."""
+    is_logged = False
+    if ranks.rank() == 0:
+        logged = [line for line in evaluations_in(folder) if line["step"] == done.trained]
+        is_logged = any(budget.lasts() or "eval/pass@1" in line for line in logged)
+    return done.trained if ranks.all_gather(is_logged)[0] else min(done.evaluated, done.trained - 1)

@@ -25,7 +25,7 @@ from sparring.run.history import write_last_step
 from sparring.run.log_files import Lines, append_to_logs, evaluations_in, write_outcomes
 from sparring.run.logs import StepLog
 from sparring.run.meter import Meter
-from sparring.run.opening import lacks_final_evaluation, prepare_folder, restore
+from sparring.run.opening import last_evaluated, prepare_folder, restore
 from sparring.run.presets import departures
 from sparring.run.signals import StopSignals
 from sparring.run.snapshots import save_snapshot
@@ -145,9 +145,10 @@ def open_run(
             done = restore(flags, learners, budget)
             if ranks.rank() == 0:
                 done = prepare_folder(flags, learners, budget, done, seen, split)
-            if split and lacks_final_evaluation(folder, budget, done):
-                done = replace(done, evaluated=done.evaluated - 1)
-                if ranks.rank() == 0:  # or a stop in that evaluation would leave it as finished
+            evaluated = last_evaluated(folder, budget, done) if split else done.evaluated
+            if evaluated != done.evaluated:
+                done = replace(done, evaluated=evaluated)
+                if ranks.rank() == 0:  # or a stop in the last evaluation would leave it as finished
                     checkpoint.save(folder, learners, done)
             run = Run(flags, learners, budget, done)
             stack.enter_context(closing(run.console))
