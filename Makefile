@@ -6,7 +6,7 @@ TORCH ?= torch==2.13.0
 CPU_INDEX := https://download.pytorch.org/whl/cpu
 PIP := $(BIN)/python -m pip
 
-.PHONY: demo lab lab-marshal lab-agon lab-latent lab-three test test-lowest gpu-check
+.PHONY: demo lab lab-marshal lab-agon lab-screening lab-latent lab-three test test-lowest gpu-check
 
 demo: .venv/.installed
 	$(BIN)/python train_marshal.py --preset cpu
@@ -22,7 +22,7 @@ SWEEP := $(BIN)/python -m lab.sweep
 COMPARE := $(BIN)/python -m evaluation.compare
 SEEDS := 0 1 2 3 4
 AGON_METRICS := $(foreach name,pass@1_equal_tokens pass@1 draft_pass@1 pass@1_shuffled_drafts pass@1_two_samples \
-  pass@1_twice_the_length,--metric $(name))
+  pass@1_likelier_of_two pass@1_cascade pass@1_twice_the_length,--metric $(name))
 
 lab-marshal: .venv/.installed
 	$(SWEEP) marshal --preset lab --seeds $(SEEDS) --out runs/ablate-tictactoe \
@@ -41,6 +41,16 @@ lab-agon: .venv/.installed
 	    --ablate steps=0 'method=grpo work-tokens=1' 'method=grpo lr=8e-3' method=no-exchange \
 	    method=self-refine method=cooperative method=margin method=fixed-roles \
 	  && $(COMPARE) runs/ablate-$${task%:*} $(AGON_METRICS) || exit; \
+	done
+
+# The runs that screen have fewer tokens for their steps, by as many as the screening takes.
+lab-screening: .venv/.installed
+	$(BIN)/python train_agon.py --preset lab --method grpo --data lab-digit --steps 100 \
+	  --resume --out runs/digits
+	for method in agon grpo; do \
+	  $(SWEEP) agon --preset lab --seeds $(SEEDS) --out runs/screening/$$method --method $$method \
+	    --data lab-mixed --init-from runs/digits --tokens 40000 --ablate 'screen=480 tokens=27000' \
+	  && $(COMPARE) runs/screening/$$method || exit; \
 	done
 
 lab-latent: .venv/.installed

@@ -8,7 +8,7 @@ A task is a set of problems. It is split once into three parts, and no question 
 """
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -30,6 +30,7 @@ REQUESTS = {
     ),
 }
 ARITHMETIC_SIZE = 3000
+SCREENING_REPLIES = 4  # to each problem, with --screen
 
 
 @dataclass(frozen=True)
@@ -172,6 +173,20 @@ def hold_out(problems: Sequence[Problem], validation: int, test: int) -> Split:
     held_out = {problem.digest for problem in distinct[: test + validation]}
     training = [problem for problem in problems if problem.digest not in held_out]
     return Split(training, distinct[test : test + validation], distinct[:test])
+
+
+def sometimes_solved(problems: Sequence[Problem], solved: Mapping[str, int]) -> list[Problem]:
+    """--screen: the problems that the untrained model got right in some of a few replies.
+
+    If a group's replies are all right or all wrong, it costs its sampling and gives no gradient.
+    `solved` counts the right replies to each problem that was screened, by its digest.
+    """
+    teaching = {digest for digest, count in solved.items() if 0 < count < SCREENING_REPLIES}
+    kept = [problem for problem in problems if problem.digest in teaching]
+    if not kept:
+        cause = f"each of {len(solved)} screened problems was always solved, or never"
+        raise UserError(f"{cause}. Raise --screen, or pick other --data.")
+    return kept
 
 
 def batch_for_step(problems: Sequence[Problem], size: int, step: int, seed: int) -> list[Problem]:

@@ -23,7 +23,7 @@ from functools import partial
 from itertools import chain
 
 from grpo import Learner, Progress, set_loss_weights
-from problems import Problem, batch_for_step
+from problems import Problem, batch_for_step, sometimes_solved
 from reply import Policy
 from rival import METHODS, Duel, Method, play_duels, reward, rounds_of, set_advantages
 from sparring.loading.flags import Flags
@@ -36,6 +36,7 @@ from sparring.run.logs import StepLog, duels_log
 from sparring.run.origins import method_for
 from sparring.run.pilot import pilot
 from sparring.run.run import open_run
+from sparring.run.screening import screened, times_solved
 from sparring.run.stored import StoredRun
 from sparring.system import ranks
 from sparring.system.errors import one_line_errors
@@ -66,6 +67,7 @@ class AgonFlags(Flags):
     eval_problems: int = flag(300, "held out for the first and last evaluation", "data", least=1)
     validation_problems: int = flag(100, "held out to follow the run", "data", least=1)
     answer_share: float = flag(1.0, "a cap on any one answer's share", "data", above=0, most=1)
+    screen: int = flag(0, "try this many problems, and train on those sometimes solved", "data")
     code_tokens: int = flag(512, "--answer-tokens, when the answer is code", "replies", least=1)
     unsafe_code: bool = flag(
         False, "run programs even without bubblewrap", "machine", may_change=True
@@ -132,13 +134,18 @@ def train(flags: AgonFlags) -> StoredRun | None:
     rivals = start.load_rivals(flags, method, task.all_problems + split.test)
     learners = [Learner(rival, flags) for rival in rivals]
 
+    screening = screened(flags, split.training, rivals[0], judge) if flags.screen else []
+    if screening:
+        split = split._replace(training=sometimes_solved(split.training, times_solved(screening)))
+
     budget = Budget(flags, started, start.cascade_sizes(flags, method, split))
     take_step = partial(train_step, flags, method, judge, split.training, rivals, learners)
     if flags.pilot:
         pilot(flags, learners, budget, take_step)
         return None
 
-    with open_run(flags, learners, budget, seen, split) as run:  # --resume restores the checkpoint
+    # With --resume, this restores the checkpoint.
+    with open_run(flags, learners, budget, seen, split, screening) as run:
 
         def evaluate_and_save() -> None:
             if run.evaluation_is_due():

@@ -79,13 +79,15 @@ def asked_for(args: argparse.Namespace, night: Night) -> dict[str, Any]:
         data = Path(night.data).expanduser()
         asked["data"] = str(data.resolve()) if data.exists() else night.data
         asked["reasoning_tokens"] = night.reasoning_tokens
+    else:
+        asked["screen"] = night.given.get("screen", "left to the plan")
     return asked
 
 
 def runs_of(
-    args: argparse.Namespace, night: Night, seeds: Sequence[int], length: dict[str, int]
+    args: argparse.Namespace, night: Night, seeds: Sequence[int], planned: dict[str, int]
 ) -> list[PlannedRun]:
-    settings = {name: as_words(flags | length) for name, flags in night.settings().items()}
+    settings = {name: as_words(flags | planned) for name, flags in night.settings().items()}
     return planned_runs(TRAINERS[args.question][1], settings, seeds, args.out)
 
 
@@ -99,7 +101,7 @@ def train(runs: Sequence[PlannedRun], plan: Plan, args: argparse.Namespace) -> N
     left = [run for run in runs if run.flags.seed in args.seeds and not run.is_finished()]
     if not left:
         return
-    ranks.say(f"Each run has {plan.tokens:,} tokens, and a log in {args.out}. To do: {len(left)}.")
+    ranks.say(f"Training: {len(left)} to do. Their logs are in {args.out}.")
     if len(left) > plan.runs:
         ranks.say(f"The hours were planned for {plan.runs}, so these will take longer.")
     # The number of threads changes the rounding, so it is the plan's however few runs are left.
@@ -124,7 +126,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
             # 2. The sweep. Every run in the folder must be what this command would train.
             seeds = sorted({*seeds_in(out), *args.seeds})
-            runs = runs_of(args, night, seeds, {"tokens": plan.tokens})
+            runs = runs_of(args, night, seeds, plan.flags)
             train(runs, plan, args)
 
             # 3. The comparison, of all the folder's seeds.
@@ -134,7 +136,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         ranks.say(f"Wrote {out / 'report.html'}\n")
         show(answer, args.format)
         if args.json:
-            print(json.dumps(answer.figures | {"tokens": plan.tokens}))
+            print(json.dumps(answer.figures | plan.flags))
 
 
 if __name__ == "__main__":

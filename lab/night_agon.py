@@ -1,7 +1,8 @@
 """Agon's night: does a rival beat plain GRPO on these problems, at equal tokens?"""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,10 @@ from evaluation.settings import runs_in, settings_of
 from evaluation.standings import side_of, standings
 from evaluation.verdict import Answer, Exam, cases_in_common, smallest_gap
 from lab.night_plan import Plan, measured, paces_of, stop, tokens_that_fit
-from lab.night_trial import CEILING, FLOOR, untrained_accuracy
+from lab.night_trial import CEILING, FLOOR, screening_within, untrained_accuracy
 from lab.sweep import PlannedRun
 from lab.workers import workers_for
+from problems import SCREENING_REPLIES
 from sparring.data.guessing import constant_answer
 from sparring.run import start
 from sparring.run.command_line import as_words
@@ -26,6 +28,8 @@ UNUSED_BY = {
     "grpo": ("rival_model", "drafter_penalty", "tiebreak", "exchange"),
     "self-refine": ("rival_model", "drafter_penalty"),
 }
+SCREENING = 0.1  # of the hours, at most
+FEWEST_BATCHES = 5  # that the screened problems must fill
 LAB_GRPO_LR = 8e-3  # Agon's is the preset's. Both were chosen on validation problems.
 EASIER, HARDER = "--data arithmetic or gsm8k", "--data deepmath-easy, -medium or -hard"
 
@@ -80,10 +84,27 @@ class AgonNight:
         if seeds == 1:
             ranks.say("One seed cannot tell which method is better. Later nights can add seeds.")
 
+        screen = self.screen(grpo, asked["hours"])
+        runs = [replace(run, argv=[*run.argv, "--screen", str(screen)]) for run in runs]
         workers = workers_for(flags.device, jobs, len(runs))
         paces = paces_of(runs, workers, asked["hours"])
         tokens = tokens_that_fit(paces, len(workers), asked["hours"], started)
-        return Plan(asked, len(runs), tokens)
+        return Plan(asked, len(runs), {"tokens": tokens, "screen": screen})
+
+    def screen(self, run: PlannedRun, hours: float) -> int:
+        """Screen the training problems once. Returns the --screen that every run is to have."""
+        if self.given.get("screen") == 0:
+            return 0
+        ranks.say("Screening the training problems.")
+        seconds = math.inf if "screen" in self.given else SCREENING * 3600 * hours
+        works = {"screening": partial(screening_within, run, seconds)}
+        [counts] = measured(works, workers_for(run.flags.device, 1, 1))
+        kept = sum(0 < count < SCREENING_REPLIES for count in counts)
+        ranks.say(f"The untrained model sometimes solves {kept} of {len(counts)}.")
+        if "screen" not in self.given and kept < FEWEST_BATCHES * run.flags.problems:
+            ranks.say("So few could be learned by heart, so the night trains on all the problems.")
+            return 0
+        return len(counts)
 
     def answer(self, plan: Plan, runs: Sequence[PlannedRun], jobs: int, out: Path) -> Answer:
         methods = list(self.settings())
@@ -97,6 +118,9 @@ class AgonNight:
             exam = Exam(cases_in_common([rival, alone]))
             gap = exam.shown(exam.gap(alone, rival), sign="+")
             answer.words.append(f"Beside the verdict, {rival.name} less self-refine is {gap}.")
+        if screen := plan.flags["screen"]:
+            shared = f"Each run's tokens include one shared screening of {screen:,} problems"
+            answer.words.append(f"{shared}. All trained on those that were sometimes solved.")
         rates = [f"{setting.finished[0].flags['lr']:g}" for setting in settings]
         if self.has_own_rates:
             own = f"{rates[0]} for grpo, and {rates[1]} for {self.rival}"

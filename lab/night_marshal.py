@@ -83,7 +83,7 @@ class MarshalNight:
         workers = workers_for(device, jobs, len(runs))
         paces = paces_of(runs, workers, hours)
         tokens = tokens_that_fit(paces, len(workers), hours, started, test_seconds)
-        return Plan(asked, len(runs), tokens, games, questions)
+        return Plan(asked, len(runs), {"tokens": tokens}, games, questions)
 
     def answer(self, plan: Plan, runs: Sequence[PlannedRun], jobs: int, out: Path) -> Answer:
         transfer, base = self.tests(runs[0], out.resolve() / "tests")

@@ -39,7 +39,7 @@ FEWEST_STEPS = 2
 class Plan:
     asked: dict[str, Any]  # all that decides the result, but for the seeds
     runs: int  # the number that the hours were shared among
-    tokens: int  # for each run
+    flags: dict[str, int]  # for every run: its --tokens, and for Agon its --screen
     games: int = 0  # of each held-out kind, for each model
     questions: int = 0
 
@@ -50,7 +50,8 @@ class Plan:
 def read_plan(out: Path, asked: Mapping[str, Any]) -> Plan | None:
     """None for a new night. A folder's night goes on only as it was first asked for."""
     if not (out / FILE).is_file():
-        if out.is_file() or {path.name for path in out.glob("*")} - {LOCK, f"{FILE}.partial"}:
+        leftovers = {out / LOCK, out / f"{FILE}.partial", *out.glob("screening-*")}
+        if out.is_file() or set(out.glob("*")) - leftovers:
             raise UserError(f"{out} is not empty, and has no night's plan. Choose another --out.")
         return None
     stored = read_json(out / FILE)

@@ -1,10 +1,11 @@
-"""Before a night is planned: do its problems suit the model, and how fast does each method train?
+"""Before a night is planned: which problems suit the model, and how fast does each method train?
 
-Both take training and validation problems alone. Nothing is stored, and the weights are dropped.
+No test problem is touched. Only the screening is stored, and the trial's weights are dropped.
 """
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import count
 from statistics import fmean
@@ -14,10 +15,11 @@ import train_agon
 import train_marshal
 from grpo import Learner, Progress
 from lab.sweep import PlannedRun
-from problems import Split
+from problems import Split, sometimes_solved
 from reply import Policy
-from rival import METHODS, Duel, Method, draft, grade
+from rival import METHODS, Duel, Method
 from sparring.measures import cascade, games
+from sparring.measures.equal_tokens import reply_once
 from sparring.measures.intervals import share
 from sparring.run import start
 from sparring.run.budget import EXIT_SECONDS, EvaluationSizes
@@ -26,6 +28,7 @@ from sparring.run.data import split_of, task_of
 from sparring.run.meter import Meter
 from sparring.run.origins import method_for
 from sparring.run.players import load_match
+from sparring.run.screening import screened, times_solved
 from verifier import Judge
 
 FLOOR, CEILING = 0.02, 0.9  # the shares of right replies between which there is something to learn
@@ -80,17 +83,25 @@ def untrained_accuracy(run: PlannedRun, floor: float, device: str) -> float:
     for _ in range(SURVEY_BATCHES):
         numbers = range(len(marks), len(marks) + SURVEY_BATCH)
         duels = [Duel(split.validation[n % len(split.validation)], seed=n) for n in numbers]
-        draft(rivals[0], duels)
-        grade(duels, judge)
-        marks += [duel.draft.correct for duel in duels]
+        marks += [duel.draft.correct for duel in reply_once(rivals[0], judge, duels)]
         _, low, high = share("", marks).values()
         if not (low < floor < high or low < CEILING < high):
             break
     return fmean(marks)
 
 
+def screening_within(run: PlannedRun, seconds: float, device: str) -> list[int]:
+    """For each training problem that there was time to screen, the replies that solved it."""
+    flags, split, judge, _, rivals = duellists_of(run, device)
+    flags = replace(flags, screen=flags.screen or len(split.training))
+    return [line["solved"] for line in screened(flags, split.training, rivals[0], judge, seconds)]
+
+
 def agon_trainee(run: PlannedRun, device: str) -> Trainee:
     flags, split, judge, method, rivals = duellists_of(run, device)
+    if flags.screen:
+        solved = times_solved(screened(flags, split.training, rivals[0], judge))
+        split = split._replace(training=sometimes_solved(split.training, solved))
     learners = [Learner(rival, flags) for rival in rivals]
     step = partial(train_agon.train_step, flags, method, judge, split.training, rivals, learners)
     no_test = split._replace(test=split.validation)

@@ -178,7 +178,7 @@ def test_a_stored_run_goes_on_when_today_s_reader_keeps_a_row_more(tiny, tmp_pat
     with monkeypatch.context() as patch:
         patch.setattr("sparring.run.history.code_now", lambda _: "an earlier release")
         patch.setattr(
-            "sparring.data.screening.fault_of",
+            "sparring.data.ungradable.fault_of",
             lambda problem: "are odd" if problem.answer == "7" else "",
         )
         train(train_agon, tiny, run, f"--data {quiz} --steps 1")

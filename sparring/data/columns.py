@@ -29,8 +29,8 @@ from sparring.data.binary_tables import Row, Wanted
 from sparring.data.doubts import refuse_given_answers, refuse_rival_columns
 from sparring.data.layouts import flattened, nested
 from sparring.data.options import Options, in_order, labelled_options, right_options, with_options
-from sparring.data.screening import refuse_decimal_comma, screened
 from sparring.data.tables import read_rows
+from sparring.data.ungradable import refuse_decimal_comma, screened
 from sparring.system import ranks
 from sparring.system.errors import UserError
 from sparring.system.hardware import no_garbage_collection

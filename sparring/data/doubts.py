@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from problems import Problem
 from sparring.answers.numbers import answer_key
-from sparring.data.screening import is_worked_solution
+from sparring.data.ungradable import is_worked_solution
 from sparring.system.errors import UserError
 
 NUMBER = re.compile(r"\d+(?:\.\d+)?")

@@ -62,6 +62,13 @@ def new_search(rng: random.Random) -> Problem:
     return Problem(f"from:{start} to:{shifted(start, answer)} {listed}", str(answer))
 
 
+def new_hopeless_search(rng: random.Random) -> Problem:
+    start = rng.choice(RING)
+    listed = " ".join(f"+{shift}" for shift in rng.sample(range(1, 11), 8))
+    answer = rng.randint(11, 15)
+    return Problem(f"from:{start} to:{shifted(start, answer)} {listed}", str(answer))
+
+
 def teach_search(question: Words, draft: Words, rng: random.Random) -> Words:
     """Try the shifts in a random order. Those that the draft has tried come last."""
     start, goal = question[0].removeprefix("from:"), question[1].removeprefix("to:")
@@ -130,6 +137,22 @@ PUZZLES = {
     "digit": Puzzle(new_digit, teach_digit),
     "secret": Puzzle(new_secret, teach_secret),
 }
+
+
+def mixed_problems() -> list[Problem]:
+    """To try screening on. For a model that has mastered `digit`, only a third of these can teach.
+
+    Another third are of `digit`, and the last are searches whose shift is not among those listed.
+    """
+    rng = random.Random("mixed")
+    mastered = {problem.question for problem in PUZZLES["digit"].problems()}
+    found: dict[str, Problem] = {}
+    while len(found) < SIZE:
+        problem = (new_digit, new_search, new_hopeless_search)[len(found) % 3](rng)
+        if problem.question not in mastered:
+            found[problem.question] = problem
+    return list(found.values())
+
 
 # The lab's tokenizer has one token for each of these.
 WORDS = [f"{mark}{letter}" for mark in ("", "from:", "to:") for letter in RING]

@@ -9,9 +9,10 @@ from sparring.data.binary_tables import is_saved_dataset
 from sparring.data.columns import read_problems
 from sparring.data.grading import checked_problems
 from sparring.data.hub import from_hub
-from sparring.data.puzzles import PUZZLES
+from sparring.data.puzzles import PUZZLES, mixed_problems
 
 TASKS.update({f"lab-{name}": Task(puzzle.problems) for name, puzzle in PUZZLES.items()})
+TASKS["lab-mixed"] = Task(mixed_problems)
 
 
 def find_task(

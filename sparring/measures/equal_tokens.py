@@ -20,19 +20,23 @@ from sparring.system import ranks
 from verifier import Judge
 
 
+def reply_once(policy: Policy, judge: Judge, duels: Sequence[Duel]) -> list[Duel]:
+    """One graded reply for each. Several GPUs share them out."""
+
+    def play(duels: Sequence[Duel]) -> list[Duel]:
+        draft(policy, duels)
+        grade(duels, judge)
+        return list(duels)
+
+    return ranks.split_work(play, duels)
+
+
 def at_twice_the_length(
     policy: Policy, judge: Judge, duels: Sequence[Duel], rng: random.Random
 ) -> list[Duel]:
     """It takes the room that a challenger has for its draft."""
     longer = replace(policy, rationale_tokens=2 * policy.rationale_tokens)
-
-    def reply_once(duels: Sequence[Duel]) -> list[Duel]:
-        draft(longer, duels)
-        grade(duels, judge)
-        return list(duels)
-
-    fresh = [Duel(duel.problem, rng.getrandbits(32)) for duel in duels]
-    return ranks.split_work(reply_once, fresh)
+    return reply_once(longer, judge, [Duel(duel.problem, rng.getrandbits(32)) for duel in duels])
 
 
 def of_two_samples(duels: Sequence[Duel]) -> list[Duel]:

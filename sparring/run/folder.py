@@ -6,6 +6,7 @@ transcripts.jsonl        a few of each step's games or duels, as text
 checkpoint.safetensors   see checkpoint.py
 adapters/NAME/           each adapter in PEFT's format (model/NAME/ when all weights train)
 seen_questions.txt       a digest of each question that Agon trained or validated on
+screening.jsonl          with --screen: how often the untrained model solved each problem
 outcomes/STEP.jsonl      each of Agon's test problems, in the first and the last evaluation
 snapshots/STEP/          with --snapshot-every: a config and the weights, which open as a run does
 edits/                   how the code that ran differs from its commit, if it does
@@ -31,6 +32,7 @@ FORMAT = 1
 PATH_FLAGS = ("model", "rival_model", "init_from", "data", "test_data", "opponent")
 FILE_FLAGS = ("data", "test_data")  # the others are folders
 LOCK = ".lock"
+SCREENING = "screening.jsonl"
 LOGS = ("metrics.jsonl", "transcripts.jsonl")
 
 
@@ -113,6 +115,7 @@ def refuse_used(folder: Path, resumable: bool = True) -> None:
         fix = "Add --resume to go on with it, or choose another --out"
         raise UserError(f"{folder} already holds a run. {fix}.")
     leftovers = {LOCK, "config.partial", "config.json.partial"}  # of a start that was killed
+    leftovers |= {SCREENING, f"{SCREENING}.partial"}
     if folder.is_file() or {path.name for path in folder.glob("*")} - leftovers:
         raise UserError(f"{folder} exists and is not an empty folder. Choose another --out.")
 

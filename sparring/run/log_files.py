@@ -1,6 +1,5 @@
 """Writing a run's logs: metrics.jsonl, transcripts.jsonl, outcomes/ and TensorBoard's files."""
 
-import json
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 from sparring.run.board import Board
 from sparring.run.folder import LOGS
-from sparring.system.files import append_lines, read_lines, write_text
+from sparring.system.files import append_lines, read_lines, write_lines
 
 Lines = Sequence[Mapping[str, object]]
 
@@ -35,8 +34,7 @@ def append_to_logs(
 
 def write_outcomes(folder: Path, step: int, outcomes: Lines) -> None:
     (folder / "outcomes").mkdir(exist_ok=True)
-    text = "".join(json.dumps(outcome) + "\n" for outcome in outcomes)
-    write_text(folder / f"outcomes/{step}.jsonl", text)
+    write_lines(folder / f"outcomes/{step}.jsonl", outcomes)
 
 
 def evaluations_in(folder: Path) -> list[dict[str, Any]]:

@@ -11,13 +11,13 @@ from sparring.run import checkpoint
 from sparring.run.budget import Budget, Spent, spent_in_log
 from sparring.run.checkpoint import Done
 from sparring.run.data import fingerprint_of
-from sparring.run.folder import LOGS, read_run, refuse_used
+from sparring.run.folder import LOGS, SCREENING, read_run, refuse_used
 from sparring.run.history import refuse_other_bases, write_config
-from sparring.run.log_files import evaluations_in
+from sparring.run.log_files import Lines, evaluations_in
 from sparring.run.seen import write_seen
 from sparring.system import ranks
 from sparring.system.errors import UserError
-from sparring.system.files import cut_log, read_lines
+from sparring.system.files import cut_log, read_lines, write_lines
 
 
 def restore(flags: Flags, learners: Sequence[Learner], budget: Budget) -> Done:
@@ -75,11 +75,14 @@ def prepare_folder(
     done: Done,
     seen: Collection[str],
     split: Split | None,
+    screening: Lines,
 ) -> Done:
     """Write config.json, and cut the logs back to the checkpoint."""
     folder = Path(flags.out)
     if not flags.resume:  # another run may have come and gone while the model was loading
         refuse_used(folder)
+    if screening and not flags.resume:  # before config.json, with which the run can be resumed
+        write_lines(folder / SCREENING, screening)
     write_config(flags, learners, fingerprint_of(split) if split else "", done, budget.steps)
     write_seen(folder, seen)
     sizes = {name: cut_log(folder / name, done.log_bytes[name]) for name in LOGS}

@@ -130,6 +130,7 @@ def open_run(
     budget: Budget,
     seen: Collection[str],  # the digests of the questions that the weights will have seen
     split: Split | None = None,
+    screening: Lines = (),
 ) -> Iterator[Run]:
     """Take the folder. With --resume, restore the learners and the budget from its checkpoint."""
     folder = Path(flags.out)
@@ -144,7 +145,7 @@ def open_run(
             was_finished = stored is not None and stored.is_finished
             done = restore(flags, learners, budget)
             if ranks.rank() == 0:
-                done = prepare_folder(flags, learners, budget, done, seen, split)
+                done = prepare_folder(flags, learners, budget, done, seen, split, screening)
             evaluated = last_evaluated(folder, budget, done) if split else done.evaluated
             if evaluated != done.evaluated:
                 done = replace(done, evaluated=evaluated)

@@ -1,12 +1,16 @@
 """How many tokens were sampled to train these weights? None stands for a count that is unknown."""
 
 from sparring.loading.flags import Flags
+from sparring.run.folder import SCREENING
 from sparring.run.stored import StoredRun
+from sparring.system.files import read_lines
 
 
 def own_tokens(run: StoredRun, last_step: int | None = None) -> int | None:
-    """In the run's own steps. The first release did not log them."""
+    """In the run's own steps, and in its screening. The first release did not log them."""
     counts = []
+    if (run.folder / SCREENING).is_file() and last_step != 0:
+        counts += [line["tokens"] for line in read_lines(run.folder / SCREENING)]
     for line in run.metrics:
         is_evaluation = any(name.startswith("eval/") for name in line)
         if not is_evaluation and (last_step is None or line["step"] <= last_step):

@@ -58,6 +58,10 @@ def write_json(path: Path, value: Mapping[str, object]) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
+def write_lines(path: Path, lines: Iterable[Mapping[str, object]]) -> None:
+    write_text(path, "".join(json.dumps(line) + "\n" for line in lines))
+
+
 def append_lines(path: Path, lines: Iterable[Mapping[str, object]]) -> int:
     """Returns the log's new size in bytes."""
     with open(path, "a", encoding="utf-8", errors="replace", newline="\n") as log:

@@ -1,0 +1,106 @@
+"""--screen: how often does the untrained model solve each training problem?
+
+The counts are kept in the folder above the run, under a name that depends on the weights, on how
+they reply and on the code. So the runs of a sweep or a night screen once, and all train on the same
+problems. A run also keeps a copy of its own, as a resume no longer has the untrained model.
+"""
+
+import math
+import random
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from problems import SCREENING_REPLIES, Problem, without_repeats
+from reply import Policy
+from rival import Duel
+from sparring.measures.equal_tokens import reply_once
+from sparring.run.data import content_of
+from sparring.run.folder import SCREENING
+from sparring.run.history import code_now
+from sparring.run.origins import adapters_in
+from sparring.system import fingerprint, ranks
+from sparring.system.errors import writing_in
+from sparring.system.files import append_lines, cut_log, read_lines
+from verifier import Judge
+
+AT_ONCE = {"cpu": 32, "mps": 32, "cuda": 128}  # problems; a stop loses at most these
+# A problem's `id`, a digest of its `content`, the replies that `solved` it, and all their `tokens`.
+Line = dict[str, Any]
+
+
+def shared_file(flags: Any, policy: Policy) -> Path:
+    model = policy.sampler.model
+    folders = adapters_in(Path(flags.init_from)).values() if flags.init_from else ()
+    adapters = fingerprint.of_files(file for x in folders for file in x.glob("adapter_*"))
+    replying = [flags.decoding, flags.temperature, policy.think_tokens, policy.rationale_tokens]
+    replying.append(policy.answer_tokens)
+    parts = [model.fingerprint, str(model.dtype), adapters, replying, code_now(flags.plugin)]
+    return Path(flags.out).parent / f"screening-{fingerprint.of_value(parts)[:8]}.jsonl"
+
+
+def content_digest(problem: Problem) -> str:
+    return fingerprint.of_value(content_of(problem))[:16]
+
+
+def tried(problems: Sequence[Problem], policy: Policy, judge: Judge) -> list[Line]:
+    """A reply's seed comes from its problem, so the run's --seed changes nothing."""
+    duels = []
+    for problem in problems:
+        rng = random.Random(f"screening/{problem.digest}")
+        duels += [Duel(problem, rng.getrandbits(32)) for _ in range(SCREENING_REPLIES)]
+    duels = reply_once(policy, judge, duels)
+    lines = []
+    for index, problem in enumerate(problems):
+        first = index * SCREENING_REPLIES
+        turns = [duel.draft for duel in duels[first : first + SCREENING_REPLIES]]
+        line: Line = {"id": problem.digest, "content": content_digest(problem)}
+        line["solved"] = sum(turn.solved for turn in turns)
+        line["tokens"] = sum(len(turn.samples) for turn in turns)
+        lines.append(line)
+    return lines
+
+
+def screened(
+    flags: Any, training: Sequence[Problem], policy: Policy, judge: Judge, seconds: float = math.inf
+) -> list[Line]:
+    """A line for each problem of a fixed sample, or for as many as these seconds allow."""
+    if flags.resume:
+        return list(read_lines(Path(flags.out, SCREENING)))
+    distinct = without_repeats(training)
+    sample = random.Random(0).sample(distinct, len(distinct))[: flags.screen]
+    file, is_kept = shared_file(flags, policy), ranks.rank() == 0 and not flags.pilot
+    end, size = time.monotonic() + seconds, AT_ONCE[policy.sampler.model.device.type]
+    lines: list[Line] = []
+    with ExitStack() as stack:
+        known = {}
+        if is_kept:
+            stack.enter_context(writing_in(file.parent, "Choose another --out"))
+            file.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(file.with_suffix(".lock")))  # a sweep's runs take turns
+            cut_log(file)
+            known = {line["content"]: line for line in read_lines(file)}
+        known = ranks.all_gather(known)[0]
+
+        bar = stack.enter_context(ranks.progress("screening", len(sample), " problems"))
+        while len(lines) < len(sample) and time.monotonic() < end:
+            batch = sample[len(lines) : len(lines) + size]
+            new = tried([x for x in batch if content_digest(x) not in known], policy, judge)
+            if is_kept:
+                append_lines(file, new)
+            known |= {line["content"]: line for line in new}
+            lines += [known[content_digest(problem)] for problem in batch]
+            bar.update(len(batch))
+    counts = [line["solved"] for line in lines]
+    always, never = counts.count(SCREENING_REPLIES), counts.count(0)
+    ranks.say(f"Of {len(lines)} screened problems, {always} were always solved, and {never} never.")
+    return lines
+
+
+def times_solved(lines: Sequence[Line]) -> dict[str, int]:
+    """By each problem's digest."""
+    return {line["id"]: line["solved"] for line in lines}
