@@ -84,14 +84,14 @@ class AgonNight:
         if seeds == 1:
             ranks.say("One seed cannot tell which method is better. Later nights can add seeds.")
 
-        screen = self.screen(grpo, asked["hours"])
+        screen = self.screen(grpo, asked["hours"], FEWEST_BATCHES * flags.problems)
         runs = [replace(run, argv=[*run.argv, "--screen", str(screen)]) for run in runs]
         workers = workers_for(flags.device, jobs, len(runs))
         paces = paces_of(runs, workers, asked["hours"])
         tokens = tokens_that_fit(paces, len(workers), asked["hours"], started)
         return Plan(asked, len(runs), {"tokens": tokens, "screen": screen})
 
-    def screen(self, run: PlannedRun, hours: float) -> int:
+    def screen(self, run: PlannedRun, hours: float, fewest: int) -> int:
         """Screen the training problems once. Returns the --screen that every run is to have."""
         if self.given.get("screen") == 0:
             return 0
@@ -101,7 +101,7 @@ class AgonNight:
         [counts] = measured(works, workers_for(run.flags.device, 1, 1))
         kept = sum(0 < count < SCREENING_REPLIES for count in counts)
         ranks.say(f"The untrained model sometimes solves {kept} of {len(counts)}.")
-        if "screen" not in self.given and kept < FEWEST_BATCHES * run.flags.problems:
+        if "screen" not in self.given and kept < fewest:
             ranks.say("So few could be learned by heart, so the night trains on all the problems.")
             return 0
         return len(counts)

@@ -11,13 +11,15 @@ import sparring
 import train_marshal
 from bench.random_models import SHAPES, write_model
 from evaluation import compare
+from evaluation.settings import runs_in
 from lab import night, night_agon, night_marshal, night_plan, night_trial, transfer
 from lab.night_plan import Plan, sweep_seconds, tokens_that_fit
 from lab.night_trial import Pace
 from lab.transfer import Cost
 from problems import TASKS, Task, hold_out, load_problems
+from sparring.run import screening
 from sparring.run.tokens import training_tokens
-from tests.kit import calls_to, stop_before_step
+from tests.kit import calls_to, lines, stop_before_step
 from tests.trainers import contents, last_json, problems_file, refusal
 
 pytestmark = pytest.mark.usefixtures("lab")
@@ -54,15 +56,15 @@ def known_pace(monkeypatch):
 def run(command, out, capsys):
     capsys.readouterr()
     night.main([*command.split(), "--jobs", "1", "--out", str(out), "--json"])
-    *lines, last = capsys.readouterr().out.splitlines()
-    return " ".join(" ".join(lines).split()), json.loads(last)
+    *printed, last = capsys.readouterr().out.splitlines()
+    return " ".join(" ".join(printed).split()), json.loads(last)
 
 
 def stopped_early(command, out, capsys):
     with pytest.raises(SystemExit) as stop:
         run(command, out, capsys)
     assert stop.value.code == 3
-    assert [path.name for path in out.iterdir()] in ([], [".lock"])
+    assert not list(out.glob("*seed*"))
     return " ".join(capsys.readouterr().out.split())
 
 
@@ -72,17 +74,19 @@ def test_a_whole_night_in_its_own_processes(tmp_path, capsys, monkeypatch):
         return 300
 
     monkeypatch.setattr(night_plan, "TRIAL", 0)
+    monkeypatch.setattr(night_agon, "SCREENING", 1e-9)  # one batch
     monkeypatch.setattr(night_agon, "tokens_that_fit", few_tokens)
     night.main(f"{AGON} --hours 1 --out {tmp_path} --json".split())
-    *lines, last = capsys.readouterr().out.splitlines()
+    *printed, last = capsys.readouterr().out.splitlines()
     found = json.loads(last)
+    shared = sum(line["tokens"] for line in lines(tmp_path / "agon-seed0/screening.jsonl"))
     runs = [sparring.load_run(tmp_path / f"{name}-seed0") for name in ("grpo", "agon")]
-    assert [training_tokens(each) for each in runs] == pytest.approx([300, 300], abs=70)
+    assert [training_tokens(each) - shared for each in runs] == pytest.approx([300] * 2, abs=70)
     assert [each.flags["lr"] for each in runs] == [8e-3, 4e-3]
     grpo, agon = (each.metrics[-1]["eval/pass@1_equal_tokens"] for each in runs)
     assert found["difference"] == pytest.approx(agon - grpo)
     assert (found["verdict"], found["seeds"]) == ("cannot tell", 1)
-    assert max(map(len, lines[lines.index("") :])) <= 100
+    assert max(map(len, printed[printed.index("") :])) <= 100
     page = (tmp_path / "report.html").read_text("utf-8")
     places = [page.index(x) for x in ("agon less grpo", "<td>untrained", "<th>health", "<svg")]
     assert places == sorted(places)
@@ -106,6 +110,7 @@ def test_a_trial_s_night_does_not_answer_for_a_longer_one(known_pace, tmp_path, 
         ("--hours 8", "--hours is 0.3"),
         ("--hours 0.3 --data lab-chain", "--data is 'lab-search'"),
         ("--hours 0.3 --kl 0.1", "--kl is 0"),
+        ("--hours 0.3 --screen 0", "--screen is 'left to the plan'"),
         ("--hours 0.3 --lr 4e-3", "with --lr 0.008"),
     ]:
         assert was in refusal(night, f"{AGON} {change} --out {tmp_path}".split())
@@ -126,6 +131,21 @@ def test_later_nights_add_their_seeds_at_the_same_tokens(known_pace, tmp_path, c
     assert shared["tokens"] == pytest.approx(first["tokens"] / 3, abs=1)
     compare.main([str(tmp_path / "parts"), "--json"])
     assert last_json(capsys)["difference"] == pytest.approx(-pooled["difference"])
+
+
+def test_a_night_screens_once_unless_too_few_problems_would_be_left(
+    known_pace, tmp_path, capsys, monkeypatch
+):
+    batches = calls_to(monkeypatch, screening, "tried")
+    said, found = run(f"{AGON} --hours 0.3 --seeds 0 1", tmp_path / "usual", capsys)
+    assert found["screen"] == sum(len(problems) for problems, *_ in batches) == 40
+    assert "one shared screening of 40 problems" in said
+    assert len({run.config["problems"] for run in runs_in([tmp_path / "usual"])}) == 1
+
+    monkeypatch.setattr(night_agon, "FEWEST_BATCHES", 20)
+    said, found = run(f"{AGON} --hours 0.1", tmp_path / "few", capsys)
+    assert found["screen"] == 0
+    assert "trains on all the problems" in said
 
 
 def test_self_refinement_is_one_flag_away(known_pace, tmp_path, capsys):
@@ -199,7 +219,8 @@ def interrupt(patch, owner, name, after=0):
 
 STOPS = {
     AGON: [
-        lambda patch: interrupt(patch, night_trial, "grade"),
+        lambda patch: interrupt(patch, night_trial, "reply_once"),
+        lambda patch: interrupt(patch, screening, "tried", after=1),
         lambda patch: interrupt(patch, night_plan, "pace_of"),
         lambda patch: stop_before_step(patch, 2, KeyboardInterrupt),
         lambda patch: interrupt(patch, night, "write_report"),
@@ -232,7 +253,7 @@ def test_a_night_stopped_in_each_phase_goes_on_to_the_same_table(
 def test_marshal_s_night_plays_only_what_it_reports(known_pace, tmp_path, capsys, monkeypatch):
     matches = calls_to(monkeypatch, transfer, "match")
     said, found = run(f"{MARSHAL} --hours 1 --seeds 0 1", tmp_path, capsys)
-    assert said.index("The verdict will be on simple_hanabi") < said.index("Each run has")
+    assert said.index("The verdict will be on simple_hanabi") < said.index("Training:")
     assert (found["headline"], found["seeds"]) == ("simple_hanabi", 2)
     assert found["difference"] == found["simple_hanabi/difference"]
     # One match to time them, and then one each for the untrained model and for both seeds.
@@ -271,7 +292,7 @@ def test_debates_that_cannot_fit_stop_the_night_before_training(known_pace, tmp_
 
 
 def test_only_the_headline_gets_a_verdict_and_only_if_it_was_played_out():
-    plan = Plan({}, runs=3, tokens=1, games=40, questions=40)
+    plan = Plan({}, runs=3, flags={}, games=40, questions=40)
     lost, won = dict.fromkeys(range(40), 0), dict.fromkeys(range(40), 1)
     before = {"leduc": lost, "single": lost, "debate": lost}
     answer = night_marshal.compared(before, [dict.fromkeys(before, won)] * 3, plan, "debate", [])

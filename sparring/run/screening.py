@@ -87,14 +87,16 @@ def screened(
         known = ranks.all_gather(known)[0]
 
         bar = stack.enter_context(ranks.progress("screening", len(sample), " problems"))
-        while len(lines) < len(sample) and time.monotonic() < end:
-            batch = sample[len(lines) : len(lines) + size]
+        for first in range(0, len(sample), size):
+            batch = sample[first : first + size]
             new = tried([x for x in batch if content_digest(x) not in known], policy, judge)
             if is_kept:
                 append_lines(file, new)
             known |= {line["content"]: line for line in new}
             lines += [known[content_digest(problem)] for problem in batch]
             bar.update(len(batch))
+            if time.monotonic() > end:
+                break
     counts = [line["solved"] for line in lines]
     always, never = counts.count(SCREENING_REPLIES), counts.count(0)
     ranks.say(f"Of {len(lines)} screened problems, {always} were always solved, and {never} never.")

@@ -9,7 +9,8 @@ from sparring.system.files import read_lines
 def own_tokens(run: StoredRun, last_step: int | None = None) -> int | None:
     """In the run's own steps, and in its screening. The first release did not log them."""
     counts = []
-    if (run.folder / SCREENING).is_file() and last_step != 0:
+    has_screened = run.flags.get("screen") and (run.folder / SCREENING).is_file()
+    if has_screened and last_step != 0:
         counts += [line["tokens"] for line in read_lines(run.folder / SCREENING)]
     for line in run.metrics:
         is_evaluation = any(name.startswith("eval/") for name in line)
