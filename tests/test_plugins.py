@@ -3,6 +3,7 @@
 import json
 import math
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -242,6 +243,14 @@ def test_countdown_s_grader_gives_each_answer_its_score(answer, score):
     plugins.load([EXAMPLES / "countdown.py"])
     problem = Problem("Make 20 from 2 3 4 9", "")
     assert TASKS["countdown"].grade(problem, answer) == pytest.approx(score)
+
+
+def test_the_mixed_sums_are_right_and_none_is_another_the_other_way_round():
+    plugins.load([EXAMPLES / "mixed_sums.py"])
+    problems = TASKS["mixed-sums"].problems()
+    terms = [sorted(map(int, re.findall(r"\d+", problem.question))) for problem in problems]
+    assert [problem.answer for problem in problems] == [str(a + b) for a, b in terms]
+    assert len(set(map(tuple, terms))) == 2400
 
 
 def test_the_lab_sees_openspiel_s_board_as_one_sign_for_each_cell():
