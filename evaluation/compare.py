@@ -13,16 +13,18 @@ from evaluation.charts import figure, write_plot
 from evaluation.means import chosen_metrics, curves_of, rows_of
 from evaluation.settings import Setting, folder_names, runs_in, settings_of
 from evaluation.standings import standings
-from evaluation.tables import FORMATS, as_text
+from evaluation.tables import ESCAPES, FORMATS, as_text
 from evaluation.verdict import Answer
 from sparring.run.command_line import PluginParser
 from sparring.system.errors import UserError, one_line_errors, printable, warn
 
 
 def show(answer: Answer, table_format: str = "text") -> None:
+    """The words go wherever the table does, as they may say why its gap names no winner."""
     print(FORMATS[table_format](answer.table))
     for paragraph in answer.words:
-        print(f"\n{fill(printable(paragraph), 100, break_on_hyphens=False)}")
+        text = ESCAPES[table_format](printable(paragraph))
+        print(f"\n{fill(text, 100, break_on_hyphens=False, break_long_words=False)}")
 
 
 def apart(paths: Sequence[Path]) -> list[Setting]:
@@ -63,10 +65,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         if args.plot:
             write_plot(args.plot, figure({key: curves_of(settings, key) for key in metrics}))
-        if answer and not args.metric and args.format == "text":
-            show(answer)
-        elif answer and not args.metric and args.format != "csv":
-            print(FORMATS[args.format](answer.table))
+        if answer and not args.metric and args.format != "csv":
+            show(answer, args.format)
         elif args.format == "text":  # a narrow table for each metric
             print("\n\n".join(as_text(rows_of(settings, [metric])) for metric in metrics))
         else:

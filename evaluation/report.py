@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean
 
 from evaluation.charts import Curve, as_bytes, curve_of, figure, write_over_own, write_plot
-from evaluation.means import chosen_metrics, curves_of, rows_of
+from evaluation.means import EQUAL, chosen_metrics, curves_of, rows_of
 from evaluation.replays import Html, replays, table, tag
 from evaluation.settings import Setting, runs_in, settings_of
 from evaluation.standings import standings
@@ -81,7 +81,7 @@ def chart(title: str, curves: Mapping[str, Curve], x_label: str = "step") -> Htm
 def plots(settings: Sequence[Setting], pattern: str) -> Iterator[Html]:
     """Those that have more than one step and value, and that repeat no other."""
     drawn = []
-    for key in keys(settings, pattern):
+    for key in sorted(keys(settings, pattern), key=lambda key: key != EQUAL):  # the verdict's first
         curves = curves_of(settings, key)
         values = [{step: x for step, (x, _, _) in curve.items()} for curve in curves.values()]
         varies = len({x for own in values for x in own.values()}) > 1 and max(map(len, values)) > 1
@@ -153,9 +153,12 @@ def page(runs: Sequence[StoredRun], answer: Answer | None) -> str:
     for setting in settings:
         if shown := replays(next(iter(setting.runs.values())).transcripts):
             played += [tag("h3", setting.name), *shown]
+    about_curves = "A band is a 95% interval."
+    if keys(settings, EQUAL):
+        about_curves += " Verdicts go by pass@1_equal_tokens. GRPO's pass@1 is of one short reply."
     sections = {
         "Verdict and health": ("", opening(runs, answer)),
-        "Learning curves": ("A band is a 95% interval.", plots(settings, CURVES)),
+        "Learning curves": (about_curves, plots(settings, CURVES)),
         "Results": ("The first evaluation and the last, with 95% intervals.", results(settings)),
         "Returns by seat": (
             "Seats expect different returns, so each has a baseline.",

@@ -26,7 +26,7 @@ MOST_UNEVEN = 1.1  # the tokens of a timed seed, as a multiple of another's
 class Setting:
     name: str = ""
     runs: dict[int, StoredRun] = field(default_factory=dict)  # by seed
-    stillborn: int = 0  # a sweep's further seeds, which failed before they had a folder
+    failed_starts: int = 0  # a sweep's further seeds, which failed before they had a folder
     departures: list[str] = field(default_factory=list)  # from the first setting, beyond its flags
 
     @cached_property
@@ -41,7 +41,7 @@ class Setting:
     def faults(self) -> list[str]:
         """Why the mean over its finished seeds may mislead."""
         faults = []
-        seeds = len(self.runs) + self.stillborn
+        seeds = len(self.runs) + self.failed_starts
         if lost := seeds - len(self.finished):  # the worst seeds may be the ones that die
             faults.append(f"{lost} of {seeds} seeds did not finish")
         if overflowing := sum(map(mostly_overflowed, self.finished)):
@@ -63,11 +63,15 @@ def mostly_overflowed(run: StoredRun) -> bool:
 
 
 def runs_in(paths: Sequence[Path]) -> list[StoredRun]:
-    """A run that is named twice counts once. A sweep's unchanged setting comes first."""
+    """A run that is named twice counts once. A sweep's or a night's baseline comes first."""
+
+    def place(folder: Path) -> tuple[int, bool, str]:
+        return folder.name.count("="), not folder.name.startswith("grpo-seed"), folder.name
+
     folders: list[Path] = []
     for path in paths:
         inside = [] if StoredRun.find(path) else [p for p in path.glob("*") if StoredRun.find(p)]
-        folders += sorted(inside, key=lambda p: (p.name.count("="), p.name)) or [path]
+        folders += sorted(inside, key=place) or [path]
     distinct = {folder.resolve(): folder for folder in folders}
     return [StoredRun.open(folder) for folder in distinct.values()]
 
@@ -76,7 +80,7 @@ def without_seed(folder: Path) -> str:
     return re.sub(r"-seed\d+$", "", str(folder))
 
 
-def stillborn_beside(run: StoredRun) -> int:
+def failed_starts_beside(run: StoredRun) -> int:
     """Of a seed that failed as it started, a sweep has only the log."""
     folder = run.folder.resolve()
     tried = [log.with_suffix("") for log in folder.parent.glob("*-seed*.log")]
@@ -94,7 +98,8 @@ def code_of(run: StoredRun) -> Hashable:
 
 def inputs_of(run: StoredRun) -> Hashable:
     bases = tuple(base["fingerprint"] for base in run.config.get("bases", {}).values())
-    return bases, *(run.config.get(x) for x in ("problems", "data_sha256", "test_data_sha256"))
+    names = ("start", "problems", "data_sha256", "test_data_sha256")
+    return bases, *map(run.config.get, names)
 
 
 def deciding_flags(run: StoredRun) -> dict[str, object]:
@@ -119,7 +124,7 @@ def pooled(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
 
 
 def settings_of(runs: Sequence[StoredRun]) -> list[Setting]:
-    """Each is named by the flags in which it differs from the first, if they are few."""
+    """Each is named by its sweep, or by the flags in which it differs from the first, if few."""
     groups, first = pooled(runs), runs[0]
     settings = [Setting("", {run.flags["seed"]: run for run in group}) for group in groups]
     usual = deciding_flags(first)
@@ -130,14 +135,15 @@ def settings_of(runs: Sequence[StoredRun]) -> list[Setting]:
         ]
         name = " ".join(words)
         is_taken = name in [other.name for other in settings]
-        setting.name = folder if is_taken or len(name) > LONGEST_NAME else name
+        is_of_a_sweep = without_seed(run.folder) != str(run.folder)
+        setting.name = folder if is_of_a_sweep or is_taken or len(name) > LONGEST_NAME else name
 
         if not differing and inputs_of(run) != inputs_of(first):
-            setting.departures.append("other data or base")
+            setting.departures.append("other data or starting weights")
         if run.config["history"][0]["code"] != first.config["history"][0]["code"]:
             setting.departures.append("other code")
         setting.departures += changes_in(run.config)
-        setting.stillborn = stillborn_beside(run)
+        setting.failed_starts = failed_starts_beside(run)
     return settings
 
 

@@ -11,7 +11,7 @@ from evaluation.settings import Setting, folder_names
 from evaluation.tables import with_notes
 from evaluation.verdict import Answer, Exam, Side, cases_in_common, verdict
 from sparring.run.stored import StoredRun
-from sparring.run.tokens import inherited_tokens, own_tokens, training_tokens
+from sparring.run.tokens import inherited_tokens, own_tokens, screening_tokens, training_tokens
 
 FAIR = 1.1  # the most that the setting in front may have spent, as a multiple of the other's
 
@@ -39,18 +39,24 @@ def as_count(count: int | None) -> str:
 
 
 def unequal_tokens(front: Setting, back: Setting) -> str:
-    """Why the lead may be the tokens' doing; or nothing. Runs with one start share its tokens."""
-    starts = {(x.flags["init_from"], inherited_tokens(x)) for x in front.finished + back.finished}
+    """Why the lead may be the tokens' doing; or nothing.
+
+    A start or a screening that both had is left out, or it would hide a gap in their training.
+    """
+    runs = front.finished + back.finished
+    starts = {(run.flags["init_from"], inherited_tokens(run)) for run in runs}
     count = own_tokens if len(starts) == 1 else training_tokens
     more, fewer = (mean_count(list(map(count, x.finished))) for x in (front, back))
     if fewer == 0:  # an untrained model is a fair baseline for any run
         return ""
     if more is None or fewer is None:
         return "It is not known how many tokens trained both. Start both from the same weights."
+    shared_screening = min(map(screening_tokens, runs))
+    more, fewer = more - shared_screening, fewer - shared_screening
     if more > FAIR * fewer:
         inherited = "" if len(starts) == 1 else ", with those that it inherited"
         cause = f"The one in front had {more:,} training tokens{inherited}, against {fewer:,}"
-        return f"{cause}. Train both from one start, with the same --tokens."
+        return f"{cause}. Train both from one start, and set --tokens so that they are equal."
     flags = [setting.finished[0].flags for setting in (front, back)]
     longer, shorter = (each["think_tokens"] + each["work_tokens"] for each in flags)
     if longer > FAIR * shorter:
@@ -58,9 +64,11 @@ def unequal_tokens(front: Setting, back: Setting) -> str:
     return ""
 
 
-def doubts_about(
-    settings: Sequence[Setting], sides: Sequence[Side], start: Side | None, exam: Exam
-) -> list[str]:
+def covers(side: Side, exam: Exam) -> bool:
+    return all(case in scores for scores in side.seeds for case in exam.cases)
+
+
+def doubts_about(settings: Sequence[Setting], sides: Sequence[Side], exam: Exam) -> list[str]:
     doubts = []
     for setting, side in zip(settings, sides, strict=True):
         doubts += [f"In {side.name}, {fault}." for fault in setting.faults]
@@ -73,14 +81,17 @@ def doubts_about(
     front, back = settings[::-1] if scores[1] > scores[0] else settings
     if doubt := unequal_tokens(front, back):
         doubts.append(doubt)
-    if start and max(scores) <= exam.score(start).value:
-        before = exam.score(start).value
-        doubts.append(f"Neither did better than the {before:.1%} that it had before training.")
+    for setting, side in zip(settings, sides, strict=True):  # each answered in its own way
+        start = start_of(setting)
+        if covers(start, exam) and max(scores) <= (before := exam.score(start).value):
+            had = f"the {before:.1%} that {side.name} had before training"
+            doubts.append(f"Neither did better than {had}.")
+            break
     return doubts
 
 
-def ways_of(setting: Setting) -> str:
-    ways = dict.fromkeys(run.outcomes()[0]["way"] for run in setting.finished)
+def ways_of(setting: Setting, step: int | None = None) -> str:
+    ways = dict.fromkeys(run.outcomes(step)[0]["way"] for run in setting.finished)
     return " or ".join(way.replace("_", " ") for way in ways)
 
 
@@ -95,7 +106,7 @@ def standings(settings: Sequence[Setting], headline: bool = False) -> Answer | N
     if not exam.cases:
         return None
     start = start_of(settings[0])
-    has_start = len(cases_in_common([start, *sides])) == len(exam.cases)
+    has_start = covers(start, exam)
 
     def row(side: Side, runs: Sequence[StoredRun], step: int | None) -> list[str]:
         gap = exam.shown(exam.gap(sides[0], side), sign="+") if side is not sides[0] else ""
@@ -118,12 +129,14 @@ def standings(settings: Sequence[Setting], headline: bool = False) -> Answer | N
     words = []
     figures: dict[str, object] = {}
     if len(settings) == 2 or headline:
-        doubts = doubts_about(settings[:2], sides[:2], start if has_start else None, exam)
+        doubts = doubts_about(settings[:2], sides[:2], exam)
         said, figures = verdict(sides[0], sides[1], exam, doubts)
         words.append(said)
     else:
         covered = "the luck of the test, and with several seeds that of training"
         words.append(f"These are on {len(exam.cases)} test problems. A 95% interval has {covered}.")
     ways = [f"{side.name} by {ways_of(x)}" for x, side in zip(settings, sides, strict=True)]
+    if has_start:
+        ways.insert(0, f"{start.name} by {ways_of(settings[0], step=0)}")
     words.append(f"The test was answered in these ways: {'; '.join(ways)}.")
     return Answer(words, with_notes(table, notes), figures)

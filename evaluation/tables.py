@@ -3,8 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from textwrap import wrap
 
 Rows = Sequence[Sequence[str]]
@@ -57,9 +56,12 @@ def as_text(rows: Rows) -> str:
     return "\n".join(lines)
 
 
+def in_markdown(text: str) -> str:
+    return re.sub(r"[\\|*<`\[&~$]|\b_|_\b", r"\\\g<0>", text)
+
+
 def as_markdown(rows: Rows) -> str:
-    escape = partial(re.sub, r"[\\|*<`\[&~$]|\b_|_\b", r"\\\g<0>")
-    escaped = [map(escape, row) for row in on_one_line(rows)]
+    escaped = [map(in_markdown, row) for row in on_one_line(rows)]
     header, *body = (f"| {' | '.join(row)} |" for row in escaped)
     return "\n".join([header, "|" + "---|" * len(rows[0]), *body])
 
@@ -85,13 +87,16 @@ def as_csv(rows: Rows) -> str:
     return text.getvalue().rstrip()
 
 
-def as_latex(rows: Rows) -> str:
-    def escape(cell: str) -> str:
-        return re.sub(r"--|[\\~^±&%$#_{}<>|\[*]", lambda m: LATEX.get(m[0], "\\" + m[0]), cell)
+def in_latex(text: str) -> str:
+    return re.sub(r"--|[\\~^±&%$#_{}<>|\[*]", lambda m: LATEX.get(m[0], "\\" + m[0]), text)
 
-    header, *body = (" & ".join(map(escape, row)) + r" \\" for row in on_one_line(rows))
+
+def as_latex(rows: Rows) -> str:
+    header, *body = (" & ".join(map(in_latex, row)) + r" \\" for row in on_one_line(rows))
     begin = r"\begin{tabular}{l" + "r" * (len(rows[0]) - 1) + "}"
     return "\n".join([begin, header, r"\hline", *body, r"\end{tabular}"])
 
 
 FORMATS = {"text": as_text, "markdown": as_markdown, "csv": as_csv, "latex": as_latex}
+# For the words below a table. A CSV file has no place for any.
+ESCAPES: dict[str, Callable[[str], str]] = {"text": str, "markdown": in_markdown, "latex": in_latex}

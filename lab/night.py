@@ -19,7 +19,7 @@ from typing import Any
 from evaluation.compare import show
 from evaluation.report import write_report
 from evaluation.settings import IGNORED, runs_in
-from evaluation.tables import FORMATS
+from evaluation.tables import ESCAPES
 from lab.night_agon import AgonNight
 from lab.night_marshal import MarshalNight
 from lab.night_plan import Plan, read_plan
@@ -31,7 +31,7 @@ from sparring.run.folder import locked
 from sparring.run.start import fitted_to_model
 from sparring.run.stored import StoredRun
 from sparring.system import ranks
-from sparring.system.errors import UserError, one_line_errors, writing_in
+from sparring.system.errors import UserError, as_command, one_line_errors, writing_in
 
 Night = AgonNight | MarshalNight
 
@@ -47,7 +47,7 @@ def arguments(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Night]:
     add("--reasoning-tokens", type=at_least(1), default=512, help="of MARSHAL's speakers [512]")
     add("--jobs", type=at_least(0), default=0, help="runs at once [one a core, or a GPU]")
     add("--out", type=Path, help="[runs/night-agon, or runs/night-marshal]")
-    add("--format", choices=list(FORMATS), default="text", help="of the table")
+    add("--format", choices=list(ESCAPES), default="text", help="of the table")
     add("--json", action="store_true", help="end with the verdict as a flat JSON object")
     args, flags = parser.parse_known_args(argv)
     args.out = (args.out or Path(f"runs/night-{args.question}")).expanduser()
@@ -71,7 +71,7 @@ def arguments(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Night]:
 
 def asked_for(args: argparse.Namespace, night: Night) -> dict[str, Any]:
     """All that a night must keep to, once it has begun."""
-    *_, flags = list(night.settings().values())[:2]  # MARSHAL's, or the rival's
+    flags = night.settings()[night.method]
     values = asdict(fitted_to_model(resolve(TRAINERS[args.question][1], flags)))
     deciding = {name: value for name, value in values.items() if name not in IGNORED}
     asked = {"question": args.question, **deciding, "hours": args.hours}
@@ -80,7 +80,7 @@ def asked_for(args: argparse.Namespace, night: Night) -> dict[str, Any]:
         asked["data"] = str(data.resolve()) if data.exists() else night.data
         asked["reasoning_tokens"] = night.reasoning_tokens
     else:
-        asked["screen"] = night.given.get("screen", "left to the plan")
+        asked["screen"] = night.given.get("screen")
     return asked
 
 
@@ -92,7 +92,8 @@ def runs_of(
 
 
 def seeds_in(out: Path) -> set[int]:
-    names = (re.fullmatch(r".+-seed(\d+)", folder.name) for folder in out.iterdir())
+    """Those that have a run, or only the log of one."""
+    names = (re.fullmatch(r"[\w-]+-seed(\d+)", path.stem) for path in out.iterdir())
     return {int(name[1]) for name in names if name}
 
 
@@ -128,6 +129,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             seeds = sorted({*seeds_in(out), *args.seeds})
             runs = runs_of(args, night, seeds, plan.flags)
             train(runs, plan, args)
+            unfinished = sorted({run.flags.seed for run in runs if not run.is_finished()})
+            if unfinished:
+                more = as_command("--seeds", *unfinished)
+                ranks.say(f"Other seeds in this folder have not finished. Go on with {more}.")
 
             # 3. The comparison, of all the folder's seeds.
             runs = [run for run in runs if StoredRun.find(run.folder)]

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from evaluation.settings import runs_in, settings_of
-from evaluation.standings import side_of, standings
-from evaluation.verdict import Answer, Exam, cases_in_common, smallest_gap
-from lab.night_plan import Plan, measured, paces_of, stop, tokens_that_fit
+from evaluation.standings import standings
+from evaluation.verdict import Answer
+from lab.night_plan import Plan, foretell_gap, measured, paces_of, stop, tokens_that_fit
 from lab.night_trial import CEILING, FLOOR, screening_within, untrained_accuracy
 from lab.sweep import PlannedRun
 from lab.workers import workers_for
@@ -20,6 +20,7 @@ from sparring.run import start
 from sparring.run.command_line import as_words
 from sparring.run.data import split_of, task_of
 from sparring.run.health import Figure, too_easy, too_hard
+from sparring.run.tokens import screening_tokens
 from sparring.system import ranks
 from sparring.system.errors import UserError, as_command
 
@@ -40,7 +41,8 @@ class AgonNight:
     has_self_refinement: bool
 
     @property
-    def rival(self) -> str:
+    def method(self) -> str:
+        """The one that is set against GRPO."""
         return self.given.get("method", "agon")
 
     @property
@@ -49,14 +51,14 @@ class AgonNight:
 
     def settings(self) -> dict[str, dict[str, Any]]:
         """The flags of each method. The baseline is first, and the rival second."""
-        if self.rival == "grpo":
+        if self.method == "grpo":
             raise UserError("a night compares --method with grpo. Name another, or leave it out.")
-        methods = ["grpo", self.rival]
+        methods = ["grpo", self.method]
         if self.has_self_refinement:
             methods.append("self-refine")
         settings = {}
         for method in methods:
-            unused = UNUSED_BY.get(method, ()) if method != self.rival else ()
+            unused = UNUSED_BY.get(method, ()) if method != self.method else ()
             settings[method] = {name: x for name, x in self.given.items() if name not in unused}
             settings[method]["method"] = method
         if self.has_own_rates:
@@ -75,14 +77,8 @@ class AgonNight:
         works = {"measuring": partial(untrained_accuracy, grpo, floor)}
         [accuracy] = measured(works, workers_for(flags.device, 1, 1))
         refuse_unsuited(accuracy, floor, flags)
-
-        seeds = len({run.flags.seed for run in runs})
-        gap = 100 * smallest_gap(len(split.test), seeds)
-        sizes = f"{len(split.test)} test problems and {seeds} seed{'s' if seeds > 1 else ''}"
         ranks.say(f"It gets {accuracy:.0%} right.")
-        ranks.say(f"With {sizes}, a gap of under about {gap:.0f} points will not show.")
-        if seeds == 1:
-            ranks.say("One seed cannot tell which method is better. Later nights can add seeds.")
+        foretell_gap(len(split.test), "test problems", runs)
 
         screen = self.screen(grpo, asked["hours"], FEWEST_BATCHES * flags.problems)
         runs = [replace(run, argv=[*run.argv, "--screen", str(screen)]) for run in runs]
@@ -113,18 +109,17 @@ class AgonNight:
         answer = standings(settings, headline=True)
         if answer is None:
             raise UserError(f"the runs in {out} have lost their outcomes. Choose another --out.")
-        if len(settings) > 2:  # was it a rival that helped, or only a second try?
-            rival, alone = side_of(settings[1], self.rival), side_of(settings[2], "self-refine")
-            exam = Exam(cases_in_common([rival, alone]))
-            gap = exam.shown(exam.gap(alone, rival), sign="+")
-            answer.words.append(f"Beside the verdict, {rival.name} less self-refine is {gap}.")
+        if len(settings) > 2 and (second_try := standings([settings[2], settings[1]])):
+            answer.words.append(f"Did a rival help, or only a second try? {second_try.words[0]}")
         if screen := plan.flags["screen"]:
-            shared = f"Each run's tokens include one shared screening of {screen:,} problems"
-            answer.words.append(f"{shared}. All trained on those that were sometimes solved.")
+            shared = f"one shared screening of {screen:,} problems"
+            took = f"{screening_tokens(stored[0]):,} for {shared}"
+            kept = "All trained on those that were sometimes solved"
+            answer.words.append(f"Each run's training tokens include {took}. {kept}.")
         rates = [f"{setting.finished[0].flags['lr']:g}" for setting in settings]
         if self.has_own_rates:
-            own = f"{rates[0]} for grpo, and {rates[1]} for {self.rival}"
-            answer.words.append(f"Each method has its own tuned learning rate: {own}.")
+            own = f"{rates[0]} for grpo, and {rates[1]} for {' and '.join(methods[1:])}"
+            answer.words.append(f"The learning rates were tuned for the lab: {own}.")
         else:
             shared = f"The methods share one learning rate, {rates[0]}"
             answer.words.append(f"{shared}, which may suit one of them better.")

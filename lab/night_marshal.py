@@ -15,7 +15,7 @@ from evaluation.settings import runs_in, settings_of
 from evaluation.tables import with_notes
 from evaluation.verdict import CANNOT_TELL, Answer, Exam, Side, cases_in_common, verdict
 from lab.held_out import COUSINS, TESTS
-from lab.night_plan import Plan, measured, paces_of, stop, tokens_that_fit, waves
+from lab.night_plan import Plan, foretell_gap, measured, paces_of, stop, tokens_that_fit, waves
 from lab.sweep import PlannedRun
 from lab.transfer import MOST_GAMES, TEAMS, Cost, Results, Transfer
 from lab.workers import Job, run_all, workers_for
@@ -35,13 +35,14 @@ class MarshalNight:
     given: Mapping[str, Any]  # the trainer's flags that were typed
     data: str
     reasoning_tokens: int
+    method = "marshal"
 
     @property
     def is_lab(self) -> bool:
         return self.given.get("preset") == "lab" and self.given.get("model", "lab") == "lab"
 
     def settings(self) -> dict[str, dict[str, Any]]:
-        return {"marshal": {**LAB, **self.given} if self.is_lab else dict(self.given)}
+        return {self.method: {**LAB, **self.given} if self.is_lab else dict(self.given)}
 
     def tests(self, run: PlannedRun, out: Path) -> tuple[Transfer, str]:
         """The tests, and the model that they compare the trained ones with."""
@@ -79,6 +80,8 @@ class MarshalNight:
         sizes = f"{games} games of each kind" + (f" and {questions} questions" if questions else "")
         ranks.say(f"Each model is tested on {sizes}.")
         ranks.say(f"The verdict will be on {headline_of(transfer, questions)} alone.")
+        if questions:
+            foretell_gap(questions, "questions", runs)
 
         workers = workers_for(device, jobs, len(runs))
         paces = paces_of(runs, workers, hours)
@@ -129,9 +132,11 @@ def compared(
         trained = Side("the trained model", [results[test] for results in after])
         cases = cases_in_common([untrained, trained])
         if test in TEAMS:
-            exam, size, fault = Exam(cases, "questions"), plan.questions, "outgrew the context"
+            exam = Exam(cases, "questions")
+            size, fault = plan.questions, "outgrew the context"
         else:
-            exam, size, fault = Exam(cases, "games", False), plan.games, "were forfeited"
+            exam = Exam(cases, "games", is_pass_or_fail=False)
+            size, fault = plan.games, "were forfeited"
         loss = f"{size - len(cases)} of {size} {exam.unit} {fault}"
         notes.append([loss] if len(cases) < size else [])
         is_measured = 2 * len(cases) > size

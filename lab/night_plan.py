@@ -18,6 +18,7 @@ from textwrap import fill
 from typing import Any, NoReturn
 
 from evaluation.settings import without_seed
+from evaluation.verdict import smallest_gap
 from lab.night_trial import Pace, pace_of
 from lab.sweep import PlannedRun
 from lab.workers import Job, Worker, run_all
@@ -60,8 +61,9 @@ def read_plan(out: Path, asked: Mapping[str, Any]) -> Plan | None:
     for name, was in plan.asked.items():
         if asked.get(name, was) != was:
             what = "question" if name == "question" else option(name)
+            held = f"without {what}" if was is None else f"whose {what} is {was!r}"
             fix = "Repeat its command to go on with it, or choose another --out"
-            raise UserError(f"{out} holds a night whose {what} is {was!r}. {fix}.")
+            raise UserError(f"{out} holds a night {held}. {fix}.")
     return plan
 
 
@@ -69,6 +71,16 @@ def stop(reason: str) -> NoReturn:
     """The night would be wasted, so it ends before any training."""
     ranks.say(fill(f"Stopping before training: {reason}.", 100, break_on_hyphens=False))
     sys.exit(UNHEALTHY)
+
+
+def foretell_gap(cases: int, unit: str, runs: Sequence[PlannedRun]) -> None:
+    """What the test can resolve, before the hours are spent."""
+    seeds = len({run.flags.seed for run in runs})
+    sizes = f"{cases} {unit} and {seeds} seed{'s' if seeds > 1 else ''}"
+    gap = 100 * smallest_gap(cases, seeds)
+    ranks.say(f"With {sizes}, a gap of under about {gap:.0f} points will not show.")
+    if seeds == 1:
+        ranks.say("One seed cannot tell which method is better. Later nights can add seeds.")
 
 
 def measured(works: Mapping[str, Any], workers: Sequence[Worker]) -> list[Any]:
@@ -125,5 +137,5 @@ def tokens_that_fit(
         else:
             too_many = middle
     steps = fitting / fmean(pace.step_tokens for pace in paces)
-    ranks.say(f"The plan gives every run {fitting:,} tokens, which is about {steps:.0f} steps.")
+    ranks.say(f"The plan gives every run {fitting:,} tokens, for about {steps:.0f} steps.")
     return fitting

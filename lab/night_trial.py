@@ -46,8 +46,8 @@ class Pace(NamedTuple):
         return self.fixed_seconds + tokens * self.seconds_per_token
 
 
-class Duellists(NamedTuple):
-    """Agon's set-up, as its trainer makes it."""
+class AgonSetup(NamedTuple):
+    """As Agon's trainer makes it."""
 
     flags: train_agon.AgonFlags
     split: Split
@@ -66,19 +66,19 @@ class Trainee(NamedTuple):
     size: float  # of that one
 
 
-def duellists_of(run: PlannedRun, device: str) -> Duellists:
+def agon_setup(run: PlannedRun, device: str) -> AgonSetup:
     flags = start.checked_agon_flags(parse(train_agon.AgonFlags, [*run.argv, "--device", device]))
     task = task_of(flags, flags.data)
     split, _ = split_of(flags, task, quiet=True)
     judge = Judge(task.all_problems + split.test, flags.unsafe_code, task.grade)
     method = method_for(METHODS[flags.method], task, flags.exchange)
     rivals = start.load_rivals(flags, method, task.all_problems + split.test)
-    return Duellists(flags, split, judge, method, rivals)
+    return AgonSetup(flags, split, judge, method, rivals)
 
 
 def untrained_accuracy(run: PlannedRun, floor: float, device: str) -> float:
     """Of replies to validation problems. It samples only until it is clear where that lies."""
-    _, split, judge, _, rivals = duellists_of(run, device)
+    _, split, judge, _, rivals = agon_setup(run, device)
     marks: list[float] = []
     for _ in range(SURVEY_BATCHES):
         numbers = range(len(marks), len(marks) + SURVEY_BATCH)
@@ -92,13 +92,13 @@ def untrained_accuracy(run: PlannedRun, floor: float, device: str) -> float:
 
 def screening_within(run: PlannedRun, seconds: float, device: str) -> list[int]:
     """For each training problem that there was time to screen, the replies that solved it."""
-    flags, split, judge, _, rivals = duellists_of(run, device)
+    flags, split, judge, _, rivals = agon_setup(run, device)
     flags = replace(flags, screen=flags.screen or len(split.training))
     return [line["solved"] for line in screened(flags, split.training, rivals[0], judge, seconds)]
 
 
 def agon_trainee(run: PlannedRun, device: str) -> Trainee:
-    flags, split, judge, method, rivals = duellists_of(run, device)
+    flags, split, judge, method, rivals = agon_setup(run, device)
     if flags.screen:
         solved = times_solved(screened(flags, split.training, rivals[0], judge))
         split = split._replace(training=sometimes_solved(split.training, solved))

@@ -20,6 +20,7 @@ from sparring.loading.weights import fingerprint_of
 from sparring.run.command_line import Parser, at_least, parse
 from sparring.run.folder import refuse_busy
 from sparring.run.history import changes_in, code_now
+from sparring.run.origins import start_fingerprint
 from sparring.run.start import fitted_to_model
 from sparring.run.stored import StoredRun
 from sparring.system import ranks
@@ -106,14 +107,18 @@ def refuse_other_run(run: StoredRun, wanted: Flags) -> None:
         values["model"] = run.flags["model"]
     other = [f"{option(name)} {was}" for name, was in stored.items() if values[name] != was]
     other += changes_in(run.config)
-    if run.config["history"][-1]["code"] != code_now(wanted.plugin):
-        other.append("other code")
+    starts = run.config.get("start"), start_fingerprint(wanted)
+    if all(starts) and starts[0] != starts[1]:
+        other.append(f"other weights in {wanted.init_from}")
     for base in run.config.get("bases", {}).values():
         folder = Path(base["model"])
         if folder.is_dir() and fingerprint_of(folder) != base["fingerprint"]:
             other.append(f"other weights in {folder}")
     if other:
         raise UserError(f"{run.folder} was trained with {other[0]}. Choose another --out.")
+    if run.config["history"][-1]["code"] != code_now(wanted.plugin):
+        fix = "Go back to the code that its config.json records, or choose another --out"
+        raise UserError(f"{run.folder} was trained with other code. {fix}.")
 
 
 def planned_runs(

@@ -110,6 +110,9 @@ def run_all(jobs: Sequence[Job], workers: Sequence[Worker], keeps_logs: bool = T
                     if keeps_logs:
                         ranks.say(f"{done}/{len(jobs)}  {job.log.stem} {ending}")
                     bar.update()
+    except KeyboardInterrupt:
+        ranks.say("Stopping. Run the same command again to go on.")
+        raise
     finally:
         for number in fatal:
             signal.signal(number, signal.SIG_DFL)

@@ -39,7 +39,7 @@ def test_means_intervals_and_paired_differences_worked_on_paper(scored, capsys):
     # With two seeds, the margin is 12.706 times half of the gap between them.
     assert table_of(capsys, scored) == [
         ["base", "2", "2.000", "12.706", "", "", "50"],
-        ["shared-baseline", "2", "4.000", "25.412", "+2.000", "12.706", "50"],
+        ["shared-baseline=true", "2", "4.000", "25.412", "+2.000", "12.706", "50"],
     ]
     rows = table_of(capsys, scored, "--baseline", scored / "shared-baseline=true-seed1")
     assert rows[1][4] == "-2.000"

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import sparring
+import train_agon
 import train_marshal
 from bench.random_models import SHAPES, write_model
 from evaluation import compare
-from evaluation.settings import runs_in
+from evaluation.settings import runs_in, settings_of
 from lab import night, night_agon, night_marshal, night_plan, night_trial, transfer
 from lab.night_plan import Plan, sweep_seconds, tokens_that_fit
 from lab.night_trial import Pace
@@ -110,7 +111,7 @@ def test_a_trial_s_night_does_not_answer_for_a_longer_one(known_pace, tmp_path, 
         ("--hours 8", "--hours is 0.3"),
         ("--hours 0.3 --data lab-chain", "--data is 'lab-search'"),
         ("--hours 0.3 --kl 0.1", "--kl is 0"),
-        ("--hours 0.3 --screen 0", "--screen is 'left to the plan'"),
+        ("--hours 0.3 --screen 0", "night without --screen"),
         ("--hours 0.3 --lr 4e-3", "with --lr 0.008"),
     ]:
         assert was in refusal(night, f"{AGON} {change} --out {tmp_path}".split())
@@ -130,7 +131,33 @@ def test_later_nights_add_their_seeds_at_the_same_tokens(known_pace, tmp_path, c
     _, shared = run(f"{AGON} --hours 0.3 --seeds 0 1 2", tmp_path / "whole", capsys)
     assert shared["tokens"] == pytest.approx(first["tokens"] / 3, abs=1)
     compare.main([str(tmp_path / "parts"), "--json"])
-    assert last_json(capsys)["difference"] == pytest.approx(-pooled["difference"])
+    assert last_json(capsys)["difference"] == pytest.approx(pooled["difference"])
+
+
+def test_a_start_that_has_trained_on_is_refused_and_never_pooled(known_pace, tmp_path, capsys):
+    def train(flags):
+        train_agon.main(f"{AGON.removeprefix('agon')} --resume {flags}".split())
+
+    start, out = tmp_path / "start", tmp_path / "night"
+    command = f"{AGON} --hours 0.1 --screen 0 --init-from {start}"
+    train(f"--steps 1 --out {start}")
+    first = run(command, out, capsys)[1]
+    train(f"--steps 1 --init-from {start} --out {tmp_path / 'heirs/early'}")
+    train(f"--steps 1 --out {start}")  # which trains nothing
+    assert run(command, out, capsys)[1] == first
+
+    train(f"--steps 4 --out {start}")
+    assert f"other weights in {start}" in refusal(night, f"{command} --seed 1 --out {out}".split())
+    train(f"--steps 1 --init-from {start} --seed 1 --out {tmp_path / 'heirs/late'}")
+    assert len(settings_of(runs_in([tmp_path / "heirs"]))) == 2
+
+
+def test_a_night_names_the_seeds_that_are_left_unfinished(known_pace, tmp_path, capsys):
+    run(f"{AGON} --hours 0.3", tmp_path, capsys)
+    (tmp_path / "agon-seed4.log").write_text("error: out of memory.")
+    said, _ = run(f"{AGON} --hours 0.3", tmp_path, capsys)
+    assert "Go on with --seeds 4." in said
+    assert "1 of 2 seeds did not finish" in said
 
 
 def test_a_night_screens_once_unless_too_few_problems_would_be_left(
@@ -154,7 +181,9 @@ def test_self_refinement_is_one_flag_away(known_pace, tmp_path, capsys):
     said, found = run(command, tmp_path, capsys)
     assert found == first
     assert "| self-refine | 1 |" in said
-    assert "agon less self-refine is" in said
+    assert "second try? " in said
+    assert said.count("agon less self-refine is") == 1
+    assert said.count("leaves out the luck of training") == 2
     assert "share one learning rate, 0.001" in said
 
 

@@ -153,6 +153,26 @@ def test_a_lead_counts_only_at_equal_tokens(more, store, capsys):
     assert compared(capsys, store("wasteful", WORSE, **more), better)[1]["verdict"] == "ahead"
 
 
+def test_a_screening_that_both_had_hides_no_gap_in_their_training(store, capsys):
+    def screened(name, seeds, tokens):
+        for folder in store(name, seeds, tokens=tokens, screen=1).iterdir():
+            append_lines(folder / "screening.jsonl", [{"tokens": 40_000}])
+        return folder.parent
+
+    better = screened("rival", BETTER, 3000)
+    said, found = compared(capsys, screened("grpo", WORSE, 1000), better)
+    assert found["verdict"] == "cannot tell"
+    assert "3,000 training tokens, against 1,000" in said
+    assert compared(capsys, store("all", WORSE, tokens=43_000), better)[1]["verdict"] == "ahead"
+    assert compared(capsys, store("no", WORSE, tokens=3000), better)[1]["verdict"] == "cannot tell"
+
+
+def test_a_winner_must_beat_both_starts_whichever_is_named_first(store, capsys):
+    grpo, rival = store("grpo", WORSE), store("rival", BETTER, start=marks(190))
+    assert compared(capsys, grpo, rival)[1]["verdict"] == "cannot tell"
+    assert compared(capsys, rival, grpo)[1]["verdict"] == "cannot tell"
+
+
 @pytest.mark.parametrize("inherited, cause", [(900, "1,900 training tokens"), (None, "not known")])
 def test_inherited_tokens_count(inherited, cause, store, capsys):
     heir = store("rival", BETTER, init_from="earlier")
@@ -219,6 +239,8 @@ def test_a_table_for_a_paper_has_intervals_and_short_names(table, store, capsys)
     grpo, rival = store("grpo", WORSE[:1]), store("rival", BETTER[:1], hours=0.00795, lr=0.123)
     said, _ = compared(capsys, grpo, rival, "--format", table)
     assert re.search(r"rival . 1 . 75\.0 \(68\.6 to 80\.5\) . \+50\.0 \(", said)
+    share_sign = {"markdown": "%", "latex": r"\%"}[table]
+    assert f"That 95{share_sign} interval leaves out the luck of training" in said
     said, _ = compared(capsys, grpo, rival, "--format", table, "--metric", "pass@1_equal_tokens")
     assert re.search(r"rival . 1 . 0\.750 \S+ 0\.060", said)
 

@@ -16,6 +16,7 @@ from sparring.loading.lab_model import GAMES_MODEL, SHARED_MODEL
 from sparring.run import plugins
 from sparring.run.checkpoint import Done
 from sparring.run.folder import FILE_FLAGS, FORMAT, data_checksum, read_run
+from sparring.run.origins import start_fingerprint
 from sparring.run.tokens import tokens_at_start
 from sparring.system import fingerprint
 from sparring.system.errors import UserError
@@ -78,8 +79,8 @@ def write_config(
     config |= {f"{name}_sha256": data_checksum(values, name) for name in FILE_FLAGS}
     if not stored:
         config["inherited_tokens"] = tokens_at_start(flags)
-    elif "inherited_tokens" in stored:
-        config["inherited_tokens"] = stored["inherited_tokens"]
+        config["start"] = start_fingerprint(flags)
+    config |= {name: stored[name] for name in ("inherited_tokens", "start") if name in stored}
     config |= {"problems": problems, "plugins": plugins.records_of(flags.plugin)}
     config |= {"history": history, "versions": fingerprint.versions()}
     config |= {"commit": history[-1]["commit"], "code_sha256": history[-1]["code"]}

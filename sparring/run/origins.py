@@ -4,7 +4,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from hashlib import sha256
 from pathlib import Path
+
+from safetensors.torch import save
 
 from problems import Task
 from rival import Method, withhold
@@ -13,6 +16,7 @@ from sparring.loading.adapter_files import CONFIG, WEIGHTS, module_of, read_tens
 from sparring.loading.flags import Flags
 from sparring.loading.spec import ModelSpec
 from sparring.run.folder import read_run, whole_models
+from sparring.system import fingerprint
 from sparring.system.errors import UserError, text_from
 from sparring.system.files import read_json
 
@@ -23,6 +27,15 @@ def adapters_in(source: Path) -> dict[str, Path]:
     if found or whole_models(source):
         return found
     return {"": source}
+
+
+def start_fingerprint(flags: Flags) -> str | None:
+    """Of the adapters that --init-from now holds, if any. Their run may since have trained on."""
+    folders = adapters_in(Path(flags.init_from)).values() if flags.init_from else ()
+    files = [folder / WEIGHTS for folder in folders if (folder / WEIGHTS).is_file()]
+    # Of the tensors alone, as a file's header is written in another order each time.
+    digests = [sha256(save(read_tensors(file)[0])).hexdigest() for file in files]
+    return fingerprint.of_value(digests) if digests else None
 
 
 def spec_for(flags: Flags) -> ModelSpec:

@@ -22,7 +22,7 @@ from sparring.measures.equal_tokens import reply_once
 from sparring.run.data import content_of
 from sparring.run.folder import SCREENING
 from sparring.run.history import code_now
-from sparring.run.origins import adapters_in
+from sparring.run.origins import start_fingerprint
 from sparring.system import fingerprint, ranks
 from sparring.system.errors import writing_in
 from sparring.system.files import append_lines, cut_log, read_lines
@@ -35,8 +35,7 @@ Line = dict[str, Any]
 
 def shared_file(flags: Any, policy: Policy) -> Path:
     model = policy.sampler.model
-    folders = adapters_in(Path(flags.init_from)).values() if flags.init_from else ()
-    adapters = fingerprint.of_files(file for x in folders for file in x.glob("adapter_*"))
+    adapters = start_fingerprint(flags)
     replying = [flags.decoding, flags.temperature, policy.think_tokens, policy.rationale_tokens]
     replying.append(policy.answer_tokens)
     parts = [model.fingerprint, str(model.dtype), adapters, replying, code_now(flags.plugin)]
@@ -99,7 +98,8 @@ def screened(
                 break
     counts = [line["solved"] for line in lines]
     always, never = counts.count(SCREENING_REPLIES), counts.count(0)
-    ranks.say(f"Of {len(lines)} screened problems, {always} were always solved, and {never} never.")
+    left_out = f"{always} were always solved and {never} never"
+    ranks.say(f"Of {len(lines)} screened problems, {left_out}. {len(lines) - always - never} stay.")
     return lines
 
 

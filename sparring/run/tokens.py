@@ -6,12 +6,15 @@ from sparring.run.stored import StoredRun
 from sparring.system.files import read_lines
 
 
+def screening_tokens(run: StoredRun) -> int:
+    file = run.folder / SCREENING
+    has_screened = run.flags.get("screen") and file.is_file()
+    return sum(line["tokens"] for line in read_lines(file)) if has_screened else 0
+
+
 def own_tokens(run: StoredRun, last_step: int | None = None) -> int | None:
     """In the run's own steps, and in its screening. The first release did not log them."""
-    counts = []
-    has_screened = run.flags.get("screen") and (run.folder / SCREENING).is_file()
-    if has_screened and last_step != 0:
-        counts += [line["tokens"] for line in read_lines(run.folder / SCREENING)]
+    counts: list[int | None] = [] if last_step == 0 else [screening_tokens(run)]
     for line in run.metrics:
         is_evaluation = any(name.startswith("eval/") for name in line)
         if not is_evaluation and (last_step is None or line["step"] <= last_step):
