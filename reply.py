@@ -52,7 +52,7 @@ class Turn:
     well_formed: bool = True  # it has an answer, and no part was cut off
     adapter: str = ""  # who wrote it
     shown: str | None = None  # for a challenge: what it read of the draft
-    correct: float = False  # for a problem: 1 if it is right, 0 if wrong, or partial credit
+    correct: float = 0.0  # for a problem: 1 if it is right, 0 if wrong, or partial credit
     seat: int = 0  # these two are for a move
     game: Any = None  # as it stood
     reward: float = 0.0  # from rival.reward; for a move, Episode.move and shape_rewards

@@ -96,6 +96,11 @@ def code_of(run: StoredRun) -> Hashable:
     return tuple((entry["first_step"], entry["code"], length_of(entry)) for entry in history)
 
 
+def origin_of(run: StoredRun) -> str:
+    """What --init-from held: its fingerprint, or its path where that was not recorded."""
+    return run.config.get("start") or run.flags["init_from"]
+
+
 def inputs_of(run: StoredRun) -> Hashable:
     bases = tuple(base["fingerprint"] for base in run.config.get("bases", {}).values())
     names = ("start", "problems", "data_sha256", "test_data_sha256")
@@ -138,7 +143,9 @@ def settings_of(runs: Sequence[StoredRun]) -> list[Setting]:
         is_of_a_sweep = without_seed(run.folder) != str(run.folder)
         setting.name = folder if is_of_a_sweep or is_taken or len(name) > LONGEST_NAME else name
 
-        if not differing and inputs_of(run) != inputs_of(first):
+        if origin_of(run) != origin_of(first):
+            setting.departures.append("another --init-from")
+        elif not differing and inputs_of(run) != inputs_of(first):
             setting.departures.append("other data or starting weights")
         if run.config["history"][0]["code"] != first.config["history"][0]["code"]:
             setting.departures.append("other code")

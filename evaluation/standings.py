@@ -1,13 +1,13 @@
 """Settings of Agon side by side, on the same test problems and below the untrained model.
 
-Two settings also get a verdict, if the comparison is fair: both had about the same tokens, all of
-their seeds finished, and the one in front has learned something.
+Two settings also get a verdict, if the comparison is fair: both had the same start and about the
+same tokens, all of their seeds finished, and the one in front has learned something.
 """
 
 from collections.abc import Sequence
 from statistics import fmean
 
-from evaluation.settings import Setting, folder_names
+from evaluation.settings import Setting, folder_names, origin_of
 from evaluation.tables import with_notes
 from evaluation.verdict import Answer, Exam, Side, cases_in_common, verdict
 from sparring.run.stored import StoredRun
@@ -44,7 +44,7 @@ def unequal_tokens(front: Setting, back: Setting) -> str:
     A start or a screening that both had is left out, or it would hide a gap in their training.
     """
     runs = front.finished + back.finished
-    starts = {(run.flags["init_from"], inherited_tokens(run)) for run in runs}
+    starts = {(origin_of(run), inherited_tokens(run)) for run in runs}
     count = own_tokens if len(starts) == 1 else training_tokens
     more, fewer = (mean_count(list(map(count, x.finished))) for x in (front, back))
     if fewer == 0:  # an untrained model is a fair baseline for any run
@@ -81,6 +81,9 @@ def doubts_about(settings: Sequence[Setting], sides: Sequence[Side], exam: Exam)
     front, back = settings[::-1] if scores[1] > scores[0] else settings
     if doubt := unequal_tokens(front, back):
         doubts.append(doubt)
+    elif origin_of(front.finished[0]) != origin_of(back.finished[0]):
+        cause = "They began from different weights, and their seeds do not cover that luck"
+        doubts.append(f"{cause}. Train both from one start.")
     for setting, side in zip(settings, sides, strict=True):  # each answered in its own way
         start = start_of(setting)
         if covers(start, exam) and max(scores) <= (before := exam.score(start).value):

@@ -18,7 +18,7 @@ from typing import Any
 
 from evaluation.compare import show
 from evaluation.report import write_report
-from evaluation.settings import IGNORED, runs_in
+from evaluation.settings import IGNORED, pooled, runs_in, without_seed
 from evaluation.tables import ESCAPES
 from lab.night_agon import AgonNight
 from lab.night_marshal import MarshalNight
@@ -110,6 +110,18 @@ def train(runs: Sequence[PlannedRun], plan: Plan, args: argparse.Namespace) -> N
     run_all([run.as_job() for run in left], workers)
 
 
+def refuse_mixed(runs: Sequence[PlannedRun]) -> None:
+    """A method's seeds must be one setting, or its row would stand for only some of them."""
+    first_of: dict[str, Path] = {}
+    for seeds in pooled(runs_in([run.folder for run in runs])):
+        folder = seeds[0].folder
+        first = first_of.setdefault(without_seed(folder), folder)
+        if first != folder:
+            cause = f"{folder} was trained on other data, weights or code than {first}"
+            fix = "Move the one that is out of date away, and run the same command again"
+            raise UserError(f"{cause}. {fix}.")
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     started = start_time()
     with one_line_errors():
@@ -136,6 +148,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 
             # 3. The comparison, of all the folder's seeds.
             runs = [run for run in runs if StoredRun.find(run.folder)]
+            refuse_mixed(runs)
             answer = night.answer(plan, runs, args.jobs, out)
             write_report(out / "report.html", runs_in([run.folder for run in runs]), answer)
         ranks.say(f"Wrote {out / 'report.html'}\n")

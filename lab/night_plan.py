@@ -61,7 +61,7 @@ def read_plan(out: Path, asked: Mapping[str, Any]) -> Plan | None:
     for name, was in plan.asked.items():
         if asked.get(name, was) != was:
             what = "question" if name == "question" else option(name)
-            held = f"without {what}" if was is None else f"whose {what} is {was!r}"
+            held = f"begun with no {what}" if was is None else f"whose {what} is {was!r}"
             fix = "Repeat its command to go on with it, or choose another --out"
             raise UserError(f"{out} holds a night {held}. {fix}.")
     return plan
@@ -78,9 +78,12 @@ def foretell_gap(cases: int, unit: str, runs: Sequence[PlannedRun]) -> None:
     seeds = len({run.flags.seed for run in runs})
     sizes = f"{cases} {unit} and {seeds} seed{'s' if seeds > 1 else ''}"
     gap = 100 * smallest_gap(cases, seeds)
-    ranks.say(f"With {sizes}, a gap of under about {gap:.0f} points will not show.")
+    ranks.say(f"With {sizes}, a gap of under about {gap:.0f} points is unlikely to show.")
     if seeds == 1:
         ranks.say("One seed cannot tell which method is better. Later nights can add seeds.")
+    elif seeds == 2:
+        narrower = 100 * smallest_gap(cases, 3)
+        ranks.say(f"Two seeds show little of training's luck. A third makes it {narrower:.0f}.")
 
 
 def measured(works: Mapping[str, Any], workers: Sequence[Worker]) -> list[Any]:

@@ -17,6 +17,7 @@ from evaluation.settings import deciding_flags
 from lab.workers import Job, run_all, workers_for
 from sparring.loading.flags import Flags
 from sparring.loading.weights import fingerprint_of
+from sparring.run import plugins
 from sparring.run.command_line import Parser, at_least, parse
 from sparring.run.folder import refuse_busy
 from sparring.run.history import changes_in, code_now
@@ -41,12 +42,22 @@ class PlannedRun:
     folder: Path
     argv: list[str]
     flags: Flags
+    code: str  # the fingerprints that the code and --init-from had when it was planned
+    start: str | None
 
     def is_finished(self) -> bool:
         run = StoredRun.find(self.folder)
         return bool(run and run.is_finished)
 
     def train(self, device: str) -> None:
+        """Its process reads the code afresh, maybe hours after the first run's did."""
+        plugins.load(self.flags.plugin)
+        if code_now(self.flags.plugin) != self.code:
+            fix = "Undo the edit, and run the same command again"
+            raise UserError(f"the code was edited while this run was waiting. {fix}.")
+        if start_fingerprint(self.flags) != self.start:
+            fix = "Start from a snapshot or a finished run, and choose another --out"
+            raise UserError(f"{self.flags.init_from} changed while this run was waiting. {fix}.")
         trainer, _ = TRAINERS[self.flags.trainer]
         trainer.main([*self.argv, "--device", device])
 
@@ -136,7 +147,9 @@ def planned_runs(
             refuse_busy(folder, patience=30)  # the runs of a sweep that was killed are saving
             refuse_other_run(stored, parse(kind, [*argv, "--out", ""]))
             argv += ["--resume"]
-        runs.append(PlannedRun(folder, argv, parse(kind, argv)))
+        flags = parse(kind, argv)
+        code, start = code_now(flags.plugin), start_fingerprint(flags)
+        runs.append(PlannedRun(folder, argv, flags, code, start))
     if any(run.flags.pilot for run in runs):
         raise UserError("a pilot stores nothing to compare. Leave out --pilot.")
     return runs

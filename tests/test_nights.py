@@ -20,8 +20,8 @@ from lab.transfer import Cost
 from problems import TASKS, Task, hold_out, load_problems
 from sparring.run import screening
 from sparring.run.tokens import training_tokens
-from tests.kit import calls_to, lines, stop_before_step
-from tests.trainers import contents, last_json, problems_file, refusal
+from tests.kit import calls_to, edit_config, lines, stop_before_step
+from tests.trainers import contents, edit_source, last_json, problems_file, refusal
 
 pytestmark = pytest.mark.usefixtures("lab")
 
@@ -111,7 +111,7 @@ def test_a_trial_s_night_does_not_answer_for_a_longer_one(known_pace, tmp_path, 
         ("--hours 8", "--hours is 0.3"),
         ("--hours 0.3 --data lab-chain", "--data is 'lab-search'"),
         ("--hours 0.3 --kl 0.1", "--kl is 0"),
-        ("--hours 0.3 --screen 0", "night without --screen"),
+        ("--hours 0.3 --screen 0", "begun with no --screen"),
         ("--hours 0.3 --lr 4e-3", "with --lr 0.008"),
     ]:
         assert was in refusal(night, f"{AGON} {change} --out {tmp_path}".split())
@@ -150,6 +150,54 @@ def test_a_start_that_has_trained_on_is_refused_and_never_pooled(known_pace, tmp
     assert f"other weights in {start}" in refusal(night, f"{command} --seed 1 --out {out}".split())
     train(f"--steps 1 --init-from {start} --seed 1 --out {tmp_path / 'heirs/late'}")
     assert len(settings_of(runs_in([tmp_path / "heirs"]))) == 2
+
+
+def after_the_first_run(patch, change):
+    """Something changes while the other runs wait for their turn."""
+
+    def run_all(jobs, workers):
+        jobs[0].work("cpu")
+        change()
+        for job in jobs[1:]:
+            job.work("cpu")
+
+    patch.setattr(night, "run_all", run_all)
+
+
+def test_an_edit_during_a_night_trains_no_run_and_can_be_undone(known_pace, tmp_path, capsys):
+    command = f"{AGON} --hours 0.1 --screen 0"
+    with pytest.MonkeyPatch.context() as patch:
+        after_the_first_run(patch, lambda: edit_source(patch))
+        assert "Undo the edit" in refusal(night, f"{command} --jobs 1 --out {tmp_path}".split())
+    assert not (tmp_path / "agon-seed0").exists()
+    assert "agon less grpo" in run(command, tmp_path, capsys)[0]
+
+
+def test_a_start_that_changes_during_a_night_trains_no_run(known_pace, tmp_path, monkeypatch):
+    def train_start(steps):
+        train_agon.main(
+            f"{AGON.removeprefix('agon')} --resume --out {start} --steps {steps}".split()
+        )
+
+    start, out = tmp_path / "start", tmp_path / "night"
+    train_start(1)
+    after_the_first_run(monkeypatch, lambda: train_start(4))
+    command = f"{AGON} --hours 0.1 --screen 0 --init-from {start} --jobs 1 --out {out}"
+    assert f"{start} changed while" in refusal(night, command.split())
+    assert not (out / "agon-seed0").exists()
+
+
+def test_seeds_that_saw_other_problems_are_never_set_against_each_other(
+    known_pace, tmp_path, capsys
+):
+    command = f"{AGON} --hours 0.2 --screen 0 --seeds 0 1"
+    whole = run(command, tmp_path / "night", capsys)[1]
+    odd = tmp_path / "night/grpo-seed1"
+    edit_config(odd, problems="others")
+    said = refusal(night, f"{command} --out {tmp_path / 'night'}".split())
+    assert f"{odd} was trained on other data" in said
+    odd.rename(tmp_path / "aside")
+    assert run(command, tmp_path / "night", capsys)[1] == whole
 
 
 def test_a_night_names_the_seeds_that_are_left_unfinished(known_pace, tmp_path, capsys):
@@ -208,7 +256,7 @@ def test_problems_that_are_too_easy_or_too_hard_stop_the_night(
 
 def test_too_few_hours_stop_the_night_with_advice_that_works(known_pace, tmp_path, capsys):
     said = stopped_early(f"{AGON} --hours 0.01", tmp_path, capsys)
-    assert said.index("points will not show") < said.index("Stopping before training")
+    assert said.index("is unlikely to show") < said.index("Stopping before training")
     hours = said.split("Give it --hours ")[1].split()[0]
     assert run(f"{AGON} --hours {hours}", tmp_path, capsys)[1]["seeds"] == 1
 

@@ -183,6 +183,25 @@ def test_inherited_tokens_count(inherited, cause, store, capsys):
     assert cause in said
 
 
+def test_a_start_is_known_by_its_weights_and_not_by_its_path(store, capsys):
+    def heirs(name, seeds, path, weights, tokens=1000):
+        for folder in store(name, seeds, tokens=tokens, init_from=path).iterdir():
+            edit_config(folder, start=weights, inherited_tokens=60_000)
+        return folder.parent
+
+    grpo = heirs("grpo", WORSE, "source", "first")
+    assert compared(capsys, grpo, heirs("copied", BETTER, "copy", "first"))[1]["verdict"] == "ahead"
+
+    said, found = compared(capsys, grpo, heirs("longest", BETTER, "copy", "first", tokens=5000))
+    assert found["verdict"] == "cannot tell"
+    assert "5,000 training tokens, against 1,000" in said
+
+    said, found = compared(capsys, grpo, heirs("later", BETTER, "source", "second"))
+    assert found["verdict"] == "cannot tell"
+    assert "They began from different weights" in said
+    assert "^ another --init-from" in said
+
+
 def test_a_run_records_the_tokens_that_it_inherits(tiny, tmp_path):
     first, second, third = (tmp_path / name for name in "abc")
     train(train_agon, tiny, first, "--steps 2 --snapshot-every 1")
