@@ -260,7 +260,7 @@ def test_the_release_s_run_of_no_steps_stays_untrained(tiny, tmp_path, pace):
     assert pace.taken == 0
 
 
-def test_the_advice_for_too_few_hours_names_the_run_s_plug_ins(tiny, tmp_path, pace):
+def test_the_advice_for_too_few_hours_names_the_run_s_plug_ins(tiny, tmp_path, pace, own_tables):
     plugin = ROOT / "examples/nim.py"
     flags = f"{FLAGS[train_marshal]} --model {tiny} --out {tmp_path}/run --hours 0.01"
     advice = refusal(train_marshal, f"{flags} --plugin {plugin}".split()).split("as with ")[1]

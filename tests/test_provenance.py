@@ -110,8 +110,7 @@ def test_a_resume_on_other_code_goes_on_and_is_not_pooled(tiny, tmp_path, monkey
     capsys.readouterr()
     compare.main([str(tmp_path)])
     said = capsys.readouterr().out
-    assert "(other code from step 3)" in said
-    assert "(--steps 2 until step 2)" in said
+    assert "^ other code from step 3; --steps 2 until step 2" in said
 
 
 def test_a_comment_a_docstring_or_a_line_break_is_no_other_code(monkeypatch):
@@ -131,7 +130,7 @@ def test_a_precision_that_changes_on_a_resume_is_recorded(tiny, tmp_path, capsys
     assert [entry["dtype"] for entry in config_of(tmp_path)["history"]] == ["float32", "bfloat16"]
     capsys.readouterr()
     compare.main([str(tmp_path)])
-    assert "(float32 until step 1)" in capsys.readouterr().out
+    assert "float32 until step 1" in capsys.readouterr().out
 
 
 def test_the_code_s_fingerprint_and_diff_are_of_our_own_source(tmp_path):
