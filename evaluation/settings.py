@@ -96,15 +96,20 @@ def code_of(run: StoredRun) -> Hashable:
     return tuple((entry["first_step"], entry["code"], length_of(entry)) for entry in history)
 
 
-def origin_of(run: StoredRun) -> str:
-    """What --init-from held: its fingerprint, or its path where that was not recorded."""
-    return run.config.get("start") or run.flags["init_from"]
+def bases_of(run: StoredRun) -> tuple[str, ...]:
+    return tuple(base["fingerprint"] for base in run.config.get("bases", {}).values())
+
+
+def origin_of(run: StoredRun) -> Hashable:
+    """What --init-from held. Adapters have a fingerprint, and a whole model becomes the base."""
+    if not run.flags["init_from"]:
+        return None
+    return run.config.get("start") or (run.flags["init_from"], frozenset(bases_of(run)))
 
 
 def inputs_of(run: StoredRun) -> Hashable:
-    bases = tuple(base["fingerprint"] for base in run.config.get("bases", {}).values())
     names = ("start", "problems", "data_sha256", "test_data_sha256")
-    return bases, *map(run.config.get, names)
+    return bases_of(run), *map(run.config.get, names)
 
 
 def deciding_flags(run: StoredRun) -> dict[str, object]:

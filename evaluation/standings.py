@@ -58,9 +58,10 @@ def unequal_tokens(front: Setting, back: Setting) -> str:
         cause = f"The one in front had {more:,} training tokens{inherited}, against {fewer:,}"
         return f"{cause}. Train both from one start, and set --tokens so that they are equal."
     flags = [setting.finished[0].flags for setting in (front, back)]
-    longer, shorter = (each["think_tokens"] + each["work_tokens"] for each in flags)
-    if longer > FAIR * shorter:
-        return "The one in front had longer replies. Give both the same budgets for a reply."
+    for answer in ("answer_tokens", "code_tokens"):
+        longer, shorter = (x["think_tokens"] + x["work_tokens"] + x[answer] for x in flags)
+        if longer > FAIR * shorter:
+            return "The one in front had longer replies. Give both the same budgets for a reply."
     return ""
 
 

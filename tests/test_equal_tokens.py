@@ -44,6 +44,14 @@ def test_grpo_may_read_its_own_draft_and_is_charged_for_both_replies(tiny):
     assert found["pass@1"] == 0
 
 
+def test_the_untrained_model_has_the_same_ways_as_the_trained(tiny):
+    policy = scripted(tiny, *[WRONG] * 4, *[LONG_AND_RIGHT, WRONG] * 2, work=12)
+    split = Split([PROBLEM], [PROBLEM], [PROBLEM])
+    _, [row] = evaluate(policy, policy, METHODS["grpo"], Judge([]), split, 0, True, False)
+    assert row["way"] == "twice_the_length"
+    assert row["correct"]
+
+
 def turn(logprobs, well_formed=True):
     return Turn((), samples=[Sample(0, 0, x) for x in logprobs], well_formed=well_formed)
 

@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 
 import train_agon
+import train_marshal
 from evaluation import compare, games
 from evaluation.means import EQUAL
+from evaluation.settings import origin_of
 from evaluation.verdict import Exam, Side, verdict
 from sparring import load_run
 from sparring.measures.intervals import difference, share, welch_margin
@@ -20,7 +22,7 @@ from sparring.run.log_files import write_outcomes
 from sparring.run.tokens import own_tokens, training_tokens
 from sparring.system.files import append_lines, write_json
 from tests.kit import edit_config, lines
-from tests.trainers import STORED_RUNS, refusal, resume, train
+from tests.trainers import QUICK_KUHN, STORED_RUNS, refusal, resume, train
 
 pytestmark = pytest.mark.usefixtures("lenient_judge")
 
@@ -200,6 +202,26 @@ def test_a_start_is_known_by_its_weights_and_not_by_its_path(store, capsys):
     assert found["verdict"] == "cannot tell"
     assert "They began from different weights" in said
     assert "^ another --init-from" in said
+
+
+@pytest.mark.parametrize("budget", ["think_tokens", "work_tokens", "answer_tokens", "code_tokens"])
+def test_a_lead_with_longer_replies_does_not_count(store, capsys, budget):
+    said, found = compared(capsys, store("grpo", WORSE), store("rival", BETTER, **{budget: 999}))
+    assert found["verdict"] == "cannot tell"
+    assert "had longer replies" in said
+
+
+def test_a_whole_model_that_has_trained_on_is_another_start(tiny, tmp_path):
+    source, early, twin, late = (tmp_path / name for name in ("source", "early", "twin", "late"))
+    whole = "--lora-rank 0 --schedule constant"
+    train(train_marshal, tiny, source, f"{QUICK_KUHN} {whole} --steps 1")
+    start = f"--preset cpu --games kuhn --eval-games 2 --steps 0 --init-from {source}"
+    for out in (early, twin):
+        train_marshal.main([*start.split(), "--out", str(out)])
+    resume(train_marshal, source, "--steps", "3")
+    train_marshal.main([*start.split(), "--out", str(late)])
+    assert origin_of(load_run(early)) == origin_of(load_run(twin))
+    assert origin_of(load_run(early)) != origin_of(load_run(late))
 
 
 def test_a_run_records_the_tokens_that_it_inherits(tiny, tmp_path):

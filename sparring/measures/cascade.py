@@ -16,7 +16,7 @@ from rival import Duel, Method, challenge, play_duels, rounds_of
 from sparring.data.guessing import constant_answer
 from sparring.latent import chunks_of, forget_latents
 from sparring.measures.duels import measure_duels, outcomes, tokens_of
-from sparring.measures.equal_tokens import of_two_samples, ways_to_answer
+from sparring.measures.equal_tokens import ways_to_answer
 from sparring.measures.intervals import share
 from sparring.system import ranks
 from verifier import Judge
@@ -127,8 +127,8 @@ def evaluate(
 ) -> tuple[dict[str, float], list[Outcome]]:
     """One sample a problem. Only a run's first and last evaluation have the test problems."""
     directions = {"a_then_b": (for_evaluation(a), for_evaluation(b))}
-    validates = is_last or not is_first  # before any training there is nothing to choose
-    if validates and method.swaps and a is not b:
+    is_trained = is_last or not is_first  # before any training, the rivals are alike
+    if is_trained and method.swaps and a is not b:
         directions["b_then_a"] = directions["a_then_b"][::-1]
 
     def play(problems: Sequence[Problem]) -> dict[str, list[Duel]]:
@@ -141,7 +141,7 @@ def evaluate(
 
     metrics = {"constant_answer": constant_score(split, judge)}
     chosen = "a_then_b"
-    if validates:
+    if is_trained or not method.reads:
         validated = play(split.validation)
         chosen = max(validated, key=lambda x: sum(d.challenge.correct for d in validated[x]))
         metrics |= {f"validation/{name}": x for name, x in report(validated, chosen).items()}
@@ -154,19 +154,18 @@ def evaluate(
     rng = random.Random(f"{seed}/control")
 
     # The answers that count. A method that reads no draft gets as many tokens as a cascade takes.
+    # It has the same ways to spend them before training, or the choice would pass for learning.
     if method.reads:
         way, answered = "cascade", tested[chosen]
         if is_last:
             shuffled = on_shuffled_drafts(challenger, method, judge, answered, rng)
             metrics |= share("pass@1_shuffled_drafts", solved(shuffled))
-    elif is_last:
+    else:
         on_test = ways_to_answer(challenger, method, judge, tested[chosen], rng)
         on_validation = ways_to_answer(challenger, method, judge, validated[chosen], rng)
         for name, duels in on_test.items():
             metrics |= share(f"pass@1_{name}", solved(duels))
         way = max(on_validation, key=lambda name: sum(solved(on_validation[name])))
         answered = on_test[way]
-    else:
-        way, answered = "two_samples", of_two_samples(tested[chosen])
     metrics |= share("pass@1_equal_tokens", solved(answered))
     return metrics, outcomes_of(way, answered)

@@ -55,9 +55,10 @@ def cascade_sizes(flags: Any, method: Method, split: Split) -> EvaluationSizes:
     validation, test = len(split.validation), len(split.test)
     directions = 2 if method.swaps and len(method.adapters) == 2 else 1
     controls = test if method.reads else 2 * (test + validation)
+    first = 2 * test if method.reads else 2 * (validation + test) + controls
     in_a_step = 2 * flags.problems * flags.group_size
     return EvaluationSizes(
-        first=2 * test / in_a_step,
+        first=first / in_a_step,
         middle=2 * directions * validation / in_a_step,
         last=(2 * directions * (validation + test) + controls) / in_a_step,
     )
