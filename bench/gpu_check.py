@@ -1,5 +1,6 @@
 """All that needs a GPU, with no network, in under ten minutes. The most telling checks come first.
 
+It runs the CUDA tests, a first evaluation with a step after it, and Qwen3-4B's peak of memory.
 Each check's output is added to the log as it goes, so a stop loses nothing.
 """
 

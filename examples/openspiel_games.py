@@ -1,6 +1,8 @@
 """Each of OpenSpiel's turn-based games, as openspiel_NAME. It needs `pip install open_spiel`.
 
 python train_marshal.py --plugin examples/openspiel_games.py --games openspiel_tic_tac_toe
+
+OpenSpiel has no text of its rules, so the model is told only a game's name.
 """
 
 import random

@@ -4,6 +4,7 @@ python train_marshal.py --plugin examples/textarena_games.py --games textarena_T
 
 TextArena has no call for the legal moves, so every move is free text, and the game itself deals
 with a bad one. Only the move is passed on, never the reasoning before it.
+Some games fetch data or call a hosted model, and long ones need --context-tokens.
 """
 
 import random
