@@ -123,7 +123,10 @@ class Transfer:
 
 
 def cost_of(test: Callable[[int], None], most: int, seconds: float) -> Cost:
-    """Cases go faster in a larger batch, so it times ever larger ones while there is time."""
+    """Cases go faster in a larger batch, so it times ever larger ones while there is time.
+
+    The cost is the line through the last two timings, as each includes loading the model.
+    """
     end = time.monotonic() + seconds
 
     def timed(cases: int) -> float:
@@ -132,10 +135,13 @@ def cost_of(test: Callable[[int], None], most: int, seconds: float) -> Cost:
         test(cases)
         return time.monotonic() - start
 
-    fixed_seconds = timed(1)  # nearly all of it is loading and warming up
+    fewer, earlier = 1, timed(1)
     cases = min(4, most)
     latest = timed(cases)
     while cases < most and time.monotonic() + 3 * latest < end:
+        fewer, earlier = cases, latest
         cases = min(3 * cases, most)
         latest = timed(cases)
-    return Cost(fixed_seconds, latest / cases)
+    slope, mean = (latest - earlier) / max(cases - fewer, 1), latest / cases
+    per_case = min(max(slope, mean / 2), mean)  # warming up, or a busy moment, can tilt the line
+    return Cost(latest - cases * per_case, per_case)

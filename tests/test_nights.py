@@ -104,6 +104,18 @@ def test_the_plan_fills_the_hours_on_every_worker(monkeypatch):
         assert used / 7200 == pytest.approx(night_plan.AIM, abs=0.005)
 
 
+@pytest.mark.parametrize("warming_up, foretold", [(0, 120), (500, 105)])
+def test_a_test_s_loading_is_counted_once(monkeypatch, warming_up, foretold):
+    """It takes 20 seconds and 10 a case, and there is time for only one case and then four."""
+    seconds = []
+    monkeypatch.setattr("lab.transfer.time", SimpleNamespace(monotonic=lambda: sum(seconds)))
+
+    def run_cases(cases):
+        seconds.append(20 + 10 * cases + (warming_up if cases == 1 else 0))
+
+    assert transfer.cost_of(run_cases, most=100, seconds=60).seconds(10) == foretold
+
+
 def test_a_trial_s_night_does_not_answer_for_a_longer_one(known_pace, tmp_path, capsys):
     first = run(f"{AGON} --hours 0.3", tmp_path, capsys)[1]
     before = contents(tmp_path)
