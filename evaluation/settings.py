@@ -31,7 +31,16 @@ class Setting:
 
     @cached_property
     def logs(self) -> list[list[dict[str, Any]]]:
-        return [run.metrics for run in self.runs.values()]
+        """With --tokens or --hours, seeds end at different steps.
+
+        Their last evaluations are all put at the latest of these, so that they are averaged.
+        """
+        logs = {run.folder: run.metrics for run in self.runs.values()}
+        ended = [logs[run.folder] for run in self.finished]
+        last_step = max((log[-1]["step"] for log in ended), default=0)
+        for log in ended:
+            log[-1] = log[-1] | {"step": last_step}
+        return list(logs.values())
 
     @cached_property
     def finished(self) -> list[StoredRun]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree import ElementTree
@@ -12,8 +13,10 @@ import train_agon
 import train_marshal
 from evaluation import report
 from evaluation.charts import COLOURS, curve_of, figure
+from evaluation.settings import runs_in, settings_of
 from sparring.measures.intervals import share
-from tests.kit import lines
+from sparring.system.files import append_lines
+from tests.kit import edit_config, lines
 from tests.trainers import QUICK_KUHN, STEADY_KUHN, refusal, train
 
 pytestmark = pytest.mark.usefixtures("lenient_judge")
@@ -137,3 +140,18 @@ def test_tensorboard_has_each_step_once_after_a_resume(tiny, tmp_path):
     ]
     assert [event.step for event in found] == [1, 2]
     assert [event.value for event in found] == pytest.approx(logged)
+
+
+def test_seeds_that_end_at_different_steps_have_one_last_point(tiny, tmp_path):
+    train(train_agon, tiny, tmp_path / "template", "--steps 0")
+    flags = json.loads((tmp_path / "template/config.json").read_text())["flags"]
+    for seed, (steps, score) in enumerate([(3, 0.2), (5, 0.8)]):
+        folder = shutil.copytree(tmp_path / "template", tmp_path / f"runs/agon-seed{seed}")
+        edit_config(folder, flags=flags | {"seed": seed, "steps": steps, "tokens": 100})
+        (folder / "metrics.jsonl").unlink()
+        log = [{"step": 0, "eval/pass@1": 0.0}, {"step": steps, "eval/pass@1": score}]
+        append_lines(folder / "metrics.jsonl", log)
+    [setting] = settings_of(runs_in([tmp_path / "runs"]))
+    curve = curve_of(setting.logs, "eval/pass@1")
+    assert list(curve) == [0, 5]
+    assert curve[5][0] == pytest.approx(0.5)
