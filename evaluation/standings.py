@@ -38,6 +38,13 @@ def as_count(count: int | None) -> str:
     return "unknown" if count is None else f"{count:,}"
 
 
+def reply_budgets(setting: Setting) -> tuple[int, int, int]:
+    """The most tokens of a reply's reasoning: alone, with an answer, and with a program."""
+    flags = setting.finished[0].flags
+    reasoning = flags["think_tokens"] + flags["work_tokens"]
+    return reasoning, reasoning + flags["answer_tokens"], reasoning + flags["code_tokens"]
+
+
 def unequal_tokens(front: Setting, back: Setting) -> str:
     """Why the lead may be the tokens' doing; or nothing.
 
@@ -57,11 +64,9 @@ def unequal_tokens(front: Setting, back: Setting) -> str:
         inherited = "" if len(starts) == 1 else ", with those that it inherited"
         cause = f"The one in front had {more:,} training tokens{inherited}, against {fewer:,}"
         return f"{cause}. Train both from one start, and set --tokens so that they are equal."
-    flags = [setting.finished[0].flags for setting in (front, back)]
-    for answer in ("answer_tokens", "code_tokens"):
-        longer, shorter = (x["think_tokens"] + x["work_tokens"] + x[answer] for x in flags)
-        if longer > FAIR * shorter:
-            return "The one in front had longer replies. Give both the same budgets for a reply."
+    budgets = zip(reply_budgets(front), reply_budgets(back), strict=True)
+    if any(longer > FAIR * shorter for longer, shorter in budgets):
+        return "The one in front had longer replies. Give both the same budgets for a reply."
     return ""
 
 

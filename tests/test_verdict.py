@@ -211,6 +211,13 @@ def test_a_lead_with_longer_replies_does_not_count(store, capsys, budget):
     assert "had longer replies" in said
 
 
+def test_an_answer_s_budget_does_not_hide_a_longer_rationale(store, capsys):
+    same = {"think_tokens": 0, "answer_tokens": 6}
+    grpo = store("grpo", WORSE, work_tokens=16, **same)
+    said, _ = compared(capsys, grpo, store("rival", BETTER, work_tokens=18, **same))
+    assert "had longer replies" in said
+
+
 def test_a_whole_model_that_has_trained_on_is_another_start(tiny, tmp_path):
     source, early, twin, late = (tmp_path / name for name in ("source", "early", "twin", "late"))
     whole = "--lora-rank 0 --schedule constant"
