@@ -25,7 +25,7 @@ def final_values(setting: Setting, metric: str) -> dict[int, tuple[float, float,
         keys = ["eval/pass@1", "eval/pass@1_twice_the_length", metric]
     values = {}
     for run in setting.finished:
-        last = [line for line in run.metrics if line["step"] == run.flags["steps"]]
+        last = run.final_metrics
         for key in keys:
             logged = [line for line in last if line.get(key) is not None]
             if curve := curve_of([logged[-1:]], key):

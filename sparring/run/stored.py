@@ -124,9 +124,13 @@ class StoredRun:
         return list(read_lines(self.folder / "metrics.jsonl"))
 
     @property
+    def final_metrics(self) -> list[dict[str, Any]]:
+        """Those of its last step, and of that step's evaluation."""
+        return [line for line in self.metrics if line["step"] == self.flags["steps"]]
+
+    @property
     def has_final_evaluation(self) -> bool:
-        last = [line for line in self.metrics if line["step"] == self.flags["steps"]]
-        return any(key.startswith("eval/") for line in last for key in line)
+        return any(key.startswith("eval/") for line in self.final_metrics for key in line)
 
     @property
     def saved_steps(self) -> tuple[int, int] | None:
