@@ -110,7 +110,7 @@ def bases_of(run: StoredRun) -> tuple[str, ...]:
 
 
 def origin_of(run: StoredRun) -> Hashable:
-    """What --init-from held. Adapters have a fingerprint, and a whole model becomes the base."""
+    """What --init-from held. An earlier release's run has no fingerprint of that."""
     if not run.flags["init_from"]:
         return None
     return run.config.get("start") or (run.flags["init_from"], frozenset(bases_of(run)))

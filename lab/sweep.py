@@ -140,6 +140,7 @@ def planned_runs(
     The first seed of every setting comes first.
     """
     runs = []
+    fingerprints = {}  # of each setting's code and start
     for seed, name in product(dict.fromkeys(seeds), settings):
         folder = out / f"{name}-seed{seed}"
         argv = [*settings[name], "--seed", str(seed), "--out", str(folder)]
@@ -148,8 +149,9 @@ def planned_runs(
             refuse_other_run(stored, parse(kind, [*argv, "--out", ""]))
             argv += ["--resume"]
         flags = parse(kind, argv)
-        code, start = code_now(flags.plugin), start_fingerprint(flags)
-        runs.append(PlannedRun(folder, argv, flags, code, start))
+        if name not in fingerprints:
+            fingerprints[name] = code_now(flags.plugin), start_fingerprint(flags)
+        runs.append(PlannedRun(folder, argv, flags, *fingerprints[name]))
     if any(run.flags.pilot for run in runs):
         raise UserError("a pilot stores nothing to compare. Leave out --pilot.")
     return runs

@@ -185,11 +185,13 @@ def test_an_edit_during_a_night_trains_no_run_and_can_be_undone(known_pace, tmp_
     assert "agon less grpo" in run(command, tmp_path, capsys)[0]
 
 
-def test_a_start_that_changes_during_a_night_trains_no_run(known_pace, tmp_path, monkeypatch):
+@pytest.mark.parametrize("weights", ["", "--method grpo --lora-rank 0"])
+def test_a_start_that_changes_during_a_night_trains_no_run(
+    known_pace, tmp_path, monkeypatch, weights
+):
     def train_start(steps):
-        train_agon.main(
-            f"{AGON.removeprefix('agon')} --resume --out {start} --steps {steps}".split()
-        )
+        flags = f"{AGON.removeprefix('agon')} {weights} --resume --out {start} --steps {steps}"
+        train_agon.main(flags.split())
 
     start, out = tmp_path / "start", tmp_path / "night"
     train_start(1)

@@ -15,6 +15,7 @@ from sparring.latent import hand_over
 from sparring.loading.adapter_files import CONFIG, WEIGHTS, module_of, read_tensors
 from sparring.loading.flags import Flags
 from sparring.loading.spec import ModelSpec
+from sparring.loading.weights import fingerprint_of
 from sparring.run.folder import read_run, whole_models
 from sparring.system import fingerprint
 from sparring.system.errors import UserError, text_from
@@ -30,11 +31,14 @@ def adapters_in(source: Path) -> dict[str, Path]:
 
 
 def start_fingerprint(flags: Flags) -> str | None:
-    """Of the adapters that --init-from now holds, if any. Their run may since have trained on."""
-    folders = adapters_in(Path(flags.init_from)).values() if flags.init_from else ()
-    files = [folder / WEIGHTS for folder in folders if (folder / WEIGHTS).is_file()]
-    # Of the tensors alone, as a file's header is written in another order each time.
-    digests = [sha256(save(read_tensors(file)[0])).hexdigest() for file in files]
+    """Of the weights that --init-from now holds, if any. Their run may since have trained on."""
+    if not flags.init_from:
+        return None
+    source = Path(flags.init_from)
+    files = [folder / WEIGHTS for folder in adapters_in(source).values()]
+    # Of an adapter's tensors alone, as its header is written in another order each time.
+    digests = [sha256(save(read_tensors(x)[0])).hexdigest() for x in files if x.is_file()]
+    digests += map(fingerprint_of, whole_models(source))
     return fingerprint.of_value(digests) if digests else None
 
 
