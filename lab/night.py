@@ -63,7 +63,8 @@ def arguments(argv: Sequence[str] | None) -> tuple[argparse.Namespace, Night]:
     if args.question == "agon":
         if args.data:
             given["data"] = args.data
-        return args, AgonNight(given, args.self_refine)
+        had_it = any(args.out.glob("self-refine-seed*"))  # then its row stays in the table
+        return args, AgonNight(given, args.self_refine or had_it)
     if args.self_refine:
         raise UserError("--self-refine is a baseline of Agon's. Leave it out.")
     return args, MarshalNight(given, args.data or "gsm8k", args.reasoning_tokens)

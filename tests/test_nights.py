@@ -247,6 +247,8 @@ def test_self_refinement_is_one_flag_away(known_pace, tmp_path, capsys):
     assert said.count("agon less self-refine is") == 1
     assert said.count("leaves out the luck of training") == 2
     assert "share one learning rate, 0.001" in said
+    again, _ = run(command.replace("--self-refine", ""), tmp_path, capsys)
+    assert "| self-refine | 1 |" in again
 
 
 @pytest.mark.parametrize("accuracy, advice", [(0.97, "deepmath-easy"), (0.0, "arithmetic")])
