@@ -33,13 +33,15 @@ class Setting:
     def logs(self) -> list[list[dict[str, Any]]]:
         """With --tokens or --hours, seeds end at different steps.
 
-        Their last evaluations are all put at the latest of these, so that they are averaged.
+        So that every point is a mean over all of them, the steps that only some took are left out,
+        and their last evaluations are all put at the latest step.
         """
         logs = {run.folder: run.metrics for run in self.runs.values()}
-        ended = [logs[run.folder] for run in self.finished]
-        last_step = max((log[-1]["step"] for log in ended), default=0)
-        for log in ended:
-            log[-1] = log[-1] | {"step": last_step}
+        last_steps = [run.flags["steps"] for run in self.finished]
+        for run in self.finished:
+            *earlier, evaluation = logs[run.folder]
+            shared = [line for line in earlier if line["step"] <= min(last_steps)]
+            logs[run.folder] = [*shared, evaluation | {"step": max(last_steps)}]
         return list(logs.values())
 
     @cached_property
@@ -116,6 +118,11 @@ def origin_of(run: StoredRun) -> Hashable:
     return run.config.get("start") or (run.flags["init_from"], frozenset(bases_of(run)))
 
 
+def first_weights_of(run: StoredRun) -> Hashable:
+    """--model counts too, as it may be an export, whose training no run has counted."""
+    return bases_of(run)[:1], origin_of(run)
+
+
 def inputs_of(run: StoredRun) -> Hashable:
     names = ("start", "problems", "data_sha256", "test_data_sha256")
     return bases_of(run), *map(run.config.get, names)
@@ -131,7 +138,10 @@ def pooled(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
     """The runs in groups that may be averaged. A seed that comes again starts another group."""
     groups: dict[Hashable, list[StoredRun]] = {}
     for run in runs:
-        flags = tuple(sorted(deciding_flags(run).items()))
+        deciding = deciding_flags(run)
+        if run.config.get("start"):  # its weights are among the inputs, wherever they lay
+            del deciding["init_from"]
+        flags = tuple(sorted(deciding.items()))
         repeat = 0
         while True:
             group = groups.setdefault((flags, inputs_of(run), code_of(run), repeat), [])

@@ -4,10 +4,11 @@ Two settings also get a verdict, if the comparison is fair: both had the same st
 same tokens, all of their seeds finished, and the one in front has learned something.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from statistics import fmean
 
-from evaluation.settings import Setting, folder_names, origin_of
+from evaluation.settings import Setting, first_weights_of, folder_names, origin_of
 from evaluation.tables import with_notes
 from evaluation.verdict import Answer, Exam, Side, cases_in_common, verdict
 from sparring.run.stored import StoredRun
@@ -28,6 +29,23 @@ def start_of(setting: Setting) -> Side:
     """Its weights before the first step."""
     name = "the start" if setting.finished[0].flags["init_from"] else "untrained"
     return Side(name, [scores_of(run, step=0) for run in setting.finished], is_trained=False)
+
+
+def starts_of(
+    settings: Sequence[Setting], sides: Sequence[Side], exam: Exam
+) -> list[tuple[Setting, Side]]:
+    """Each distinct start, and a setting that tested it. GRPO is first, as it tries every way."""
+    pairs = zip(settings, sides, strict=True)
+    starts: dict[Hashable, tuple[Setting, Side]] = {}
+    for setting, side in sorted(pairs, key=lambda x: x[0].finished[0].flags["method"] != "grpo"):
+        if covers(start_of(setting), exam):
+            starts.setdefault(first_weights_of(setting.finished[0]), (setting, side))
+    if len(starts) == 1:
+        return [(setting, start_of(setting)) for setting, _ in starts.values()]
+    return [
+        (setting, replace(start_of(setting), name=f"{side.name} at step 0"))
+        for setting, side in starts.values()
+    ]
 
 
 def mean_count(counts: Sequence[int | None]) -> int | None:
@@ -87,21 +105,22 @@ def doubts_about(settings: Sequence[Setting], sides: Sequence[Side], exam: Exam)
     front, back = settings[::-1] if scores[1] > scores[0] else settings
     if doubt := unequal_tokens(front, back):
         doubts.append(doubt)
-    elif origin_of(front.finished[0]) != origin_of(back.finished[0]):
+    elif first_weights_of(front.finished[0]) != first_weights_of(back.finished[0]):
         cause = "They began from different weights, and their seeds do not cover that luck"
         doubts.append(f"{cause}. Train both from one start.")
     for setting, side in zip(settings, sides, strict=True):  # each answered in its own way
         start = start_of(setting)
-        if covers(start, exam) and max(scores) <= (before := exam.score(start).value):
-            had = f"the {before:.1%} that {side.name} had before training"
-            doubts.append(f"Neither did better than {had}.")
+        if covers(start, exam) and all(exam.gap(start, other).low <= 0 for other in sides):
+            had = f"the {exam.score(start).value:.1%} that {side.name} had before training"
+            doubts.append(f"Neither did clearly better than {had}.")
             break
     return doubts
 
 
 def ways_of(setting: Setting, step: int | None = None) -> str:
     ways = dict.fromkeys(run.outcomes(step)[0]["way"] for run in setting.finished)
-    return " or ".join(way.replace("_", " ") for way in ways)
+    named = " or ".join(way.replace("_", " ") for way in ways)
+    return f"{named}, as each seed chose" if len(ways) > 1 else named
 
 
 def standings(settings: Sequence[Setting], headline: bool = False) -> Answer | None:
@@ -114,8 +133,7 @@ def standings(settings: Sequence[Setting], headline: bool = False) -> Answer | N
     exam = Exam(cases_in_common(sides))
     if not exam.cases:
         return None
-    start = start_of(settings[0])
-    has_start = covers(start, exam)
+    starts = starts_of(settings, sides, exam)
 
     def row(side: Side, runs: Sequence[StoredRun], step: int | None) -> list[str]:
         gap = exam.shown(exam.gap(sides[0], side), sign="+") if side is not sides[0] else ""
@@ -126,8 +144,8 @@ def standings(settings: Sequence[Setting], headline: bool = False) -> Answer | N
 
     table = [["", "seeds", "% right", f"less {sides[0].name}", "training tokens", "answer tokens"]]
     notes: list[list[str]] = []
-    if has_start:
-        table.append(row(start, settings[0].finished, step=0))
+    for setting, start in starts:
+        table.append(row(start, setting.finished, step=0))
         notes.append([])
     for setting, side in zip(settings, sides, strict=True):
         table.append(row(side, setting.finished, step=None))
@@ -144,8 +162,7 @@ def standings(settings: Sequence[Setting], headline: bool = False) -> Answer | N
     else:
         covered = "the luck of the test, and with several seeds that of training"
         words.append(f"These are on {len(exam.cases)} test problems. A 95% interval has {covered}.")
-    ways = [f"{side.name} by {ways_of(x)}" for x, side in zip(settings, sides, strict=True)]
-    if has_start:
-        ways.insert(0, f"{start.name} by {ways_of(settings[0], step=0)}")
+    ways = [f"{start.name} by {ways_of(x, step=0)}" for x, start in starts]
+    ways += [f"{side.name} by {ways_of(x)}" for x, side in zip(settings, sides, strict=True)]
     words.append(f"The test was answered in these ways: {'; '.join(ways)}.")
     return Answer(words, with_notes(table, notes), figures)

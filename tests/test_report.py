@@ -149,9 +149,11 @@ def test_seeds_that_end_at_different_steps_have_one_last_point(tiny, tmp_path):
         folder = shutil.copytree(tmp_path / "template", tmp_path / f"runs/agon-seed{seed}")
         edit_config(folder, flags=flags | {"seed": seed, "steps": steps, "tokens": 100})
         (folder / "metrics.jsonl").unlink()
-        log = [{"step": 0, "eval/pass@1": 0.0}, {"step": steps, "eval/pass@1": score}]
+        training = [{"step": step, "pass@1": score} for step in range(1, steps + 1)]
+        log = [{"step": 0, "eval/pass@1": 0.0}, *training, {"step": steps, "eval/pass@1": score}]
         append_lines(folder / "metrics.jsonl", log)
     [setting] = settings_of(runs_in([tmp_path / "runs"]))
     curve = curve_of(setting.logs, "eval/pass@1")
     assert list(curve) == [0, 5]
     assert curve[5][0] == pytest.approx(0.5)
+    assert list(curve_of(setting.logs, "pass@1")) == [1, 2, 3]

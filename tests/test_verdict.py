@@ -145,7 +145,33 @@ def test_a_method_that_only_lost_less_is_no_winner(store, capsys):
     said, found = compared(capsys, grpo, store("rival", [marks(198)] * 3, start=marks(200)))
     assert found["verdict"] == "cannot tell"
     assert "untrained 3 100.0" in said
-    assert "Neither did better than the 100.0%" in said
+    assert "Neither did clearly better than the 100.0%" in said
+
+
+def test_a_gain_that_may_be_luck_makes_no_winner(store, capsys):
+    grpo = store("grpo", [marks(103)] * 3, start=marks(100))
+    said, found = compared(capsys, grpo, store("rival", [marks(70)] * 3, start=marks(70)))
+    assert found["high"] < 0
+    assert found["verdict"] == "cannot tell"
+    assert "Neither did clearly better than the 50.0%" in said
+
+
+def test_the_untrained_row_is_grpo_s_whichever_is_named_first(store, capsys):
+    grpo = store("grpo", BETTER, start=marks(40), method="grpo")
+    rival = store("rival", WORSE, start=marks(20))
+    for order in ((grpo, rival), (rival, grpo)):
+        assert "untrained 3 20.0" in compared(capsys, *order)[0]
+
+
+def test_a_trained_model_as_the_base_is_another_start(store, capsys):
+    heir = store("rival", BETTER, start=marks(100), model="exported")
+    for folder in heir.iterdir():
+        edit_config(folder, bases={"a": {"model": "exported", "fingerprint": "other"}})
+    said, found = compared(capsys, store("grpo", WORSE), heir)
+    assert found["verdict"] == "cannot tell"
+    assert "They began from different weights" in said
+    assert "grpo at step 0 3 0.0" in said
+    assert "rival at step 0 3 50.0" in said
 
 
 @pytest.mark.parametrize("more", [{"tokens": 2000}, {"work_tokens": 64}])
@@ -186,13 +212,16 @@ def test_inherited_tokens_count(inherited, cause, store, capsys):
 
 
 def test_a_start_is_known_by_its_weights_and_not_by_its_path(store, capsys):
-    def heirs(name, seeds, path, weights, tokens=1000):
-        for folder in store(name, seeds, tokens=tokens, init_from=path).iterdir():
+    def heirs(name, seeds, path, weights, **others):
+        for folder in store(name, seeds, init_from=path, **others).iterdir():
             edit_config(folder, start=weights, inherited_tokens=60_000)
         return folder.parent
 
     grpo = heirs("grpo", WORSE, "source", "first")
     assert compared(capsys, grpo, heirs("copied", BETTER, "copy", "first"))[1]["verdict"] == "ahead"
+
+    moved = heirs("copied", BETTER[:1], "elsewhere", "first", first_seed=3)
+    assert "copied 4 " in compared(capsys, grpo, moved)[0]
 
     said, found = compared(capsys, grpo, heirs("longest", BETTER, "copy", "first", tokens=5000))
     assert found["verdict"] == "cannot tell"
