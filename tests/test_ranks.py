@@ -20,8 +20,8 @@ from tests.trainers import arguments, untimed
 ROOT = Path(__file__).parents[1]
 
 
-def launch(*command):
-    launcher = "-m torch.distributed.run --nproc-per-node 2"
+def launch(*command, count=2):
+    launcher = f"-m torch.distributed.run --nproc-per-node {count}"
     launcher += " --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0"
     return subprocess.Popen(
         [sys.executable, *launcher.split(), "--local-addr", "127.0.0.1", *map(str, command)],
@@ -33,9 +33,9 @@ def launch(*command):
     )
 
 
-def torchrun(*command, stop_at=None, fails=False):
+def torchrun(*command, stop_at=None, fails=False, count=2):
     """What it printed. It is sent SIGTERM once a line starts with `stop_at`."""
-    with launch(*command) as process:
+    with launch(*command, count=count) as process:
         watchdog = threading.Timer(200, process.terminate)
         watchdog.start()
         printed = ""

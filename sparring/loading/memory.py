@@ -6,6 +6,7 @@ The cache stays allocated through the update, so room for the update is set asid
 engine's slots share a paged cache. In the plain one, each has a whole context.
 """
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
@@ -46,10 +47,12 @@ class Sizes:
     logits: int
     graphs: int = 0  # all the CUDA graphs of one bucket of rows
     cached: int = 0  # one token in the paged cache, if there is one
+    opening: int = 0  # held only until ranks share out the optimiser, so in the update's room
 
     def total(self, slots: int, tokens: int) -> int:
-        fixed = self.weights + self.training + self.logits
-        return fixed + self.all_graphs(slots) + slots * self.slot + tokens * self.token
+        fixed = self.weights + self.training
+        update = max(self.logits + tokens * self.token, self.opening)
+        return fixed + self.all_graphs(slots) + slots * self.slot + update
 
     def all_graphs(self, slots: int) -> int:
         return self.graphs * len(row_buckets(slots))
@@ -81,6 +84,26 @@ def has_flash(dtype: torch.dtype, device: torch.device) -> bool:
     return is_built and torch.cuda.get_device_capability(device)[0] >= 8
 
 
+def training_bytes(model: Model, learners: int, has_reference: bool) -> tuple[int, int]:
+    """What a rank holds for these learners while they train, and when they have just been made."""
+    size = model.dtype.itemsize
+    tensors = [weight[part].numel() for weight, part in model.trained.values()]
+    trained = owned = sum(tensors)
+    live_gradients = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    if not model.rank:
+        live_gradients += 2 * model.config.vocab * model.config.hidden  # a chunk's, and their sum
+        shares = Counter[int]()  # see sparring/run/shards.py
+        for owner, numbers in zip(ranks.owners(tensors), tensors, strict=True):
+            shares[owner] += numbers
+        owned = max(shares.values())
+
+    whole = trained * (4 + size * has_reference)  # the fp32 gradient, and the reference's copy
+    share = 12 * owned  # in fp32: the weight itself, and Adam's two moments
+    set_aside = (learners - 1) * size * (trained - owned)  # what a waiting rival has borrowed
+    training = learners * (whole + share) + set_aside + size * live_gradients
+    return training, learners * (whole + 4 * trained)
+
+
 def measure(
     c: Config, dtype: torch.dtype, flags: Flags, learners: int, context: int, is_paged: bool = True
 ) -> Sizes:
@@ -89,14 +112,8 @@ def measure(
     width = c.heads * c.head_dim
     model = Model(c, torch.device("meta"), dtype, flags.lora_rank)  # shapes, with no memory
     packed = 4 if is_paged and worth_speeding_up(model, device) else 0  # two 16-bit copies
-    trained = sum(weight[part].numel() for weight, part in model.trained.values())
-    gradients = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    if not flags.lora_rank:
-        gradients += 2 * c.vocab * c.hidden  # a chunk's, and their sum
-    bytes_a_weight = 16  # in fp32: itself, its gradient and Adam's two moments
-    if flags.kl:
-        bytes_a_weight += size  # the reference's copy
-    training = learners * trained * bytes_a_weight + size * gradients
+    training, at_opening = training_bytes(model, learners, has_reference=flags.kl > 0)
+    opening = max(at_opening - training, 0)
     if device.type == "cuda" and ranks.count() > 1:
         training += NCCL_BYTES
 
@@ -119,7 +136,7 @@ def measure(
         graphs = (len(span_buckets(context)) * c.layers + DRAWS) * GRAPH_BYTES_A_LAYER
     weights = (size + packed) * sum(weight.numel() for weight in model.parameters())
     cached = cache if is_paged else 0
-    return Sizes(weights, training, slot, token, HEAD_CHUNK * logits, graphs, cached)
+    return Sizes(weights, training, slot, token, HEAD_CHUNK * logits, graphs, cached, opening)
 
 
 def together(models: Sequence[Sizes]) -> Sizes:
@@ -180,6 +197,8 @@ def refusal(sizes: Sizes, flags: Flags, free: float, slots: int, tokens: int) ->
     fixes = []
     if flags.lora_rank == 0:
         fixes.append("--lora-rank 16")
+    if flags.lora_rank == 0 and flags.device.startswith("cuda"):
+        fixes.append("more GPUs under torchrun, which share out the optimiser")
     if sizes.total(0, 0) < room:  # the model fits, and its batches do not
         if flags.slots > 1:
             fixes.append("a lower --slots")

@@ -2,7 +2,7 @@
 
 A checkpoint is one safetensors file, so it cannot run code. It is written under another name and
 then renamed, so it is whole or absent; a checksum finds later damage. The one before it is kept as
-a spare.
+a spare. It is the same file however many ranks trained, so any number of them can resume it.
 """
 
 import json
@@ -25,6 +25,7 @@ from sparring.loading.weights import locate, write_small_files
 from sparring.run.budget import Spent
 from sparring.run.folder import FORMAT, LOGS, refuse_newer
 from sparring.run.seen import read_seen, write_seen
+from sparring.run.shards import is_sharded
 from sparring.system import ranks
 from sparring.system.errors import UserError, first_line
 from sparring.system.files import move, read_lines
@@ -147,9 +148,11 @@ def load(path: Path, learners: Collection[Learner]) -> Done:
             learner.loss_scale = tensors[name].item()
         for key, weight in learner.model.adapters[learner.adapter].items():
             for moment in ("step", "exp_avg", "exp_avg_sq"):
-                if (name := f"{moment}/{learner.adapter}/{key}") in tensors:
-                    state_of = learner.optimizer.state[weight]
-                    state_of[moment] = tensors[name].to(weight.device, copy=True)
+                if (value := tensors.get(f"{moment}/{learner.adapter}/{key}")) is None:
+                    continue
+                if not is_sharded(learner.model):  # or else shards.py takes this rank's share
+                    value = value.to(weight.device, copy=True)
+                learner.optimizer.state[weight][moment] = value
     if spent := state.get("spent"):
         state["spent"] = Spent(**spent)
     return Done(**state)

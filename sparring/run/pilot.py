@@ -13,6 +13,7 @@ from sparring.run.health import Figure, table
 from sparring.run.logs import StepLog
 from sparring.run.meter import Cost, Meter, cost_figures
 from sparring.run.presets import departures
+from sparring.run.shards import Shards
 from sparring.system import ranks
 
 UNHEALTHY = 3  # the exit status
@@ -26,6 +27,7 @@ def pilot(
 ) -> None:
     ranks.say(departures(flags))
     ranks.say("Pilot: one step on training data, and one to time. Nothing is stored.")
+    Shards(learners)  # as in a run, or the optimiser might not fit
     meter, first_step = Meter(learners), budget.next_step()
     log = train_step(first_step)
     cost, checkup = meter.read(), log.checkup()

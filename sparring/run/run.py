@@ -7,9 +7,11 @@ Resuming cuts the logs back to the checkpoint, and every step draws its random n
 import gc
 import sys
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 from grpo import Learner
@@ -27,6 +29,7 @@ from sparring.run.logs import StepLog
 from sparring.run.meter import Meter
 from sparring.run.opening import last_evaluated, prepare_folder, restore
 from sparring.run.presets import departures
+from sparring.run.shards import RankLost, Shards
 from sparring.run.signals import StopSignals
 from sparring.run.snapshots import save_snapshot
 from sparring.run.stored import StoredRun
@@ -34,6 +37,7 @@ from sparring.system import ranks
 from sparring.system.errors import writing_in
 
 BROKEN_PIPE = 141  # the exit status, as a shell reports it
+PATIENCE = timedelta(seconds=10)  # at a stop, for the other ranks; torchrun kills them after 30
 
 
 def writing(folder: Path) -> AbstractContextManager[None]:
@@ -48,6 +52,7 @@ class Run:
         self.learners, self.budget = learners, budget
         self.done = done
         self.saved, self.saved_at = done, time.monotonic()  # what the checkpoint holds
+        self.shards = Shards(learners)
         self.meter, self.signals = Meter(learners), StopSignals()
         self.console = Console(budget, learners[0])
         self.board: Board | None = None
@@ -93,24 +98,38 @@ class Run:
     def save_if_due(self) -> None:
         """After each evaluation, and every --checkpoint-minutes. Then it obeys a signal to stop."""
         flags, step = self.flags, self.done.trained
-        if flags.snapshot_every and step % flags.snapshot_every == 0 and ranks.rank() == 0:
-            with writing(self.folder):
-                save_snapshot(self.folder, step, self.learners, evaluations_in(self.folder))
+        if flags.snapshot_every and step % flags.snapshot_every == 0:
+            self.write_whole(self.write_snapshot)
+        self.signals.exit_if_asked()  # which saves too, and does not wait long for the other ranks
         is_late = time.monotonic() - self.saved_at >= 60 * flags.checkpoint_minutes
+        is_late, is_unread = ranks.all_gather((is_late, ranks.output_lost.is_set()))[0]
         if is_late or step == self.done.evaluated:
             self.save()
         self.signals.exit_if_asked()
-        if ranks.output_lost.is_set() and self.budget.lasts():
+        if is_unread and self.budget.lasts():
             ranks.output_lost.clear()
             sys.exit(BROKEN_PIPE)
         self.meter.reset()
 
-    def save(self) -> None:
-        if ranks.rank() == 0 and self.done != self.saved:
-            self.signals.is_busy = True
-            checkpoint.save(self.folder, self.learners, self.done)
+    def save(self, patience: timedelta = ranks.TIMEOUT) -> None:
+        if self.done != self.saved:
+            write = partial(checkpoint.save, self.folder, self.learners, self.done)
+            self.write_whole(write, patience)
             self.saved, self.saved_at = self.done, time.monotonic()
-            self.signals.is_busy = False
+
+    def write_snapshot(self) -> None:
+        self.signals.is_busy = False  # it is whole or absent, so a stop need not wait for it
+        evaluations = evaluations_in(self.folder)
+        with writing(self.folder):
+            save_snapshot(self.folder, self.done.trained, self.learners, evaluations)
+
+    def write_whole(self, write: Callable[[], None], patience: timedelta = ranks.TIMEOUT) -> None:
+        """Every rank calls this, as each may hold a share of what rank 0 is to write."""
+        self.signals.is_busy = True
+        with self.shards.gathered(patience):
+            if ranks.rank() == 0:
+                write()
+        self.signals.is_busy = False
 
     def stop_early(self) -> None:
         """Save what is whole, and say how to go on."""
@@ -118,7 +137,10 @@ class Run:
             spent = replace(self.done.spent, seconds=self.budget.elapsed())
             self.done = replace(self.done, spent=spent)
         if not self.signals.is_busy:
-            self.save()
+            try:
+                self.save(PATIENCE)
+            except RankLost:
+                ranks.say("A rank has failed, and its share of the optimiser cannot be saved.")
         if not self.budget.has_too_few_hours():  # that refusal says how to go on
             self.console.show_how_to_go_on(self.saved.trained)
 

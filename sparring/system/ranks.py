@@ -9,6 +9,7 @@ import atexit
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
@@ -25,6 +26,7 @@ from sparring.system.hardware import pick_device
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+TIMEOUT = timedelta(hours=6)  # the default is shorter than one rank may wait for another's rollouts
 output_lost = threading.Event()  # a run that sees this saves and stops
 
 
@@ -35,9 +37,8 @@ def join(device_name: str) -> torch.device:
         # An optimiser would import this later. It would then keep the group and its threads alive
         # past `leave`, and they can abort the process as Python shuts down.
         import_module("torch.distributed.nn")
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        # The default timeout is shorter than one rank may wait for another's long rollouts.
-        dist.init_process_group(backend, timeout=timedelta(hours=6))
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=TIMEOUT)
         atexit.register(leave)
     return device
 
@@ -64,10 +65,28 @@ def shard(items: Sequence[Item]) -> Sequence[Item]:
     return items[rank() :: count()] if count() > 1 else items
 
 
+def owners(sizes: Sequence[int]) -> list[int]:
+    """A rank for each of these sizes. From the largest down, it is the rank that has least."""
+    loads, found = [0] * count(), [0] * len(sizes)
+    for index in sorted(range(len(sizes)), key=sizes.__getitem__, reverse=True):
+        found[index] = loads.index(min(loads))
+        loads[found[index]] += sizes[index]
+    return found
+
+
+def wait_for_all() -> None:
+    """A rank that waits inside a collective hears no signal to stop. So it first waits here."""
+    arrivals = dist.all_reduce(torch.zeros(1), async_op=True)
+    while not arrivals.is_completed():
+        time.sleep(0.001)
+    arrivals.wait()  # which raises, if a rank has gone
+
+
 def all_gather(value: Item) -> list[Item]:
     """Every rank's value, on every rank."""
     values = [value] * count()
     if count() > 1:
+        wait_for_all()
         dist.all_gather_object(values, value)
     return values
 
@@ -82,6 +101,7 @@ def split_work(
 
 def all_reduce(tensor: Tensor) -> None:
     if count() > 1:
+        wait_for_all()
         dist.all_reduce(tensor)
 
 
