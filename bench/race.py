@@ -18,7 +18,7 @@ import torch
 from bench.workload import hardware, now
 from sparring.system.hardware import GIB, peak_memory
 
-Figures = dict[str, float]
+Figures = dict[str, Any]
 Worker = Callable[[Any], Figures | None]  # does one round's work; its figures may replace `seconds`
 Side = Callable[[argparse.Namespace, Path], AbstractContextManager[Worker]]
 

@@ -2,6 +2,7 @@
 
 Reply lengths are seeded, and only tokens that were asked for count. Neither side knows the lengths
 ahead, as in RL. The work is timed with every prompt distinct, and again in groups of eight.
+With --data, real weights answer real questions instead: see questions.py.
 """
 
 import argparse
@@ -15,7 +16,7 @@ from statistics import median
 
 import torch
 
-from bench import llama_cpp, peers, race, workload
+from bench import llama_cpp, peers, questions, race, workload
 from bench.race import Figures, Side, Worker
 from bench.workload import GROUP, Job, jobs, timed
 from model import Config
@@ -98,6 +99,8 @@ def against_peer(args: argparse.Namespace, folder: Path) -> Figures:
 
 
 def refuse_missing(peer: str) -> None:
+    if peer == "lookup":
+        raise UserError("--peer lookup guesses from real text. Add --data.")
     if peer == "llama.cpp" and not (shutil.which("llama-server") and find_spec("gguf")):
         fix = "Run `conda install -c conda-forge llama.cpp` and `pip install gguf`"
         raise UserError(f"--peer llama.cpp needs llama-server on the PATH, and gguf. {fix}.")
@@ -105,7 +108,9 @@ def refuse_missing(peer: str) -> None:
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = workload.parser(__doc__)
-    parser.add_argument("--peer", choices=[*PEERS, "none"], default="transformers")
+    parser.add_argument("--peer", choices=[*PEERS, "lookup", "none"], default="transformers")
+    meaning = "questions for --model's own weights; then --prompts is --rows, and --longest 320"
+    parser.add_argument("--data", help=meaning)
     workload.add_sizes(
         parser,
         prompts=(32, 128, "in a round"),
@@ -115,6 +120,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     meaning = "on CUDA: ours with the trainers' --compile"
     parser.add_argument("--compile", action="store_true", help=meaning)
     args = workload.parse(parser, argv)
+    if args.data:
+        parser.set_defaults(prompts=args.rows, longest=320)
+        workload.report(questions.against_peer(workload.parse(parser, argv)), args.json)
+        return
     refuse_missing(args.peer)
     with workload.model_folder(args) as folder:
         workload.report(against_peer(args, folder), args.json)

@@ -30,7 +30,7 @@ from sparring.system.hardware import pick_device, pick_dtype
 
 GROUP, RANK, ALPHA = 8, 16, 32
 count = at_least(1)
-TRICKS = ("engine", "paging", "packing", "sparse", "trunk")
+TRICKS = ("engine", "paging", "packing", "sparse", "trunk", "speculation")
 Job = tuple[list[int], int]  # a prompt, and the length of its reply
 
 
@@ -69,14 +69,17 @@ def hardware(args: argparse.Namespace) -> tuple[torch.device, torch.dtype]:
     return device, pick_dtype(args.dtype, device)
 
 
+def machine(args: argparse.Namespace) -> str:
+    device, dtype = hardware(args)
+    threads = f"{torch.get_num_threads()} CPU threads"
+    return f"{dtype}, {torch.cuda.get_device_name(device) if device.type == 'cuda' else threads}"
+
+
 @contextmanager
 def model_folder(args: argparse.Namespace) -> Iterator[Path]:
     """Random weights and, in adapter/, a random LoRA: the same files for us and for the peer."""
     config = SHAPES.get(args.model) or read_json(locate(args.model, weights=False) / "config.json")
-    device, dtype = hardware(args)
-    threads = f"{torch.get_num_threads()} CPU threads"
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else threads
-    print(f"{args.model} with random weights, {dtype}, {name}", flush=True)
+    print(f"{args.model} with random weights, {machine(args)}", flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         folder = write_model(Path(scratch), config, torch.bfloat16)  # as checkpoints are stored
         model = load_model(folder, torch.device("cpu"), torch.bfloat16, RANK, ALPHA)
@@ -87,9 +90,11 @@ def model_folder(args: argparse.Namespace) -> Iterator[Path]:
 
 
 def our_sampler(args: Any, folder: Path, slots: int, context: int, **fast: Any) -> Any:
-    """With the adapter "policy"."""
+    """With the adapter "policy": the folder's, or else a new one, which takes as long."""
     model = load_model(folder, *hardware(args), RANK, ALPHA)
-    load_adapter(model, "policy", folder / "adapter")
+    model.add_adapter("policy")
+    if (folder / "adapter").is_dir():
+        load_adapter(model, "policy", folder / "adapter")
     _, tokens = ENOUGH[model.device.type]
     if args.without == "engine":
         return Sampler(model, slots, context, tokens)
@@ -97,6 +102,7 @@ def our_sampler(args: Any, folder: Path, slots: int, context: int, **fast: Any) 
         return SharingSampler(model, slots, context, tokens)
     with patch("sparring.fast.scoring.speed_up") if args.without == "packing" else nullcontext():
         sampler = FastSampler(model, slots, context, tokens, **fast)
+    sampler.speculates = args.without != "speculation"
     if args.without == "sparse":
         sampler.kv_cache.attention = sampler.kv_cache.masked_attention
     if args.without == "trunk":

@@ -125,7 +125,7 @@ def test_equal_prompts_and_shared_rules_are_prefilled_once(tiny):
 
 def test_a_long_tail_costs_only_its_own_row_and_length(tiny):
     requests = [Request([1], 2), Request([2], 50), Request([3], 2)]
-    assert work_done(FastSampler(loaded(tiny), 8, 4000), requests) == (
+    assert work_done(FastSampler(loaded(tiny), 8, 4000, speculates=False), requests) == (
         54,
         sum(range(51)) + 2 * (1 + 2),
     )

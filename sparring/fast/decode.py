@@ -176,6 +176,13 @@ class PagedCache:
         stopped = sampled & self.stops[:rows].gather(1, tokens)
         limit.copy_(torch.where(stopped, length, limit))
 
+    def ends(self, rows: int, tokens: int) -> tuple[list[int], list[int], list[list[int]]]:
+        """The first rows' lengths, limits and last `tokens` ids, in one read from the device."""
+        length, limit = self.length[:rows], self.limit[:rows]
+        positions = (length + torch.arange(-tokens, 0, device=length.device)).clamp(min=0)
+        state = torch.cat([length, limit, self.ids[:rows].gather(1, positions)], dim=1).tolist()
+        return [row[0] for row in state], [row[1] for row in state], [row[2:] for row in state]
+
     def copy_block(self, source: int, target: int, tokens: int) -> None:
         blocks = self.cache.unflatten(2, (-1, BLOCK))
         blocks[:, :, target, :tokens] = blocks[:, :, source, :tokens]

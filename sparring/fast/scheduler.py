@@ -4,7 +4,7 @@
         1. give each free slot to a waiting request
         2. prefill the new prompts, less any prefix that some slot has already cached
         3. allocate each row the blocks for its next tokens; if they run out, preempt the shortest
-        4. decode a few steps, over only the live rows
+        4. decode a few steps, over only the live rows; or if they are few, one step with guesses
         5. hand back what has finished, and close the gaps that nobody is waiting for
 
 A preempted row is prefilled again, with what it had generated. Each of its positions has its
@@ -30,10 +30,11 @@ from sparring.fast.flash import MOST_BLOCKS
 from sparring.fast.kernels import fastest_step
 from sparring.fast.prefixes import common_prefix_length
 from sparring.fast.scoring import SharingSampler
+from sparring.fast.speculation import MOST_GUESSES, SHORT, Speculator, Text, slots_with_riders
 from sparring.system.ranks import progress
 
 WORTH_A_PREFILL = 24  # fewer new tokens than this ride along in decode steps, which run anyway
-PATIENCE = 5  # on a GPU, bursts between two prefill passes, each of which waits for Python
+PATIENCE = 5  # on a GPU, bursts' worth of steps between two prefill passes, which wait for Python
 LOOKAHEAD = 2 * BLOCK  # a row comes in only if every row then has room for this many more tokens
 
 
@@ -45,6 +46,7 @@ class Row:
     request: Request
     length: int = 0  # the host's copy of PagedCache.length; 0 until the request is loaded
     earlier: Completion = field(default_factory=lambda: Completion([], []))  # before a preemption
+    text: Text | None = None  # once it is loaded, if it is long enough to guess for
 
     @property
     def prompt(self) -> list[int]:
@@ -67,13 +69,17 @@ class FastSampler(SharingSampler):
         graphs: bool = True,
         fused: bool = False,
         cache_tokens: int = 0,  # with none, every slot has room for the whole context
+        speculates: bool = True,
     ):
         context = max_model_len
-        slots = min(max_num_seqs, MOST_BLOCKS // blocks_for(context))
+        most_slots = MOST_BLOCKS // blocks_for(context)
+        slots = min(max_num_seqs, most_slots)
         super().__init__(model, slots, context, batch_tokens)
         needed = blocks_for(cache_tokens) if cache_tokens else slots * blocks_for(context)
         blocks = max(needed, blocks_for(context), slots) + 2  # block 0, and one to copy into
-        self.kv_cache = PagedCache(model, slots, context, blocks)
+        all_slots = min(slots_with_riders(slots, model.device.type), most_slots)
+        self.kv_cache = PagedCache(model, all_slots, context, blocks)
+        self.speculates = speculates
         self.step = fastest_step(self.kv_cache, graphs, fused)
         # Decode steps between two looks at which rows have finished. Each makes a GPU wait.
         self.burst = 16 if model.device.type == "cuda" else 1
@@ -93,9 +99,10 @@ class FastSampler(SharingSampler):
         # What is in the cache is from other weights, so it starts empty.
         self.waiting = deque(waiting)
         self.blocks = BlockTables(self.kv_cache)
+        self.speculator = Speculator(self.kv_cache, self.blocks, self.step)
         self.cached: list[Sequence[int]] = [()] * self.max_num_seqs  # the ids that each slot holds
         self.is_full = False  # a row has found no room, and none has finished since
-        self.bursts = 0  # since the last prefill pass
+        self.steps = 0  # since the last prefill pass
         self.kv_cache.park(slice(None))
         rows: list[Row] = []  # rows[i] is in slot i, so the live rows are always the first ones
         with progress("sampling") as bar:
@@ -112,7 +119,7 @@ class FastSampler(SharingSampler):
     def admit(self, rows: list[Row]) -> None:
         if self.is_full and rows:
             return
-        while self.waiting and len(rows) < self.kv_cache.count:
+        while self.waiting and len(rows) < self.max_num_seqs:
             rows.append(self.waiting.popleft())
 
     def prefill_new(self, rows: list[Row]) -> None:
@@ -123,7 +130,8 @@ class FastSampler(SharingSampler):
             if row.length == 0:
                 held = common_prefix_length(row.prompt, self.cached[slot])
                 lacking[slot] = len(row.prompt) - held
-        is_due = self.burst == 1 or self.bursts >= PATIENCE or 2 * len(lacking) > len(rows)
+        has_waited = self.steps >= PATIENCE * self.burst
+        is_due = self.burst == 1 or has_waited or 2 * len(lacking) > len(rows)
         new_slots = [slot for slot in lacking if is_due or lacking[slot] < WORTH_A_PREFILL]
         if not new_slots:
             return
@@ -157,7 +165,7 @@ class FastSampler(SharingSampler):
         # A decode step costs a GPU the same with a few more rows. A CPU pays for each.
         cost = sum(new_tokens) if self.burst == 1 else max(new_tokens, default=0)
         if cost >= WORTH_A_PREFILL or has_latents:
-            self.bursts = 0
+            self.steps = 0
             self.blocks.upload()
             self.kv_cache.prefill(list(todo), list(todo.values()), starts)
             self.blocks.merge_equal(todo)
@@ -188,6 +196,8 @@ class FastSampler(SharingSampler):
         cache.length[slot], cache.given[slot] = row.length, len(prompt)
         cache.limit[slot] = row.limit
         cache.stops[slot] = as_mask(request.stop_ids, self.model.vocab, self.model.device)
+        if self.speculates and request.max_tokens > SHORT:
+            row.text = Text(prompt, len(prompt), row.limit, request.stop_ids)
 
     def allocate_or_preempt(self, rows: list[Row]) -> None:
         """The shortest row is the cheapest to compute again."""
@@ -209,21 +219,28 @@ class FastSampler(SharingSampler):
         """A burst of steps. Returns the slots that have finished, and the tokens added."""
         cache = self.kv_cache
         loaded = {slot: row for slot, row in enumerate(rows) if row.length}  # the others sit it out
-        steps = min(self.burst, max((r.limit - r.length for r in loaded.values()), default=0))
         lengths = [row.length or len(self.cached[slot]) + 1 for slot, row in enumerate(rows)]
-        span = cache.span_for([min(length + steps - 1, cache.context) for length in lengths])
-        self.bursts += 1
-        self.blocks.upload()
-        for _ in range(steps):
-            self.step(len(rows), span, sampling)
+        # A row that is still reading its prompt has nothing to guess.
+        texts = {s: r.text for s, r in loaded.items() if r.text and r.length >= r.text.given}
+        if texts and self.speculator.room_beside(len(rows)):
+            self.speculator.decode(texts, lengths, sampling)
+            self.steps += 1
+        else:
+            steps = min(self.burst, max((r.limit - r.length for r in loaded.values()), default=0))
+            span = cache.span_for([min(length + steps - 1, cache.context) for length in lengths])
+            self.blocks.upload()
+            for _ in range(steps):
+                self.step(len(rows), span, sampling)
+            self.steps += self.burst
 
-        state = torch.cat([cache.length, cache.limit], dim=1)[: len(rows)]  # [rows, 2]
-        lengths, limits = state.T.tolist()  # the one read from the device
+        lengths, limits, last_ids = cache.ends(len(rows), max(self.burst, MOST_GUESSES + 1))
         written = sum(lengths[slot] - row.length for slot, row in loaded.items())
         for slot, row in loaded.items():
             if row.length < len(row.request.ids):  # it was still reading its prompt
                 self.cached[slot] = row.request.ids[: lengths[slot] - 1]
             row.length = lengths[slot]
+            if row.text and (new := row.length - len(row.text.ids)) > 0:
+                row.text.ids += last_ids[slot][-new:]
         finished = [slot for slot in loaded if lengths[slot] >= limits[slot]]
         return finished, written
 

@@ -18,6 +18,7 @@ from sparring.fast.cpu import worth_speeding_up
 from sparring.fast.decode import BLOCK, blocks_for, cache_dtype
 from sparring.fast.graphs import row_buckets, span_buckets
 from sparring.fast.scoring import HEAD_CHUNK
+from sparring.fast.speculation import slots_with_riders
 from sparring.loading.flags import Flags
 from sparring.system import ranks
 from sparring.system.errors import UserError
@@ -55,7 +56,7 @@ class Sizes:
         return fixed + self.all_graphs(slots) + slots * self.slot + update
 
     def all_graphs(self, slots: int) -> int:
-        return self.graphs * len(row_buckets(slots))
+        return self.graphs * len(row_buckets(slots_with_riders(slots, "cuda")))
 
 
 SizesIf = Callable[[bool], Sizes]  # layers are recomputed, or not

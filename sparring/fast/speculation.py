@@ -1,0 +1,141 @@
+"""Exact speculative decoding: while the batch has room, a row tries for several tokens in one pass.
+
+A pass over a few rows mostly waits for the weights, so a further row costs little. A guessed token
+*rides* as such a row, in a free slot, with the block table of the row that it is a guess for:
+
+                  reads         draws
+    the row       … a           b
+    a rider       … a b         c        the guess b was right, so c counts
+    a rider       … a b x       y        the guess x was wrong, so y is dropped
+
+Each position has its own random number, whichever row draws it. So the tokens that count are the
+very ones that the row would have drawn alone, at any temperature. The step and its graphs know
+nothing of this. A wrong guess leaves keys and values past the row's end, which are overwritten.
+
+Say that a pass over n rows costs n + F, where F is its fixed cost. A token then costs (n + F) / n,
+and a rider costs 1. So a guess is worth riding if its chance is above n / (n + F).
+"""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+
+from sampler import Sampling
+from sparring.fast.blocks import BlockTables
+from sparring.fast.decode import PagedCache
+from sparring.fast.graphs import Step
+from sparring.fast.ngrams import NGrams
+
+# F. The CPU's is measured with SmolLM2-135M, and the GPU's follows from bench.counts' assumptions.
+FIXED_COST = {"cpu": 8, "cuda": 32}
+FULL = {"cpu": 32, "cuda": 64}  # rows, with the riders; a larger batch has too little to gain
+SPARE_SLOTS = 8  # beyond those for replies, so that even a lone reply has room for its guesses
+MOST_GUESSES = 7  # for one row
+SHORT = 32  # tokens; a reply with no larger budget ends before guessing could pay
+
+
+def slots_with_riders(slots: int, device: str) -> int:
+    return max(slots, min(slots + SPARE_SLOTS, FULL[device]))
+
+
+@dataclass
+class Text:
+    """The host's copy of a row's ids, and when the row ends."""
+
+    ids: list[int]
+    given: int  # of those, the prompt's
+    limit: int
+    stop_ids: Collection[int]
+    read: int = 0  # the ids that the n-grams have read
+
+
+class Rider(NamedTuple):
+    slot: int  # of the row that it is a guess for
+    position: int  # of the guess
+    guess: int
+
+
+class Speculator:
+    """For one call of the sampler, so that no step of a run depends on the guesses of another."""
+
+    def __init__(self, kv_cache: PagedCache, blocks: BlockTables, step: Step):
+        self.kv_cache, self.blocks, self.step = kv_cache, blocks, step
+        self.device = kv_cache.model.device
+        self.ngrams = NGrams()
+
+    def room_beside(self, rows: int) -> int:
+        return max(min(self.kv_cache.count, FULL[self.device.type]) - rows, 0)
+
+    def decode(self, texts: Mapping[int, Text], lengths: Sequence[int], sampling: Sampling) -> None:
+        """One pass over rows of these lengths, with guesses for the slots that are in `texts`."""
+        rows = len(lengths)
+        riders = self.choose(texts, rows)
+        self.blocks.upload()
+        if riders:
+            self.seat(riders, rows)
+        span = self.kv_cache.span_for([*lengths, *(rider.position + 1 for rider in riders)])
+        self.step(rows + len(riders), span, sampling)
+        if riders:
+            self.keep_what_agrees(texts, riders, rows)
+            self.kv_cache.park(slice(rows, rows + len(riders)))
+
+    def choose(self, texts: Mapping[int, Text], rows: int) -> list[Rider]:
+        """The likeliest guesses that are worth riding. A row's own are in order, with no gap."""
+        for text in texts.values():
+            if not text.read:
+                self.ngrams.read_prompt(text.ids[: text.given])
+            self.ngrams.read_reply(text.ids, start=max(text.read, text.given))
+            text.read = len(text.ids)
+
+        least_chance = rows / (rows + FIXED_COST[self.device.type])
+        candidates = []
+        for slot, text in texts.items():
+            most = min(
+                MOST_GUESSES, text.limit - len(text.ids) - 1
+            )  # the last rider draws one more
+            guesses = islice(self.ngrams.guesses(text.ids), most)
+            for position, (guess, chance) in enumerate(guesses, start=len(text.ids)):
+                if chance < least_chance or guess in text.stop_ids:  # nothing follows a stop
+                    break
+                candidates.append((-chance, Rider(slot, position, guess)))
+        likeliest = [rider for _, rider in sorted(candidates)[: self.room_beside(rows)]]
+        return [x for x in sorted(likeliest) if self.blocks.allocate(x.slot, x.position + 1)]
+
+    def seat(self, riders: Sequence[Rider], rows: int) -> None:
+        """Each gets a slot after the rows', as a row that ends on its guess and wants one token."""
+        cache, seats = self.kv_cache, slice(rows, rows + len(riders))
+        slots, positions, guesses = torch.tensor(riders, device=self.device).split(1, dim=1)
+        cache.tables[seats] = cache.tables[slots[:, 0]]
+        cache.ids[seats].scatter_(1, positions, guesses)  # the step reads only a row's last id
+        cache.uniforms[seats].scatter_(1, positions + 1, cache.uniforms[slots, positions + 1])
+        cache.length[seats] = cache.given[seats] = positions + 1
+        cache.limit[seats] = positions + 2
+
+    def keep_what_agrees(
+        self, texts: Mapping[int, Text], riders: Sequence[Rider], rows: int
+    ) -> None:
+        """A rider's token goes to its row if that row has come to the rider's guess."""
+        cache, all_rows = self.kv_cache, rows + len(riders)
+        drawn = cache.ids[:all_rows].gather(1, cache.length[:all_rows] - 1)[:, 0].tolist()
+        last_id = {slot: (len(text.ids), drawn[slot]) for slot, text in texts.items()}
+        kept = []
+        for seat, (slot, position, guess) in enumerate(riders, start=rows):
+            if last_id[slot] == (position, guess):
+                last_id[slot] = position + 1, drawn[seat]
+                kept.append((seat, slot, position + 1))
+        if not kept:
+            return
+        seats, slots, positions = torch.tensor(kept, device=self.device).T
+        cache.ids[slots, positions] = cache.ids[seats, positions]
+        cache.logprobs[slots, positions] = cache.logprobs[seats, positions]
+
+        ends = []
+        for slot in {slot for _, slot, _ in kept}:
+            position, token = last_id[slot]
+            limit = position + 1 if token in texts[slot].stop_ids else texts[slot].limit
+            ends.append((slot, position + 1, limit))
+        slots, lengths, limits = torch.tensor(ends, device=self.device).T
+        cache.length[slots, 0], cache.limit[slots, 0] = lengths, limits
