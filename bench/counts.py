@@ -55,7 +55,7 @@ def small_model(layers: int, vocab: int) -> Model:
 def kernels_in_a_step(layers: int) -> int:
     cache = PagedCache(lean_view(small_model(layers, 9)), 4, 128)
     cache.attention = partial(ragged_attention, cache)
-    cache.cache = cache.cache.bfloat16()
+    cache.layers = [(keys, values) for keys, values in cache.cache.bfloat16()]  # as on CUDA
 
     def norm(x: torch.Tensor, *_: object) -> torch.Tensor:
         return x.contiguous() * 1  # on CUDA it is one kernel, after a copy if it needs one

@@ -202,7 +202,8 @@ def test_a_fast_attention_equals_the_plain_one(tiny, monkeypatch, fast, kv_heads
     assert cache.attention.func is fast
     torch.manual_seed(0)
     cache.tables.random_(cache.blocks)
-    inputs = (9 * torch.randn(5, 4, 32), *cache.cache[0].normal_())
+    cache.cache.normal_()
+    inputs = (9 * torch.randn(5, 4, 32), *cache.layers[0])
     length = torch.tensor([[1], [64], [65], [200], [7]])
     found = cache.attention(length, cache.span_for(length[:, 0].tolist()))(*inputs)
     torch.testing.assert_close(

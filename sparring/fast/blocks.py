@@ -61,7 +61,7 @@ class BlockTables:
                 table.append(last)
             elif self.free:
                 table.append(self.free.pop())
-                self.kv_cache.copy_block(last, table[-1], rest)
+                self.kv_cache.copy_block(last, table[-1])
             else:
                 tokens -= rest
         self.assign(slot, table)

@@ -1,9 +1,9 @@
 """Decoding on a paged KV cache: prefill, and one step that adds a token to every live row.
 
 The cache is one long array, cut into *blocks*. Each sequence has a *slot*, with a table of its
-blocks, so the key and value for its position p are at
+blocks, so the key for its position p is at this *place*, and the value likewise:
 
-    place = table[p // BLOCK] · BLOCK + p % BLOCK
+    keys[table[p // BLOCK], p % BLOCK]
 
 A slot with `length` ids has keys and values for all but the last; the step reads that last id, and
 writes the next one after it.
@@ -50,6 +50,18 @@ def cache_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else dtype  # sparring/fast/sparse.py has no other
 
 
+def keys_and_values(memory: Tensor) -> tuple[Tensor, Tensor]:
+    """Two views of one layer's memory, each [blocks, BLOCK, kv_heads, dim].
+
+    On a CPU, a block's keys lie channel by channel, as sparring/fast/sparse.py reads them.
+    """
+    keys, values = memory
+    if memory.device.type == "cpu":
+        blocks, _, kv_heads, dim = keys.shape
+        keys = keys.view(blocks, kv_heads, dim, BLOCK).permute(0, 3, 1, 2)
+    return keys, values
+
+
 class PagedCache:
     """Keys and values for `count` sequences of up to `context` tokens, and how far each has got."""
 
@@ -59,8 +71,9 @@ class PagedCache:
         self.blocks = blocks or count * width
         with torch.device(model.device):
             # Zeros, not empty memory: a NaN under the mask would still reach the output.
-            shape = (c.layers, 2, self.blocks * BLOCK, c.kv_heads, c.head_dim)  # 2: keys and values
+            shape = (c.layers, 2, self.blocks, BLOCK, c.kv_heads, c.head_dim)  # 2: keys and values
             self.cache = torch.zeros(shape, dtype=cache_dtype(model.device, model.dtype))
+            self.layers = [keys_and_values(layer) for layer in self.cache]
             # [count, width]. To begin with, each slot has an equal share of the blocks.
             first_blocks = torch.arange(count)[:, None] * (self.blocks // count)
             self.tables = (first_blocks + torch.arange(width)) % self.blocks
@@ -83,17 +96,17 @@ class PagedCache:
             return math.ceil(BLOCK * fmean(map(blocks_for, lengths)))
         return max(lengths)
 
-    def places(self, slots: Tensor, positions: Tensor) -> Tensor:
-        """Where in the cache [rows] slots keep their [rows, n] positions."""
-        return self.tables[slots].gather(1, positions // BLOCK) * BLOCK + positions % BLOCK
+    def places(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Where [rows] slots keep their [rows, n] positions: the blocks, and where in them."""
+        return self.tables[slots].gather(1, positions // BLOCK), positions % BLOCK
 
     def reader(self, slots: Tensor, span: int) -> Callable[[Tensor], Tensor]:
         """A function from a layer's keys or values to these slots': [rows, kv_heads, span, dim]."""
-        places = self.places(slots, self.range[:span].expand(len(slots), -1))
+        blocks = self.tables[slots, : blocks_for(span)]  # [rows, width]
 
         def read(cached: Tensor) -> Tensor:
-            rows = cached.index_select(0, places.flatten()).unflatten(0, places.shape)
-            return rows.transpose(1, 2).to(self.model.dtype)
+            rows = cached.index_select(0, blocks.flatten()).view(len(slots), -1, *cached.shape[2:])
+            return rows[:, :span].transpose(1, 2).to(self.model.dtype)
 
         return read
 
@@ -128,7 +141,7 @@ class PagedCache:
         places = self.places(index, positions)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            keys, values = self.cache[layer]
+            keys, values = self.layers[layer]
             k, v = tree.with_latents(layer, k, v)
             keys[places] = tree.to_rows(k).to(keys.dtype)
             values[places] = tree.to_rows(v).to(keys.dtype)
@@ -148,11 +161,12 @@ class PagedCache:
         """Read each row's last id, and keep the live rows' hidden states."""
         length, limit, ids = self.length[:rows], self.limit[:rows], self.ids[:rows]
         last = length - 1  # [rows, 1]
-        places = self.places(self.range[:rows], last)[:, 0]
+        blocks, in_block = self.places(self.range[:rows], last)
+        places = blocks[:, 0], in_block[:, 0]
         attention = self.attention(length, span)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            keys, values = self.cache[layer]
+            keys, values = self.layers[layer]
             keys[places], values[places] = k.to(keys.dtype), v.to(keys.dtype)
             return attention(q, keys, values)
 
@@ -183,9 +197,8 @@ class PagedCache:
         state = torch.cat([length, limit, self.ids[:rows].gather(1, positions)], dim=1).tolist()
         return [row[0] for row in state], [row[1] for row in state], [row[2:] for row in state]
 
-    def copy_block(self, source: int, target: int, tokens: int) -> None:
-        blocks = self.cache.unflatten(2, (-1, BLOCK))
-        blocks[:, :, target, :tokens] = blocks[:, :, source, :tokens]
+    def copy_block(self, source: int, target: int) -> None:
+        self.cache[:, :, target] = self.cache[:, :, source]
 
     def move(self, source: int, target: int) -> None:
         """Carry a row to another slot, and leave the old one finished. Its blocks stay put."""

@@ -53,6 +53,7 @@ def ragged_attention(kv_cache: PagedCache, length: Tensor, span: int) -> Attenti
 
     def attention(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         queries = q.unflatten(1, (c.kv_heads, group)).transpose(1, 2).index_select(0, row_of)
+        keys, values = keys.flatten(0, 1), values.flatten(0, 1)  # [places, kv_heads, dim]
         out, log_totals, *_ = torch.ops.aten._flash_attention_forward(
             queries.flatten(0, 1), keys, values, *options, seqused_k=filled
         )

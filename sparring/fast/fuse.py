@@ -1,9 +1,9 @@
-"""Fewer kernels in a layer, for sampling on CUDA. The model that trains is left as it is.
+"""Fewer kernels in a layer, for sampling. The model that trains is left as it is.
 
 A third of a decode step is norms, RoPE, sums and the MLP's gate: many kernels that each do
 very little. By default an adapter's scale is left to its matrix product, and q and k turn together.
---compile has torch fuse the two halves of a layer. All layers share the compiled functions, so that
-takes seconds, once.
+On CUDA, --compile has torch fuse the two halves of a layer. All layers share the compiled
+functions, so that takes seconds, once.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from model import Layer, Linear, Model, product, rotate
+from model import Layer, Linear, Model, rotate
 from sparring.system import ranks
 from sparring.system.errors import first_line
 
@@ -71,6 +71,7 @@ def view_of(model: Model) -> Model:
     """Another model on the same weights."""
     view = copy(model)
     view._modules = {**model._modules, "layers": nn.ModuleList(map(copy, model.layers))}
+    vars(view)["logits"] = model.logits  # its vocabulary may yet be lowered
     return view
 
 
@@ -83,9 +84,13 @@ def project(linear: Linear, x: Tensor) -> Tensor:
     """What `linear(x)` gives, with no kernel for the adapter's scale."""
     if not linear.rank:
         return F.linear(x, linear.weight, linear.bias)
-    change = x.new_empty(len(x), len(linear.weight))  # with beta=0, it is only written
-    change.addmm_(F.linear(x, linear.lora_a), linear.lora_b.T, beta=0, alpha=linear.scale)
-    y = product(x, linear.weight, change)
+    low_rank = F.linear(x, linear.lora_a)
+    if x.dtype == torch.float32:  # no rounding would lose the adapter, so it is added in place
+        y = linear.product(x, linear.weight).addmm_(low_rank, linear.lora_b.T, alpha=linear.scale)
+    else:
+        change = x.new_empty(len(x), len(linear.weight))  # with beta=0, it is only written
+        change.addmm_(low_rank, linear.lora_b.T, beta=0, alpha=linear.scale)
+        y = linear.product(x, linear.weight, change)
     return y if linear.bias is None else y + linear.bias
 
 

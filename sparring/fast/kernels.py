@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from sparring.fast.decode import BLOCK, Attention, PagedCache
+from sparring.fast.decode import BLOCK, Attention, PagedCache, keys_and_values
 from sparring.fast.flash import ragged_attention
 from sparring.fast.fuse import fused_view, lean_view
 from sparring.fast.graphs import GraphedStep, Step, cuda_capture
@@ -20,8 +20,7 @@ def fastest_step(kv_cache: PagedCache, graphs: bool, fused: bool) -> Step:
     kernel = ragged_attention if on_gpu else sparse_attention
     if why := use_if_right(kernel, kv_cache):
         ranks.say(f"Decoding is slower, as its fast attention kernel does not work here: {why}.")
-    if on_gpu:
-        kv_cache.model = fused_view(kv_cache.model) if fused else lean_view(kv_cache.model)
+    kv_cache.model = fused_view(kv_cache.model) if on_gpu and fused else lean_view(kv_cache.model)
     return GraphedStep(kv_cache, cuda_capture()) if on_gpu and graphs else kv_cache.step
 
 
@@ -37,7 +36,8 @@ def use_if_right(fast: Callable[[PagedCache, Tensor, int], Attention], kv_cache:
 
     # Rows of unequal length, whose blocks are out of order and partly shared.
     q = 2 * random(rows, c.heads, c.head_dim, dtype=model.dtype)
-    keys, values = random(2, 8 * BLOCK, c.kv_heads, c.head_dim, dtype=kv_cache.cache.dtype)
+    memory = random(2, 8, BLOCK, c.kv_heads, c.head_dim, dtype=kv_cache.cache.dtype)
+    keys, values = keys_and_values(memory)
     length = torch.tensor([[span // 2 + 1], [span], [1]], device=model.device)[:rows]
     tables = kv_cache.tables.clone()
     kv_cache.tables.random_(8, generator=generator)
