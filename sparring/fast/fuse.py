@@ -71,7 +71,7 @@ def view_of(model: Model) -> Model:
     """Another model on the same weights."""
     view = copy(model)
     view._modules = {**model._modules, "layers": nn.ModuleList(map(copy, model.layers))}
-    vars(view)["logits"] = model.logits  # its vocabulary may yet be lowered
+    vars(view)["logits"] = lambda hidden: model.logits(hidden)  # whose vocabulary may yet change
     return view
 
 

@@ -71,7 +71,7 @@ class SharingSampler(Sampler):
         columns = torch.as_tensor(np.array(table, dtype=np.int64), device=model.device)
 
         def head(hidden: Tensor, counts: Tensor, tokens: Tensor) -> Tensor:
-            logprobs = (model.logits(hidden) / temperature).log_softmax(dim=1)  # [chunk, vocab]
+            logprobs = model.logits(hidden).div_(temperature).log_softmax(dim=1)  # [chunk, vocab]
             picked = logprobs.gather(1, tokens)  # [chunk, 1 + width]: the token, then the choices
             restricted, counts = counts > 0, counts.clamp(min=1)
             padding = torch.arange(width, device=model.device) >= counts[:, None]
