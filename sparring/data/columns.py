@@ -65,6 +65,7 @@ LOOSE = [
 STORY = ("body", "context", "passage", "story", "paragraph")  # what the question is about
 CHOICES = ("choices options",)
 TESTS = ("publictests", "privatetests", "generatedtests", "tests", "testcases", "inputoutput")
+TEST_NAMES = (*TESTS, "inputs")
 OPTION = re.compile(r"(?:option|choice|answer|op)?([a-j])|(?:option|choice|ending)(\d\d?)")
 WRONG_OPTION = re.compile(r"incorrectanswer\d")
 IMAGE = re.compile(r"(?:decoded|question)?(?:image|img|picture|figure|diagram)s?(?:path|url|\d)?")
@@ -72,13 +73,15 @@ QUESTION_NAMES = set(" ".join(QUESTION).split())
 ANSWER_NAMES = set(" ".join(ANSWER).split())
 KNOWN = set(" ".join((*QUESTION, *ANSWER, *STORY, *CHOICES, *TESTS)).split())
 KNOWN |= {"rewardmodel", "inputs", "outputs"}
-MAY_BE_WORKED = re.compile("####|ox|answer", re.I)  # "ox" is in every spelling of a box
+MAY_BE_WORKED = re.compile("ox|answer", re.I)  # "ox" is in every spelling of a box
 # In JSON, \frac with one backslash is a form feed and "rac". Prose has none of these.
 # Each branch starts with one character, which lets `re` skip ahead.
 LOST_BACKSLASH = re.compile(
     r"\f(?=[a-z]{2})|\x08(?=[a-z]{2})|\t(?=imes|heta|ext(?:bf)?\{|frac|riangle|an[(^{])"
     r"|\r(?=ight|ho\b|floor|ceil|angle)|\n(?=(?:eq|abla|otin)[ ^_{][^$\n]*\$)|\n(?<= \n)(?=eq )"
 )
+LISTED = re.compile(r"""\[\s*(?:['"].*|[-\d.]+)\]""")
+MAPPING = re.compile(r"""\{\s*['"].*['"]\s*:""")
 SAMPLE = 200  # rows, by which a file's columns are judged
 LONGEST_QUESTION = 500_000  # characters
 LAST_LINE = re.compile(r"(?:\n|\. )[^\n.]*?\banswer(?: is:?|:) *(\S[^\n]{0,100}?)\.?\Z", re.I)
@@ -108,6 +111,8 @@ def wanted_columns(*named: str) -> Wanted:
 
 def text_of(cell: Any) -> str:
     """A number reads as it would be typed: 18, not 18.0."""
+    if cell is None:
+        return ""
     if isinstance(cell, float):
         # Digits that do not end, and exactly a float32: as 0.10000000149011612 once was 0.1.
         is_endless = len(repr(cell)) > 14 and Decimal(repr(cell)) != Decimal(cell)
@@ -115,7 +120,7 @@ def text_of(cell: Any) -> str:
         if was_float32:
             cell = float(str(np.float32(cell)))
         return "" if cell != cell else repr(cell).removesuffix(".0")
-    text = "" if cell is None else str(cell)
+    text = str(cell)
     if not text.isprintable():
         text = LOST_BACKSLASH.sub(lambda lost: json.dumps(lost[0])[1:-1], text)
     if not text.isascii():  # half of a surrogate pair is no character, and macOS splits accents off
@@ -144,7 +149,7 @@ def pick(row: Row, groups: Sequence[str], named: str = "", flag: str = "") -> An
             fix = f"Name one with {flag}" if flag and not named else "Remove one"
             raise UserError(f"{where}: the columns {' and '.join(map(repr, found))} differ. {fix}.")
         cell = cells[found[0]]
-        if flag and (not text_of(cell) or isinstance(cell, bytes)):
+        if flag and (is_blank(cell) or isinstance(cell, bytes)):
             fix = f"Fill it in, remove the row, or name another column with {flag}"
             raise UnusableRow(f"{where}: {found[0]!r} holds no text or number. {fix}.")
         return cell
@@ -157,8 +162,7 @@ def pick(row: Row, groups: Sequence[str], named: str = "", flag: str = "") -> An
 
 def single(cell: Any, where: str) -> str:
     """An answer's text. It may stand in a list, alone or in several accepted spellings."""
-    is_listed = isinstance(cell, str) and re.fullmatch(r"""\[\s*(?:['"].*|[-\d.]+)\]""", cell)
-    if is_listed:
+    if isinstance(cell, str) and LISTED.fullmatch(cell):
         cell = nested(cell)
     while isinstance(cell, list) and len(cell) == 1:
         [cell] = cell
@@ -167,7 +171,7 @@ def single(cell: Any, where: str) -> str:
     text = text_of(cell)
     if text.startswith("assert "):
         raise UserError(f"{where}: its tests call a function. Give them stdin and stdout.")
-    if isinstance(cell, list | dict) or re.match(r"""\{\s*['"].*['"]\s*:""", text):
+    if isinstance(cell, list | dict) or MAPPING.match(text):
         fix = "Make it so, or give the task a grader of its own, as examples/countdown.py does"
         raise UserError(f"{where}: the answer is not one text or number, nor tests. {fix}.")
     return text
@@ -198,13 +202,15 @@ def tests_in_answer(row: Row, named: str) -> Any:
 
 def tests_of(row: Row, answer_column: str = "") -> Tests:
     cells = []
-    if best_columns(tuple(row[1]), (*TESTS, "inputs")):
+    if best_columns(tuple(row[1]), TEST_NAMES):
         cells = [nested(pick(row, [group])) or [] for group in TESTS]
         two_lists = {name: nested(pick(row, [name])) for name in ("inputs", "outputs")}
         if all(isinstance(cell, list) for cell in two_lists.values()):
             cells.append(two_lists)
     if not any(cells):
-        cells.append(tests_in_answer(row, answer_column))
+        cells = [tests_in_answer(row, answer_column)]
+    if cells == [[]]:
+        return ()
     tests: list[tuple[Any, Any]] = []
     for cell in cells:
         try:
@@ -244,6 +250,9 @@ def labelled(row: Row) -> Options | None:
 
 def options_of(row: Row) -> list[str]:
     """In the order of their labels, if any. A mark such as the A in "A)5" is taken off."""
+    names = tuple(row[1])
+    if not best_columns(names, CHOICES) and not columns_like(names, OPTION):
+        return []
     cell = labelled(row) or nested(pick(row, CHOICES))
     if not text_of(cell) or cell == []:
         return []
@@ -274,9 +283,9 @@ def question_of(row: Row, named: str) -> str:
 
 def final_answer(text: str) -> str:
     """From a worked answer: after ####, in a box, or in a last line such as "The answer is: 42"."""
-    if not MAY_BE_WORKED.search(text):
-        return text.strip()
     text = text.rpartition("####")[2].strip()
+    if not MAY_BE_WORKED.search(text):
+        return text
     last_line = LAST_LINE.search(". " + text[-300:])
     boxes = [box for sentence in boxes_in(text) for box in sentence]  # each may answer one part
     return one_value(boxes) or (last_line[1] if last_line else text)

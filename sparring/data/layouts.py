@@ -63,6 +63,8 @@ def flattened(row: Row, is_question: Callable[[str], bool]) -> Row:
     where, cells = row
     flat = dict(cells)
     for name, cell in cells.items():
+        if isinstance(cell, str) and not cell.startswith(("{", "[")):  # as most cells are
+            continue
         if isinstance(cell, str) and re.match(r"""\{\s*['"]""", cell):
             cell = nested(cell)
         if isinstance(cell, dict):

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from problems import Problem
 from sparring.answers.digests import plain_text
-from sparring.answers.latex import readable, unwrapped
+from sparring.answers.latex import LONGEST, readable, unwrapped
 from sparring.answers.numbers import answer_key
 from sparring.answers.questions import asks_in, order_counts
 from sparring.data.binary_tables import Row
@@ -59,7 +59,7 @@ def fault_of(problem: Problem) -> str:
     has_date = any(map(DATE.fullmatch, problem.choices or [answer]))
     if has_date and not ASKS_FOR_DATE.search(problem.stem):
         return "hold a date, which may be what a spreadsheet made of a fraction (type it as text)"
-    if problem.tests or problem.choices or (answer.isdecimal() and readable(answer)):
+    if problem.tests or problem.choices or (answer.isdecimal() and len(answer) <= LONGEST):
         return ""
     if is_worked_solution(answer):
         return "have a worked solution with no final answer in a box"
