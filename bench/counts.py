@@ -1,6 +1,7 @@
 """What would a GPU wait for? Counts from the real scheduler in a default MARSHAL step.
 
 The plan is that of Qwen3-0.6B on a 24 GB card. Nothing is computed, so this needs no GPU.
+Its tokens are random, and so nothing is guessed: estimate.py has real ones.
 """
 
 import random
@@ -85,7 +86,7 @@ def marshal_step(chat: Chat, seed: int) -> dict[str, float]:
     )
     cache = sampler.kv_cache
     graphs = GraphedStep(sampler.kv_cache, lambda step: step)
-    cache.is_ragged, sampler.burst = True, 16
+    cache.is_ragged, sampler.burst, sampler.speculates = True, 16, False
 
     def step(rows: int, span: int, _: Sampling) -> None:
         length = cache.length[:rows]

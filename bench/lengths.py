@@ -12,6 +12,7 @@ import torch
 
 from bench.random_models import SHAPES
 from bench.workload import GROUP
+from model import Config
 from reply import ChatRequest, Policy, Turn
 from sampler import Coroutine
 from sparring.loading import memory
@@ -44,13 +45,19 @@ def drawn_lengths(rng: random.Random) -> Iterator[int]:
         yield from (round(math.exp(rng.gauss(mean, WITHIN))) for _ in range(GROUP))
 
 
-def plan_for(shape: str, flags: Flags, learners: int, context: int, replies: int) -> memory.Plan:
+def shape_config(shape: str) -> Config:
     with tempfile.TemporaryDirectory() as scratch:
         write_json(Path(scratch, "config.json"), SHAPES[shape])
-        config = read_config(Path(scratch))
+        return read_config(Path(scratch))
+
+
+def plan_for(
+    shape: str, flags: Flags, learners: int, context: int, replies: int, gib: float = CARD_GIB
+) -> memory.Plan:
+    config = shape_config(shape)
 
     def sizes(recompute: bool) -> memory.Sizes:
         own = replace(flags, checkpointing=recompute)
         return memory.measure(config, torch.bfloat16, own, learners, context)
 
-    return memory.plan(sizes, flags, CARD_GIB * GIB, context, replies, "cuda")
+    return memory.plan(sizes, flags, gib * GIB, context, replies, "cuda")

@@ -20,7 +20,7 @@ from bench.race import Figures, Side, Worker
 from bench.workload import GROUP
 from problems import Problem, load_problems
 from reply import Turn
-from rival import prompt, withhold
+from rival import Duel, Method, draft_room, prompt, shown_draft
 from sampler import Request, Sampling
 from sparring.fast.scheduler import FastSampler
 from sparring.loading.flags import Flags
@@ -146,7 +146,8 @@ def against_peer(args: argparse.Namespace) -> Figures:
     folder = locate(HUB_IDS.get(args.model, args.model))
     chat = Chat(folder)
     longest_prompt = max(len(chat.prompt(prompt(x, ""), False)) for own in rounds for x in own)
-    args.context = longest_prompt + 3 * args.longest  # a draft can grow when it is tokenised again
+    room = draft_room(args.longest)
+    args.context = longest_prompt + room + args.longest
     print(f"{args.model} with its own weights, {workload.machine(args)}", flush=True)
 
     def requests_for(problems: Sequence[Problem], drafts: Any, seed: int) -> list[Request]:
@@ -155,7 +156,8 @@ def against_peer(args: argparse.Namespace) -> Figures:
             shown = None
             if drafts:
                 text = chat.decode(drafts[row])
-                shown = withhold(Turn((), rationale=text, answer=problem.form.find(text)), problem)
+                draft = Turn((), rationale=text, answer=problem.form.find(text))
+                shown = shown_draft(Duel(problem, 0, [draft]), Method(), chat, room)
             ids = chat.prompt(prompt(problem, shown), False)
             requests.append(Request(ids, args.longest, chat.end_ids, (), seed * 2**16 + row))
         return requests

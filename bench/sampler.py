@@ -20,6 +20,7 @@ from bench import llama_cpp, peers, questions, race, workload
 from bench.race import Figures, Side, Worker
 from bench.workload import GROUP, Job, jobs, timed
 from model import Config
+from sparring.fast.decode import weights_in
 from sparring.loading.weights import read_config
 from sparring.system.errors import UserError, one_line_errors
 
@@ -61,8 +62,8 @@ def least_seconds(
     c: Config, work: Sequence[Job], flops: float, bandwidth: float, rows: int
 ) -> float:
     """If every step were full, and bound only by arithmetic or by reading 16-bit numbers."""
-    body = c.layers * c.hidden * (2 * (c.heads + c.kv_heads) * c.head_dim + 3 * c.mlp)
-    weights = body + c.vocab * c.hidden
+    weights = weights_in(c)
+    body = weights - c.vocab * c.hidden
     prefilled = sum(map(len, {tuple(prompt) for prompt, _ in work}))
     written = sum(length for _, length in work)
     attended = sum(length * (len(prompt) + length / 2) for prompt, length in work)

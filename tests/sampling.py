@@ -2,11 +2,17 @@
 
 import math
 import random
+from itertools import chain
 
 import torch
 
+from grpo import set_loss_weights
+from problems import Problem
+from rival import Duel, Method, play_duels, rounds_of
+from rollout import Episode, play
 from sampler import Request, Sampling
 from tests.kit import all_logits, random_ids
+from verifier import Judge
 
 
 @torch.no_grad()
@@ -53,3 +59,53 @@ def conversations(sampler, seed, adapter="a", count=14):
 
     sampler.run([coroutine(index) for index in range(count)], adapter, Sampling(0.6))
     return [log[key] for key in sorted(log)]
+
+
+def watched(sampler):
+    """For each decode step from now on: its rows, and the blocks in use."""
+    steps = []
+    step = sampler.step
+
+    def counted(rows, span, sampling):
+        tables = sampler.blocks.tables
+        used = {block for table in tables for block in table}
+        assert sorted([*used, *sampler.blocks.free]) == list(range(1, sampler.kv_cache.blocks))
+        steps.append((rows, len(used)))
+        step(rows, span, sampling)
+
+    sampler.step = counted
+    return steps
+
+
+def flash_on_any_device(q, k, v, query_starts, key_starts, most_q, most_k, *_, seqused_k):
+    """What FlashAttention's documentation says that its kernel does, one sequence at a time."""
+    out = torch.zeros_like(q)
+    log_totals = torch.full((q.shape[1], len(q)), torch.inf)
+    for index, used in enumerate(seqused_k.tolist()):
+        own = slice(*query_starts[index : index + 2])
+        seen = slice(key_starts[index], key_starts[index] + used)
+        assert used <= most_k
+        assert own.stop - own.start <= most_q
+        if used:
+            scores = torch.einsum("qhd,khd->hqk", q[own], k[seen]) / q.shape[2] ** 0.5
+            out[own] = torch.einsum("hqk,khd->qhd", scores.softmax(dim=2), v[seen])
+            log_totals[:, own] = scores.logsumexp(dim=2)
+    return out, log_totals
+
+
+def one_step(policy, trainer, seed):
+    """The turns of some games or duels, with advantages drawn at random."""
+    rng = random.Random(seed)
+    if trainer == "marshal":
+        episodes = [
+            Episode.new(rng.choice(["kuhn", "tictactoe", "hanabi3"]), rng) for _ in range(3)
+        ]
+        turns = [turn for episode in play(episodes, policy) for turn in episode.turns]
+    else:
+        problems = [Problem("What is 3 + 4?", "7"), Problem("Which?\nA) x\nB) y", "B", ("x", "y"))]
+        duels = [Duel(rng.choice(problems), rng.getrandbits(32)) for _ in range(5)]
+        turns = list(chain(*rounds_of(play_duels(policy, policy, Method(), Judge([]), duels))))
+    for turn in turns:
+        turn.advantage = rng.uniform(-1, 1)
+    set_loss_weights(turns)
+    return turns

@@ -3,7 +3,6 @@
 import random
 import sys
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,38 +11,16 @@ import torch
 
 import train_agon
 import train_marshal
-from grpo import set_loss_weights
-from problems import Problem
-from rival import Duel, Method, play_duels, rounds_of
-from rollout import Episode, play
 from sampler import Sampler
 from sparring.fast.scheduler import FastSampler
 from tests.kit import learner_for, lines, policy_for
+from tests.sampling import one_step
 from tests.trainers import train
-from verifier import Judge
 
 pytestmark = pytest.mark.usefixtures("lenient_judge")
 
 
 ROOT = Path(__file__).parents[1]
-
-
-def one_step(policy, trainer, seed):
-    """The turns of some games or duels, with advantages drawn at random."""
-    rng = random.Random(seed)
-    if trainer == "marshal":
-        episodes = [
-            Episode.new(rng.choice(["kuhn", "tictactoe", "hanabi3"]), rng) for _ in range(3)
-        ]
-        turns = [turn for episode in play(episodes, policy) for turn in episode.turns]
-    else:
-        problems = [Problem("What is 3 + 4?", "7"), Problem("Which?\nA) x\nB) y", "B", ("x", "y"))]
-        duels = [Duel(rng.choice(problems), rng.getrandbits(32)) for _ in range(5)]
-        turns = list(chain(*rounds_of(play_duels(policy, policy, Method(), Judge([]), duels))))
-    for turn in turns:
-        turn.advantage = rng.uniform(-1, 1)
-    set_loss_weights(turns)
-    return turns
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -24,23 +24,7 @@ from sparring.fast.sparse import sparse_attention
 from sparring.loading.flags import Flags
 from sparring.loading.weights import read_config
 from tests.kit import CPU, all_logits, loaded, policy_for, random_ids
-from tests.sampling import assert_true_to_the_model
-
-
-def watched(sampler):
-    """For each decode step from now on: its rows, and the blocks in use."""
-    steps = []
-    step = sampler.step
-
-    def counted(rows, span, sampling):
-        tables = sampler.blocks.tables
-        used = {block for table in tables for block in table}
-        assert sorted([*used, *sampler.blocks.free]) == list(range(1, sampler.kv_cache.blocks))
-        steps.append((rows, len(used)))
-        step(rows, span, sampling)
-
-    sampler.step = counted
-    return steps
+from tests.sampling import assert_true_to_the_model, flash_on_any_device, watched
 
 
 def long_conversations(sampler, seed):
@@ -173,22 +157,6 @@ def test_qwen3_4b_has_a_whole_batch_in_flight_on_a_24_gb_card():
     ):  # even if no draft, each after a prompt of 150 tokens, gave back its blocks
         lengths = islice(drawn_lengths(random.Random(seed)), 64)
         assert sum(blocks_for(150 + length) for length in lengths) * BLOCK < plan.cache_tokens
-
-
-def flash_on_any_device(q, k, v, query_starts, key_starts, most_q, most_k, *_, seqused_k):
-    """What FlashAttention's documentation says that its kernel does, one sequence at a time."""
-    out = torch.zeros_like(q)
-    log_totals = torch.full((q.shape[1], len(q)), torch.inf)
-    for index, used in enumerate(seqused_k.tolist()):
-        own = slice(*query_starts[index : index + 2])
-        seen = slice(key_starts[index], key_starts[index] + used)
-        assert used <= most_k
-        assert own.stop - own.start <= most_q
-        if used:
-            scores = torch.einsum("qhd,khd->hqk", q[own], k[seen]) / q.shape[2] ** 0.5
-            out[own] = torch.einsum("hqk,khd->qhd", scores.softmax(dim=2), v[seen])
-            log_totals[:, own] = scores.logsumexp(dim=2)
-    return out, log_totals
 
 
 @pytest.mark.parametrize("kv_heads", [1, 2, 4])

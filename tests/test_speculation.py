@@ -10,17 +10,15 @@ import torch
 
 from bench.workload import complete
 from sampler import Request, Sampler, Sampling
-from sparring.fast import flash, scheduler, speculation
+from sparring.fast import flash, scheduler
 from sparring.fast.graphs import GraphedStep, buckets
 from sparring.fast.kernels import use_if_right
 from sparring.fast.ngrams import NGrams
 from sparring.fast.prefixes import Latent
 from sparring.fast.scheduler import FastSampler
-from sparring.fast.speculation import Speculator
+from sparring.fast.speculation import Costs, Speculator
 from tests.kit import calls_to, loaded, policy_for, random_ids
-from tests.sampling import assert_true_to_the_model
-from tests.test_engines import one_step
-from tests.test_paging import flash_on_any_device, watched
+from tests.sampling import assert_true_to_the_model, flash_on_any_device, one_step, watched
 
 
 def guess_well(patch, texts, seed):
@@ -97,7 +95,7 @@ def test_stops_budgets_and_preemptions_change_no_token(tiny, monkeypatch, seed):
         sampler.step, sampler.burst = GraphedStep(sampler.kv_cache, lambda step: step), 16
         assert not use_if_right(flash.ragged_attention, sampler.kv_cache)
         sampler.step.spans = buckets(128, 256)
-        monkeypatch.setitem(speculation.FULL, "cpu", 5)  # so bursts and guesses take turns
+        sampler.costs = Costs(arithmetic=0, token=0, full=5)  # so bursts and guesses take turns
     preempted = calls_to(monkeypatch, sampler, "preempt")
     watched(sampler)
     fast = complete(sampler, requests, "a", sampling)
@@ -139,6 +137,18 @@ def test_guesses_that_keep_failing_stop_riding(tiny):
     complete(sampler, [Request([1], 300, seed=i) for i in range(4)], "a", Sampling(5.0))
     assert sampler.speculator.ngrams.tried.total() > 500
     assert sum(rows - 4 for rows, _ in steps) < 10
+
+
+def test_a_long_row_is_too_dear_for_a_doubtful_guess(tiny, monkeypatch):
+    """A rider reads all of its row's keys and values, which can outweigh the weights."""
+    monkeypatch.setattr(NGrams, "guesses", lambda self, ids: iter([(7, 0.5)]))
+    most_rows = []
+    for length in (5, 1500):
+        sampler = FastSampler(loaded(tiny), 1, 1600)
+        steps = watched(sampler)
+        complete(sampler, [Request(random_ids(length), 40)], "a", Sampling())
+        most_rows.append(max(rows for rows, _ in steps))
+    assert most_rows == [2, 1]
 
 
 def test_a_guess_has_the_chance_that_its_kind_has_earned():

@@ -21,7 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model import Model
+from model import Config, Model
 from sampler import Sampling, sample_tokens
 from sparring.fast.prefixes import pack
 
@@ -48,6 +48,17 @@ def attend_to_cache(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Te
 
 def cache_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else dtype  # sparring/fast/sparse.py has no other
+
+
+def cache_bytes(c: Config, dtype: torch.dtype) -> int:
+    """One token's keys and values."""
+    return c.layers * 2 * c.kv_heads * c.head_dim * dtype.itemsize
+
+
+def weights_in(c: Config) -> int:
+    """Those that a decode step reads: of its projections and its head."""
+    attention = 2 * (c.heads + c.kv_heads) * c.head_dim
+    return c.hidden * (c.vocab + c.layers * (attention + 3 * c.mlp))
 
 
 def keys_and_values(memory: Tensor) -> tuple[Tensor, Tensor]:

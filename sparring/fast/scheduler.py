@@ -30,7 +30,14 @@ from sparring.fast.flash import MOST_BLOCKS
 from sparring.fast.kernels import fastest_step
 from sparring.fast.prefixes import common_prefix_length
 from sparring.fast.scoring import SharingSampler
-from sparring.fast.speculation import MOST_GUESSES, SHORT, Speculator, Text, slots_with_riders
+from sparring.fast.speculation import (
+    MOST_GUESSES,
+    SHORT,
+    Speculator,
+    Text,
+    costs_of,
+    slots_with_riders,
+)
 from sparring.system.ranks import progress
 
 WORTH_A_PREFILL = 24  # fewer new tokens than this ride along in decode steps, which run anyway
@@ -77,9 +84,9 @@ class FastSampler(SharingSampler):
         super().__init__(model, slots, context, batch_tokens)
         needed = blocks_for(cache_tokens) if cache_tokens else slots * blocks_for(context)
         blocks = max(needed, blocks_for(context), slots) + 2  # block 0, and one to copy into
+        self.speculates, self.costs = speculates, costs_of(model.config, model.device, model.dtype)
         all_slots = min(slots_with_riders(slots, model.device.type), most_slots)
         self.kv_cache = PagedCache(model, all_slots, context, blocks)
-        self.speculates = speculates
         self.step = fastest_step(self.kv_cache, graphs, fused)
         # Decode steps between two looks at which rows have finished. Each makes a GPU wait.
         self.burst = 16 if model.device.type == "cuda" else 1
@@ -99,7 +106,7 @@ class FastSampler(SharingSampler):
         # What is in the cache is from other weights, so it starts empty.
         self.waiting = deque(waiting)
         self.blocks = BlockTables(self.kv_cache)
-        self.speculator = Speculator(self.kv_cache, self.blocks, self.step)
+        self.speculator = Speculator(self.kv_cache, self.blocks, self.step, self.costs)
         self.cached: list[Sequence[int]] = [()] * self.max_num_seqs  # the ids that each slot holds
         self.is_full = False  # a row has found no room, and none has finished since
         self.steps = 0  # since the last prefill pass

@@ -12,26 +12,31 @@ Each position has its own random number, whichever row draws it. So the tokens t
 very ones that the row would have drawn alone, at any temperature. The step and its graphs know
 nothing of this. A wrong guess leaves keys and values past the row's end, which are overwritten.
 
-Say that a pass over n rows costs n + F, where F is its fixed cost. A token then costs (n + F) / n,
-and a rider costs 1. So a guess is worth riding if its chance is above n / (n + F).
+Say that reading the weights costs 1, and that a row adds c, for its arithmetic and for reading its
+keys and values. In a pass over n rows, a token then costs 1 / n + c, and a rider costs c. So
+
+    a guess is worth riding if its chance > c / (1 / n + c)
 """
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from statistics import fmean
 from typing import NamedTuple
 
 import torch
 
+from model import Config
 from sampler import Sampling
 from sparring.fast.blocks import BlockTables
-from sparring.fast.decode import PagedCache
+from sparring.fast.decode import PagedCache, cache_bytes, cache_dtype, weights_in
 from sparring.fast.graphs import Step
 from sparring.fast.ngrams import NGrams
 
-# F. The CPU's is measured with SmolLM2-135M, and the GPU's follows from bench.counts' assumptions.
-FIXED_COST = {"cpu": 8, "cuda": 32}
-FULL = {"cpu": 32, "cuda": 64}  # rows, with the riders; a larger batch has too little to gain
+# A row's arithmetic, as a share of reading the weights. The CPU's is measured with SmolLM2-135M,
+# and the GPU's follows from the rates that bench.estimate assumes.
+ARITHMETIC = {"cpu": 1 / 12, "cuda": 1 / 128}
+FULL = {"cpu": 32, "cuda": 64}  # rows, with their riders; a larger batch has too little to gain
 SPARE_SLOTS = 8  # beyond those for replies, so that even a lone reply has room for its guesses
 MOST_GUESSES = 7  # for one row
 SHORT = 32  # tokens; a reply with no larger budget ends before guessing could pay
@@ -39,6 +44,20 @@ SHORT = 32  # tokens; a reply with no larger budget ends before guessing could p
 
 def slots_with_riders(slots: int, device: str) -> int:
     return max(slots, min(slots + SPARE_SLOTS, FULL[device]))
+
+
+class Costs(NamedTuple):
+    """What a row adds to a pass is c = arithmetic + its length · token."""
+
+    arithmetic: float
+    token: float
+    full: int
+
+
+def costs_of(c: Config, device: torch.device, dtype: torch.dtype) -> Costs:
+    """The weights are taken to be read in 16 bits."""
+    token = cache_bytes(c, cache_dtype(device, dtype)) / (2 * weights_in(c))
+    return Costs(ARITHMETIC[device.type], token, FULL[device.type])
 
 
 @dataclass
@@ -61,18 +80,18 @@ class Rider(NamedTuple):
 class Speculator:
     """For one call of the sampler, so that no step of a run depends on the guesses of another."""
 
-    def __init__(self, kv_cache: PagedCache, blocks: BlockTables, step: Step):
+    def __init__(self, kv_cache: PagedCache, blocks: BlockTables, step: Step, costs: Costs):
         self.kv_cache, self.blocks, self.step = kv_cache, blocks, step
-        self.device = kv_cache.model.device
+        self.costs, self.device = costs, kv_cache.model.device
         self.ngrams = NGrams()
 
     def room_beside(self, rows: int) -> int:
-        return max(min(self.kv_cache.count, FULL[self.device.type]) - rows, 0)
+        return max(min(self.kv_cache.count, self.costs.full) - rows, 0)
 
     def decode(self, texts: Mapping[int, Text], lengths: Sequence[int], sampling: Sampling) -> None:
         """One pass over rows of these lengths, with guesses for the slots that are in `texts`."""
         rows = len(lengths)
-        riders = self.choose(texts, rows)
+        riders = self.choose(texts, lengths)
         self.blocks.upload()
         if riders:
             self.seat(riders, rows)
@@ -82,7 +101,7 @@ class Speculator:
             self.keep_what_agrees(texts, riders, rows)
             self.kv_cache.park(slice(rows, rows + len(riders)))
 
-    def choose(self, texts: Mapping[int, Text], rows: int) -> list[Rider]:
+    def choose(self, texts: Mapping[int, Text], lengths: Sequence[int]) -> list[Rider]:
         """The likeliest guesses that are worth riding. A row's own are in order, with no gap."""
         for text in texts.values():
             if not text.read:
@@ -90,7 +109,9 @@ class Speculator:
             self.ngrams.read_reply(text.ids, start=max(text.read, text.given))
             text.read = len(text.ids)
 
-        least_chance = rows / (rows + FIXED_COST[self.device.type])
+        rows = len(lengths)
+        row_cost = self.costs.arithmetic + self.costs.token * fmean(lengths)
+        least_chance = row_cost / (1 / rows + row_cost)
         candidates = []
         for slot, text in texts.items():
             most = min(

@@ -15,7 +15,7 @@ import torch
 
 from model import Config, Model
 from sparring.fast.cpu import worth_speeding_up
-from sparring.fast.decode import BLOCK, blocks_for, cache_dtype
+from sparring.fast.decode import BLOCK, blocks_for, cache_bytes, cache_dtype
 from sparring.fast.graphs import row_buckets, span_buckets
 from sparring.fast.scoring import HEAD_CHUNK
 from sparring.fast.speculation import slots_with_riders
@@ -68,11 +68,6 @@ class Plan:
     tokens: int  # in a micro-batch
     cache_tokens: int = 0  # in the paged cache, if there is one
     recompute: bool = False
-
-
-def cache_bytes(c: Config, dtype: torch.dtype) -> int:
-    """One token's keys and values."""
-    return c.layers * 2 * c.kv_heads * c.head_dim * dtype.itemsize
 
 
 def has_flash(dtype: torch.dtype, device: torch.device) -> bool:
@@ -198,8 +193,9 @@ def refusal(sizes: Sizes, flags: Flags, free: float, slots: int, tokens: int) ->
     fixes = []
     if flags.lora_rank == 0:
         fixes.append("--lora-rank 16")
-    if flags.lora_rank == 0 and flags.device.startswith("cuda"):
-        fixes.append("more GPUs under torchrun, which share out the optimiser")
+        # However many they are, each holds the weights and both of their gradients.
+        if flags.device.startswith("cuda") and 4 * sizes.weights < room:
+            fixes.append("more GPUs under torchrun, which share out the optimiser")
     if sizes.total(0, 0) < room:  # the model fits, and its batches do not
         if flags.slots > 1:
             fixes.append("a lower --slots")

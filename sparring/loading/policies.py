@@ -10,6 +10,7 @@ import torch
 from model import Model
 from reply import Policy
 from sampler import Sampler
+from sparring.fast.decode import cache_bytes
 from sparring.fast.scheduler import FastSampler
 from sparring.fast.scoring import SharingSampler
 from sparring.loading import families, memory
@@ -113,7 +114,7 @@ def room_for_latents(spec: ModelSpec, count: int) -> int:
     for need, is_lacking in lacking.items():
         if is_lacking:
             raise UserError(f"latent exchange needs {need}. Change that, or use --exchange text.")
-    size = count * memory.cache_bytes(spec.config, spec.dtype)
+    size = count * cache_bytes(spec.config, spec.dtype)
     free = free_memory(torch.device("cpu"), 0)
     if size > memory.HEADROOM * free:
         cause = f"a step's latents take up to {size / GIB:.1f} of the host's {free / GIB:.1f} GiB"

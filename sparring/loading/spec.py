@@ -10,6 +10,7 @@ import torch
 from model import Adapted
 from reply import Policy, reply_room
 from sampler import Sampler, Sampling
+from sparring.fast.decode import weights_in
 from sparring.loading import families, memory
 from sparring.loading.flags import Flags
 from sparring.loading.weights import FAMILIES, fingerprint_of, load_model, locate, read_config
@@ -64,10 +65,8 @@ class ModelSpec:
             )
 
     def parameters(self) -> int:
-        """About how many the model has: those of its projections and its embedding."""
-        c = self.config
-        attention = 2 * (c.heads + c.kv_heads) * c.head_dim
-        return c.hidden * (c.vocab + c.layers * (attention + 3 * c.mlp))
+        """About how many the model has."""
+        return weights_in(self.config)
 
     def context(self, prompt_tokens: int, source: str, turns: int = 1) -> int:
         """Room for a prompt and its reply; or, as far as the limit allows, for several `turns`."""
