@@ -1,6 +1,7 @@
 """The memory plan against the real shapes of Qwen3, on tensors that have sizes and no data."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import train_agon
 import train_marshal
-from bench.lengths import CARD_GIB
+from bench.lengths import CARD_GIB, plan_for
 from bench.random_models import SHAPES, write_model
 from model import Model
 from problems import Problem
@@ -31,6 +32,7 @@ from tests.kit import CPU, PeakMemory, at, edit_config, learner_for, long_turns,
 GIB = memory.GIB
 BF16 = torch.bfloat16
 META = torch.device("meta")
+PAPER_CONTEXT = 24_185  # five turns of a game, in Qwen3's tokens
 QWEN3 = ["qwen3-0.6b", "qwen3-4b", "qwen3-8b"]
 
 
@@ -176,6 +178,21 @@ def test_flags_override_the_plan(config_of):
 def test_what_cannot_fit_is_refused_with_the_flags_that_help(config_of, name, argv, advice):
     with pytest.raises(UserError, match=f"GiB is free. .*{advice}"):
         agon_plan(config_of(name), CARD_GIB, argv)
+
+
+def test_the_guide_has_the_plan_of_the_paper_s_run_on_several_cards(config_of, monkeypatch):
+    flags = parse(train_marshal.MarshalFlags, ["--preset", "paper"])
+    guide = (Path(__file__).parents[1] / "docs/guide.md").read_text(encoding="utf-8")
+    for cards in (1, 2, 4, 8):
+        monkeypatch.setattr("sparring.system.ranks.count", lambda cards=cards: cards)
+        sizes = memory.measure(config_of("qwen3-4b"), BF16, flags, 1, PAPER_CONTEXT)
+        try:
+            plan = plan_for("qwen3-4b", flags, 1, PAPER_CONTEXT, 192 // cards, gib=79)
+            cache = f"{plan.cache_tokens // 1000},000"
+        except UserError as refusal:
+            cache = "refused" if "more GPUs" in str(refusal) else ""
+        assert f"| {cards} | {(sizes.weights + sizes.training) / GIB:.1f} | {cache} |" in guide
+    assert cache != "refused"
 
 
 def test_the_marshal_paper_preset_wants_more_than_one_small_card(config_of):

@@ -16,7 +16,7 @@ from sparring.run.checkpoint import LATEST
 from sparring.run.shards import Shards
 from sparring.system import ranks
 from tests.kit import at, learner_for, lines, policy_for, varied_turns
-from tests.test_ranks import torchrun
+from tests.torchrun import torchrun
 from tests.trainers import arguments, resume, saved_step
 
 # The KL term gives flat groups a gradient, and makes the live weights change hands at every update.
