@@ -125,18 +125,20 @@ def test_a_reply_that_repeats_takes_fewer_passes_even_in_a_lone_slot(tiny):
 
 @pytest.mark.parametrize("rows, budget", [(32, 40), (2, 32)])
 def test_a_full_batch_and_short_replies_are_left_alone(tiny, monkeypatch, rows, budget):
-    guessed = calls_to(monkeypatch, Speculator, "decode")
+    guessed = calls_to(monkeypatch, NGrams, "read_prompt")
     requests = [Request([index] * 9, budget) for index in range(rows)]
     complete(FastSampler(loaded(tiny), 64, 100), requests, "a", Sampling(0))
     assert not guessed
 
 
-def test_guesses_that_keep_failing_stop_riding(tiny):
+def test_guesses_that_keep_failing_cost_neither_rows_nor_bursts(tiny, monkeypatch):
     sampler = FastSampler(loaded(tiny), 4, 400)
-    steps = watched(sampler)
+    sampler.burst = 16
+    steps, looks = watched(sampler), calls_to(monkeypatch, sampler, "decode")
     complete(sampler, [Request([1], 300, seed=i) for i in range(4)], "a", Sampling(5.0))
     assert sampler.speculator.ngrams.tried.total() > 500
     assert sum(rows - 4 for rows, _ in steps) < 10
+    assert len(looks) < 300 / 16 + 5
 
 
 def test_a_long_row_is_too_dear_for_a_doubtful_guess(tiny, monkeypatch):

@@ -223,22 +223,24 @@ class FastSampler(SharingSampler):
         self.close_gap(slot, rows)
 
     def decode(self, rows: list[Row], sampling: Sampling) -> tuple[list[int], int]:
-        """A burst of steps. Returns the slots that have finished, and the tokens added."""
+        """A burst of steps, or one with riders. Returns the finished slots and the tokens added."""
         cache = self.kv_cache
         loaded = {slot: row for slot, row in enumerate(rows) if row.length}  # the others sit it out
         lengths = [row.length or len(self.cached[slot]) + 1 for slot, row in enumerate(rows)]
         # A row that is still reading its prompt has nothing to guess.
         texts = {s: r.text for s, r in loaded.items() if r.text and r.length >= r.text.given}
-        if texts and self.speculator.room_beside(len(rows)):
-            self.speculator.decode(texts, lengths, sampling)
+        riders = self.speculator.choose(texts, lengths) if texts else []
+        self.blocks.upload()
+        if riders:
+            self.speculator.decode(texts, riders, lengths, sampling)
             self.steps += 1
         else:
-            steps = min(self.burst, max((r.limit - r.length for r in loaded.values()), default=0))
+            burst = 1 if texts and self.speculator.has_paid_lately else self.burst
+            steps = min(burst, max((r.limit - r.length for r in loaded.values()), default=0))
             span = cache.span_for([min(length + steps - 1, cache.context) for length in lengths])
-            self.blocks.upload()
             for _ in range(steps):
                 self.step(len(rows), span, sampling)
-            self.steps += self.burst
+            self.steps += burst
 
         lengths, limits, last_ids = cache.ends(len(rows), max(self.burst, MOST_GUESSES + 1))
         written = sum(lengths[slot] - row.length for slot, row in loaded.items())

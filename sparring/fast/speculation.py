@@ -39,6 +39,7 @@ ARITHMETIC = {"cpu": 1 / 12, "cuda": 1 / 128}
 FULL = {"cpu": 32, "cuda": 64}  # rows, with their riders; a larger batch has too little to gain
 SPARE_SLOTS = 8  # beyond those for replies, so that even a lone reply has room for its guesses
 MOST_GUESSES = 7  # for one row
+PATIENCE = 8  # looks in vain
 SHORT = 32  # tokens; a reply with no larger budget ends before guessing could pay
 
 
@@ -84,40 +85,49 @@ class Speculator:
         self.kv_cache, self.blocks, self.step = kv_cache, blocks, step
         self.costs, self.device = costs, kv_cache.model.device
         self.ngrams = NGrams()
+        self.looks_in_vain = PATIENCE  # since a rider's token last counted
 
     def room_beside(self, rows: int) -> int:
         return max(min(self.kv_cache.count, self.costs.full) - rows, 0)
 
-    def decode(self, texts: Mapping[int, Text], lengths: Sequence[int], sampling: Sampling) -> None:
-        """One pass over rows of these lengths, with guesses for the slots that are in `texts`."""
+    @property
+    def has_paid_lately(self) -> bool:
+        """If not, a GPU goes back to its bursts, between which there is no look for guesses."""
+        return self.looks_in_vain < PATIENCE
+
+    def decode(
+        self,
+        texts: Mapping[int, Text],
+        riders: Sequence[Rider],
+        lengths: Sequence[int],
+        sampling: Sampling,
+    ) -> None:
+        """One pass over rows of these lengths, and their riders."""
         rows = len(lengths)
-        riders = self.choose(texts, lengths)
-        self.blocks.upload()
-        if riders:
-            self.seat(riders, rows)
+        self.seat(riders, rows)
         span = self.kv_cache.span_for([*lengths, *(rider.position + 1 for rider in riders)])
         self.step(rows + len(riders), span, sampling)
-        if riders:
-            self.keep_what_agrees(texts, riders, rows)
-            self.kv_cache.park(slice(rows, rows + len(riders)))
+        self.keep_what_agrees(texts, riders, rows)
+        self.kv_cache.park(slice(rows, rows + len(riders)))
 
     def choose(self, texts: Mapping[int, Text], lengths: Sequence[int]) -> list[Rider]:
         """The likeliest guesses that are worth riding. A row's own are in order, with no gap."""
+        rows = len(lengths)
+        self.looks_in_vain += 1
+        if not self.room_beside(rows):
+            return []
         for text in texts.values():
             if not text.read:
                 self.ngrams.read_prompt(text.ids[: text.given])
             self.ngrams.read_reply(text.ids, start=max(text.read, text.given))
             text.read = len(text.ids)
 
-        rows = len(lengths)
         row_cost = self.costs.arithmetic + self.costs.token * fmean(lengths)
         least_chance = row_cost / (1 / rows + row_cost)
         candidates = []
         for slot, text in texts.items():
-            most = min(
-                MOST_GUESSES, text.limit - len(text.ids) - 1
-            )  # the last rider draws one more
-            guesses = islice(self.ngrams.guesses(text.ids), most)
+            left = text.limit - len(text.ids) - 1  # the last rider draws one more
+            guesses = islice(self.ngrams.guesses(text.ids), min(left, MOST_GUESSES))
             for position, (guess, chance) in enumerate(guesses, start=len(text.ids)):
                 if chance < least_chance or guess in text.stop_ids:  # nothing follows a stop
                     break
@@ -149,6 +159,7 @@ class Speculator:
                 kept.append((seat, slot, position + 1))
         if not kept:
             return
+        self.looks_in_vain = 0
         seats, slots, positions = torch.tensor(kept, device=self.device).T
         cache.ids[slots, positions] = cache.ids[seats, positions]
         cache.logprobs[slots, positions] = cache.logprobs[seats, positions]
