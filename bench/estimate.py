@@ -59,12 +59,16 @@ def scripted(prompt: Ids, reply: Ids) -> Scripted:
     return request
 
 
-def duels_from(file: Path, chat: Chat, mean: int, seed: int) -> tuple[list[Request], list[Request]]:
-    """The drafts and the challenges. To be long enough, a reply goes on with later problems'."""
+def replies_in(file: Path) -> list[str]:
     texts = [line.get("reply") for line in read_lines(file)]
     if len(texts) < 8 * DUELS or not all(isinstance(text, str) and text for text in texts):
         raise UserError(f'{file} needs {8 * DUELS} lines or more, each with a "reply". Add some.')
-    replies = [[token + 1 for token in chat.encode(str(text))] for text in texts]  # none is END
+    return list(map(str, texts))
+
+
+def duels_from(texts: Sequence[str], chat: Chat, mean: int, seed: int) -> list[list[Request]]:
+    """The drafts and the challenges. To be long enough, a reply goes on with later problems'."""
+    replies = [[token + 1 for token in chat.encode(text)] for text in texts]  # none is END
     rng, groups = random.Random(seed), 2 * DUELS // GROUP
     lengths = drawn_lengths(rng)
     stretch = mean / math.exp(LOG_MEAN + (BETWEEN**2 + WITHIN**2) / 2)
@@ -82,7 +86,7 @@ def duels_from(file: Path, chat: Chat, mean: int, seed: int) -> tuple[list[Reque
         for draft, challenge in zip(own[: GROUP // 2], own[GROUP // 2 :], strict=True):
             drafts.append(scripted(question, draft))
             challenges.append(scripted(draft + question, challenge))
-    return drafts, challenges
+    return [drafts, challenges]
 
 
 def priced(requests: Sequence[Request], vocab: int, speculates: bool) -> dict[str, float]:
@@ -139,8 +143,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--mean", type=at_least(1), default=950, help="tokens in a reply [950]")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
+    texts = replies_in(args.replies)
     chat = Chat(locate(args.tokenizer, weights=False))
-    rounds = duels_from(args.replies, chat, args.mean, args.seed)
+    rounds = duels_from(texts, chat, args.mean, args.seed)
     results = {}
     for prefix, speculates in (("without/", False), ("", True)):
         drafts, challenges = (priced(own, chat.vocab, speculates) for own in rounds)

@@ -17,6 +17,7 @@ import torch
 
 from bench import race, workload
 from bench.race import Figures, Side, Worker
+from bench.random_models import SHAPES
 from bench.workload import GROUP
 from problems import Problem, load_problems
 from reply import Turn
@@ -119,7 +120,9 @@ def problems_by_round(args: argparse.Namespace) -> list[list[Problem]]:
     """Each round has the next questions of the file, with each of them once for every reply."""
     problems, each = load_problems(args.data), -(-args.prompts // GROUP)
     starts = [each * number for number in range(args.seed, args.seed + args.rounds)]
-    if args.seed < 0 or starts[-1] + each > len(problems):
+    if args.seed < 0:
+        raise UserError("with --data, --seed picks the questions. Give it 0 or more.")
+    if starts[-1] + each > len(problems):
         cause = f"{args.data} has {len(problems)} questions, and each seed and round takes {each}"
         raise UserError(f"{cause}. Lower --seed, --rounds or --prompts.")
     return [[problems[start + row // GROUP] for row in range(args.prompts)] for start in starts]
@@ -142,6 +145,8 @@ def summary(own: Sequence[Figures], theirs: Sequence[Figures], peer: str) -> Fig
 def against_peer(args: argparse.Namespace) -> Figures:
     if args.peer not in (*PEERS, "none"):
         raise UserError(f"--peer {args.peer} needs known lengths. Use {', '.join(PEERS)} or none.")
+    if args.model in SHAPES.keys() - HUB_IDS:
+        raise UserError(f"--model {args.model} has no real weights. Give a folder or a hub id.")
     rounds = problems_by_round(args)
     folder = locate(HUB_IDS.get(args.model, args.model))
     chat = Chat(folder)
