@@ -10,10 +10,11 @@ from safetensors.torch import load_file
 
 import train_agon
 import train_marshal
+from sparring.run.command_line import command_for
 from sparring.system import ranks
 from tests.kit import at, learner_for, lines, policy_for, varied_turns
 from tests.torchrun import torchrun
-from tests.trainers import arguments, untimed
+from tests.trainers import arguments, preset_of, untimed
 
 
 def updates(folder):
@@ -66,6 +67,12 @@ def test_trainers_run_and_resume_on_two_ranks_as_on_one(trainer, tiny, tmp_path)
         torch.testing.assert_close(
             load_file(two / file.relative_to(one)), load_file(file), atol=5e-4, rtol=0
         )
+
+
+def test_the_command_that_a_pilot_advises_keeps_its_ranks(monkeypatch):
+    flags = preset_of(train_marshal, "--preset", "paper")
+    monkeypatch.setattr(ranks, "count", lambda: 8)
+    assert command_for(flags).startswith("torchrun --nproc-per-node 8 ")
 
 
 def test_sigterm_to_torchrun_saves_the_last_whole_step(tiny, tmp_path):

@@ -1,6 +1,5 @@
 """All weights train on several gloo ranks, which share out the optimiser, against one process."""
 
-import re
 import shutil
 import sys
 from pathlib import Path
@@ -68,17 +67,15 @@ def test_two_whole_rivals_take_turns_in_one_model(tiny, tmp_path):
 
 
 TROUBLED_RANK = """
-import sys, time
+import os, sys, time
 import train_marshal
 from sparring.system import ranks
 
 def train_step(*arguments, original=train_marshal.train_step):
     if arguments[-1].step == 3 and ranks.rank() == 1:
-        if sys.argv[1] == "crash":
-            raise ZeroDivisionError("the cause")
         time.sleep(1)  # by now rank 0 is waiting for this one's games
-        print("slow rank", flush=True)
-        time.sleep(300)
+        print("in trouble", flush=True)
+        exec(sys.argv[1])
     return original(*arguments)
 
 train_marshal.train_step = train_step
@@ -86,22 +83,27 @@ train_marshal.main(sys.argv[2:])
 """
 
 
-def test_a_stop_is_saved_while_one_rank_waits_for_another(tiny, tmp_path):
-    flags = arguments(train_marshal, tiny, tmp_path / "two", f"{KUHN} --steps 5")
-    command = ("--no-python", sys.executable, "-c", TROUBLED_RANK, "slow", *flags)
-    assert "The checkpoint is at step 2" in torchrun(*command, stop_at="slow rank")
+def troubled(tiny, out, trouble, **how):
+    flags = arguments(train_marshal, tiny, out, f"{KUHN} --steps 5")
+    printed = torchrun("--no-python", sys.executable, "-c", TROUBLED_RANK, trouble, *flags, **how)
+    assert "SIGKILL" not in printed  # torchrun's last resort, after 30 seconds
+    assert f"The checkpoint is at step {saved_step(out)}" in printed
+    return saved_step(out)
+
+
+@pytest.mark.parametrize(
+    "trouble, how",
+    [("time.sleep(300)", {"stop_at": "in trouble"}), ("1 / 0", {"fails": True})],
+    ids=["a signal while rank 0 waits", "an error in one rank"],
+)
+def test_a_stop_saves_the_last_whole_step(tiny, tmp_path, trouble, how):
+    assert troubled(tiny, tmp_path / "two", trouble, **how) == 2
     train_marshal.main(arguments(train_marshal, tiny, tmp_path / "alone", KUHN))
     assert_same_weights(tmp_path / "two", tmp_path / "alone", LATEST)
 
 
-def test_a_failed_rank_leaves_the_last_checkpoint_and_nothing_hangs(tiny, tmp_path):
-    flags = arguments(train_marshal, tiny, tmp_path, f"{KUHN} --steps 5")
-    printed = torchrun(
-        "--no-python", sys.executable, "-c", TROUBLED_RANK, "crash", *flags, fails=True
-    )
-    assert "the cause" in printed
-    assert "SIGKILL" not in printed  # torchrun's last resort, after 30 seconds
-    assert saved_step(tmp_path) == int(re.search(r"checkpoint is at step (\d+)", printed)[1]) == 0
+def test_a_rank_that_dies_leaves_the_last_checkpoint_and_nothing_hangs(tiny, tmp_path):
+    assert troubled(tiny, tmp_path, "os._exit(9)", fails=True) == 0
     resume(train_marshal, tmp_path, "--steps", "3")
     assert saved_step(tmp_path) == 3
 

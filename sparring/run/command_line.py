@@ -30,6 +30,7 @@ from sparring.run.folder import (
     whole_models,
 )
 from sparring.run.presets import Values, preset_for
+from sparring.system import ranks
 from sparring.system.errors import UserError, as_command, user_errors
 from sparring.system.flags import option
 
@@ -271,4 +272,5 @@ def command_for(flags: Flags) -> str:
         program = [f"train_{trainer}.py"]
     else:
         program = ["-m", f"train_{trainer}"]
-    return as_command("python", *program, *as_words(changed))
+    launcher = ["torchrun", "--nproc-per-node", ranks.count()] if ranks.count() > 1 else ["python"]
+    return as_command(*launcher, *program, *as_words(changed))

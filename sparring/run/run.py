@@ -64,7 +64,7 @@ class Run:
         budget.spend_step(cost.tokens, cost.seconds)
         metrics = {**log.metrics, "sampled_tokens": cost.tokens, "seconds": round(cost.seconds, 3)}
         self.log(metrics, log.transcripts, replace(self.done, trained=budget.spent.steps))
-        self.signals.is_busy = False
+        self.signals.end_update()
         if was_open_ended and not budget.lasts():
             self.save()  # first, so that a resume never finds a last step that is still to do
             if ranks.rank() == 0:
@@ -133,14 +133,16 @@ class Run:
 
     def stop_early(self) -> None:
         """Save what is whole, and say how to go on."""
+        self.signals.is_ending = True
         if self.budget.steps is None and self.done.spent:  # an unfinished step used up time too
             spent = replace(self.done.spent, seconds=self.budget.elapsed())
             self.done = replace(self.done, spent=spent)
-        if not self.signals.is_busy:
+        if not self.signals.is_busy:  # it still is if an update or a save was broken off
+            self.shards.call_the_others()
             try:
                 self.save(PATIENCE)
             except RankLost:
-                ranks.say("A rank has failed, and its share of the optimiser cannot be saved.")
+                ranks.say("A rank did not bring its share of the optimiser, so nothing is saved.")
         if not self.budget.has_too_few_hours():  # that refusal says how to go on
             self.console.show_how_to_go_on(self.saved.trained)
 
@@ -178,6 +180,7 @@ def open_run(
             if ranks.rank() == 0 and flags.tensorboard:
                 run.board = stack.enter_context(closing(Board(folder)))
         stack.enter_context(run.signals.caught(learners))
+        stack.enter_context(run.shards.listening())
         # Each step makes many small objects. Without this, the collector that they set off goes
         # through everything that torch and transformers have imported, again and again.
         gc.freeze()

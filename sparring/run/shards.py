@@ -11,8 +11,12 @@ They arrive in place, so the sampler and its CUDA graphs notice nothing. Where a
 a tensor that it only *borrows*, that is the live weight itself.
 """
 
+import os
+import secrets
+import signal
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -121,6 +125,37 @@ class Shards:
             self.models.append(ShardedModel(model, own_learners))
         # A stop can leave an exchange half done in the usual group, so saving has one of its own.
         self.group = dist.new_group(timeout=ranks.TIMEOUT, backend="gloo") if self.models else None
+        # torchrun's store can outlast a restart, so each run has a key of its own there.
+        self.stop_key = f"stop-{ranks.all_gather(secrets.token_hex())[0]}"
+
+    def call_the_others(self) -> None:
+        """This rank is stopping, and cannot save alone. The others may have had no signal."""
+        if self.group:
+            with suppress(RuntimeError):  # the store has gone with its machine
+                self.group.get_group_store().set(self.stop_key, "")
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Inside this, another rank's call comes to this one as a signal to stop."""
+        if not self.group:
+            yield
+            return
+        store, is_over = self.group.get_group_store(), threading.Event()
+
+        def listen() -> None:
+            with suppress(RuntimeError):
+                while not is_over.wait(timeout=0.2):
+                    if store.check([self.stop_key]):
+                        os.kill(os.getpid(), signal.SIGTERM)
+                        return
+
+        listener = threading.Thread(target=listen, daemon=True)
+        listener.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            listener.join()
 
     @contextmanager
     def gathered(self, patience: timedelta = ranks.TIMEOUT) -> Iterator[None]:

@@ -20,6 +20,7 @@ class StopSignals:
 
     def __init__(self) -> None:
         self.is_busy = False
+        self.is_ending = False
         self.pending = 0  # the number of a signal that came while it was busy
 
     @contextmanager
@@ -37,11 +38,22 @@ class StopSignals:
         self.is_busy = True
 
     def on_signal(self, number: int, _: object) -> None:
-        is_second_ctrl_c = self.pending == number == signal.SIGINT and ranks.count() == 1
+        is_alone = ranks.count() == 1
+        if self.is_ending and not is_alone:  # it may hear of a stop from torchrun and from a rank
+            return
+        is_second_ctrl_c = self.pending == number == signal.SIGINT and is_alone
         if not self.is_busy or is_second_ctrl_c:
+            self.is_ending = True
             sys.exit(128 + number)
         self.pending = number
-        ranks.say("Finishing this update, so that it can be saved. Ctrl-C again gives it up.")
+        way_out = " Ctrl-C again gives it up." if is_alone else ""
+        ranks.say(f"Finishing this update, so that it can be saved.{way_out}")
+
+    def end_update(self) -> None:
+        """If a signal came during it, all ranks are to stop, though only some may have had it."""
+        heard = ranks.all_gather(self.pending)
+        self.pending = self.pending or max(heard)
+        self.is_busy = False
 
     def exit_if_asked(self) -> None:
         if self.pending:

@@ -9,10 +9,11 @@ import atexit
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from importlib import import_module
 from typing import Any, TypeVar
 
@@ -74,20 +75,25 @@ def owners(sizes: Sequence[int]) -> list[int]:
     return found
 
 
-def wait_for_all() -> None:
-    """A rank that waits inside a collective hears no signal to stop. So it first waits here."""
-    arrivals = dist.all_reduce(torch.zeros(1), async_op=True)
-    while not arrivals.is_completed():
-        time.sleep(0.001)
-    arrivals.wait()  # which raises, if a rank has gone
+def interruptibly(collective: Callable[[], object]) -> None:
+    """Python hears no signal while it waits inside torch. So another thread does that waiting."""
+    outcome = Future[object]()
+
+    def wait() -> None:
+        try:
+            outcome.set_result(collective())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=wait, daemon=True).start()
+    outcome.result()
 
 
 def all_gather(value: Item) -> list[Item]:
     """Every rank's value, on every rank."""
     values = [value] * count()
     if count() > 1:
-        wait_for_all()
-        dist.all_gather_object(values, value)
+        interruptibly(partial(dist.all_gather_object, values, value))
     return values
 
 
@@ -101,7 +107,7 @@ def split_work(
 
 def all_reduce(tensor: Tensor) -> None:
     if count() > 1:
-        wait_for_all()
+        all_gather(None)  # the long wait for the slowest rank is here, where a signal is heard
         dist.all_reduce(tensor)
 
 
