@@ -17,9 +17,11 @@ from evaluation import games, reasoning
 from model import Config, Linear, Model
 from sparring.fast import cpu
 from sparring.fast.fuse import fuse, lean_view, project
+from sparring.fast.scheduler import FastSampler
 from sparring.loading import memory, policies
 from sparring.loading.other_model import LoRA
-from tests.kit import edit_config
+from tests.kit import edit_config, loaded
+from tests.sampling import assert_true_to_the_model, conversations
 from tests.trainers import train
 
 BF16 = torch.bfloat16
@@ -70,6 +72,13 @@ def packed(linear, x):
     return packed_linear(x)
 
 
+def packed_for_sampling(linear, x):
+    packed_linear = deepcopy(linear)
+    packed_linear.product = cpu.Packed(linear.weight)
+    cpu.pack_adapter(packed_linear)
+    return project(packed_linear, x)
+
+
 def of_another_family(linear, x):
     base = nn.Linear(WIDTH, WIDTH)
     base.weight = linear.weight
@@ -89,9 +98,12 @@ def share_in_a_projection(path, size, bias):
 
 
 @pytest.mark.parametrize("size, bias", [(YOUNG, False), (YOUNG, True), (8e-4, False)])
-@pytest.mark.parametrize("path", [Linear.forward, project, packed, of_another_family])
+@pytest.mark.parametrize(
+    "path", [Linear.forward, project, packed, packed_for_sampling, of_another_family]
+)
 def test_a_young_adapter_s_effect_survives_a_projection_in_bf16(path, size, bias):
-    if path is packed and "fbgemm" not in torch.backends.quantized.supported_engines:
+    has_fbgemm = "fbgemm" in torch.backends.quantized.supported_engines
+    if path in (packed, packed_for_sampling) and not has_fbgemm:
         pytest.skip("needs FBGEMM")
     assert 0.9 < share_in_a_projection(path, size, bias) < 1.1
 
@@ -143,6 +155,27 @@ def test_onednn_s_kernel_is_called_as_it_expects():
     )
     in_order = torch.ops.mkldnn._reorder_linear_weight(weight, None)
     torch.testing.assert_close(cpu.multiply(x, in_order, change), x @ weight.T + change)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-4), (BF16, 0.3)])
+def test_a_packed_adapter_is_always_the_one_that_samples(tiny, monkeypatch, dtype, tolerance):
+    """oneDNN has fp32 on every x86, and there the comparison can be close."""
+    if dtype == torch.float32:
+        monkeypatch.setattr(cpu, "is_for_onednn", lambda weight: True)
+    elif not cpu.has_bf16_kernel():
+        pytest.skip("needs oneDNN's bf16")
+    model, plain = loaded(tiny, dtype), loaded(tiny, dtype)
+    cpu.speed_up(model)
+    sampler = FastSampler(model, 3, 200)
+    for adapter in "aba":
+        plain.use(adapter)
+        for request, completion in conversations(sampler, 0, adapter, count=4):
+            assert_true_to_the_model(plain, request, completion, tolerance=tolerance)
+        for each in (model, plain):  # as an update would
+            for weight in each.adapters[adapter].values():
+                weight *= 1.5
+    assert model.layers[0].qkv.product.adapter
 
 
 def precisions(printed):

@@ -5,7 +5,8 @@ for bf16 on a CPU that has it, and otherwise FBGEMM's. A decode step is bound by
 weights, and in fp32 this halves them. Checkpoints are stored in bf16, whose values fp16 also holds;
 weights that it would round are left alone. The price is two 16-bit copies, one for each direction
 of the product, and in fp32 a little more rounding: SmolLM2's logits are 2e-4 from those in fp64,
-where the plain product's are 1e-4.
+where the plain product's are 1e-4. In bf16, the adapter is packed too while it samples, as its
+products are so small that most of their time would go to setting them up.
 
 In the update, the start that all rows share, such as a game's rules, attends once and not once a
 row.
@@ -19,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model import Linear, Model
+from model import Adapted, Linear, Model
 from sparring.fast.decode import attend_to_cache
 from sparring.fast.prefixes import PrefixTree, attend_in_rows
 
@@ -65,16 +66,17 @@ def packed(weight: Tensor) -> Any:
 def multiply(x: Tensor, weight: Any, change: Tensor | None = None) -> Tensor:
     """As model.product, for a packed weight."""
     if not isinstance(weight, Tensor):  # FBGEMM's, which computes in fp32
-        y = torch.ops.quantized.linear_dynamic_fp16(x.float(), weight)
+        y = torch.ops.quantized.linear_dynamic_fp16.default(x.float(), weight)
         return (y if change is None else y.add_(change)).to(x.dtype)
     if change is None:
-        return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
+        return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
     return torch.ops.mkldnn._linear_pointwise.binary(x, change, weight, None, "add")
 
 
 class Packed:
     def __init__(self, weight: Tensor):
         self.weight, self.forward = weight, packed(weight)
+        self.adapter: tuple[Any, Any] | None = None  # A and scale · B: see pack_adapter
 
     @cached_property
     def backward(self) -> Any:
@@ -123,6 +125,15 @@ def attend_from_trunk(tree: PrefixTree, q: Tensor, k: Tensor, v: Tensor) -> Tens
     branches = attend(tree.rows, trunk).index_select(0, places - trunk * (places // width + 1))
     parts = [attend(tree.rows[:1, :trunk], 0), branches] if trunk else [branches]
     return torch.cat(parts).to(dtype)
+
+
+def pack_adapter(model: Adapted) -> None:
+    """For the sampler's own layers, in fuse.py. Call it again when another adapter is in use."""
+    for linear in model.modules():
+        if type(linear) is not Linear or not is_for_onednn(linear.weight):
+            continue
+        if isinstance(linear.product, Packed):
+            linear.product.adapter = packed(linear.lora_a), packed(linear.scale * linear.lora_b)
 
 
 def speed_up(model: Model) -> None:

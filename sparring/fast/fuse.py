@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from model import Layer, Linear, Model, rotate
+from sparring.fast.cpu import Packed, multiply
 from sparring.system import ranks
 from sparring.system.errors import first_line
 
@@ -84,10 +85,14 @@ def project(linear: Linear, x: Tensor) -> Tensor:
     """What `linear(x)` gives, with no kernel for the adapter's scale."""
     if not linear.rank:
         return F.linear(x, linear.weight, linear.bias)
-    low_rank = F.linear(x, linear.lora_a)
-    if x.dtype == torch.float32:  # no rounding would lose the adapter, so it is added in place
+    if isinstance(linear.product, Packed) and linear.product.adapter:
+        a, b = linear.product.adapter
+        y = multiply(x, linear.product.forward, change=multiply(multiply(x, a), b))
+    elif x.dtype == torch.float32:  # no rounding would lose the adapter, so it is added in place
+        low_rank = F.linear(x, linear.lora_a)
         y = linear.product(x, linear.weight).addmm_(low_rank, linear.lora_b.T, alpha=linear.scale)
     else:
+        low_rank = F.linear(x, linear.lora_a)
         change = x.new_empty(len(x), len(linear.weight))  # with beta=0, it is only written
         change.addmm_(low_rank, linear.lora_b.T, beta=0, alpha=linear.scale)
         y = linear.product(x, linear.weight, change)

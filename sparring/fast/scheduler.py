@@ -25,6 +25,7 @@ from torch import Tensor
 from model import Model
 from sampler import Completion, Coroutine, Request, Sampling, batches, sample_choice
 from sparring.fast.blocks import BlockTables
+from sparring.fast.cpu import pack_adapter
 from sparring.fast.decode import BLOCK, PagedCache, blocks_for
 from sparring.fast.flash import MOST_BLOCKS
 from sparring.fast.kernels import fastest_step
@@ -103,6 +104,7 @@ class FastSampler(SharingSampler):
             self.schedule([Row(*each) for each in requests.items()], sampling)
 
     def schedule(self, waiting: Sequence[Row], sampling: Sampling) -> None:
+        pack_adapter(self.model)
         # What is in the cache is from other weights, so it starts empty.
         self.waiting = deque(waiting)
         self.blocks = BlockTables(self.kv_cache)

@@ -33,9 +33,9 @@ from sparring.fast.decode import PagedCache, cache_bytes, cache_dtype, weights_i
 from sparring.fast.graphs import Step
 from sparring.fast.ngrams import NGrams
 
-# A row's arithmetic, as a share of reading the weights. The CPU's is measured with SmolLM2-135M,
+# A row's arithmetic, as a share of reading the weights. The CPU's are measured with SmolLM2-135M,
 # and the GPU's follows from the rates that bench.estimate assumes.
-ARITHMETIC = {"cpu": 1 / 12, "cuda": 1 / 128}
+ARITHMETIC = {"cpu": 1 / 12, "cpu in bf16": 1 / 24, "cuda": 1 / 128}
 FULL = {"cpu": 32, "cuda": 64}  # rows, with their riders; a larger batch has too little to gain
 SPARE_SLOTS = 8  # beyond those for replies, so that even a lone reply has room for its guesses
 MOST_GUESSES = 7  # for one row
@@ -58,7 +58,8 @@ class Costs(NamedTuple):
 def costs_of(c: Config, device: torch.device, dtype: torch.dtype) -> Costs:
     """The weights are taken to be read in 16 bits."""
     token = cache_bytes(c, cache_dtype(device, dtype)) / (2 * weights_in(c))
-    return Costs(ARITHMETIC[device.type], token, FULL[device.type])
+    kind = "cpu in bf16" if (device.type, dtype) == ("cpu", torch.bfloat16) else device.type
+    return Costs(ARITHMETIC[kind], token, FULL[device.type])
 
 
 @dataclass
