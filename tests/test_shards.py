@@ -69,7 +69,19 @@ def test_two_whole_rivals_take_turns_in_one_model(tiny, tmp_path):
 TROUBLED_RANK = """
 import os, sys, time
 import train_marshal
+from sparring.run import checkpoint
 from sparring.system import ranks
+
+def save_file(*arguments, original=checkpoint.save_file):
+    time.sleep(0.5)  # a slow disk
+    original(*arguments)
+    print(end="written\\n", flush=True)
+
+def leave(original=ranks.leave):
+    print(end="leaving\\n", flush=True)
+    original()
+
+checkpoint.save_file, ranks.leave = save_file, leave
 
 def train_step(*arguments, original=train_marshal.train_step):
     if arguments[-1].step == 3 and ranks.rank() == 1:
@@ -81,6 +93,8 @@ def train_step(*arguments, original=train_marshal.train_step):
 train_marshal.train_step = train_step
 train_marshal.main(sys.argv[2:])
 """
+# Rank 1's signal comes just as rank 0 begins to sum the gradients.
+AT_THE_SUM = "ranks.dist.all_reduce = lambda _: os.kill(os.getpid(), 15) or time.sleep(300)"
 
 
 def troubled(tiny, out, trouble, **how):
@@ -88,13 +102,21 @@ def troubled(tiny, out, trouble, **how):
     printed = torchrun("--no-python", sys.executable, "-c", TROUBLED_RANK, trouble, *flags, **how)
     assert "SIGKILL" not in printed  # torchrun's last resort, after 30 seconds
     assert f"The checkpoint is at step {saved_step(out)}" in printed
+    _, _, after_an_exit = printed.partition("leaving\n")  # which starts those seconds
+    assert "written\n" not in after_an_exit
+    if how.get("fails") and saved_step(out):
+        assert "Rank 1 was the first to stop" in printed
     return saved_step(out)
 
 
 @pytest.mark.parametrize(
     "trouble, how",
-    [("time.sleep(300)", {"stop_at": "in trouble"}), ("1 / 0", {"fails": True})],
-    ids=["a signal while rank 0 waits", "an error in one rank"],
+    [
+        ("time.sleep(300)", {"stop_at": "in trouble"}),
+        ("1 / 0", {"fails": True}),
+        (AT_THE_SUM, {"fails": True}),
+    ],
+    ids=["a signal while rank 0 waits", "an error in one rank", "a signal to one rank"],
 )
 def test_a_stop_saves_the_last_whole_step(tiny, tmp_path, trouble, how):
     assert troubled(tiny, tmp_path / "two", trouble, **how) == 2

@@ -37,7 +37,7 @@ from sparring.system import ranks
 from sparring.system.errors import writing_in
 
 BROKEN_PIPE = 141  # the exit status, as a shell reports it
-PATIENCE = timedelta(seconds=10)  # at a stop, for the other ranks; torchrun kills them after 30
+PATIENCE = timedelta(minutes=5)  # at a stop, for a rank that is alive; a dead one shows at once
 
 
 def writing(folder: Path) -> AbstractContextManager[None]:
@@ -100,7 +100,7 @@ class Run:
         flags, step = self.flags, self.done.trained
         if flags.snapshot_every and step % flags.snapshot_every == 0:
             self.write_whole(self.write_snapshot)
-        self.signals.exit_if_asked()  # which saves too, and does not wait long for the other ranks
+        self.signals.exit_if_asked()  # which saves too
         is_late = time.monotonic() - self.saved_at >= 60 * flags.checkpoint_minutes
         is_late, is_unread = ranks.all_gather((is_late, ranks.output_lost.is_set()))[0]
         if is_late or step == self.done.evaluated:
@@ -137,14 +137,24 @@ class Run:
         if self.budget.steps is None and self.done.spent:  # an unfinished step used up time too
             spent = replace(self.done.spent, seconds=self.budget.elapsed())
             self.done = replace(self.done, spent=spent)
-        if not self.signals.is_busy:  # it still is if an update or a save was broken off
-            self.shards.call_the_others()
-            try:
-                self.save(PATIENCE)
-            except RankLost:
-                ranks.say("A rank did not bring its share of the optimiser, so nothing is saved.")
+        is_saved = self.save_at_a_stop()
         if not self.budget.has_too_few_hours():  # that refusal says how to go on
             self.console.show_how_to_go_on(self.saved.trained)
+        if is_saved:
+            self.shards.wait_for_rank_0()
+
+    def save_at_a_stop(self) -> bool:
+        """False, with the reason, if there is nothing whole to save."""
+        if self.signals.is_busy:
+            ranks.say("An update or a save was broken off, so nothing new is saved.")
+            return False
+        self.shards.call_the_others()
+        try:
+            self.save(PATIENCE)
+        except RankLost as error:
+            ranks.say(f"warning: {error}")
+            return False
+        return True
 
 
 @contextmanager

@@ -9,6 +9,9 @@ Each tensor has one *owner*. Only that rank keeps its fp32 copy and Adam's two m
 
 They arrive in place, so the sampler and its CUDA graphs notice nothing. Where a rank's adapter has
 a tensor that it only *borrows*, that is the live weight itself.
+
+No rank can then save alone. So one that stops, for a signal or an error, calls the others. They
+hear that as a signal (see signals.py), bring their shares to rank 0, and stay until it has written.
 """
 
 import os
@@ -132,7 +135,16 @@ class Shards:
         """This rank is stopping, and cannot save alone. The others may have had no signal."""
         if self.group:
             with suppress(RuntimeError):  # the store has gone with its machine
-                self.group.get_group_store().set(self.stop_key, "")
+                store = self.group.get_group_store()
+                first = int(store.compare_set(self.stop_key, "", str(ranks.rank())))
+                if first != 0:  # torchrun's report blames whichever rank is the first to exit
+                    ranks.say(f"Rank {first} was the first to stop.")
+
+    def wait_for_rank_0(self) -> None:
+        """Once any rank has exited, torchrun leaves the others only 30 seconds."""
+        if self.group:
+            with suppress(RuntimeError):  # it could not write, and has said so
+                dist.barrier(self.group)
 
     @contextmanager
     def listening(self) -> Iterator[None]:

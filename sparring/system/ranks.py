@@ -106,9 +106,15 @@ def split_work(
 
 
 def all_reduce(tensor: Tensor) -> None:
-    if count() > 1:
-        all_gather(None)  # the long wait for the slowest rank is here, where a signal is heard
-        dist.all_reduce(tensor)
+    if count() == 1:
+        return
+    if tensor.is_cpu:
+        interruptibly(partial(dist.all_reduce, tensor))
+        return
+    # A GPU cannot be called away from a sum, so the ranks meet first, where a signal is heard.
+    all_gather(None)  # the long wait, for the slowest
+    all_gather(None)  # one that stopped while it waited never comes to this
+    dist.all_reduce(tensor)
 
 
 def say(text: str) -> None:
