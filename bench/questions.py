@@ -24,6 +24,7 @@ from reply import Turn
 from rival import Duel, Method, draft_room, prompt, shown_draft
 from sampler import Request, Sampling
 from sparring.fast.scheduler import FastSampler
+from sparring.fast.speculation import SHORT
 from sparring.loading.flags import Flags
 from sparring.loading.weights import locate
 from sparring.system.chat import Chat
@@ -60,7 +61,8 @@ def our_side(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
         if passes:
             figures |= {"passes": len(passes), "rows_computed": sum(passes)}
             ngrams = sampler.speculator.ngrams
-            figures["guesses_right"] = ngrams.right.total() / max(ngrams.tried.total(), 1)
+            if sampler.speculates and args.longest > SHORT:  # of all next tokens, riding or not
+                figures["guesses_right"] = ngrams.right.total() / max(ngrams.tried.total(), 1)
         return figures
 
     # Graphs are recorded once in a whole training run, so a GPU first passes through their sizes.
@@ -118,7 +120,10 @@ PEERS: dict[str, Side] = {
 
 def problems_by_round(args: argparse.Namespace) -> list[list[Problem]]:
     """Each round has the next questions of the file, with each of them once for every reply."""
-    problems, each = load_problems(args.data), -(-args.prompts // GROUP)
+    problems = load_problems(
+        args.data, question_column=args.question_column, answer_column=args.answer_column
+    )
+    each = -(-args.prompts // GROUP)
     starts = [each * number for number in range(args.seed, args.seed + args.rounds)]
     if args.seed < 0:
         raise UserError("with --data, --seed picks the questions. Give it 0 or more.")
@@ -174,7 +179,7 @@ def against_peer(args: argparse.Namespace) -> Figures:
     drafts: list[Any] = [None] * args.rounds
     with race.started(sides, args, folder) as run:
         for role, prefix in enumerate(("groups/", "challenges/")):
-            print("Challenges" if role else f"Drafts, in groups of {GROUP}")
+            print("Challenges" if role else f"Drafts, in groups of {min(GROUP, args.prompts)}")
             seeds = range(2 * args.seed + role, 2 * (args.seed + args.rounds), 2)
             own, *others = run(list(map(requests_for, rounds, drafts, seeds)))
             drafts = [figures["replies"] for figures in own]

@@ -112,6 +112,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--peer", choices=[*PEERS, "lookup", "none"], default="transformers")
     meaning = "questions for --model's own weights; then --prompts is --rows, and --longest 320"
     parser.add_argument("--data", help=meaning)
+    for column in ("question", "answer"):
+        parser.add_argument(f"--{column}-column", default="", help="of --data, as for a trainer")
     workload.add_sizes(
         parser,
         prompts=(32, 128, "in a round"),

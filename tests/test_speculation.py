@@ -141,6 +141,22 @@ def test_guesses_that_keep_failing_cost_neither_rows_nor_bursts(tiny, monkeypatc
     assert len(looks) < 300 / 16 + 5
 
 
+def test_while_guesses_pay_no_burst_skips_the_next_one(tiny, monkeypatch):
+    """Only every fourth token has a guess. After a gap, a burst would pass over four of them."""
+    request, sampler = Request([1], 200), FastSampler(loaded(tiny), 1, 300)
+    [plain] = complete(Sampler(sampler.model, 1, 300), [request], "a", Sampling())
+
+    def guesses(self, ids):
+        if len(ids) % 4 == 1:
+            yield plain.ids[len(ids) - 1], 0.99
+
+    monkeypatch.setattr(NGrams, "guesses", guesses)
+    sampler.burst = 16
+    steps = watched(sampler)
+    complete(sampler, [request], "a", Sampling())
+    assert len(steps) == 150
+
+
 def test_a_long_row_is_too_dear_for_a_doubtful_guess(tiny, monkeypatch):
     """A rider reads all of its row's keys and values, which can outweigh the weights."""
     monkeypatch.setattr(NGrams, "guesses", lambda self, ids: iter([(7, 0.5)]))

@@ -5,8 +5,8 @@ for bf16 on a CPU that has it, and otherwise FBGEMM's. A decode step is bound by
 weights, and in fp32 this halves them. Checkpoints are stored in bf16, whose values fp16 also holds;
 weights that it would round are left alone. The price is two 16-bit copies, one for each direction
 of the product, and in fp32 a little more rounding: SmolLM2's logits are 2e-4 from those in fp64,
-where the plain product's are 1e-4. In bf16, the adapter is packed too while it samples, as its
-products are so small that most of their time would go to setting them up.
+where the plain product's are 1e-4. For sampling in bf16, the adapter is packed too, as its products
+are so small that most of their time would go to setting them up.
 
 In the update, the start that all rows share, such as a game's rules, attends once and not once a
 row.
@@ -64,7 +64,7 @@ def packed(weight: Tensor) -> Any:
 
 
 def multiply(x: Tensor, weight: Any, change: Tensor | None = None) -> Tensor:
-    """As model.product, for a packed weight."""
+    """As model.product, for a packed weight. Naming an overload saves torch the search for it."""
     if not isinstance(weight, Tensor):  # FBGEMM's, which computes in fp32
         y = torch.ops.quantized.linear_dynamic_fp16.default(x.float(), weight)
         return (y if change is None else y.add_(change)).to(x.dtype)
@@ -128,11 +128,11 @@ def attend_from_trunk(tree: PrefixTree, q: Tensor, k: Tensor, v: Tensor) -> Tens
 
 
 def pack_adapter(model: Adapted) -> None:
-    """For the sampler's own layers, in fuse.py. Call it again when another adapter is in use."""
+    """Copy the live adapter for fuse.project. The scheduler does so each time that it samples."""
     for linear in model.modules():
-        if type(linear) is not Linear or not is_for_onednn(linear.weight):
+        if type(linear) is not Linear:
             continue
-        if isinstance(linear.product, Packed):
+        if isinstance(linear.product, Packed) and is_for_onednn(linear.weight):
             linear.product.adapter = packed(linear.lora_a), packed(linear.scale * linear.lora_b)
 
 

@@ -85,7 +85,7 @@ def project(linear: Linear, x: Tensor) -> Tensor:
     """What `linear(x)` gives, with no kernel for the adapter's scale."""
     if not linear.rank:
         return F.linear(x, linear.weight, linear.bias)
-    if isinstance(linear.product, Packed) and linear.product.adapter:
+    if isinstance(linear.product, Packed) and linear.product.adapter:  # as pack_adapter left it
         a, b = linear.product.adapter
         y = multiply(x, linear.product.forward, change=multiply(multiply(x, a), b))
     elif x.dtype == torch.float32:  # no rounding would lose the adapter, so it is added in place

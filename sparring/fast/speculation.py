@@ -9,8 +9,9 @@ A pass over a few rows mostly waits for the weights, so a further row costs litt
     a rider       … a b x       y        the guess x was wrong, so y is dropped
 
 Each position has its own random number, whichever row draws it. So the tokens that count are the
-very ones that the row would have drawn alone, at any temperature. The step and its graphs know
-nothing of this. A wrong guess leaves keys and values past the row's end, which are overwritten.
+very ones that the row would have drawn alone, at any temperature, unless rounding tips a draw. The
+step and its graphs know nothing of this. A wrong guess leaves keys and values past the row's end,
+which are overwritten.
 
 Say that reading the weights costs 1, and that a row adds c, for its arithmetic and for reading its
 keys and values. In a pass over n rows, a token then costs 1 / n + c, and a rider costs c. So
@@ -33,13 +34,13 @@ from sparring.fast.decode import PagedCache, cache_bytes, cache_dtype, weights_i
 from sparring.fast.graphs import Step
 from sparring.fast.ngrams import NGrams
 
-# A row's arithmetic, as a share of reading the weights. The CPU's are measured with SmolLM2-135M,
-# and the GPU's follows from the rates that bench.estimate assumes.
+# A row's arithmetic, as a share of reading the weights. The CPU's are measured with SmolLM2-135M's
+# packed weights, and the GPU's follows from the rates that bench.estimate assumes.
 ARITHMETIC = {"cpu": 1 / 12, "cpu in bf16": 1 / 24, "cuda": 1 / 128}
 FULL = {"cpu": 32, "cuda": 64}  # rows, with their riders; a larger batch has too little to gain
 SPARE_SLOTS = 8  # beyond those for replies, so that even a lone reply has room for its guesses
 MOST_GUESSES = 7  # for one row
-PATIENCE = 8  # looks in vain
+LATELY = 8  # searches for guesses
 SHORT = 32  # tokens; a reply with no larger budget ends before guessing could pay
 
 
@@ -86,15 +87,15 @@ class Speculator:
         self.kv_cache, self.blocks, self.step = kv_cache, blocks, step
         self.costs, self.device = costs, kv_cache.model.device
         self.ngrams = NGrams()
-        self.looks_in_vain = PATIENCE  # since a rider's token last counted
+        self.searches = LATELY  # since a rider's token last counted, which none has yet
 
     def room_beside(self, rows: int) -> int:
         return max(min(self.kv_cache.count, self.costs.full) - rows, 0)
 
     @property
     def has_paid_lately(self) -> bool:
-        """If not, a GPU goes back to its bursts, between which there is no look for guesses."""
-        return self.looks_in_vain < PATIENCE
+        """True while a GPU should take single steps, as a burst would skip chances to guess."""
+        return self.searches < LATELY
 
     def decode(
         self,
@@ -114,7 +115,7 @@ class Speculator:
     def choose(self, texts: Mapping[int, Text], lengths: Sequence[int]) -> list[Rider]:
         """The likeliest guesses that are worth riding. A row's own are in order, with no gap."""
         rows = len(lengths)
-        self.looks_in_vain += 1
+        self.searches += 1
         if not self.room_beside(rows):
             return []
         for text in texts.values():
@@ -160,7 +161,7 @@ class Speculator:
                 kept.append((seat, slot, position + 1))
         if not kept:
             return
-        self.looks_in_vain = 0
+        self.searches = 0
         seats, slots, positions = torch.tensor(kept, device=self.device).T
         cache.ids[slots, positions] = cache.ids[seats, positions]
         cache.logprobs[slots, positions] = cache.logprobs[seats, positions]
