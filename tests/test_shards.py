@@ -13,6 +13,7 @@ import train_marshal
 from sparring.loading.memory import training_bytes
 from sparring.run.checkpoint import LATEST
 from sparring.run.shards import Shards
+from sparring.run.signals import StopSignals
 from sparring.system import ranks
 from tests.kit import at, learner_for, lines, policy_for, varied_turns
 from tests.torchrun import torchrun
@@ -95,6 +96,17 @@ train_marshal.main(sys.argv[2:])
 """
 # Rank 1's signal comes just as rank 0 begins to sum the gradients.
 AT_THE_SUM = "ranks.dist.all_reduce = lambda _: os.kill(os.getpid(), 15) or time.sleep(300)"
+# It comes after the sum, when rank 0 has already begun to change its weights.
+AT_THE_CLIP = """
+import grpo
+
+def clip(*arguments, original=grpo.clip_grad_norm_):
+    time.sleep(1)
+    os.kill(os.getpid(), 15)
+    return original(*arguments)
+
+grpo.clip_grad_norm_ = clip
+"""
 
 
 def troubled(tiny, out, trouble, **how):
@@ -104,8 +116,8 @@ def troubled(tiny, out, trouble, **how):
     assert f"The checkpoint is at step {saved_step(out)}" in printed
     _, _, after_an_exit = printed.partition("leaving\n")  # which starts those seconds
     assert "written\n" not in after_an_exit
-    if how.get("fails") and saved_step(out):
-        assert "Rank 1 was the first to stop" in printed
+    if how.get("fails") and saved_step(out) == 2:
+        assert "The stop began on rank 1" in printed
     return saved_step(out)
 
 
@@ -122,6 +134,20 @@ def test_a_stop_saves_the_last_whole_step(tiny, tmp_path, trouble, how):
     assert troubled(tiny, tmp_path / "two", trouble, **how) == 2
     train_marshal.main(arguments(train_marshal, tiny, tmp_path / "alone", KUHN))
     assert_same_weights(tmp_path / "two", tmp_path / "alone", LATEST)
+
+
+def test_a_rank_finishes_an_update_that_another_has_begun(tiny, tmp_path):
+    assert troubled(tiny, tmp_path, AT_THE_CLIP, fails=True) == 3
+
+
+def test_no_rank_begins_an_update_once_another_has_stopped(tiny, monkeypatch):
+    policy = policy_for(tiny, work=3)
+    learner, signals = learner_for(policy), StopSignals()
+    monkeypatch.setattr(ranks, "first_word", lambda key, word: "stop")
+    with signals.caught([learner]), pytest.raises(SystemExit):
+        learner.update(varied_turns(policy), at(1))
+    assert not learner.optimizer.state
+    assert signals.may_stop()
 
 
 def test_a_rank_that_dies_leaves_the_last_checkpoint_and_nothing_hangs(tiny, tmp_path):

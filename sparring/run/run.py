@@ -145,7 +145,7 @@ class Run:
 
     def save_at_a_stop(self) -> bool:
         """False, with the reason, if there is nothing whole to save."""
-        if self.signals.is_busy:
+        if not self.signals.may_stop():
             ranks.say("An update or a save was broken off, so nothing new is saved.")
             return False
         self.shards.call_the_others()

@@ -15,7 +15,6 @@ hear that as a signal (see signals.py), bring their shares to rank 0, and stay u
 """
 
 import os
-import secrets
 import signal
 import threading
 from collections.abc import Iterator, Sequence
@@ -128,17 +127,14 @@ class Shards:
             self.models.append(ShardedModel(model, own_learners))
         # A stop can leave an exchange half done in the usual group, so saving has one of its own.
         self.group = dist.new_group(timeout=ranks.TIMEOUT, backend="gloo") if self.models else None
-        # torchrun's store can outlast a restart, so each run has a key of its own there.
-        self.stop_key = f"stop-{ranks.all_gather(secrets.token_hex())[0]}"
+        self.stop_key = ranks.new_key()
 
     def call_the_others(self) -> None:
         """This rank is stopping, and cannot save alone. The others may have had no signal."""
         if self.group:
-            with suppress(RuntimeError):  # the store has gone with its machine
-                store = self.group.get_group_store()
-                first = int(store.compare_set(self.stop_key, "", str(ranks.rank())))
-                if first != 0:  # torchrun's report blames whichever rank is the first to exit
-                    ranks.say(f"Rank {first} was the first to stop.")
+            first = ranks.first_word(self.stop_key, str(ranks.rank()))
+            if first != "0":  # torchrun's report names whichever rank is the first to exit
+                ranks.say(f"The stop began on rank {first}.")
 
     def wait_for_rank_0(self) -> None:
         """Once any rank has exited, torchrun leaves the others only 30 seconds."""
@@ -152,7 +148,7 @@ class Shards:
         if not self.group:
             yield
             return
-        store, is_over = self.group.get_group_store(), threading.Event()
+        store, is_over = ranks.store(), threading.Event()
 
         def listen() -> None:
             with suppress(RuntimeError):

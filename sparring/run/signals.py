@@ -16,12 +16,16 @@ class StopSignals:
 
     The run is busy while it saves, and from a step's first change to the weights until that step
     is logged. At those times there is nothing whole to save.
+
+    Ranks must all make a step's update, or none. So before it changes a weight a rank says "go",
+    before it stops it says "stop", and the first word holds for all.
     """
 
     def __init__(self) -> None:
         self.is_busy = False
         self.is_ending = False
         self.pending = 0  # the number of a signal that came while it was busy
+        self.key, self.updates = ranks.new_key(), 0
 
     @contextmanager
     def caught(self, learners: Sequence[Learner]) -> Iterator[None]:
@@ -34,7 +38,16 @@ class StopSignals:
                     stack.callback(signal.signal, number, earlier_handler)
             yield
 
+    def agree_to(self, word: str) -> bool:
+        return ranks.first_word(f"{self.key}-{self.updates}", word) == word
+
+    def may_stop(self) -> bool:
+        return not self.is_busy and self.agree_to("stop")
+
     def on_update(self, *_: object) -> None:
+        if not self.is_busy and not self.agree_to("go"):
+            self.is_ending = True
+            sys.exit(128 + signal.SIGTERM)
         self.is_busy = True
 
     def on_signal(self, number: int, _: object) -> None:
@@ -42,7 +55,7 @@ class StopSignals:
         if self.is_ending and not is_alone:  # it may hear of a stop from torchrun and from a rank
             return
         is_second_ctrl_c = self.pending == number == signal.SIGINT and is_alone
-        if not self.is_busy or is_second_ctrl_c:
+        if self.may_stop() or is_second_ctrl_c:
             self.is_ending = True
             sys.exit(128 + number)
         self.pending = number
@@ -53,6 +66,7 @@ class StopSignals:
         """If a signal came during it, all ranks are to stop, though only some may have had it."""
         heard = ranks.all_gather(self.pending)
         self.pending = self.pending or max(heard)
+        self.updates += 1
         self.is_busy = False
 
     def exit_if_asked(self) -> None:

@@ -7,6 +7,7 @@ so. Each rank then runs its share of the micro-batches, and the gradients are su
 
 import atexit
 import os
+import secrets
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -15,7 +16,7 @@ from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -115,6 +116,23 @@ def all_reduce(tensor: Tensor) -> None:
     all_gather(None)  # the long wait, for the slowest
     all_gather(None)  # one that stopped while it waited never comes to this
     dist.all_reduce(tensor)
+
+
+def new_key() -> str:
+    """The same on every rank. torchrun's store can outlast a restart, so no key may come twice."""
+    return all_gather(secrets.token_hex())[0]
+
+
+def first_word(key: str, word: str) -> str:
+    """What the first rank to use this key said. It waits for no other rank."""
+    if count() > 1:
+        with suppress(RuntimeError):  # the store has gone with its machine
+            return store().compare_set(key, "", word).decode()
+    return word
+
+
+def store() -> Any:
+    return cast(Any, dist.group.WORLD).get_group_store()
 
 
 def say(text: str) -> None:
