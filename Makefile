@@ -44,6 +44,8 @@ lab-agon: .venv/.installed
 	done
 
 # The runs that screen have fewer tokens for their steps, by as many as the screening takes.
+# Seeds 10 to 12 are left out, as the settings were chosen on them.
+lab-screening: SEEDS := 0 1 2 3 4 5 6 7 8 9 13 14
 lab-screening: .venv/.installed
 	$(BIN)/python train_agon.py --preset lab --method grpo --data lab-digit --steps 100 \
 	  --resume --out runs/digits
