@@ -107,10 +107,20 @@ def clip(*arguments, original=grpo.clip_grad_norm_):
 
 grpo.clip_grad_norm_ = clip
 """
+# It comes just after the ranks have told each other that none has had one.
+AFTER_THE_UPDATE = """
+def all_gather(value, original=ranks.all_gather):
+    values = original(value)
+    if value == 0:
+        os.kill(os.getpid(), 15)
+    return values
+
+ranks.all_gather = all_gather
+"""
 
 
-def troubled(tiny, out, trouble, **how):
-    flags = arguments(train_marshal, tiny, out, f"{KUHN} --steps 5")
+def troubled(tiny, out, trouble, more="", **how):
+    flags = arguments(train_marshal, tiny, out, f"{KUHN} --steps 5 {more}")
     printed = torchrun("--no-python", sys.executable, "-c", TROUBLED_RANK, trouble, *flags, **how)
     assert "SIGKILL" not in printed  # torchrun's last resort, after 30 seconds
     assert f"The checkpoint is at step {saved_step(out)}" in printed
@@ -138,6 +148,11 @@ def test_a_stop_saves_the_last_whole_step(tiny, tmp_path, trouble, how):
 
 def test_a_rank_finishes_an_update_that_another_has_begun(tiny, tmp_path):
     assert troubled(tiny, tmp_path, AT_THE_CLIP, fails=True) == 3
+
+
+def test_a_late_signal_does_not_part_the_ranks_at_an_evaluation_and_a_snapshot(tiny, tmp_path):
+    both = "--eval-every 3 --snapshot-every 3"
+    assert troubled(tiny, tmp_path, AFTER_THE_UPDATE, both, fails=True) == 3
 
 
 def test_no_rank_begins_an_update_once_another_has_stopped(tiny, monkeypatch):

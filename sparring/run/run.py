@@ -125,8 +125,9 @@ class Run:
 
     def write_whole(self, write: Callable[[], None], patience: timedelta = ranks.TIMEOUT) -> None:
         """Every rank calls this, as each may hold a share of what rank 0 is to write."""
-        self.signals.is_busy = True
+        self.signals.get_busy()
         with self.shards.gathered(patience):
+            self.signals.vote += 1
             if ranks.rank() == 0:
                 write()
         self.signals.is_busy = False

@@ -17,7 +17,7 @@ class StopSignals:
     The run is busy while it saves, and from a step's first change to the weights until that step
     is logged. At those times there is nothing whole to save.
 
-    Ranks must all make a step's update, or none. So before it changes a weight a rank says "go",
+    Ranks must all make an update or a save, or none. So before it gets busy a rank says "go",
     before it stops it says "stop", and the first word holds for all.
     """
 
@@ -25,13 +25,13 @@ class StopSignals:
         self.is_busy = False
         self.is_ending = False
         self.pending = 0  # the number of a signal that came while it was busy
-        self.key, self.updates = ranks.new_key(), 0
+        self.key, self.vote = ranks.new_key(), 0  # each busy time has a vote of its own
 
     @contextmanager
     def caught(self, learners: Sequence[Learner]) -> Iterator[None]:
         with ExitStack() as stack:
             for learner in learners:
-                stack.enter_context(learner.optimizer.register_step_pre_hook(self.on_update))
+                stack.enter_context(learner.optimizer.register_step_pre_hook(self.get_busy))
             if threading.current_thread() is threading.main_thread():  # only it may handle them
                 for number in stop_signals():
                     earlier_handler = signal.signal(number, self.on_signal)
@@ -39,13 +39,13 @@ class StopSignals:
             yield
 
     def agree_to(self, word: str) -> bool:
-        return ranks.first_word(f"{self.key}-{self.updates}", word) == word
+        return ranks.first_word(f"{self.key}-{self.vote}", word) == word
 
     def may_stop(self) -> bool:
         return not self.is_busy and self.agree_to("stop")
 
-    def on_update(self, *_: object) -> None:
-        if not self.is_busy and not self.agree_to("go"):
+    def get_busy(self, *_: object) -> None:
+        if not (self.is_busy or self.is_ending or self.agree_to("go")):
             self.is_ending = True
             sys.exit(128 + signal.SIGTERM)
         self.is_busy = True
@@ -64,10 +64,13 @@ class StopSignals:
 
     def end_update(self) -> None:
         """If a signal came during it, all ranks are to stop, though only some may have had it."""
-        heard = ranks.all_gather(self.pending)
-        self.pending = self.pending or max(heard)
-        self.updates += 1
+        heard = max(ranks.all_gather(self.pending))
+        self.pending = self.pending or heard
+        self.vote += 1
         self.is_busy = False
+        if self.pending and not heard and self.may_stop():  # it came too late to tell the others
+            self.is_ending = True
+            self.exit_if_asked()
 
     def exit_if_asked(self) -> None:
         if self.pending:
