@@ -107,15 +107,16 @@ def clip(*arguments, original=grpo.clip_grad_norm_):
 
 grpo.clip_grad_norm_ = clip
 """
-# It comes just after the ranks have told each other that none has had one.
+# It comes while rank 1 logs the step, and by then rank 0 has gone on.
 AFTER_THE_UPDATE = """
-def all_gather(value, original=ranks.all_gather):
-    values = original(value)
-    if value == 0:
-        os.kill(os.getpid(), 15)
-    return values
+from sparring.run.run import Run
 
-ranks.all_gather = all_gather
+def log(*arguments, original=Run.log):
+    time.sleep(1)
+    os.kill(os.getpid(), 15)
+    original(*arguments)
+
+Run.log = log
 """
 
 
@@ -128,6 +129,7 @@ def troubled(tiny, out, trouble, more="", **how):
     assert "written\n" not in after_an_exit
     if how.get("fails") and saved_step(out) == 2:
         assert "The stop began on rank 1" in printed
+        assert "by peer" not in printed  # gloo's error for a rank that has gone
     return saved_step(out)
 
 
@@ -150,19 +152,23 @@ def test_a_rank_finishes_an_update_that_another_has_begun(tiny, tmp_path):
     assert troubled(tiny, tmp_path, AT_THE_CLIP, fails=True) == 3
 
 
-def test_a_late_signal_does_not_part_the_ranks_at_an_evaluation_and_a_snapshot(tiny, tmp_path):
-    both = "--eval-every 3 --snapshot-every 3"
-    assert troubled(tiny, tmp_path, AFTER_THE_UPDATE, both, fails=True) == 3
+@pytest.mark.parametrize("due", ["--eval-every 3 --snapshot-every 3", "--snapshot-every 3"])
+def test_a_late_signal_does_not_part_the_ranks_at_what_is_due_next(tiny, tmp_path, due):
+    assert troubled(tiny, tmp_path, AFTER_THE_UPDATE, due, fails=True) == 3
+
+
+def test_the_ranks_of_a_lora_run_also_stop_together(tiny, tmp_path):
+    assert troubled(tiny, tmp_path, "1 / 0", "--lora-rank 2", fails=True) == 2
 
 
 def test_no_rank_begins_an_update_once_another_has_stopped(tiny, monkeypatch):
     policy = policy_for(tiny, work=3)
     learner, signals = learner_for(policy), StopSignals()
-    monkeypatch.setattr(ranks, "first_word", lambda key, word: "stop")
+    monkeypatch.setattr(ranks, "first_word", lambda key, word: "1")
     with signals.caught([learner]), pytest.raises(SystemExit):
         learner.update(varied_turns(policy), at(1))
     assert not learner.optimizer.state
-    assert signals.may_stop()
+    assert signals.vote_to_stop()
 
 
 def test_a_rank_that_dies_leaves_the_last_checkpoint_and_nothing_hangs(tiny, tmp_path):

@@ -7,11 +7,10 @@ Resuming cuts the logs back to the checkpoint, and every step draws its random n
 import gc
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 
 from grpo import Learner
@@ -61,30 +60,31 @@ class Run:
         """It also charges the step to the budget."""
         budget, cost = self.budget, self.meter.read()
         was_open_ended = budget.steps is None
-        budget.spend_step(cost.tokens, cost.seconds)
         metrics = {**log.metrics, "sampled_tokens": cost.tokens, "seconds": round(cost.seconds, 3)}
-        self.log(metrics, log.transcripts, replace(self.done, trained=budget.spent.steps))
-        self.signals.end_update()
-        if was_open_ended and not budget.lasts():
-            self.save()  # first, so that a resume never finds a last step that is still to do
-            if ranks.rank() == 0:
-                with writing(self.folder):
-                    write_last_step(self.folder, self.done.trained)
+        with self.signals.busy():
+            budget.spend_step(cost.tokens, cost.seconds)
+            self.log(metrics, log.transcripts, replace(self.done, trained=budget.spent.steps))
+            if was_open_ended and not budget.lasts():
+                self.save()  # first, so that a resume never finds a last step that is still to do
+                if ranks.rank() == 0:
+                    with writing(self.folder):
+                        write_last_step(self.folder, self.done.trained)
         self.console.show_step(log, cost)
         self.meter.reset()
 
     def evaluation_is_due(self) -> bool:
-        is_done = self.done.evaluated >= self.done.trained
-        return self.budget.evaluation_is_due() and not is_done and not self.signals.pending
+        return self.budget.evaluation_is_due() and self.done.evaluated < self.done.trained
 
     def log_evaluation(self, results: Mapping[str, float], outcomes: Lines = ()) -> None:
         seconds, step = self.meter.read().seconds, self.done.trained
-        self.budget.spend_evaluation(seconds)
+        metrics = {f"eval/{name}": value for name, value in results.items()}
+        metrics["seconds"] = round(seconds, 3)
         if outcomes and ranks.rank() == 0:
             with writing(self.folder):
                 write_outcomes(self.folder, step, outcomes)
-        metrics = {f"eval/{name}": value for name, value in results.items()}
-        self.log(metrics | {"seconds": round(seconds, 3)}, [], replace(self.done, evaluated=step))
+        with self.signals.busy():
+            self.budget.spend_evaluation(seconds)
+            self.log(metrics, [], replace(self.done, evaluated=step))
         self.console.show_evaluation(results)
         self.budget.refuse_too_few_hours()
 
@@ -96,60 +96,54 @@ class Run:
         self.done = replace(done, spent=self.budget.spent)
 
     def save_if_due(self) -> None:
-        """After each evaluation, and every --checkpoint-minutes. Then it obeys a signal to stop."""
+        """After each evaluation, and every --checkpoint-minutes."""
         flags, step = self.flags, self.done.trained
         if flags.snapshot_every and step % flags.snapshot_every == 0:
-            self.write_whole(self.write_snapshot)
-        self.signals.exit_if_asked()  # which saves too
+            self.snapshot()
         is_late = time.monotonic() - self.saved_at >= 60 * flags.checkpoint_minutes
         is_late, is_unread = ranks.all_gather((is_late, ranks.output_lost.is_set()))[0]
         if is_late or step == self.done.evaluated:
-            self.save()
-        self.signals.exit_if_asked()
+            with self.signals.busy():
+                self.save()
         if is_unread and self.budget.lasts():
             ranks.output_lost.clear()
             sys.exit(BROKEN_PIPE)
         self.meter.reset()
 
     def save(self, patience: timedelta = ranks.TIMEOUT) -> None:
+        """Every rank calls this, as each may hold a share of what rank 0 is to write."""
         if self.done != self.saved:
-            write = partial(checkpoint.save, self.folder, self.learners, self.done)
-            self.write_whole(write, patience)
+            with self.shards.gathered(patience):
+                if ranks.rank() == 0:
+                    checkpoint.save(self.folder, self.learners, self.done)
             self.saved, self.saved_at = self.done, time.monotonic()
 
-    def write_snapshot(self) -> None:
-        self.signals.is_busy = False  # it is whole or absent, so a stop need not wait for it
-        evaluations = evaluations_in(self.folder)
-        with writing(self.folder):
-            save_snapshot(self.folder, self.done.trained, self.learners, evaluations)
-
-    def write_whole(self, write: Callable[[], None], patience: timedelta = ranks.TIMEOUT) -> None:
-        """Every rank calls this, as each may hold a share of what rank 0 is to write."""
-        self.signals.get_busy()
-        with self.shards.gathered(patience):
-            self.signals.vote += 1
+    def snapshot(self) -> None:
+        """A snapshot is whole or absent, so a stop waits only for the ranks to gather it."""
+        with ExitStack() as stack:
+            with self.signals.busy():
+                stack.enter_context(self.shards.gathered())
             if ranks.rank() == 0:
-                write()
-        self.signals.is_busy = False
+                evaluations = evaluations_in(self.folder)
+                with writing(self.folder):
+                    save_snapshot(self.folder, self.done.trained, self.learners, evaluations)
 
     def stop_early(self) -> None:
         """Save what is whole, and say how to go on."""
-        self.signals.is_ending = True
-        if self.budget.steps is None and self.done.spent:  # an unfinished step used up time too
-            spent = replace(self.done.spent, seconds=self.budget.elapsed())
-            self.done = replace(self.done, spent=spent)
         is_saved = self.save_at_a_stop()
         if not self.budget.has_too_few_hours():  # that refusal says how to go on
             self.console.show_how_to_go_on(self.saved.trained)
-        if is_saved:
-            self.shards.wait_for_rank_0()
+        if is_saved:  # all the weights can take long to write
+            self.signals.wait_for_the_others(ranks.TIMEOUT if self.shards.models else PATIENCE)
 
     def save_at_a_stop(self) -> bool:
         """False, with the reason, if there is nothing whole to save."""
-        if not self.signals.may_stop():
+        if not self.signals.begin_ending():
             ranks.say("An update or a save was broken off, so nothing new is saved.")
             return False
-        self.shards.call_the_others()
+        if self.budget.steps is None and self.done.spent:  # an unfinished step used up time too
+            spent = replace(self.done.spent, seconds=self.budget.elapsed())
+            self.done = replace(self.done, spent=spent)
         try:
             self.save(PATIENCE)
         except RankLost as error:
@@ -191,7 +185,6 @@ def open_run(
             if ranks.rank() == 0 and flags.tensorboard:
                 run.board = stack.enter_context(closing(Board(folder)))
         stack.enter_context(run.signals.caught(learners))
-        stack.enter_context(run.shards.listening())
         # Each step makes many small objects. Without this, the collector that they set off goes
         # through everything that torch and transformers have imported, again and again.
         gc.freeze()

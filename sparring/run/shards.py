@@ -10,15 +10,12 @@ Each tensor has one *owner*. Only that rank keeps its fp32 copy and Adam's two m
 They arrive in place, so the sampler and its CUDA graphs notice nothing. Where a rank's adapter has
 a tensor that it only *borrows*, that is the live weight itself.
 
-No rank can then save alone. So one that stops, for a signal or an error, calls the others. They
-hear that as a signal (see signals.py), bring their shares to rank 0, and stay until it has written.
+No rank can then save alone. All bring their shares to rank 0, and signals.py sees to it that they
+do so even when only one of them has cause to stop.
 """
 
-import os
-import signal
-import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -125,45 +122,7 @@ class Shards:
         for model in filter(is_sharded, dict.fromkeys(learner.model for learner in learners)):
             own_learners = [learner for learner in learners if learner.model is model]
             self.models.append(ShardedModel(model, own_learners))
-        # A stop can leave an exchange half done in the usual group, so saving has one of its own.
-        self.group = dist.new_group(timeout=ranks.TIMEOUT, backend="gloo") if self.models else None
-        self.stop_key = ranks.new_key()
-
-    def call_the_others(self) -> None:
-        """This rank is stopping, and cannot save alone. The others may have had no signal."""
-        if self.group:
-            first = ranks.first_word(self.stop_key, str(ranks.rank()))
-            if first != "0":  # torchrun's report names whichever rank is the first to exit
-                ranks.say(f"The stop began on rank {first}.")
-
-    def wait_for_rank_0(self) -> None:
-        """Once any rank has exited, torchrun leaves the others only 30 seconds."""
-        if self.group:
-            with suppress(RuntimeError):  # it could not write, and has said so
-                dist.barrier(self.group)
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        """Inside this, another rank's call comes to this one as a signal to stop."""
-        if not self.group:
-            yield
-            return
-        store, is_over = ranks.store(), threading.Event()
-
-        def listen() -> None:
-            with suppress(RuntimeError):
-                while not is_over.wait(timeout=0.2):
-                    if store.check([self.stop_key]):
-                        os.kill(os.getpid(), signal.SIGTERM)
-                        return
-
-        listener = threading.Thread(target=listen, daemon=True)
-        listener.start()
-        try:
-            yield
-        finally:
-            is_over.set()
-            listener.join()
+        self.group = ranks.spare_group() if self.models else None
 
     @contextmanager
     def gathered(self, patience: timedelta = ranks.TIMEOUT) -> Iterator[None]:

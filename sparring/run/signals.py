@@ -1,31 +1,45 @@
-"""Ctrl-C, a closed terminal or a scheduler's signal ends a run where it can be saved."""
+"""Ctrl-C, a closed terminal or a scheduler's signal ends a run where it can be saved.
 
+A signal ends the run at once, unless it is *busy*: while it logs or saves, and from a step's first
+change to the weights until that step is logged. Then there is nothing whole to save, so the signal
+waits until the busy time is over.
+
+Several ranks must all go through a busy time, or none. So there is a vote on each, in which the
+first word holds for all. Before a rank gets busy it says "go". To stop, for a signal or an error,
+it says its own number, and the others hear that as a signal.
+"""
+
+import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
+from typing import NoReturn
+
+import torch.distributed as dist
 
 from grpo import Learner
 from sparring.system import ranks
 from sparring.system.errors import stop_signals
 
+GO = "go"
+
 
 class StopSignals:
-    """A signal ends the run at once, unless it is busy. Then it ends at `exit_if_asked`.
-
-    The run is busy while it saves, and from a step's first change to the weights until that step
-    is logged. At those times there is nothing whole to save.
-
-    Ranks must all make an update or a save, or none. So before it gets busy a rank says "go",
-    before it stops it says "stop", and the first word holds for all.
-    """
-
     def __init__(self) -> None:
         self.is_busy = False
         self.is_ending = False
-        self.pending = 0  # the number of a signal that came while it was busy
-        self.key, self.vote = ranks.new_key(), 0  # each busy time has a vote of its own
+        self.pending = 0  # the number of a signal that has had to wait
+        self.caller = ""  # the rank that stopped, if this one had no cause of its own
+        self.key, self.busy_times = ranks.new_key(), 0
+        self.group = ranks.spare_group() if ranks.count() > 1 else None
+
+    @property
+    def vote(self) -> str:
+        """The key of the vote on this busy time, or else on the next."""
+        return f"{self.key}-{self.busy_times}"
 
     @contextmanager
     def caught(self, learners: Sequence[Learner]) -> Iterator[None]:
@@ -36,42 +50,76 @@ class StopSignals:
                 for number in stop_signals():
                     earlier_handler = signal.signal(number, self.on_signal)
                     stack.callback(signal.signal, number, earlier_handler)
+                if self.group:
+                    stack.enter_context(self.listening())
             yield
 
-    def agree_to(self, word: str) -> bool:
-        return ranks.first_word(f"{self.key}-{self.vote}", word) == word
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Inside this, another rank's stop comes to this one as a signal."""
+        is_over = threading.Event()
 
-    def may_stop(self) -> bool:
-        return not self.is_busy and self.agree_to("stop")
+        def listen() -> None:
+            while not is_over.wait(timeout=0.2) and not self.is_ending:
+                word = ranks.word_so_far(self.vote)
+                if word and word != GO:
+                    self.caller = word
+                    os.kill(os.getpid(), signal.SIGTERM)
+                    return
+
+        listener = threading.Thread(target=listen, daemon=True)
+        listener.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            listener.join()
 
     def get_busy(self, *_: object) -> None:
-        if not (self.is_busy or self.is_ending or self.agree_to("go")):
-            self.is_ending = True
-            sys.exit(128 + signal.SIGTERM)
+        word = ranks.first_word(self.vote, GO)
+        if word != GO:
+            self.caller = word
+            self.exit(signal.SIGTERM)
         self.is_busy = True
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """An update may have begun this busy time already. After an error, it never ends."""
+        self.get_busy()
+        yield
+        self.busy_times += 1
+        self.is_busy = False
+        if self.pending and self.vote_to_stop():
+            self.exit(self.pending)
+
+    def vote_to_stop(self) -> bool:
+        """False if this rank is busy, or another already is."""
+        return not self.is_busy and ranks.first_word(self.vote, str(ranks.rank())) != GO
 
     def on_signal(self, number: int, _: object) -> None:
         is_alone = ranks.count() == 1
         if self.is_ending and not is_alone:  # it may hear of a stop from torchrun and from a rank
             return
         is_second_ctrl_c = self.pending == number == signal.SIGINT and is_alone
-        if self.may_stop() or is_second_ctrl_c:
-            self.is_ending = True
-            sys.exit(128 + number)
+        if is_second_ctrl_c or (not self.is_ending and self.vote_to_stop()):
+            self.exit(number)
         self.pending = number
         way_out = " Ctrl-C again gives it up." if is_alone else ""
         ranks.say(f"Finishing this update, so that it can be saved.{way_out}")
 
-    def end_update(self) -> None:
-        """If a signal came during it, all ranks are to stop, though only some may have had it."""
-        heard = max(ranks.all_gather(self.pending))
-        self.pending = self.pending or heard
-        self.vote += 1
-        self.is_busy = False
-        if self.pending and not heard and self.may_stop():  # it came too late to tell the others
-            self.is_ending = True
-            self.exit_if_asked()
+    def exit(self, number: int) -> NoReturn:
+        self.is_ending = True
+        sys.exit(128 + number)
 
-    def exit_if_asked(self) -> None:
-        if self.pending:
-            sys.exit(128 + self.pending)
+    def begin_ending(self) -> bool:
+        """The run is stopping, whatever the cause. False if there is nothing whole to save."""
+        self.is_ending = True
+        if self.caller:  # torchrun's report names whichever rank is the first to exit
+            ranks.say(f"The stop began on rank {self.caller}.")
+        return self.vote_to_stop()
+
+    def wait_for_the_others(self, patience: timedelta) -> None:
+        """Once any rank has exited, torchrun leaves rank 0 only 30 seconds to save."""
+        if self.group:
+            with suppress(RuntimeError):  # one has died, or could not write
+                dist.barrier(self.group, async_op=True).wait(patience)

@@ -131,6 +131,19 @@ def first_word(key: str, word: str) -> str:
     return word
 
 
+def word_so_far(key: str) -> str:
+    """The same, without saying anything. It is empty if no rank has."""
+    with suppress(RuntimeError):
+        if store().check([key]):
+            return store().get(key).decode()
+    return ""
+
+
+def spare_group() -> Any:
+    """For work after a stop, which can leave an exchange half done in the usual group."""
+    return dist.new_group(timeout=TIMEOUT, backend="gloo")
+
+
 def store() -> Any:
     return cast(Any, dist.group.WORLD).get_group_store()
 
