@@ -24,7 +24,6 @@ from reply import Turn
 from rival import Duel, Method, draft_room, prompt, shown_draft
 from sampler import Request, Sampling
 from sparring.fast.scheduler import FastSampler
-from sparring.fast.speculation import SHORT
 from sparring.loading.flags import Flags
 from sparring.loading.weights import locate
 from sparring.system.chat import Chat
@@ -61,7 +60,7 @@ def our_side(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
         if passes:
             figures |= {"passes": len(passes), "rows_computed": sum(passes)}
             ngrams = sampler.speculator.ngrams
-            if sampler.speculates and args.longest > SHORT:  # of all next tokens, riding or not
+            if sampler.guesses_for(requests[0]):  # of all next tokens, riding or not
                 figures["guesses_right"] = ngrams.right.total() / max(ngrams.tried.total(), 1)
         return figures
 

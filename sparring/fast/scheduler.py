@@ -205,8 +205,11 @@ class FastSampler(SharingSampler):
         cache.length[slot], cache.given[slot] = row.length, len(prompt)
         cache.limit[slot] = row.limit
         cache.stops[slot] = as_mask(request.stop_ids, self.model.vocab, self.model.device)
-        if self.speculates and request.max_tokens > SHORT:
+        if self.guesses_for(request):
             row.text = Text(prompt, len(prompt), row.limit, request.stop_ids)
+
+    def guesses_for(self, request: Request) -> bool:
+        return self.speculates and request.max_tokens > SHORT
 
     def allocate_or_preempt(self, rows: list[Row]) -> None:
         """The shortest row is the cheapest to compute again."""
