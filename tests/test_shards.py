@@ -161,6 +161,26 @@ def test_the_ranks_of_a_lora_run_also_stop_together(tiny, tmp_path):
     assert troubled(tiny, tmp_path, "1 / 0", "--lora-rank 2", fails=True) == 2
 
 
+def test_outcomes_that_rank_0_cannot_write_lose_no_step(tiny, tmp_path):
+    full_disk = """
+import sys, time
+import train_agon
+from sparring.run import run
+
+def write_outcomes(folder, step, outcomes):
+    if step:
+        time.sleep(1)  # by now rank 1 is ready to log the evaluation
+        raise OSError(28, "No space left on device")
+
+run.write_outcomes = write_outcomes
+train_agon.main(sys.argv[1:])
+"""
+    flags = arguments(train_agon, tiny, tmp_path, "--steps 2")
+    printed = torchrun("--no-python", sys.executable, "-c", full_disk, *flags, fails=True)
+    assert "No space left" in printed
+    assert saved_step(tmp_path) == 2
+
+
 def test_no_rank_begins_an_update_once_another_has_stopped(tiny, monkeypatch):
     policy = policy_for(tiny, work=3)
     learner, signals = learner_for(policy), StopSignals()

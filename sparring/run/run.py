@@ -105,6 +105,7 @@ class Run:
         if is_late or step == self.done.evaluated:
             with self.signals.busy():
                 self.save()
+                ranks.all_gather(None)  # all stay busy, however long rank 0 takes to write
         if is_unread and self.budget.lasts():
             ranks.output_lost.clear()
             sys.exit(BROKEN_PIPE)
@@ -130,11 +131,14 @@ class Run:
 
     def stop_early(self) -> None:
         """Save what is whole, and say how to go on."""
-        is_saved = self.save_at_a_stop()
-        if not self.budget.has_too_few_hours():  # that refusal says how to go on
-            self.console.show_how_to_go_on(self.saved.trained)
-        if is_saved:  # all the weights can take long to write
-            self.signals.wait_for_the_others(ranks.TIMEOUT if self.shards.models else PATIENCE)
+        try:
+            is_saved = self.save_at_a_stop()
+        finally:
+            if not self.budget.has_too_few_hours():  # that refusal says how to go on
+                self.console.show_how_to_go_on(self.saved.trained)
+        if is_saved:
+            is_slow_to_write = bool(self.shards.models)
+            self.signals.wait_for_the_others(ranks.TIMEOUT if is_slow_to_write else PATIENCE)
 
     def save_at_a_stop(self) -> bool:
         """False, with the reason, if there is nothing whole to save."""

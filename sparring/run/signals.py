@@ -1,8 +1,8 @@
 """Ctrl-C, a closed terminal or a scheduler's signal ends a run where it can be saved.
 
 A signal ends the run at once, unless it is *busy*: while it logs or saves, and from a step's first
-change to the weights until that step is logged. Then there is nothing whole to save, so the signal
-waits until the busy time is over.
+change to the weights until that step is logged. That work must not be left half done, so the signal
+waits until it is over. An error cannot wait, and then the last checkpoint stands.
 
 Several ranks must all go through a busy time, or none. So there is a vote on each, in which the
 first word holds for all. Before a rank gets busy it says "go". To stop, for a signal or an error,
@@ -61,9 +61,7 @@ class StopSignals:
 
         def listen() -> None:
             while not is_over.wait(timeout=0.2) and not self.is_ending:
-                word = ranks.word_so_far(self.vote)
-                if word and word != GO:
-                    self.caller = word
+                if self.is_called_to_stop():
                     os.kill(os.getpid(), signal.SIGTERM)
                     return
 
@@ -75,6 +73,15 @@ class StopSignals:
             is_over.set()
             listener.join()
 
+    def is_called_to_stop(self) -> bool:
+        try:
+            word = ranks.word_so_far(self.vote)
+        except RuntimeError:  # torchrun, which keeps the votes, was killed
+            return True
+        if word not in ("", GO):
+            self.caller = word
+        return bool(self.caller)
+
     def get_busy(self, *_: object) -> None:
         word = ranks.first_word(self.vote, GO)
         if word != GO:
@@ -84,8 +91,10 @@ class StopSignals:
 
     @contextmanager
     def busy(self) -> Iterator[None]:
-        """An update may have begun this busy time already. After an error, it never ends."""
-        self.get_busy()
+        """An error inside this leaves the run busy, so that nothing is saved."""
+        if not self.is_busy:  # or else an update has begun this busy time
+            ranks.all_gather(None)  # a rank that fails on its way here must still win the vote
+            self.get_busy()
         yield
         self.busy_times += 1
         self.is_busy = False
@@ -93,7 +102,7 @@ class StopSignals:
             self.exit(self.pending)
 
     def vote_to_stop(self) -> bool:
-        """False if this rank is busy, or another already is."""
+        """The vote cannot be taken back. False if any rank has already said "go"."""
         return not self.is_busy and ranks.first_word(self.vote, str(ranks.rank())) != GO
 
     def on_signal(self, number: int, _: object) -> None:
@@ -105,7 +114,7 @@ class StopSignals:
             self.exit(number)
         self.pending = number
         way_out = " Ctrl-C again gives it up." if is_alone else ""
-        ranks.say(f"Finishing this update, so that it can be saved.{way_out}")
+        ranks.say(f"Finishing this step and saving it, and then stopping.{way_out}")
 
     def exit(self, number: int) -> NoReturn:
         self.is_ending = True

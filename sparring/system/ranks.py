@@ -133,10 +133,7 @@ def first_word(key: str, word: str) -> str:
 
 def word_so_far(key: str) -> str:
     """The same, without saying anything. It is empty if no rank has."""
-    with suppress(RuntimeError):
-        if store().check([key]):
-            return store().get(key).decode()
-    return ""
+    return store().get(key).decode() if store().check([key]) else ""
 
 
 def spare_group() -> Any:
