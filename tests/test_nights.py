@@ -83,7 +83,7 @@ def test_a_whole_night_in_its_own_processes(tmp_path, capsys, monkeypatch):
     shared = sum(line["tokens"] for line in lines(tmp_path / "agon-seed0/screening.jsonl"))
     runs = [sparring.load_run(tmp_path / f"{name}-seed0") for name in ("grpo", "agon")]
     assert [training_tokens(each) - shared for each in runs] == pytest.approx([300] * 2, abs=70)
-    assert [each.flags["lr"] for each in runs] == [8e-3, 4e-3]
+    assert [each.flags["lr"] for each in runs] == [4e-3, 4e-3]
     grpo, agon = (each.metrics[-1]["eval/pass@1_equal_tokens"] for each in runs)
     assert found["difference"] == pytest.approx(agon - grpo)
     assert (found["verdict"], found["seeds"]) == ("cannot tell", 1)
@@ -124,7 +124,7 @@ def test_a_trial_s_night_does_not_answer_for_a_longer_one(known_pace, tmp_path, 
         ("--hours 0.3 --data lab-chain", "--data is 'lab-search'"),
         ("--hours 0.3 --kl 0.1", "--kl is 0"),
         ("--hours 0.3 --screen 0", "begun with no --screen"),
-        ("--hours 0.3 --lr 4e-3", "with --lr 0.008"),
+        ("--hours 0.3 --lr 8e-3", "--lr is 0.004"),
     ]:
         assert was in refusal(night, f"{AGON} {change} --out {tmp_path}".split())
     assert "question is 'agon'" in refusal(night, f"{MARSHAL} --hours 0.3 --out {tmp_path}".split())
