@@ -131,19 +131,20 @@ class Run:
 
     def stop_early(self) -> None:
         """Save what is whole, and say how to go on."""
+        saved_before = self.saved
         try:
             is_saved = self.save_at_a_stop()
         finally:
             if not self.budget.has_too_few_hours():  # that refusal says how to go on
                 self.console.show_how_to_go_on(self.saved.trained)
         if is_saved:
-            is_slow_to_write = bool(self.shards.models)
+            is_slow_to_write = bool(self.shards.models) and self.saved != saved_before
             self.signals.wait_for_the_others(ranks.TIMEOUT if is_slow_to_write else PATIENCE)
 
     def save_at_a_stop(self) -> bool:
         """False, with the reason, if there is nothing whole to save."""
         if not self.signals.begin_ending():
-            ranks.say("An update or a save was broken off, so nothing new is saved.")
+            ranks.say("An update or a save was broken off, so the last whole checkpoint stands.")
             return False
         if self.budget.steps is None and self.done.spent:  # an unfinished step used up time too
             spent = replace(self.done.spent, seconds=self.budget.elapsed())

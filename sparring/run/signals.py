@@ -6,7 +6,8 @@ waits until it is over. An error cannot wait, and then the last checkpoint stand
 
 Several ranks must all go through a busy time, or none. So there is a vote on each, in which the
 first word holds for all. Before a rank gets busy it says "go". To stop, for a signal or an error,
-it says its own number, and the others hear that as a signal.
+it says its own number, and the others hear that as a signal. torchrun keeps the votes. If it is
+killed, the ranks stop without one, which saves nothing if only some have begun an update.
 """
 
 import os
@@ -76,7 +77,7 @@ class StopSignals:
     def is_called_to_stop(self) -> bool:
         try:
             word = ranks.word_so_far(self.vote)
-        except RuntimeError:  # torchrun, which keeps the votes, was killed
+        except RuntimeError:  # torchrun was killed
             return True
         if word not in ("", GO):
             self.caller = word
