@@ -80,7 +80,9 @@ def runs_in(paths: Sequence[Path]) -> list[StoredRun]:
         return folder.name.count("="), not folder.name.startswith("grpo-seed"), folder.name
 
     folders: list[Path] = []
-    for path in paths:
+    # A pattern such as agon-seed* also matches the logs that lie beside a sweep's runs.
+    but_logs = [path for path in paths if not (path.suffix == ".log" and path.is_file())]
+    for path in but_logs or paths:
         inside = [] if StoredRun.find(path) else [p for p in path.glob("*") if StoredRun.find(p)]
         folders += sorted(inside, key=place) or [path]
     distinct = {folder.resolve(): folder for folder in folders}

@@ -162,7 +162,7 @@ def standings(settings: Sequence[Setting], headline: bool = False) -> Answer | N
     else:
         covered = "the luck of the test, and with several seeds that of training"
         words.append(f"These are on {len(exam.cases)} test problems. A 95% interval has {covered}.")
-        words.append("For a verdict, name the runs of only two settings.")
+        words.append("For a verdict, name the runs of only two settings, the baseline's first.")
     ways = [f"{start.name} by {ways_of(x, step=0)}" for x, start in starts]
     ways += [f"{side.name} by {ways_of(x)}" for x, side in zip(settings, sides, strict=True)]
     words.append(f"The test was answered in these ways: {'; '.join(ways)}.")

@@ -338,3 +338,10 @@ def test_a_few_equal_gains_leave_doubt(monkeypatch, count, is_ahead):
     found = games.paired("game", [-1] * count, [1] * count)
     assert found["game/difference"] == 2
     assert (found["game/difference_low"] > 0) == is_ahead
+
+
+def test_a_pattern_may_match_a_sweep_s_logs_too(store, capsys):
+    grpo, rival = store("grpo", WORSE), store("rival", BETTER)
+    (grpo / "grpo-seed0.log").touch()
+    by_pattern = compared(capsys, *sorted(grpo.glob("grpo-seed*")), rival)
+    assert by_pattern == compared(capsys, grpo, rival)
