@@ -46,9 +46,10 @@ class AgonNight:
 
     @property
     def is_tuned(self) -> bool:
-        """The lab's learning rate did best for each method, on validation problems.
+        """Each method's learning rate was tuned for a lab night, on validation problems.
 
-        In the short runs of `make lab-agon` GRPO's is twice as high, which can diverge in a night.
+        Both came to the preset's. Twice that suits GRPO in the short runs of `make lab-agon`, but
+        it gains nothing from 80 steps on, and in 540 steps one seed of three diverged.
         """
         return self.given.get("preset") == "lab" and not self.given.keys() & {"lr", "model"}
 
@@ -119,7 +120,7 @@ class AgonNight:
             answer.words.append(f"Each run's training tokens include {took}. {kept}.")
         rate = f"The methods share one learning rate, {stored[0].flags['lr']:g}"
         if self.is_tuned:
-            answer.words.append(f"{rate}. Tuning in the lab chose it for grpo and for agon.")
+            answer.words.append(f"{rate}, as tuning each for a lab night came to the same.")
         else:
             answer.words.append(f"{rate}, which may suit one of them better.")
         return answer
