@@ -242,13 +242,13 @@ def restore(folder: Path, learners: Collection[Learner]) -> Done:
         except (OSError, SafetensorError, KeyError, TypeError, ValueError, RuntimeError) as error:
             damage = damage or f"{path} is damaged ({first_line(error)})"
             continue
-        ranks.all_gather(None)  # every rank has read what it needs
+        ranks.meet()  # every rank has read what it needs
         if path.name == SPARE and ranks.rank() == 0:
             promote_spare(folder, damage, done.trained)
         return done
     if damage:
         raise UserError(f"{damage}. Restore it, or start a new run with --init-from {folder}.")
-    ranks.all_gather(None)
+    ranks.meet()
     if ranks.rank() == 0:  # untrained weights from that save would later look like a lost run's
         for name in ("adapters", "model"):
             shutil.rmtree(folder / name, ignore_errors=True)

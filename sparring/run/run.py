@@ -105,7 +105,7 @@ class Run:
         if is_late or step == self.done.evaluated:
             with self.signals.busy():
                 self.save()
-                ranks.all_gather(None)  # all stay busy, however long rank 0 takes to write
+                ranks.meet()  # all stay busy, however long rank 0 takes to write
         if is_unread and self.budget.lasts():
             ranks.output_lost.clear()
             sys.exit(BROKEN_PIPE)
@@ -170,7 +170,7 @@ def open_run(
     folder = Path(flags.out)
     ranks.say(departures(flags))
     with ExitStack() as stack:
-        ranks.all_gather(None)  # no rank is still looking at the folder when rank 0 takes it
+        ranks.meet()  # no rank is still looking at the folder when rank 0 takes it
         with writing(folder):
             if ranks.rank() == 0:
                 folder.mkdir(parents=True, exist_ok=True)

@@ -94,7 +94,7 @@ class StopSignals:
     def busy(self) -> Iterator[None]:
         """An error inside this leaves the run busy, so that nothing is saved."""
         if not self.is_busy:  # or else an update has begun this busy time
-            ranks.all_gather(None)  # a rank that fails on its way here must still win the vote
+            ranks.meet()  # a rank that fails on its way here must still win the vote
             self.get_busy()
         yield
         self.busy_times += 1

@@ -98,6 +98,11 @@ def all_gather(value: Item) -> list[Item]:
     return values
 
 
+def meet() -> None:
+    """Wait until every rank is here. Unlike torch's barrier, this wait hears a signal."""
+    all_gather(None)
+
+
 def split_work(
     work: Callable[[Sequence[Item]], list[Result]], items: Sequence[Item]
 ) -> list[Result]:
@@ -113,8 +118,8 @@ def all_reduce(tensor: Tensor) -> None:
         interruptibly(partial(dist.all_reduce, tensor))
         return
     # A GPU cannot be called away from a sum, so the ranks meet first, where a signal is heard.
-    all_gather(None)  # the long wait, for the slowest
-    all_gather(None)  # one that stopped while it waited never comes to this
+    meet()  # the long wait, for the slowest
+    meet()  # one that stopped while it waited never comes to this
     dist.all_reduce(tensor)
 
 
