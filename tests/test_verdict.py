@@ -153,7 +153,7 @@ def test_a_gain_that_may_be_luck_makes_no_winner(store, capsys):
     said, found = compared(capsys, grpo, store("rival", [marks(70)] * 3, start=marks(70)))
     assert found["high"] < 0
     assert found["verdict"] == "cannot tell"
-    assert "Neither did clearly better than the 50.0%" in said
+    assert "better than the 50.0% that grpo had before training, by cascade." in said
 
 
 def test_the_untrained_row_is_grpo_s_whichever_is_named_first(store, capsys):
