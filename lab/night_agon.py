@@ -46,12 +46,13 @@ class AgonNight:
 
     @property
     def is_tuned(self) -> bool:
-        """Each method's learning rate was tuned for a lab night, on validation problems.
+        """The learning rates of GRPO and Agon were tuned for the lab's own data, on validation.
 
         Both came to the preset's. Twice that suits GRPO in the short runs of `make lab-agon`, but
         it gains nothing from 80 steps on, and in 540 steps one seed of three diverged.
         """
-        return self.given.get("preset") == "lab" and not self.given.keys() & {"lr", "model"}
+        is_lab = self.given.get("preset") == "lab" and list(self.settings()) == ["grpo", "agon"]
+        return is_lab and not self.given.keys() & {"lr", "model", "data"}
 
     def settings(self) -> dict[str, dict[str, Any]]:
         """The flags of each method. The baseline is first, and the rival second."""

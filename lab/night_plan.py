@@ -30,7 +30,9 @@ from sparring.system.files import read_json, write_json
 from sparring.system.flags import option
 
 FILE = "plan.json"
-AIM = 0.93  # of the hours. A trial foretells the pace only roughly, and runs do not hurry.
+# Of the hours. A trial foretells the pace only roughly, and more often too slow than too fast:
+# as a model learns, more of its groups are flat, and the update skips those.
+AIM = 0.95
 TRIAL = 0.08  # of the hours
 REPORT_SECONDS = 4
 FEWEST_STEPS = 2
@@ -93,8 +95,14 @@ def measured(works: Mapping[str, Any], workers: Sequence[Worker]) -> list[Any]:
         return run_all(jobs, workers, keeps_logs=False)
 
 
+def in_turn(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
+    """Seed by seed. GRPO is the quickest, so it goes last, and the workers end close together."""
+    return sorted(runs, key=lambda run: (run.flags.seed, run.folder.name.startswith("grpo-")))
+
+
 def paces_of(runs: Sequence[PlannedRun], workers: Sequence[Worker], hours: float) -> list[Pace]:
-    """For each run, its method's. Every worker is kept busy, as it will be in the night."""
+    """For each run in turn, its method's. Every worker is kept busy, as it will be in the night."""
+    runs = in_turn(runs)
     methods = [without_seed(run.folder) for run in runs]
     tried = runs[: max(len(set(methods)), len(workers))]
     seconds = TRIAL * 3600 * hours / waves(len(tried), len(workers))

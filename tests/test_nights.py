@@ -17,6 +17,7 @@ from lab import night, night_agon, night_marshal, night_plan, night_trial, trans
 from lab.night_plan import Plan, sweep_seconds, tokens_that_fit
 from lab.night_trial import Pace
 from lab.transfer import Cost
+from lab.workers import workers_for
 from problems import TASKS, Task, hold_out, load_problems
 from sparring.run import screening
 from sparring.run.tokens import training_tokens
@@ -91,6 +92,7 @@ def test_a_whole_night_in_its_own_processes(tmp_path, capsys, monkeypatch):
     page = (tmp_path / "report.html").read_text("utf-8")
     places = [page.index(x) for x in ("agon less grpo", "<td>untrained", "<th>health", "<svg")]
     assert places == sorted(places)
+    assert page.index("<h3>grpo") < page.index("<h3>agon")
 
 
 def test_the_plan_fills_the_hours_on_every_worker(monkeypatch):
@@ -102,6 +104,28 @@ def test_the_plan_fills_the_hours_on_every_worker(monkeypatch):
         tokens = tokens_that_fit([fast, slow] * 3, workers, hours=2, started=0, test_seconds=900)
         used = 500 + sweep_seconds([fast, slow] * 3, tokens, workers) + 900
         assert used / 7200 == pytest.approx(night_plan.AIM, abs=0.005)
+
+
+def test_two_workers_share_the_slow_runs_and_the_quick_ones(monkeypatch, tmp_path):
+    """Had one of them both of Agon's runs, the other would be idle for a quarter of the night."""
+    monkeypatch.setattr(night_plan, "measured", lambda works, _: list(map(pace_named, works)))
+    args, agon = night.arguments(f"{AGON} --hours 1 --out {tmp_path}".split())
+    runs = night.runs_of(args, agon, [0, 1], {})
+    paces = night_plan.paces_of(runs, workers_for("cpu", 2, len(runs)), hours=1)
+    assert sweep_seconds(paces, 100, workers=2) == 400 + 300
+
+
+def pace_named(trial):
+    return Pace(0, 4 if "agon" in trial else 3, 10)
+
+
+@pytest.mark.parametrize(
+    "flags, is_tuned",
+    [("", True), ("--self-refine", False), ("--data lab-chain", False), ("--lr 1e-3", False)],
+)
+def test_only_the_lab_s_own_night_is_called_tuned(flags, is_tuned, tmp_path):
+    _, agon = night.arguments(f"{AGON} {flags} --hours 1 --out {tmp_path}".split())
+    assert agon.is_tuned == is_tuned
 
 
 @pytest.mark.parametrize("warming_up, foretold", [(0, 120), (500, 105)])
@@ -181,7 +205,7 @@ def test_an_edit_during_a_night_trains_no_run_and_can_be_undone(known_pace, tmp_
     with pytest.MonkeyPatch.context() as patch:
         after_the_first_run(patch, lambda: edit_source(patch))
         assert "Undo the edit" in refusal(night, f"{command} --jobs 1 --out {tmp_path}".split())
-    assert not (tmp_path / "agon-seed0").exists()
+    assert not (tmp_path / "grpo-seed0").exists()
     assert "agon less grpo" in run(command, tmp_path, capsys)[0]
 
 
@@ -198,7 +222,7 @@ def test_a_start_that_changes_during_a_night_trains_no_run(
     after_the_first_run(monkeypatch, lambda: train_start(4))
     command = f"{AGON} --hours 0.1 --screen 0 --init-from {start} --jobs 1 --out {out}"
     assert f"{start} changed while" in refusal(night, command.split())
-    assert not (out / "agon-seed0").exists()
+    assert not (out / "grpo-seed0").exists()
 
 
 def test_seeds_that_saw_other_problems_are_never_set_against_each_other(
