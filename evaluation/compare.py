@@ -16,16 +16,15 @@ from evaluation.standings import standings
 from evaluation.tables import ESCAPES, FORMATS, as_text
 from evaluation.verdict import Answer
 from sparring.run.command_line import PluginParser
-from sparring.system import ranks
 from sparring.system.errors import UserError, one_line_errors, printable, warn
 
 
 def show(answer: Answer, table_format: str = "text") -> None:
     """The words go wherever the table does, as they may say why its gap names no winner."""
-    ranks.say(FORMATS[table_format](answer.table))
+    print(FORMATS[table_format](answer.table))
     for paragraph in answer.words:
         text = ESCAPES[table_format](printable(paragraph))
-        ranks.say(f"\n{fill(text, 100, break_on_hyphens=False, break_long_words=False)}")
+        print(f"\n{fill(text, 100, break_on_hyphens=False, break_long_words=False)}")
 
 
 def apart(paths: Sequence[Path]) -> list[Setting]:
@@ -69,11 +68,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         if answer and not args.metric and args.format != "csv":
             show(answer, args.format)
         elif args.format == "text":  # a narrow table for each metric
-            ranks.say("\n\n".join(as_text(rows_of(settings, [metric])) for metric in metrics))
+            print("\n\n".join(as_text(rows_of(settings, [metric])) for metric in metrics))
         else:
-            ranks.say(FORMATS[args.format](rows_of(settings, metrics)))
+            print(FORMATS[args.format](rows_of(settings, metrics)))
         if answer and args.json:
-            ranks.say(json.dumps(answer.figures))
+            print(json.dumps(answer.figures))
 
 
 if __name__ == "__main__":
