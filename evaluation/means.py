@@ -65,9 +65,10 @@ def rows_of(settings: Sequence[Setting], metrics: Sequence[str]) -> Rows:
     """The header, and then a row for each setting. The first is the baseline."""
     header = ["setting", "seeds"]
     for metric in metrics:
-        header.append(metric.removeprefix("eval/"))
-        if len(settings) > 1:
-            header.append("less the baseline")
+        name = metric.removeprefix("eval/")
+        header.append(name)
+        if len(settings) > 1:  # a program that reads a CSV needs a name for each column
+            header.append(f"{name} less the baseline" if len(metrics) > 1 else "less the baseline")
     rows, notes = [[*header, "training tokens"]], []
     for setting in settings:
         row, own_notes = [setting.name, str(len(setting.finished))], setting.notes

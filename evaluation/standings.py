@@ -112,7 +112,8 @@ def doubts_about(settings: Sequence[Setting], sides: Sequence[Side], exam: Exam)
         start = start_of(setting)
         if covers(start, exam) and all(exam.gap(start, other).low <= 0 for other in sides):
             had = f"the {exam.score(start).value:.1%} that {side.name} had before training"
-            doubts.append(f"Neither did clearly better than {had}, by {ways_of(setting, step=0)}.")
+            way = f"when it answered by {ways_of(setting, step=0)}"
+            doubts.append(f"Neither did clearly better than {had}, {way}.")
             break
     return doubts
 

@@ -153,7 +153,7 @@ def test_a_gain_that_may_be_luck_makes_no_winner(store, capsys):
     said, found = compared(capsys, grpo, store("rival", [marks(70)] * 3, start=marks(70)))
     assert found["high"] < 0
     assert found["verdict"] == "cannot tell"
-    assert "better than the 50.0% that grpo had before training, by cascade." in said
+    assert "the 50.0% that grpo had before training, when it answered by cascade." in said
 
 
 def test_the_untrained_row_is_grpo_s_whichever_is_named_first(store, capsys):
@@ -320,6 +320,15 @@ def test_a_table_for_a_paper_has_intervals_and_short_names(table, store, capsys)
     assert f"That 95{share_sign} interval leaves out the luck of training" in said
     said, _ = compared(capsys, grpo, rival, "--format", table, "--metric", "pass@1_equal_tokens")
     assert re.search(r"rival . 1 . 0\.750 \S+ 0\.060", said)
+
+
+def test_every_column_of_a_csv_has_its_own_name(store, capsys):
+    settings = store("grpo", WORSE), store("rival", BETTER)
+    capsys.readouterr()
+    compare.main([*map(str, settings), "--format", "csv", "--metric", EQUAL, "--metric", "pass@1"])
+    header = capsys.readouterr().out.splitlines()[0].split(",")
+    assert "pass@1 less the baseline" in header
+    assert len(set(header)) == len(header)
 
 
 def test_a_model_is_no_different_from_itself_on_the_same_deals(tiny, tmp_path):
