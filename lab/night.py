@@ -22,7 +22,7 @@ from evaluation.settings import IGNORED, pooled, runs_in, without_seed
 from evaluation.tables import ESCAPES
 from lab.night_agon import AgonNight
 from lab.night_marshal import MarshalNight
-from lab.night_plan import Plan, in_turn, read_plan
+from lab.night_plan import Plan, read_plan, training_order
 from lab.sweep import TRAINERS, PlannedRun, planned_runs
 from lab.workers import run_all, workers_for
 from sparring.run.budget import start_time
@@ -108,7 +108,7 @@ def train(runs: Sequence[PlannedRun], plan: Plan, args: argparse.Namespace) -> N
         ranks.say(f"The hours were planned for {plan.runs}, so these will take longer.")
     # The number of threads changes the rounding, so it is the plan's however few runs are left.
     workers = workers_for(left[0].flags.device, args.jobs, max(plan.runs, len(left)))
-    run_all([run.as_job() for run in in_turn(left)], workers)
+    run_all([run.as_job() for run in training_order(left)], workers)
 
 
 def refuse_mixed(runs: Sequence[PlannedRun]) -> None:
@@ -155,7 +155,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         ranks.say(f"Wrote {out / 'report.html'}\n")
         show(answer, args.format)
         if args.json:
-            ranks.say(json.dumps(answer.figures | plan.flags))
+            print(json.dumps(answer.figures | plan.flags))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from evaluation.settings import runs_in, settings_of
 from evaluation.standings import standings
 from evaluation.verdict import Answer
 from lab.night_plan import Plan, foretell_gap, measured, paces_of, stop, tokens_that_fit
-from lab.night_trial import CEILING, FLOOR, screening_within, untrained_accuracy
+from lab.night_trial import CEILING, FLOOR, screening_within, untrained_accuracies
 from lab.sweep import PlannedRun
 from lab.workers import workers_for
 from problems import SCREENING_REPLIES
@@ -46,13 +46,13 @@ class AgonNight:
 
     @property
     def is_tuned(self) -> bool:
-        """The learning rates of GRPO and Agon were tuned for the lab's own data, on validation.
+        """For the lab's preset as it stands, each method's learning rate was tuned on validation.
 
-        Both came to the preset's. Twice that suits GRPO in the short runs of `make lab-agon`, but
+        Both came to 0.004. GRPO does better with 0.008 in the short runs of `make lab-agon`, but
         it gains nothing from 80 steps on, and in 540 steps one seed of three diverged.
         """
-        is_lab = self.given.get("preset") == "lab" and list(self.settings()) == ["grpo", "agon"]
-        return is_lab and not self.given.keys() & {"lr", "model", "data"}
+        is_plain_lab = self.given == {"preset": "lab", "plugin": ()}
+        return is_plain_lab and not self.has_self_refinement
 
     def settings(self) -> dict[str, dict[str, Any]]:
         """The flags of each method. The baseline is first, and the rival second."""
@@ -77,10 +77,10 @@ class AgonNight:
 
         ranks.say("Measuring the untrained model on validation problems.")
         floor = max(FLOOR, constant_answer(split.training)[1])
-        works = {"measuring": partial(untrained_accuracy, grpo, floor)}
-        [accuracy] = measured(works, workers_for(flags.device, 1, 1))
-        refuse_unsuited(accuracy, floor, flags)
-        ranks.say(f"It gets {accuracy:.0%} right.")
+        works = {"measuring": partial(untrained_accuracies, grpo, floor)}
+        [(accuracy, at_length)] = measured(works, workers_for(flags.device, 1, 1))
+        refuse_unsuited(accuracy, at_length, floor, flags)
+        ranks.say(f"It gets {accuracy:.0%} right, and {at_length:.0%} with twice the length.")
         foretell_gap(len(split.test), "test problems", runs)
 
         screen = self.screen(grpo, asked["hours"], FEWEST_BATCHES * flags.problems)
@@ -127,16 +127,17 @@ class AgonNight:
         return answer
 
 
-def refuse_unsuited(accuracy: float, floor: float, flags: Any) -> None:
-    """Nearly every group would be flat, and no gain could show."""
+def refuse_unsuited(accuracy: float, at_length: float, floor: float, flags: Any) -> None:
+    """Nearly every group would be flat, or no gain could show on the test."""
     found = f"the untrained model gets {accuracy:.0%} of the validation problems right"
     figure = Figure("accuracy", "")
-    if accuracy >= CEILING:
-        figure = too_easy(figure, f"{found}. That is near the ceiling", flags)
-        other = HARDER
-    elif accuracy <= floor:
+    if accuracy <= floor:
         figure = too_hard(figure, f"{found}. That is near the floor", flags)
         other = EASIER
+    elif max(accuracy, at_length) >= CEILING:
+        longer = f"and {at_length:.0%} with twice the length, which the test allows"
+        figure = too_easy(figure, f"{found}, {longer}. That is near the ceiling", flags)
+        other = HARDER
     else:
         return
     if figure.change:

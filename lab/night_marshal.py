@@ -158,6 +158,8 @@ def compared(
 
     opening = f"The headline, named before training, is {headline}. {words}"
     others = "The other tests get no verdict, as one of several would often look clear by chance."
-    units = "A game's score is its mean return, and that of questions is the percentage right."
+    units = "A game's score is its mean return."
+    if plan.questions:
+        units += " That of questions is the percentage right."
     figures |= {"headline": headline}
     return Answer([opening, f"{others} {units}"], with_notes(table, notes), figures)

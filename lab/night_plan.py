@@ -30,8 +30,8 @@ from sparring.system.files import read_json, write_json
 from sparring.system.flags import option
 
 FILE = "plan.json"
-# Of the hours. A trial foretells the pace only roughly, and more often too slow than too fast:
-# as a model learns, more of its groups are flat, and the update skips those.
+# Of the hours. A trial foretells the pace only roughly. Runs usually go faster than their trial,
+# since more groups are flat as a model learns, and the update skips those.
 AIM = 0.95
 TRIAL = 0.08  # of the hours
 REPORT_SECONDS = 4
@@ -95,14 +95,25 @@ def measured(works: Mapping[str, Any], workers: Sequence[Worker]) -> list[Any]:
         return run_all(jobs, workers, keeps_logs=False)
 
 
-def in_turn(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
-    """Seed by seed. GRPO is the quickest, so it goes last, and the workers end close together."""
-    return sorted(runs, key=lambda run: (run.flags.seed, run.folder.name.startswith("grpo-")))
+def training_order(runs: Sequence[PlannedRun]) -> list[PlannedRun]:
+    """The order that the plan counts on: seed by seed, and within each seed GRPO last.
+
+    GRPO is the quickest, and with a quick run at the end, no worker is idle for long.
+    """
+
+    def place(run: PlannedRun) -> tuple[int, bool]:
+        is_grpo = run.folder.name.startswith("grpo-")
+        return run.flags.seed, is_grpo
+
+    return sorted(runs, key=place)
 
 
 def paces_of(runs: Sequence[PlannedRun], workers: Sequence[Worker], hours: float) -> list[Pace]:
-    """For each run in turn, its method's. Every worker is kept busy, as it will be in the night."""
-    runs = in_turn(runs)
+    """Each run's pace, in their `training_order`. One seed's trial stands for all of a method's.
+
+    Every worker is kept busy, as it will be in the night.
+    """
+    runs = training_order(runs)
     methods = [without_seed(run.folder) for run in runs]
     tried = runs[: max(len(set(methods)), len(workers))]
     seconds = TRIAL * 3600 * hours / waves(len(tried), len(workers))

@@ -15,7 +15,7 @@ import train_agon
 import train_marshal
 from grpo import Learner, Progress
 from lab.sweep import PlannedRun
-from problems import Split, sometimes_solved
+from problems import Problem, Split, sometimes_solved
 from reply import Policy
 from rival import METHODS, Duel, Method
 from sparring.measures import cascade, games
@@ -76,18 +76,32 @@ def agon_setup(run: PlannedRun, device: str) -> AgonSetup:
     return AgonSetup(flags, split, judge, method, rivals)
 
 
-def untrained_accuracy(run: PlannedRun, floor: float, device: str) -> float:
-    """Of replies to validation problems. It samples only until it is clear where that lies."""
-    _, split, judge, _, rivals = agon_setup(run, device)
+def accuracy_of(
+    policy: Policy, judge: Judge, problems: Sequence[Problem], limits: Sequence[float]
+) -> float:
+    """It samples only until it is clear on which side of each limit the accuracy lies."""
     marks: list[float] = []
     for _ in range(SURVEY_BATCHES):
         numbers = range(len(marks), len(marks) + SURVEY_BATCH)
-        duels = [Duel(split.validation[n % len(split.validation)], seed=n) for n in numbers]
-        marks += [duel.draft.correct for duel in reply_once(rivals[0], judge, duels)]
+        duels = [Duel(problems[n % len(problems)], seed=n) for n in numbers]
+        marks += [duel.draft.correct for duel in reply_once(policy, judge, duels)]
         _, low, high = share("", marks).values()
-        if not (low < floor < high or low < CEILING < high):
+        if not any(low < limit < high for limit in limits):
             break
     return fmean(marks)
+
+
+def untrained_accuracies(run: PlannedRun, floor: float, device: str) -> tuple[float, float]:
+    """On validation problems: with a reply as in training, and with one of twice the length.
+
+    The test allows the longer one, so if that is at the ceiling, no gain could show.
+    """
+    _, split, judge, _, [policy] = agon_setup(run, device)
+    longer = replace(policy, rationale_tokens=2 * policy.rationale_tokens)
+    return (
+        accuracy_of(policy, judge, split.validation, [floor, CEILING]),
+        accuracy_of(longer, judge, split.validation, [CEILING]),
+    )
 
 
 def screening_within(run: PlannedRun, seconds: float, device: str) -> list[int]:

@@ -121,10 +121,10 @@ def pace_named(trial):
 
 @pytest.mark.parametrize(
     "flags, is_tuned",
-    [("", True), ("--self-refine", False), ("--data lab-chain", False), ("--lr 1e-3", False)],
+    [("", True), ("--self-refine", False), ("--data lab-chain", False), ("--kl 0.1", False)],
 )
 def test_only_the_lab_s_own_night_is_called_tuned(flags, is_tuned, tmp_path):
-    _, agon = night.arguments(f"{AGON} {flags} --hours 1 --out {tmp_path}".split())
+    _, agon = night.arguments(f"agon --preset lab {flags} --hours 1 --out {tmp_path}".split())
     assert agon.is_tuned == is_tuned
 
 
@@ -292,6 +292,19 @@ def test_problems_that_are_too_easy_or_too_hard_stop_the_night(
     assert f"Try --data {advice}" in stopped_early(command, tmp_path / "night", capsys)
     validation = hold_out(load_problems(data), validation=4, test=5).validation
     assert set(asked) == {problem.question for problem in validation}
+
+
+def test_a_model_that_masters_the_test_with_longer_replies_stops_the_night(
+    known_pace, tmp_path, capsys, monkeypatch
+):
+    def reply_once(policy, judge, duels):
+        is_longer = policy.rationale_tokens == 14
+        marks = [is_longer or index % 2 for index in range(len(duels))]
+        return [SimpleNamespace(draft=SimpleNamespace(correct=mark)) for mark in marks]
+
+    monkeypatch.setattr("lab.night_trial.reply_once", reply_once)
+    said = stopped_early(f"{AGON} --work-tokens 7 --hours 1", tmp_path, capsys)
+    assert "50% of the validation problems right, and 100% with twice the length" in said
 
 
 def test_too_few_hours_stop_the_night_with_advice_that_works(known_pace, tmp_path, capsys):
