@@ -153,6 +153,7 @@ def test_a_gain_that_may_be_luck_makes_no_winner(store, capsys):
     said, found = compared(capsys, grpo, store("rival", [marks(70)] * 3, start=marks(70)))
     assert found["high"] < 0
     assert found["verdict"] == "cannot tell"
+    assert "Neither did clearly better than the 50.0%" in said
     assert "the 50.0% that grpo had before training, when it answered by cascade." in said
 
 
