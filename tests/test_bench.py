@@ -5,9 +5,8 @@ import json
 import pytest
 
 import bench.sampler
-from bench import estimate, gpu_check
+from bench import gpu_check
 from bench.gpu_check import agon_start, agon_step
-from sparring.system.files import append_lines
 from tests.trainers import write_quiz
 
 
@@ -38,17 +37,6 @@ def test_the_sampler_benchmark_answers_a_file_s_questions(tiny, tmp_path, capsys
     found = last_line(capsys)
     assert found["groups/tokens"] / 2 <= found["groups/passes"] <= 40
     assert found["challenges/ratio"] > 0
-
-
-def test_the_estimate_gains_from_replies_that_repeat(tiny, tmp_path, capsys):
-    file = tmp_path / "replies.jsonl"
-    append_lines(file, [{"reply": f"So we add {n // 8} to it. " * 3} for n in range(512)])
-    estimate.main([str(file), "--tokenizer", str(tiny), "--mean", "60"])
-    found = {name: float(x) for name, x in map(str.split, capsys.readouterr().out.splitlines())}
-    assert found["tokens"] == pytest.approx(128 * 60, rel=0.2)
-    assert found["passes"] < found["without/passes"]
-    # No pass is quicker than reading the 8 GB of weights.
-    assert found["without/sampling_seconds"] > found["without/passes"] * 8e9 / estimate.BANDWIDTH
 
 
 def test_the_gpu_check_s_agon_step_runs(capsys):

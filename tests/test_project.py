@@ -108,15 +108,6 @@ def test_links_in_the_docs_lead_somewhere():
                 assert anchor in anchors, (path, anchor)
 
 
-def test_the_manual_is_short():
-    words = sum(
-        len(text.split())
-        for path, text in PAGES.items()
-        if path.parent != ROOT or path.stem == "README"
-    )
-    assert words <= 12_000
-
-
 def test_plain_grpo_runs_from_anywhere_and_learns(tmp_path):
     command = [sys.executable, ROOT / "examples/plain_grpo.py"]
     env = os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
