@@ -9,6 +9,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import cache, lru_cache, partial
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,9 @@ class Chat:
         longest_first = map(re.escape, sorted(self.controls, reverse=True))
         self.control_pattern = re.compile(f"({'|'.join(longest_first)})")
         spec = json.loads(self.tokenizer.backend_tokenizer.to_str())
+        # Those that are found in any text, and leave what comes before them alone.
+        rules = ("lstrip", "single_word", "normalized")
+        self.clean_cuts = {x["content"] for x in spec["added_tokens"] if not any(map(x.get, rules))}
         spec |= {"truncation": None, "padding": None}
         self.whole = self.tokenizer.backend_tokenizer
         self.whole.no_truncation()
@@ -87,6 +91,7 @@ class Chat:
         self.spellings = lru_cache(maxsize=1024)(self._spellings)
         self.are_single_tokens = lru_cache(maxsize=1024)(self._are_single_tokens)
         self.encode = lru_cache(maxsize=1024)(partial(self._encode, self.after_text))
+        self.encode_piece = lru_cache(maxsize=1024)(partial(self._encode, self.whole))
         self.tokens_with = cache(self._tokens_with)
 
         self.wants_parts = False
@@ -151,12 +156,22 @@ class Chat:
         def has_match(length: int) -> bool:
             return bool(pattern.search(self.decode(ids[:length])))
 
-        length = bisect_left(range(len(ids) + 1), True, key=has_match)
-        return length if length <= len(ids) else None
+        if not has_match(len(ids)):
+            return None
+        near_the_end = max(len(ids) - 4, 0)  # where a move is usually named
+        first = 0 if has_match(near_the_end) else near_the_end + 1
+        return bisect_left(range(len(ids)), True, first, key=has_match)
 
     def _prompt(self, messages: Messages, think: bool) -> tuple[int, ...]:
         """The ids up to where the model starts to write: inside a thought, if it is to think."""
-        return self._encode(self.whole, self.render(messages, think))
+        text = self.render(messages, think)
+        if BREAK in text:
+            return self._encode(self.whole, text)
+        # A tokenizer cuts a text at its control tokens. So the pieces can be remembered, and a
+        # game's rules are tokenised only once.
+        cuts = [x.start() for x in self.control_pattern.finditer(text) if x[0] in self.clean_cuts]
+        pieces = (text[start:end] for start, end in pairwise([0, *cuts, len(text)]))
+        return tuple(chain.from_iterable(map(self.encode_piece, pieces)))
 
     def follow_up(self, text: str, think: bool) -> tuple[int, ...]:
         """The ids that end a reply, and add one more user message to its chat.
