@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-# The release that we test: the CUDA path calls one of its private operators. With no NVIDIA driver it is the CPU build,
+# The release that we test. With no NVIDIA driver it is the CPU build,
 # as on PyPI torch for Linux brings gigabytes of CUDA libraries. If pip has an index of your own, that one is used.
 TORCH ?= torch==2.13.0
 CPU_INDEX := https://download.pytorch.org/whl/cpu

@@ -17,11 +17,10 @@ examples/plain_grpo.py uses this file to train a model in one short loop.
 
 import math
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -133,13 +132,16 @@ class Learner:
         if flags.kl:
             self.freeze_reference()
         self.uniform_kl = flags.uniform_kl  # u, which may decay
-        self.is_fp16 = self.model.dtype == torch.float16
-        self.loss_scale = 2.0**14 if self.is_fp16 else 1.0  # see `scaled_backward`
+        self.loss_scale = 2.0**14  # only for fp16: see `scaled_backward`
         self.seconds = 0.0  # spent in updates
+
+    @property
+    def is_fp16(self) -> bool:
+        return self.model.dtype == torch.float16
 
     def loss(
         self, turns: Sequence[Turn], reference: Tensor | None
-    ) -> tuple[Tensor, dict[str, float]]:
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """The formula at the top of this file, and sums for the log. Each tensor is [samples]."""
         flags = self.flags
         logprob, kl_from_uniform = self.logprobs(turns)
@@ -160,11 +162,10 @@ class Learner:
         loss = (weight * token_loss).sum()
 
         sums = {
-            "loss": loss.item(),
-            "kl": kl.sum().item(),
-            "clipped": (objective != ratio * advantage).sum().item(),
-            "gap": (logprob - old_logprob).abs().sum().item(),
-            "samples": len(rows),
+            "loss": loss.detach(),
+            "kl": kl.detach().sum(),
+            "clipped": (objective != ratio * advantage).sum(),
+            "gap": (logprob.detach() - old_logprob).abs().sum(),
         }
         return loss, sums
 
@@ -189,16 +190,19 @@ class Learner:
 
         self.model.use(self.adapter)
         self.gradient.zero_()
-        totals: Counter[str] = Counter()
-        tokens = sum(len(turn.samples) for batch in micro_batches for turn in batch)
-        with ranks.progress("learning", tokens) as bar:
-            for batch, reference in zip(micro_batches, references, strict=True):
+        batch_sums = []
+        sizes = [sum(len(turn.samples) for turn in batch) for batch in micro_batches]
+        with ranks.progress("learning", sum(sizes)) as bar:
+            for batch, reference, size in zip(micro_batches, references, sizes, strict=True):
                 loss, sums = self.loss(batch, reference)
                 (scale * loss).backward()
                 self.model.collect_gradients(self.adapter)
-                totals.update(sums)
-                bar.update(sums["samples"])
+                batch_sums.append(sums)
+                bar.update(size)
 
+        # To read a number, Python waits for the GPU. So the sums are read only now.
+        totals = {name: float(total) for name, total in summed(batch_sums).items()}
+        totals["samples"] = sum(sizes)
         ranks.all_reduce(self.gradient)  # with several GPUs, each has had only its shard
         return summed(ranks.all_gather(totals))
 
@@ -264,7 +268,9 @@ class Learner:
         """As `backward`. But in fp16 small gradients round to 0, so there the loss is scaled up.
 
         A pass that overflows is repeated with less, and every 100 steps the scale is doubled again.
+        If no scale helps, the model goes on in bf16 where it may.
         """
+        self.match_other_ranks()
         if not self.is_fp16:
             return self.backward(turns, scale)
         for attempt in range(MOST_ATTEMPTS):
@@ -273,10 +279,15 @@ class Learner:
             self.gradient /= loss_scale
             if self.gradient.isfinite().all():
                 self.loss_scale = loss_scale
-                break
+                return sums
             if not math.isfinite(sums["loss"]):  # the forward pass is at fault, and no scale helps
                 break
-        return sums
+        return self.backward(turns, scale) if self.sampler.use_bf16() else sums
+
+    def match_other_ranks(self) -> None:
+        """If one of several GPUs has overflowed as it sampled, they all go on in bf16."""
+        if len(set(ranks.all_gather(self.model.dtype))) > 1:
+            self.sampler.use_bf16()
 
 
 def learning_rate(flags: GRPOFlags, progress: Progress) -> float:
@@ -310,5 +321,9 @@ def by_prompt_and_length(turn: Turn) -> tuple[object, ...]:
     return turn.prompt, turn.samples[-1].position, turn.context
 
 
-def summed(parts: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    return {name: sum(part[name] for part in parts) for name in parts[0]}
+def summed(parts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    totals: dict[str, Any] = {}
+    for part in parts:
+        for name, value in part.items():
+            totals[name] = totals.get(name, 0) + value
+    return totals

@@ -162,11 +162,11 @@ class Linear(nn.Module):
         self.lora_b = nn.Parameter(torch.empty(width, rank * len(outputs)))
 
     def forward(self, x: Tensor) -> Tensor:
-        tokens, change = x.flatten(0, -2), None  # [tokens, inputs]
         if self.rank:
-            low_rank = self.scale * F.linear(tokens, self.lora_a)  # [tokens, rank × projections]
-            change = F.linear(low_rank, self.lora_b)
-        y = self.product(tokens, self.weight, change).unflatten(0, x.shape[:-1])
+            low_rank = self.scale * F.linear(x, self.lora_a)  # [..., rank × projections]
+            y = self.product(x, self.weight, low_rank, self.lora_b)
+        else:
+            y = self.product(x, self.weight)
         return y if self.bias is None else y + self.bias
 
     def blocks(self) -> Iterator[tuple[str, Block]]:
@@ -184,14 +184,19 @@ class Linear(nn.Module):
                 yield f"{name}.lora_B.weight", (self.lora_b, (rows, ranks))
 
 
-def product(x: Tensor, weight: Tensor, change: Tensor | None = None) -> Tensor:
-    """x·Wᵀ for [tokens, inputs], added to an adapter's `change` before it is rounded.
+def product(
+    x: Tensor, weight: Tensor, low_rank: Tensor | None = None, b: Tensor | None = None
+) -> Tensor:
+    """W x + B low_rank, as the one product [W B]·[x; low_rank], so that it is rounded only once.
 
-    bf16 keeps under three digits. A young adapter's change is smaller than the last of them, so
-    it would vanish if it were added to a product that had already been rounded. The sum is
-    written over `change`.
+    16 bits keep about three digits. A young adapter's change is smaller than the last of them, so
+    it would vanish if it were added to a product that had already been rounded.
     """
-    return F.linear(x, weight) if change is None else change.addmm_(x, weight.T)
+    if low_rank is None or b is None:
+        return F.linear(x, weight)
+    if x.dtype == torch.float32:  # it has digits enough, and is spared the copy of W
+        return F.linear(x, weight) + F.linear(low_rank, b)
+    return F.linear(torch.cat([x, low_rank], dim=-1), torch.cat([weight, b], dim=-1))
 
 
 class Adapted(nn.Module):

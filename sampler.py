@@ -5,7 +5,7 @@
     logprobs   run prompt and reply whole, and gather the log-prob of each token that was sampled
 
 `--engine plain` runs this file. The default engine, in sparring/fast/, has the same methods and
-gives the same results sooner.
+gives the same results sooner. It checks that at start-up, and gives way if you have changed them.
 """
 
 import math
@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from model import Adapted, attention
-from sparring.system.errors import UserError
+from sparring.system.errors import Overflow, UserError
 
 Ids = tuple[int, ...]
 PADDING = -1
@@ -130,6 +130,7 @@ class Sampler:
         self.batch_tokens = batch_tokens  # in a pass with no cache: --micro-batch-tokens
         self.recompute = False  # gradient checkpointing, if memory is short
         self.new_cache: Callable[[Any, Tensor], Any] = KVCache  # other families bring their own
+        self.use_bf16: Callable[[], bool] = lambda: False  # if fp16 overflows; False if it may not
         self.sampled: Counter[str] = Counter()  # the tokens that each adapter has sampled
 
     @torch.inference_mode()
@@ -235,16 +236,23 @@ class Sampler:
             else:
                 batch = list(waiting)[: self.max_num_seqs]
                 completions = self.generate([waiting[each] for each in batch], sampling)
+            if has_overflowed(completions):
+                self.recover_from_overflow(adapter)
+                continue  # with the same requests
             for coroutine in batch:
                 del waiting[coroutine]
             waiting.update(self.advance(dict(zip(batch, completions, strict=True))))
+
+    def recover_from_overflow(self, adapter: str) -> None:
+        """fp16 ends at 65,504. bf16 has fewer digits, but the range of fp32."""
+        if not self.use_bf16():
+            raise Overflow(self.model.dtype)
+        self.model.use(adapter)
 
     def advance(self, results: Mapping[Coroutine[Any], Any]) -> dict[Coroutine[Any], Request]:
         """Send each coroutine its completion, or None to start it. Returns their next requests."""
         requests = {}
         for coroutine, completion in results.items():
-            if completion and math.isnan(sum(completion.logprobs)):
-                raise UserError(f"the model overflows in {self.model.dtype}. Use --dtype float32.")
             try:
                 request = coroutine.send(completion)
             except StopIteration:  # it has finished
@@ -256,6 +264,10 @@ class Sampler:
                 )
             requests[coroutine] = request
         return requests
+
+
+def has_overflowed(completions: Iterable[Completion]) -> bool:
+    return not all(math.isfinite(sum(completion.logprobs)) for completion in completions)
 
 
 def sample_tokens(logits: Tensor, uniform: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:

@@ -4,8 +4,7 @@ import math
 import random
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import repeat
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,8 +12,6 @@ import torch
 from bench.random_models import SHAPES
 from bench.workload import GROUP
 from model import Config
-from reply import ChatRequest, Policy, Turn
-from sampler import Coroutine
 from sparring.loading import memory
 from sparring.loading.flags import Flags
 from sparring.loading.weights import read_config
@@ -25,17 +22,6 @@ CARD_GIB = 22.5  # what a 24 GB card leaves after the driver and a desktop
 # The logarithm of a reply's length: its mean, and its deviations between and within problems. They
 # are those of 800 real replies to 100 maths problems, in Qwen3's tokens.
 LOG_MEAN, BETWEEN, WITHIN = 5.87, 0.34, 0.15
-
-
-@dataclass(frozen=True)
-class ToLength(Policy):
-    """Random weights never stop, so each rationale is given its length."""
-
-    lengths: Iterator[int] = repeat(1)
-
-    def generate(self, request: ChatRequest) -> Coroutine[Turn]:
-        length = min(next(self.lengths), self.rationale_tokens)
-        return Policy.generate(replace(self, rationale_tokens=length), request)
 
 
 def drawn_lengths(rng: random.Random) -> Iterator[int]:
@@ -58,6 +44,6 @@ def plan_for(
 
     def sizes(recompute: bool) -> memory.Sizes:
         own = replace(flags, checkpointing=recompute)
-        return memory.measure(config, torch.bfloat16, own, learners, context)
+        return memory.measure(config, torch.float16, own, learners, context)
 
     return memory.plan(sizes, flags, gib * GIB, context, replies, "cuda")

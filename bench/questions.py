@@ -23,6 +23,7 @@ from problems import Problem, load_problems
 from reply import Turn
 from rival import Duel, Method, draft_room, prompt, shown_draft
 from sampler import Request, Sampling
+from sparring.fast.agreement import complete
 from sparring.fast.scheduler import FastSampler
 from sparring.loading.flags import Flags
 from sparring.loading.weights import locate
@@ -40,7 +41,7 @@ LOOKUP_TOKENS = 3  # that transformers guesses in a pass
 
 @contextmanager
 def our_side(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
-    sampler = workload.our_sampler(args, folder, args.rows, args.context, fused=args.compile)
+    sampler = workload.our_sampler(args, folder, args.rows, args.context)
     sampler.model.vocab = min(sampler.model.vocab, Chat(folder).vocab)
     passes = []
     if isinstance(sampler, FastSampler):
@@ -54,7 +55,7 @@ def our_side(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
 
     def write(requests: Sequence[Request]) -> Figures:
         passes.clear()
-        completions = workload.complete(sampler, requests, "policy", Sampling(Flags.temperature))
+        completions = complete(sampler, requests, "policy", Sampling(Flags.temperature))
         replies = [completion.ids for completion in completions]
         figures: Figures = {"replies": replies, "tokens": sum(map(len, replies))}
         if passes:
@@ -64,7 +65,7 @@ def our_side(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
                 figures["guesses_right"] = ngrams.right.total() / max(ngrams.tried.total(), 1)
         return figures
 
-    # Graphs are recorded once in a whole training run, so a GPU first passes through their sizes.
+    # A step records each graph once, so a GPU first passes through their sizes untimed.
     longest = 4 if args.device == "cpu" else args.longest
     write([Request([300], 1 + longest * row // args.rows) for row in range(args.rows)])
     yield write

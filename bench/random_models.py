@@ -47,6 +47,13 @@ def write_model(
 ) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     write_tokenizer(folder, config["vocab_size"])
+    return write_weights_for(folder, config, dtype, deviation)
+
+
+def write_weights_for(
+    folder: Path, config: Mapping[str, Any], dtype: torch.dtype, deviation: float = 0.02
+) -> Path:
+    """For a tokenizer that fills the vocabulary, and ends in Qwen3's control tokens."""
     end = config["vocab_size"] - 3  # <|im_end|>
     tokens = {"eos_token_id": end, "bos_token_id": None, "transformers_version": "5.0.0"}
     write_weights(folder, {**config, **tokens}, dtype, deviation)

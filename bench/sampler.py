@@ -28,13 +28,13 @@ from sparring.system.errors import UserError, one_line_errors
 @contextmanager
 def our_side(args: argparse.Namespace, folder: Path) -> Iterator[Worker]:
     context = 2 * args.longest
-    fast = {"fused": args.compile, "cache_tokens": args.rows * context}
-    sampler = workload.our_sampler(args, folder, args.rows, context, **fast)
+    cache_tokens = args.rows * context
+    sampler = workload.our_sampler(args, folder, args.rows, context, cache_tokens=cache_tokens)
 
     def write(work: Sequence[Job]) -> None:
         workload.generate(sampler, work)
 
-    # Graphs are recorded once in a whole training run, so a GPU first does such work untimed.
+    # A run compiles only once, and a step reuses its graphs, so a GPU first does such work untimed.
     on_gpu = args.device != "cpu"
     write(jobs(args.prompts, 1, -1, args.longest) if on_gpu else [([300], 4)] * args.rows)
     yield write
@@ -120,8 +120,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         rows=(16, 64, "replies in flight"),
         longest=(64, 256, "tokens in the longest reply"),
     )
-    meaning = "on CUDA: ours with the trainers' --compile"
-    parser.add_argument("--compile", action="store_true", help=meaning)
     args = workload.parse(parser, argv)
     if args.data:
         parser.set_defaults(prompts=args.rows, longest=320)

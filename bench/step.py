@@ -93,6 +93,7 @@ def trl_step(args: argparse.Namespace, folder: Path, model: Any, work: Sequence[
             learning_rate=LR,
             gradient_checkpointing=args.recompute != "neither",
             bf16=dtype == torch.bfloat16,
+            fp16=dtype == torch.float16,
             use_cpu=device.type == "cpu",
             shuffle_dataset=False,
             save_strategy="no",

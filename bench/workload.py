@@ -16,7 +16,10 @@ import torch
 from transformers import AutoModelForCausalLM, logging
 
 from bench.random_models import SHAPES, write_model
-from sampler import Completion, Coroutine, Request, Sampler, Sampling
+from sampler import Completion, Request, Sampler, Sampling
+from sparring.fast.agreement import complete
+from sparring.fast.compiling import worth_compiling
+from sparring.fast.decode import masked_attention
 from sparring.fast.prefixes import attend_in_rows
 from sparring.fast.scheduler import FastSampler
 from sparring.fast.scoring import SharingSampler
@@ -44,6 +47,10 @@ def parser(description: str | None, cpu_model: str = "smollm2-135m") -> Parser:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=count, default=3, help="in each, every side runs once [3]")
     parser.add_argument("--without", choices=TRICKS, help="our side leaves out this trick")
+    meaning = "on CUDA: as for a trainer"
+    parser.add_argument(
+        "--compile", action=argparse.BooleanOptionalAction, default=True, help=meaning
+    )
     parser.add_argument("--json", action="store_true", help="end with one flat JSON object")
     return parser
 
@@ -100,11 +107,13 @@ def our_sampler(args: Any, folder: Path, slots: int, context: int, **fast: Any) 
         return Sampler(model, slots, context, tokens)
     if args.without == "paging":
         return SharingSampler(model, slots, context, tokens)
-    with patch("sparring.fast.scoring.speed_up") if args.without == "packing" else nullcontext():
-        sampler = FastSampler(model, slots, context, tokens, **fast)
+    compiles = args.compile and model.device.type == "cuda" and worth_compiling(model.config)
+    unpacked = patch("sparring.fast.stand_ins.pack_weights")
+    with unpacked if args.without == "packing" else nullcontext():
+        sampler = FastSampler(model, slots, context, tokens, compiles=compiles, **fast)
     sampler.speculates = args.without != "speculation"
     if args.without == "sparse":
-        sampler.kv_cache.attention = sampler.kv_cache.masked_attention
+        sampler.kv_cache.kernel = masked_attention
     if args.without == "trunk":
         sampler.attend_in_tree = attend_in_rows
     return sampler
@@ -112,18 +121,6 @@ def our_sampler(args: Any, folder: Path, slots: int, context: int, **fast: Any) 
 
 def with_every_trick(side: Callable[..., Any], args: argparse.Namespace, folder: Path) -> Any:
     return side(argparse.Namespace(**vars(args) | {"without": None}), folder)
-
-
-def complete(
-    sampler: Sampler, requests: Sequence[Request], adapter: str, sampling: Sampling
-) -> list[Completion]:
-    completions = {}
-
-    def coroutine(index: int) -> Coroutine[None]:
-        completions[index] = yield requests[index]
-
-    sampler.run([coroutine(index) for index in range(len(requests))], adapter, sampling)
-    return [completions[index] for index in range(len(requests))]
 
 
 def generate(sampler: Sampler, work: Sequence[Job]) -> list[Completion]:

@@ -42,7 +42,7 @@ from sparring.run.players import MACHINE, REPLY_FLAGS
 from sparring.run.stored import ANSWERING, StoredRun, named_with_step, specs_of, step_of
 from sparring.system import fingerprint, ranks
 from sparring.system.errors import UserError, one_line_errors, printable
-from sparring.system.hardware import free_up
+from sparring.system.hardware import dtype_name, free_up
 from verifier import Judge
 
 AT_ONCE = {"cpu": 32, "mps": 32, "cuda": 512}  # conversations; an interruption loses at most these
@@ -111,7 +111,8 @@ def answer(
                 for talk, score in zip(own, scores, strict=True):
                     said = {"answer": talk.answer, "error": talk.error, "messages": talk.messages}
                     marks = {"correct": score == 1, "score": float(score)}
-                    records.append(items[id(talk)] | marks | said)
+                    dtype = dtype_name(speakers[0].sampler.model.dtype)  # an overflow changes it
+                    records.append(items[id(talk)] | marks | said | {"dtype": dtype})
             yield records
             bar.update(len(ended))
 

@@ -16,6 +16,7 @@ from evaluation.verdict import Answer
 from sparring.run.command_line import PluginParser
 from sparring.run.stored import StoredRun
 from sparring.system.errors import UserError, one_line_errors
+from sparring.system.hardware import MOST_LOGPROB_GAP
 
 CURVES = r"eval/\w+/(exploitability|nash_conv|perfect_moves|\w+/return|self/(welfare|intent_kept))"
 CURVES += r"|(eval/(validation/)?)?(draft_)?(pass@1|score)|eval/pass@1_equal_tokens"
@@ -32,7 +33,6 @@ CHECKS = (
     (r"flat_\w+_groups", 0, 0.75, "most groups are flat, and teach nothing"),
     (r"\w+/forfeits", 0, 0.5, "most games are forfeited"),
     ("entropy", 0.01, math.inf, "the entropy has collapsed"),
-    ("logprob_gap", 0, 0.1, "the sampler and the loss disagree"),
     (r"(\w+/)?nonfinite_updates", 0, 0.25, "updates overflow, and are skipped"),
 )
 STYLE = """
@@ -63,8 +63,12 @@ def health_of(run: StoredRun) -> str:
     late = [line for line in run.metrics if "logprob_gap" in line][-10:]
     if not late:
         return "not trained"
+    # An earlier release did not record its precision, which was at worst bf16.
+    dtypes = [entry.get("dtype", "bfloat16") for entry in run.config["history"]]
+    most_gap = max(MOST_LOGPROB_GAP[dtype] for dtype in dtypes)
+    gap_check = ("logprob_gap", 0, most_gap, "the sampler and the loss disagree")
     faults = []
-    for pattern, low, high, fault in CHECKS:
+    for pattern, low, high, fault in (*CHECKS, gap_check):
         values = []
         for line in late:
             values += [x or 0 for key, x in line.items() if re.fullmatch(pattern, key)]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -102,11 +103,16 @@ def failed_starts_beside(run: StoredRun) -> int:
 
 
 def code_of(run: StoredRun) -> Hashable:
-    """Each code that trained it, from which step, and on which schedule."""
-    history = run.config["history"]
+    """Each code that trained it, from which step, and on which schedule.
+
+    A seed that overflowed and went on in bf16 still belongs with the others.
+    """
+    spells = []
+    for key, entries in groupby(run.config["history"], lambda x: (x["code"], length_of(x))):
+        spells.append((next(entries)["first_step"], *key))
     if run.flags.get("hours"):  # the step at which anything changed depends on the machine's speed
-        return tuple(dict.fromkeys((entry["code"], length_of(entry)) for entry in history))
-    return tuple((entry["first_step"], entry["code"], length_of(entry)) for entry in history)
+        return tuple(dict.fromkeys(spell[1:] for spell in spells))
+    return tuple(spells)
 
 
 def bases_of(run: StoredRun) -> tuple[str, ...]:
@@ -175,7 +181,8 @@ def settings_of(runs: Sequence[StoredRun]) -> list[Setting]:
             setting.departures.append("other data or starting weights")
         if run.config["history"][0]["code"] != first.config["history"][0]["code"]:
             setting.departures.append("other code")
-        setting.departures += changes_in(run.config)
+        changes = (change for own in setting.runs.values() for change in changes_in(own.config))
+        setting.departures += dict.fromkeys(changes)
         setting.failed_starts = failed_starts_beside(run)
     return settings
 

@@ -30,6 +30,7 @@ from problems import Problem
 from reply import ChatRequest, Policy, Turn
 from rival import Duel
 from sampler import Ids
+from sparring.fast.cache_memory import release_caches
 from sparring.fast.prefixes import Latent, attend_in_rows, common_prefix_length, pack
 from sparring.system.chat import Chat
 
@@ -59,10 +60,11 @@ def keys_and_values(model: Model, sequences: Sequence[Ids], places: Sequence[Pla
 
     They are kept in the host's memory: a batch of them is as large as a GPU's whole KV cache.
     """
+    release_caches()  # the plan has no room for this pass beside a cache
     tree = pack(sequences, model.device)
     nodes = []
     shifts = []
-    for row, own_places in zip(tree.rows.tolist(), places, strict=True):
+    for row, own_places in zip(tree.host_rows.tolist(), places, strict=True):
         nodes += [row[old] for old in own_places.values()]
         shifts += [new - old for new, old in own_places.items()]
     picked, shift = torch.tensor([nodes, shifts], dtype=torch.long, device=model.device)

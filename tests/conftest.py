@@ -16,12 +16,15 @@ import train_agon
 import train_marshal
 from bench.random_models import SHAPES, write_model, write_tokenizer
 from lab import sweep
+from sparring.fast import kernels
 from sparring.loading.lab_model import games_model
 from sparring.loading.random_model import write_weights
 from sparring.loading.weights import locate
 from sparring.run import plugins
+from sparring.system import ranks
 from sparring.system.errors import UserError
 from tests.configs import CONFIGS
+from tests.sampling import mm_with_out_dtype, reading_its_own_lengths, varlen_on_any_device
 from tests.trainers import LAB_SWEEP, QUICK_KUHN, STEADY_KUHN, train
 
 SHARED = Path(__file__).parents[2] / "shared/data"
@@ -72,6 +75,27 @@ def smollm():
         return locate("HuggingFaceTB/SmolLM2-135M-Instruct")
     except UserError as error:
         pytest.skip(str(error))
+
+
+@pytest.fixture
+def as_on_a_card(monkeypatch):
+    """The engine takes a card's ways, with slow and obvious versions of the kernels that CUDA has.
+
+    What it compiles is traced as ever, and then run with no code made from it.
+    """
+    monkeypatch.setattr("sparring.fast.scoring.is_card", lambda device: True)
+    monkeypatch.setattr(kernels, "triton_attention", reading_its_own_lengths)
+    monkeypatch.setattr(kernels, "has_flash", lambda dtype, device: True)
+    monkeypatch.setattr("sparring.fast.varlen.varlen_attn", varlen_on_any_device)
+    monkeypatch.setattr(torch, "mm", mm_with_out_dtype)
+    real_compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **_: real_compile(f, backend="aot_eager"))
+    for forget in (kernels.decode_kernel, kernels.tree_attention, ranks.say_once):
+        forget.cache_clear()
+    yield SimpleNamespace(real_compile=real_compile)
+    kernels.decode_kernel.cache_clear()
+    kernels.tree_attention.cache_clear()
+    torch.compiler.reset()
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from problems import Problem
 from rival import Duel, Method, play_duels, rounds_of
 from rollout import Episode, play
 from sampler import Request, Sampling
+from sparring.fast.decode import masked_attention
 from tests.kit import all_logits, random_ids
 from verifier import Judge
 
@@ -69,7 +70,9 @@ def watched(sampler):
     def counted(rows, span, sampling):
         tables = sampler.blocks.tables
         used = {block for table in tables for block in table}
-        assert sorted([*used, *sampler.blocks.free]) == list(range(1, sampler.kv_cache.blocks))
+        assert sorted([*used, *sampler.blocks.free]) == list(
+            range(1, sampler.kv_cache.memory.blocks)
+        )
         steps.append((rows, len(used)))
         step(rows, span, sampling)
 
@@ -77,20 +80,33 @@ def watched(sampler):
     return steps
 
 
-def flash_on_any_device(q, k, v, query_starts, key_starts, most_q, most_k, *_, seqused_k):
-    """What FlashAttention's documentation says that its kernel does, one sequence at a time."""
-    out = torch.zeros_like(q)
-    log_totals = torch.full((q.shape[1], len(q)), torch.inf)
-    for index, used in enumerate(seqused_k.tolist()):
-        own = slice(*query_starts[index : index + 2])
-        seen = slice(key_starts[index], key_starts[index] + used)
-        assert used <= most_k
-        assert own.stop - own.start <= most_q
-        if used:
-            scores = torch.einsum("qhd,khd->hqk", q[own], k[seen]) / q.shape[2] ** 0.5
-            out[own] = torch.einsum("hqk,khd->qhd", scores.softmax(dim=2), v[seen])
-            log_totals[:, own] = scores.logsumexp(dim=2)
-    return out, log_totals
+def varlen_on_any_device(q, k, v, query_starts, key_starts, most_q, most_k, **options):
+    """What varlen_attn's documentation says that it does, one sequence at a time."""
+    assert options["window_size"] == (-1, 0)
+    assert query_starts.dtype == key_starts.dtype == torch.int32
+    assert (query_starts[-1], key_starts[-1]) == (len(q), len(k))
+    assert (query_starts.diff().max(), key_starts.diff().max()) == (most_q, most_k)
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    parts = []
+    for index in range(len(query_starts) - 1):
+        queries = q[slice(*query_starts[index : index + 2])].float()
+        seen = slice(*key_starts[index : index + 2])
+        scores = torch.einsum("qhd,khd->hqk", queries, k[seen].float()) / q.shape[2] ** 0.5
+        # The causal mask is aligned to the end of the keys.
+        visible = torch.ones(scores.shape[1:]).tril(scores.shape[2] - scores.shape[1]).bool()
+        weights = scores.masked_fill(~visible, -math.inf).softmax(dim=2)
+        parts.append(torch.einsum("hqk,khd->qhd", weights, v[seen].float()))
+    return torch.cat(parts).to(q.dtype)
+
+
+def reading_its_own_lengths(kv_cache, length, span):
+    """As the Triton kernel, it has no use for `span`."""
+    return masked_attention(kv_cache, length, kv_cache.context)
+
+
+def mm_with_out_dtype(a, b, out_dtype=None, mm=torch.mm, **options):
+    """As on CUDA."""
+    return mm(a.to(out_dtype), b.to(out_dtype)) if out_dtype else mm(a, b, **options)
 
 
 def one_step(policy, trainer, seed):

@@ -5,8 +5,8 @@ import json
 import pytest
 
 import bench.sampler
-from bench import gpu_check
-from bench.gpu_check import agon_start, agon_step
+from bench import decode_pass, gpu_check, whole_step
+from bench.random_models import SHAPES
 from tests.trainers import write_quiz
 
 
@@ -39,21 +39,31 @@ def test_the_sampler_benchmark_answers_a_file_s_questions(tiny, tmp_path, capsys
     assert found["challenges/ratio"] > 0
 
 
-def test_the_gpu_check_s_agon_step_runs(capsys):
-    agon_step(
-        "tiny", ["--device", "cpu", "--problems", "1", "--think-tokens", "4", "--work-tokens", "4"]
-    )
-    assert last_line(capsys)["logprob_gap"] < 0.1
-
-
-def test_the_gpu_check_s_evaluation_and_step_run(capsys):
-    sizes = (
-        "--problems 1 --work-tokens 4 --answer-tokens 2 --eval-problems 2 --validation-problems 2"
-    )
-    agon_start("tiny", ["--device", "cpu", *sizes.split()])
+@pytest.mark.parametrize(
+    "step, sizes, replies",
+    [
+        ("agon-4b", "--problems 1 --group-size 2", 4),
+        ("agon-0.6b", "--problems 1 --group-size 2 --exchange latent", 4),
+        ("marshal-0.6b", "--episodes 1 --games kuhn", 2),
+    ],
+)
+def test_the_gpu_check_s_whole_steps_run(capsys, monkeypatch, step, sizes, replies):
+    monkeypatch.setitem(SHAPES, "tiny", SHAPES["tiny"] | {"vocab_size": 1024})
+    whole_step.main(f"{step} --shape tiny --device cpu --work-tokens 9 {sizes}".split())
     found = last_line(capsys)
-    assert found["logprob_gap"] < 0.1
-    assert found["evaluation_seconds"] > 0
+    assert found["logprob_gap"] < 1e-4
+    assert found["tokens"] >= 9 * replies
+    assert found["seconds"] == pytest.approx(found["sampling_seconds"] + found["update_seconds"])
+
+
+def test_the_gpu_check_s_decode_pass_runs(capsys, monkeypatch):
+    monkeypatch.setattr(decode_pass, "BATCHES", [(3, 70)])
+    monkeypatch.setattr(decode_pass, "hardware_rates", lambda *_: (1, 1e9))
+    decode_pass.main(["--model", "tiny", "--device", "cpu"])
+    found = last_line(capsys)
+    limit = found["3x70/share_of_limit"] * found["3x70/milliseconds"]
+    weights, cached = 64 * (512 + 2 * (384 + 384)), 3 * 70 * 2 * 2 * 64
+    assert limit == pytest.approx(2 * (weights + cached) / 1e6)
 
 
 def test_the_gpu_check_goes_on_past_a_failure_and_logs_as_it_goes(tmp_path, monkeypatch):
@@ -63,7 +73,7 @@ def test_the_gpu_check_goes_on_past_a_failure_and_logs_as_it_goes(tmp_path, monk
         "b": ("-c 'print(42); import time; time.sleep(60)'", 2),
         "c": ("-c 1", 30),
     }
-    assert not gpu_check.run_checks(checks, 100)
+    assert not gpu_check.run_checks(checks)
     log = (tmp_path / "log").read_text()
     assert "\n42\n" in log
     assert log.split()[-7:] == ["a", "FAILED", "b", "TOO", "SLOW", "c", "ok"]

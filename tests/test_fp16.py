@@ -3,17 +3,24 @@
 import math
 import shutil
 from copy import deepcopy
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import sparring
+import train_agon
 import train_marshal
+from evaluation import compare, reasoning
 from grpo import Learner
+from model import Norm
+from sparring.loading import precision
 from sparring.system.errors import UserError
-from tests.kit import at, learner_for, loaded, policy_for, question, random_ids, varied_turns
-from tests.trainers import refusal, train
+from tests.kit import at, learner_for, lines, loaded, policy_for, question, random_ids, varied_turns
+from tests.torchrun import torchrun
+from tests.trainers import arguments, refusal, resume, saved_step, train, untimed, write_quiz
 
 pytestmark = pytest.mark.usefixtures("lenient_judge")
 
@@ -124,3 +131,180 @@ def test_an_fp16_run_that_has_overflowed_resumes_exactly(tiny, tmp_path, monkeyp
     ends = [load_file(tmp_path / name / "checkpoint.safetensors") for name in ("whole", "parts")]
     assert ends[0]["loss_scale/policy"] < 2.0**22
     torch.testing.assert_close(*ends, rtol=0, atol=0)
+
+
+SWITCH = "goes on in bfloat16"
+STEADY = "--dtype auto --schedule constant --warmup 0 --kl 0.1 --steps 4"
+
+
+@pytest.fixture
+def trouble(monkeypatch):
+    """`auto` is fp16, as on a card. Once `trouble.where` is set, fp16 overflows there."""
+    trouble = SimpleNamespace(where="", passes_before=0)
+
+    def norm(module, x, forward=Norm.forward):
+        y = forward(module, x)
+        if y.dtype != torch.float16:
+            return y
+        is_sampling = torch.is_inference_mode_enabled()
+        if trouble.where == ("sampling" if is_sampling else "forward"):
+            trouble.passes_before -= 1
+            return y * 6e4 * 6e4 if trouble.passes_before < 0 else y
+        if trouble.where == "backward" and y.requires_grad:
+            y.register_hook(lambda gradient: gradient + math.inf)
+        return y
+
+    def in_step(trainer, step, where, passes_before=0):
+        def train_step(*arguments, original=trainer.train_step):
+            if arguments[-1].step == step:
+                trouble.where, trouble.passes_before = where, passes_before
+            return original(*arguments)
+
+        monkeypatch.setattr(trainer, "train_step", train_step)
+
+    def as_on_a_card(name, *_):
+        return torch.float16 if name == "auto" else getattr(torch, name)
+
+    trouble.in_step = in_step
+    monkeypatch.setattr(Norm, "forward", norm)
+    monkeypatch.setattr("grpo.MOST_ATTEMPTS", 3)  # as fp16 is slow on a CPU
+    monkeypatch.setattr("sparring.loading.spec.pick_dtype", as_on_a_card)
+    monkeypatch.setattr("sparring.run.origins.is_native", lambda *_: True)
+    return trouble
+
+
+def precisions_of(folder):
+    config = sparring.load_run(folder).config
+    assert config["dtype"] == config["history"][-1]["dtype"]
+    return [(entry["first_step"], entry["dtype"]) for entry in config["history"]]
+
+
+@pytest.mark.parametrize(
+    "trainer, flags, where, passes_before",
+    [
+        (train_agon, "", "sampling", 25),
+        (train_agon, "--engine plain", "sampling", 25),
+        (train_agon, "--exchange latent", "sampling", 70),
+        (train_agon, "--updates 2", "backward", 0),
+        (train_agon, "--lora-rank 0", "forward", 30),
+        (train_marshal, "--games kuhn", "sampling", 0),
+        (train_marshal, "--games kuhn --work-tokens 3", "sampling", 100),
+    ],
+)
+def test_a_model_that_overflows_in_step_3_finishes_in_bf16(
+    tiny, tmp_path, capsys, trouble, trainer, flags, where, passes_before
+):
+    trouble.in_step(trainer, 3, where, passes_before)
+    metrics = train(trainer, tiny, tmp_path, f"{STEADY} {flags}")
+    assert capsys.readouterr().out.count(SWITCH) == 1
+    assert precisions_of(tmp_path) == [(1, "float16"), (3, "bfloat16")]
+    assert [line["step"] for line in metrics] == [0, 1, 2, 3, 4, 4]
+    for line in metrics[1:5]:
+        assert line["logprob_gap"] < 0.1
+        assert not any(x for name, x in line.items() if name.endswith("nonfinite_updates"))
+    saved = load_file(tmp_path / "checkpoint.safetensors")
+    updates = 8 if "--updates" in flags else 4
+    assert {x.item() for name, x in saved.items() if name.startswith("step/")} == {updates}
+
+
+def test_going_on_in_bf16_is_resuming_in_bf16(tiny, tmp_path, trouble):
+    """So nothing is lost: not the weights, the optimiser, the reference or a random number."""
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    large_enough = {k: x.masked_fill(x.abs() < 1e-5, 0).bfloat16() for k, x in weights.items()}
+    save_file(large_enough, folder / "model.safetensors")
+    flags = f"{STEADY} --kl 0 --games kuhn --work-tokens 2"
+    train(train_marshal, folder, tmp_path / "by hand", f"{flags} --steps 2")
+    resume(train_marshal, tmp_path / "by hand", "--steps", "5", "--dtype", "bfloat16")
+    trouble.in_step(train_marshal, 3, "sampling")
+    train(train_marshal, folder, tmp_path / "auto", flags)
+    resume(train_marshal, tmp_path / "auto", "--steps", "5")  # and it stays in bf16
+    assert precisions_of(tmp_path / "auto")[-1] == (5, "bfloat16")
+    ends = [load_file(tmp_path / name / "checkpoint.safetensors") for name in ("by hand", "auto")]
+    torch.testing.assert_close(*ends, rtol=0, atol=0)
+
+
+def test_a_model_that_overflows_at_start_up_is_loaded_in_bf16(tiny, tmp_path, capsys, trouble):
+    folder = with_planted(tiny, tmp_path / "huge", up_proj=1e6)  # even its weights do
+    metrics = train(train_marshal, folder, tmp_path / "auto", "--games kuhn --dtype auto")
+    assert capsys.readouterr().out.count(SWITCH) == 1
+    assert precisions_of(tmp_path / "auto") == [(1, "bfloat16")]
+    in_bf16 = train(train_marshal, folder, tmp_path / "bf16", "--games kuhn --dtype bfloat16")
+    assert untimed(metrics) == untimed(in_bf16)
+
+
+def test_an_evaluation_that_overflows_goes_on_in_bf16(tiny, tmp_path, capsys, trouble, monkeypatch):
+    def evaluate(*arguments, original=train_agon.evaluate):
+        trouble.where = "sampling" if arguments[-1] else ""
+        return original(*arguments)
+
+    train(train_agon, tiny, tmp_path / "runs/seed0", "--dtype auto")
+    monkeypatch.setattr(train_agon, "evaluate", evaluate)
+    assert (
+        "eval/pass@1"
+        in train(train_agon, tiny, tmp_path / "runs/seed1", "--dtype auto --seed 1")[-1]
+    )
+    assert precisions_of(tmp_path / "runs/seed1") == [(1, "float16"), (3, "bfloat16")]
+    capsys.readouterr()
+    compare.main([str(tmp_path / "runs"), "--format", "csv"])
+    [_, pooled] = capsys.readouterr().out.splitlines()
+    assert "float16 until step 2" in pooled
+
+    def say_time(*_):
+        trouble.where = "sampling"
+
+    trouble.where = ""
+    monkeypatch.setattr("evaluation.load.say_time", say_time)
+    data = write_quiz(tmp_path / "quiz.jsonl", 3)
+    reasoning.main(f"--model {tmp_path}/runs/seed0 --data {data} --out {tmp_path}/out".split())
+    assert capsys.readouterr().out.count(SWITCH) == 1
+    assert [x["dtype"] for x in lines(tmp_path / "out/transcripts.jsonl")] == ["bfloat16"] * 3
+
+
+@pytest.mark.parametrize("where", ["sampling", "backward"])
+def test_a_card_without_bf16_stops_with_a_checkpoint(tiny, tmp_path, trouble, monkeypatch, where):
+    announce = precision.announce
+    monkeypatch.setattr(precision, "announce", lambda _: announce(torch.device("cuda")))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
+    trouble.in_step(train_marshal, 3, where)
+    message = refusal(
+        train_marshal, arguments(train_marshal, tiny, tmp_path, f"{STEADY} --games kuhn")
+    )
+    assert "no bfloat16. Use --dtype float32" in message
+    assert saved_step(tmp_path) == 2
+    resume(train_marshal, tmp_path, "--dtype", "float32")
+    assert precisions_of(tmp_path) == [(1, "float16"), (3, "float32")]
+
+
+ONE_RANK_OVERFLOWS = """
+import torch, model, train_marshal
+from sparring.loading import spec
+from sparring.system import ranks
+
+spec.pick_dtype = lambda *_: torch.float16
+train_step, logits = train_marshal.train_step, model.Model.logits
+
+def overflowing(self, hidden):
+    return logits(self, hidden) * (torch.nan if self.dtype == torch.float16 else 1)
+
+def troubled_step(*arguments):
+    if arguments[-1].step == 3 and ranks.rank() == 1:
+        model.Model.logits = overflowing
+    return train_step(*arguments)
+
+train_marshal.train_step = troubled_step
+train_marshal.main()
+"""
+
+
+def test_one_rank_s_overflow_takes_all_to_bf16_with_their_shares_of_the_weights(tiny, tmp_path):
+    (tmp_path / "train.py").write_text(f"import sys; sys.path[0] = ''{ONE_RANK_OVERFLOWS}")
+    flags = f"{STEADY} --games kuhn --episodes 6 --lora-rank 0 --micro-batch-tokens 300"
+    printed = torchrun(
+        tmp_path / "train.py", *arguments(train_marshal, tiny, tmp_path / "run", flags)
+    )
+    assert printed.count(SWITCH) == 1
+    assert precisions_of(tmp_path / "run") == [(1, "float16"), (3, "bfloat16")]
+    steps = lines(tmp_path / "run/metrics.jsonl")[1:5]
+    assert max(line["logprob_gap"] for line in steps) < 0.1
+    assert [line["nonfinite_updates"] for line in steps] == [0] * 4

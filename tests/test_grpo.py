@@ -13,7 +13,7 @@ from bench.random_models import SHAPES, write_model
 from grpo import clipped_objective, k3, learning_rate, set_loss_weights
 from reply import Turn
 from sampler import Sample
-from sparring.fast.cpu import Packed, attend_from_trunk, speed_up
+from sparring.fast.cpu import Packed, attend_from_trunk, pack_weights
 from sparring.fast.prefixes import PrefixTree, attend_in_rows, pack
 from sparring.loading.flags import Flags
 from tests.kit import (
@@ -289,7 +289,7 @@ def test_packed_cpu_weights_give_the_plain_gradient_and_none_is_rounded(tmp_path
     folder = write_model(tmp_path, SHAPES["tiny"], stored, deviation=0.1)
     plain = policy_for(folder, work=3)
     packed = policy_for(folder, work=3)
-    speed_up(packed.sampler.model)
+    pack_weights(packed.sampler.model)
     assert isinstance(packed.sampler.model.product, Packed) == (stored == torch.bfloat16)
     turns = varied_turns(packed)
     learner = learner_for(packed, kl=0.2)

@@ -13,11 +13,11 @@ import evaluation.exchange
 import evaluation.export
 import sparring
 import train_agon
-from bench.workload import complete
 from grpo import set_loss_weights
 from problems import Problem
 from rival import Duel, withhold
 from sampler import Request, Sampling
+from sparring.fast.agreement import complete
 from sparring.fast.prefixes import Latent, pack
 from sparring.fast.scheduler import FastSampler
 from sparring.latent import chunks_of, hand_over, places_of

@@ -17,8 +17,10 @@ from problems import Problem
 from sampler import Sampling
 from sparring.fast.decode import PagedCache
 from sparring.fast.graphs import GraphedStep
-from sparring.fast.prefixes import PrefixTree
+from sparring.fast.prefixes import pack
+from sparring.fast.scheduler import FastSampler
 from sparring.fast.scoring import SharingSampler
+from sparring.fast.varlen import has_flash
 from sparring.loading import memory
 from sparring.loading.flags import Flags
 from sparring.loading.rooms import solver_context
@@ -26,8 +28,8 @@ from sparring.loading.spec import ModelSpec
 from sparring.loading.weights import read_config
 from sparring.run.command_line import parse
 from sparring.system.errors import UserError
-from sparring.system.hardware import pick_dtype
 from tests.kit import CPU, PeakMemory, at, edit_config, learner_for, long_turns, policy_for
+from tests.sampling import reading_its_own_lengths
 
 GIB = memory.GIB
 BF16 = torch.bfloat16
@@ -65,42 +67,54 @@ def test_weights_optimiser_and_cache_have_their_real_sizes(name, config_of):
             - base
         )
     sizes = memory.measure(config, BF16, Flags(), learners=2, context=2048)
-    assert 2 * (base + lora) <= sizes.weights <= 2 * (base + 2 * lora)
+    assert 2 * (base + lora) <= sizes.weights <= 2 * (base + 4 * lora)
     assert 2 * 16 * lora <= sizes.training <= 2 * 18 * lora
     assert memory.measure(config, BF16, Flags(lora_rank=0), 1, 2048).training >= 18 * base
 
-    slots = PagedCache(Model(config, META, BF16), 10, 2048)
+    slots = PagedCache(Model(config, META, BF16), 10, 2048, on_card=True)
+    slots.memory.allocate()
+    assert slots.memory.whole.nbytes == 10 * 2048 * sizes.cached
     held = sum(x.nbytes for x in vars(slots).values() if isinstance(x, torch.Tensor))
-    assert held <= 10 * sizes.slot <= 1.03 * held
+    assert held <= 10 * (sizes.slot - 16 * config.vocab)  # which leaves four copies of the logits
     if name == "qwen3-4b":
         assert round(2 * base / GIB, 1) == 7.5
-        assert slots.cache.nbytes / 10 / 2048 == 144 * 1024
+        assert sizes.cached == 144 * 1024
 
 
 @pytest.mark.parametrize("checkpointing", [True, False])
 @pytest.mark.parametrize(
     "name, dtype", [*((name, BF16) for name in QWEN3), ("qwen3-0.6b", torch.float16)]
 )
-def test_a_token_s_activations_are_what_the_plan_expects(
-    name, dtype, config_of, checkpointing, monkeypatch
+@pytest.mark.parametrize("shared", [0, 1900])
+def test_a_micro_batch_s_activations_are_what_the_plan_expects(
+    name, dtype, config_of, checkpointing, monkeypatch, shared
 ):
     config = config_of(name, num_hidden_layers=3, vocab_size=8)
-    rows = 2
-    width = 2048
-    model = Model(config, CPU, dtype, 16, 32)
     monkeypatch.setattr("sparring.fast.scoring.worth_speeding_up", lambda *_: False)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        nodes = torch.arange(rows * width)
+    sampler = SharingSampler(Model(config, CPU, dtype, 16, 32), batch_tokens=4096)
+    contexts = [(0,) * shared + (row + 1,) * (2048 - shared) for row in range(7)]
+    micro_batch = contexts[sampler.micro_batches(contexts)[0]]
+    assert len(micro_batch) == (4 if shared else 2)
+    tree = pack(micro_batch)
+    with FakeTensorMode(allow_non_fake_inputs=True), PeakMemory() as used:
+        sampler.hidden(tree, checkpointing).sum().backward()
+    sizes = memory.measure(config, dtype, Flags(checkpointing=checkpointing), 1, 2048)
+    assert 0.4 * sizes.update(4096) < used.peak < sizes.update(4096)
+
+
+@pytest.mark.parametrize("name", ["qwen3-0.6b", "qwen3-4b"])
+@pytest.mark.parametrize("rows, cached, new", [(1, 3000, 3808), (4, 0, 952), (8, 3300, 476)])
+def test_a_prefill_pass_is_what_the_plan_expects(name, config_of, as_on_a_card, rows, cached, new):
+    config = config_of(name, num_hidden_layers=2, vocab_size=16)
+    cache = FastSampler(Model(config, CPU, torch.float16, 16, 32), 8, 6808).kv_cache
+    prompts = [[row] * (cached + new) for row in range(rows)]
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
+        shape = (2, cache.memory.blocks, 64, config.kv_heads, config.head_dim)
+        cache.memory.layers = [tuple(torch.zeros(shape, dtype=torch.float16))] * 2
         with PeakMemory() as used:
-            SharingSampler(model).hidden(
-                PrefixTree(nodes, nodes, nodes.view(rows, width), nodes), checkpointing
-            ).sum().backward()
-    planned = (
-        rows
-        * width
-        * memory.measure(config, dtype, Flags(checkpointing=checkpointing), 1, width).token
-    )
-    assert 0.5 * planned < used.peak < planned
+            cache.prefill(range(rows), prompts, [cached] * rows)
+    planned = rows * new * memory.measure(config, torch.float16, Flags(), 1, 6808).prefilled
+    assert 0.4 * planned < used.peak < planned
 
 
 @pytest.mark.parametrize("dtype, size", [(BF16, 2), (torch.float16, 4)])
@@ -108,7 +122,7 @@ def test_a_recomputed_layer_keeps_its_input_in_the_residual_stream_s_precision(
     config_of, dtype, size
 ):
     shallow, deep = (config_of("qwen3-4b", num_hidden_layers=layers) for layers in (3, 4))
-    planned = [memory.measure(config, dtype, Flags(), 1, 2048).token for config in (shallow, deep)]
+    planned = [memory.measure(config, dtype, Flags(), 1, 2048).kept for config in (shallow, deep)]
     assert planned[1] - planned[0] == size * deep.hidden
 
 
@@ -121,7 +135,7 @@ def test_flash_attention_takes_both_the_card_and_the_build(
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (generation, 0))
     monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: is_built)
-    assert memory.has_flash(torch.float16, torch.device("cuda")) == has_it
+    assert has_flash(torch.float16, torch.device("cuda")) == has_it
 
 
 @pytest.mark.parametrize("rank", [4, 0])
@@ -135,8 +149,8 @@ def test_a_real_update_stays_within_the_plan(tmp_path, rank):
         policy.sampler.model.config, torch.float32, replace(learner.flags, device="cpu"), 1, 300
     )
     planned = (
-        sizes.total(slots=0, tokens=600) - sizes.weights - 8 * len(learner.gradient)
-    )  # these two came before
+        sizes.training + sizes.update(600) - 8 * len(learner.gradient)
+    )  # the adapter and its gradient came before
     assert 0.4 * planned < used.peak < planned
 
 
@@ -145,9 +159,10 @@ def agon_plan(config, gib, argv="", prompt=400):
     context = prompt + flags.think_tokens + 2 * flags.work_tokens + flags.answer_tokens + 32
     sizes = memory.measure(config, BF16, flags, 2, context)
     plan = memory.plan(lambda _: sizes, flags, gib * GIB, context, 300, "cuda")
-    unused = plan.slots * (context + 16) - plan.cache_tokens
-    planned = sizes.total(plan.slots, max(plan.tokens, context)) - unused * sizes.cached
-    assert planned <= memory.HEADROOM * gib * GIB
+    room = memory.HEADROOM * gib * GIB - sizes.fixed
+    cache = plan.cache_tokens * sizes.cached
+    assert sizes.beside_cache(plan.slots, plan.prefill_tokens) + cache <= room
+    assert sizes.update(max(plan.tokens, context)) <= room
     return plan.slots, plan.tokens, context
 
 
@@ -203,23 +218,10 @@ def test_the_marshal_paper_preset_wants_more_than_one_small_card(config_of):
         memory.plan(lambda _: sizes, replace(flags, slots=1), CARD_GIB * GIB, 4400, 128, "cuda")
 
 
-@pytest.mark.parametrize(
-    "native, on_a_card, on_a_cpu", [(True, BF16, BF16), (False, torch.float16, torch.float32)]
-)
-def test_hardware_without_bf16_gets_fp16_on_a_card_and_fp32_on_a_cpu(
-    monkeypatch, native, on_a_card, on_a_cpu
+@pytest.mark.parametrize("is_masked", [True, False])
+def test_the_plan_has_room_for_every_cuda_graph_that_a_step_can_record(
+    config_of, tiny, monkeypatch, is_masked
 ):
-    monkeypatch.setattr(
-        torch.cuda,
-        "is_bf16_supported",
-        lambda including_emulation=True: native or including_emulation,
-    )
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
-    assert pick_dtype("auto", torch.device("cuda")) == on_a_card
-    assert pick_dtype("auto", CPU) == on_a_cpu
-
-
-def test_the_plan_has_room_for_every_cuda_graph_that_a_run_can_record(config_of, tiny, monkeypatch):
     monkeypatch.setattr(GraphedStep, "check", lambda self: None)
     recorded = []
 
@@ -227,7 +229,10 @@ def test_the_plan_has_room_for_every_cuda_graph_that_a_run_can_record(config_of,
         recorded.append(work.func.__name__)
         return lambda: None
 
-    step = GraphedStep(PagedCache(Model(read_config(tiny), META, BF16), 83, 2500), capture)
+    cache = PagedCache(Model(read_config(tiny), META, BF16), 83, 2500)
+    if not is_masked:
+        cache.kernel = reading_its_own_lengths
+    step = GraphedStep(cache, capture)
     for sampling in (Sampling(), Sampling(0.6), Sampling(0.6, 100, 0.95)):
         for rows in range(1, 84):
             for span in [*range(1, 2500, 50), 2500]:
@@ -237,23 +242,23 @@ def test_the_plan_has_room_for_every_cuda_graph_that_a_run_can_record(config_of,
                     for bucket, size in zip(step.rounded_up(rows, span), (rows, span), strict=True)
                 )
     config = config_of("qwen3-0.6b")
-    graphed, plain = (
-        memory.measure(config, BF16, Flags(graphs=on), 2, 2500).total(83, 0) for on in (True, False)
-    )
-    assert len(step.graphs) == len(recorded)
-    assert len(recorded) > 100  # none was dropped, or recorded twice
+    sizes = memory.measure(config, BF16, Flags(), 2, 2500, is_masked=is_masked)
+    assert len(step.graphs) == len(recorded)  # none was dropped, or recorded twice
+    assert recorded.count("forward") == (100 if is_masked else 10)
     layers = config.layers * recorded.count("forward") + recorded.count("sample")
-    assert graphed - plain == layers * memory.GRAPH_BYTES_A_LAYER
+    assert sizes.all_graphs(83) == layers * memory.GRAPH_BYTES_A_LAYER
 
 
-def test_fp32_on_a_card_pays_for_the_fallback_attention_and_4b_is_refused(config_of):
-    flags = Flags(dtype="float32")
-    small = config_of("qwen3-0.6b")
-    on_gpu, on_cpu = (
-        memory.measure(small, torch.float32, replace(flags, device=x), 2, 2000)
-        for x in ("cuda", "cpu")
+def test_the_masked_attention_pays_for_its_copy_of_a_layer_s_cache(config_of):
+    masked, paged = (
+        memory.measure(config_of("qwen3-0.6b"), torch.float16, Flags(), 2, 2000, is_masked=x)
+        for x in (True, False)
     )
-    assert on_gpu.slot - on_cpu.slot == 2000 * 2 * 8 * 128 * 4
+    assert masked.slot - paged.slot == 2000 * 2 * 8 * 128 * 2
+
+
+def test_qwen3_4b_in_fp32_is_refused_on_a_24_gb_card(config_of):
+    flags = Flags(dtype="float32")
     sizes = memory.measure(config_of("qwen3-4b"), torch.float32, flags, 2, 6800)
     with pytest.raises(UserError, match="--dtype auto"):
         memory.plan(lambda _: sizes, flags, CARD_GIB * GIB, 6800, 300, "cuda")

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from bench.workload import complete
 from sampler import Request, Sampling
+from sparring.fast.agreement import complete
 from sparring.fast.prefixes import pack
 from sparring.fast.scheduler import FastSampler
 from sparring.fast.scoring import SharingSampler

@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 
 import train_agon
 import train_marshal
-from bench.workload import complete
 from reply import Policy
 from sampler import Request, Sampling
+from sparring.fast.agreement import complete
 from sparring.fast.scoring import SharingSampler
 from sparring.loading import families as planning
 from sparring.loading import memory
@@ -130,4 +130,4 @@ def test_the_real_configs_can_be_planned(public_data, name, billions):
         folder, memory.measure(config, torch.bfloat16, Flags(), 2, 2048, False), torch.bfloat16
     )
     assert sizes.weights == pytest.approx(2e9 * billions, rel=0.02)
-    assert sizes.total(4, 2048) < 22 * 2**30
+    assert sizes.least(4, 2048, 2048) < 22 * 2**30

@@ -13,6 +13,7 @@ import train_agon
 import train_marshal
 from sampler import Completion, Sampler
 from sparring.fast.scheduler import FastSampler
+from sparring.system.hardware import MOST_LOGPROB_GAP
 from tests.kit import chat_of
 from tests.trainers import QUICK_KUHN, arguments, refusal, train
 
@@ -27,6 +28,7 @@ def model_writes(tiny, monkeypatch):
         chat = chat_of(tiny)
 
         def serve(self, requests, sampling):
+            completions = []
             for request in requests:
                 rng = random.Random(request.seed)
                 ids = [rng.choice(request.choices)] if request.choices else None
@@ -34,10 +36,14 @@ def model_writes(tiny, monkeypatch):
                     ids
                     or list(chat.encode(write(chat.decode(request.ids), rng)))[: request.max_tokens]
                 )
-                yield Completion(ids, [-6.0] * len(ids))
+                completions.append(Completion(ids, [-6.0] * len(ids)))
+            return completions
 
         for name, method in {"run": Sampler.run, "generate": serve, "choose": serve}.items():
             monkeypatch.setattr(FastSampler, name, method)
+        # What is written for it has no true log-probs.
+        monkeypatch.setattr("sparring.loading.policies.disagreement", lambda *_: "")
+        monkeypatch.setitem(MOST_LOGPROB_GAP, "float32", math.inf)
 
     return install
 

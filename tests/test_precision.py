@@ -15,14 +15,15 @@ import train_agon
 import train_marshal
 from evaluation import games, reasoning
 from model import Config, Linear, Model
-from sparring.fast import cpu
-from sparring.fast.fuse import fuse, lean_view, project
+from sparring.fast import cpu, stand_ins
+from sparring.fast.products import Joined
 from sparring.fast.scheduler import FastSampler
 from sparring.loading import memory, policies
-from sparring.loading.other_model import LoRA
+from sparring.loading.other_model import with_lora
+from sparring.system.hardware import pick_dtype
 from tests.kit import edit_config, loaded
 from tests.sampling import assert_true_to_the_model, conversations
-from tests.trainers import train
+from tests.trainers import resume, train
 
 BF16 = torch.bfloat16
 WIDTH = 256
@@ -68,24 +69,23 @@ def rounded_first(linear, x):
 
 def packed(linear, x):
     packed_linear = deepcopy(linear)
-    packed_linear.product = cpu.Packed(linear.weight)
+    packed_linear.product = cpu.Packed(packed_linear.weight)
     return packed_linear(x)
 
 
-def packed_for_sampling(linear, x):
-    packed_linear = deepcopy(linear)
-    packed_linear.product = cpu.Packed(linear.weight)
-    cpu.pack_adapter(packed_linear)
-    return project(packed_linear, x)
+def joined(linear, x):
+    joined_linear = deepcopy(linear)
+    joined_linear.product = Joined(joined_linear)
+    return joined_linear(x)
 
 
 def of_another_family(linear, x):
     base = nn.Linear(WIDTH, WIDTH)
     base.weight = linear.weight
     base.bias = linear.bias
-    lora = LoRA(base, RANK, SCALE)
-    lora.a = linear.lora_a
-    lora.b = linear.lora_b
+    lora = with_lora(base, "only", RANK, SCALE)
+    lora.lora_a = linear.lora_a
+    lora.lora_b = linear.lora_b
     return lora(x)
 
 
@@ -98,12 +98,10 @@ def share_in_a_projection(path, size, bias):
 
 
 @pytest.mark.parametrize("size, bias", [(YOUNG, False), (YOUNG, True), (8e-4, False)])
-@pytest.mark.parametrize(
-    "path", [Linear.forward, project, packed, packed_for_sampling, of_another_family]
-)
+@pytest.mark.parametrize("path", [Linear.forward, joined, packed, of_another_family])
 def test_a_young_adapter_s_effect_survives_a_projection_in_bf16(path, size, bias):
     has_fbgemm = "fbgemm" in torch.backends.quantized.supported_engines
-    if path in (packed, packed_for_sampling) and not has_fbgemm:
+    if path is packed and not has_fbgemm:
         pytest.skip("needs FBGEMM")
     assert 0.9 < share_in_a_projection(path, size, bias) < 1.1
 
@@ -112,25 +110,20 @@ def test_it_would_not_survive_being_added_to_a_rounded_product():
     assert share_in_a_projection(rounded_first, YOUNG, bias=False) < 0.5
 
 
-def compiled(model):
-    if not (shutil.which("g++") or model.device.type == "cuda"):
-        pytest.skip("torch.compile needs a compiler")
-    assert fuse(model)
-    return model
-
-
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    "view", [lambda model: model, lean_view, compiled], ids=["plain", "lean", "compiled"]
-)
-def test_it_survives_a_whole_layer_with_its_residual_stream(view, device):
+@pytest.mark.parametrize("way", ["plain", "joined", "compiled"])
+def test_it_survives_a_whole_layer_with_its_residual_stream(way, device, capsys):
+    if way == "compiled" and device == "cpu" and not shutil.which("g++"):
+        pytest.skip("torch.compile needs a compiler")
     config = Config(2048, WIDTH, WIDTH, 1, 4, 4, WIDTH // 4, 4096, 1e4)
     model, exact = (
         Model(config, torch.device(device), dtype, RANK, SCALE * RANK)
         for dtype in (BF16, torch.float64)
     )
     fill(model, 0)
-    [layer] = view(model).layers
+    if way != "plain":
+        stand_ins.put_in(model, packs=False, compiles=way == "compiled")
+    [layer] = model.layers
     [exact_layer] = exact.layers
     x = 25 * model.embedding.detach()
     (cos, sin) = model.angles(torch.arange(2048, device=device))
@@ -143,6 +136,7 @@ def test_it_survives_a_whole_layer_with_its_residual_stream(view, device):
         return exact_layer(x.double(), cos.double(), sin.double(), attend)
 
     assert 0.9 < surviving_share(model, lambda: layer(x, cos, sin, attend), exactly, YOUNG) < 1.1
+    assert "warning" not in capsys.readouterr().out
 
 
 def test_onednn_s_kernel_is_called_as_it_expects():
@@ -159,14 +153,14 @@ def test_onednn_s_kernel_is_called_as_it_expects():
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("dtype, tolerance", [(torch.float32, 1e-4), (BF16, 0.3)])
-def test_a_packed_adapter_is_always_the_one_that_samples(tiny, monkeypatch, dtype, tolerance):
+def test_onednn_s_packed_weights_sample_with_each_adapter(tiny, monkeypatch, dtype, tolerance):
     """oneDNN has fp32 on every x86, and there the comparison can be close."""
     if dtype == torch.float32:
         monkeypatch.setattr(cpu, "is_for_onednn", lambda weight: True)
     elif not cpu.has_bf16_kernel():
         pytest.skip("needs oneDNN's bf16")
     model, plain = loaded(tiny, dtype), loaded(tiny, dtype)
-    cpu.speed_up(model)
+    cpu.pack_weights(model)
     sampler = FastSampler(model, 3, 200)
     for adapter in "aba":
         plain.use(adapter)
@@ -175,7 +169,7 @@ def test_a_packed_adapter_is_always_the_one_that_samples(tiny, monkeypatch, dtyp
         for each in (model, plain):  # as an update would
             for weight in each.adapters[adapter].values():
                 weight *= 1.5
-    assert model.layers[0].qkv.product.adapter
+    assert isinstance(model.layers[0].qkv.product, cpu.Packed)
 
 
 def precisions(printed):
@@ -186,13 +180,12 @@ def pretend_cpu(monkeypatch, has_bf16):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
 
 
-@pytest.mark.parametrize("has_bf16, own", [(False, "float32"), (True, "bfloat16")])
+@pytest.mark.parametrize("own", ["float16", "bfloat16"])
 def test_a_run_and_the_base_beside_it_answer_in_its_precision_on_any_cpu(
-    tiny, tmp_path, monkeypatch, capsys, has_bf16, own
+    tiny, tmp_path, monkeypatch, capsys, own
 ):
-    pretend_cpu(monkeypatch, has_bf16)
-    train(train_agon, tiny, tmp_path / "run", "--dtype auto --steps 0 --snapshot-every 1")
-    pretend_cpu(monkeypatch, not has_bf16)
+    pretend_cpu(monkeypatch, has_bf16=False)
+    train(train_agon, tiny, tmp_path / "run", f"--dtype {own} --steps 0 --snapshot-every 1")
     capsys.readouterr()
     reasoning.main(
         f"--model {tiny} {tmp_path / 'run'} {tmp_path / 'run/snapshots/0'} --question 1+1".split()
@@ -202,12 +195,12 @@ def test_a_run_and_the_base_beside_it_answer_in_its_precision_on_any_cpu(
 
 
 @pytest.mark.parametrize(
-    "flags, used", [("", "float32"), ("--dtype auto", "bfloat16"), ("--dtype float16", "float16")]
+    "flags, used", [("", "bfloat16"), ("--dtype auto", "float32"), ("--dtype float16", "float16")]
 )
 def test_a_run_plays_in_its_precision_unless_it_is_told_otherwise(
     tiny, tmp_path, monkeypatch, capsys, flags, used
 ):
-    train(train_marshal, tiny, tmp_path, "--games kuhn --dtype float32 --steps 0")
+    train(train_marshal, tiny, tmp_path, "--games kuhn --dtype bfloat16 --steps 0")
     edit_config(tmp_path, drop=["dtype"])  # as earlier releases stored it
     pretend_cpu(monkeypatch, has_bf16=True)
     capsys.readouterr()
@@ -217,12 +210,36 @@ def test_a_run_plays_in_its_precision_unless_it_is_told_otherwise(
     assert precisions(capsys.readouterr().out) == [used] * 2
 
 
-def test_a_resume_that_trains_nothing_keeps_the_stored_precision(tiny, tmp_path, monkeypatch):
-    pretend_cpu(monkeypatch, has_bf16=False)
-    train(train_marshal, tiny, tmp_path, "--games kuhn --dtype auto --steps 1")
-    pretend_cpu(monkeypatch, has_bf16=True)
-    train_marshal.main(["--resume", "--out", str(tmp_path)])
-    assert sparring.load_run(tmp_path).dtype == "float32"
+@pytest.mark.parametrize("is_recorded", [True, False])
+@pytest.mark.parametrize("has_bf16, goes_on_in", [(True, "bfloat16"), (False, "float32")])
+def test_a_run_that_auto_began_in_bf16_keeps_that_where_it_is_native(
+    tiny, tmp_path, monkeypatch, has_bf16, goes_on_in, is_recorded
+):
+    train(train_marshal, tiny, tmp_path, "--games kuhn --dtype bfloat16 --steps 1")
+    flags = sparring.load_run(tmp_path).flags | {"dtype": "auto"}  # as earlier releases chose
+    edit_config(tmp_path, drop=[] if is_recorded else ["dtype"], flags=flags)
+    pretend_cpu(monkeypatch, has_bf16)
+    resume(train_marshal, tmp_path)  # it trains nothing, so it records nothing
+    assert sparring.load_run(tmp_path).dtype == ("bfloat16" if is_recorded else "auto")
+    resume(train_marshal, tmp_path, "--steps", "2")
+    assert sparring.load_run(tmp_path).dtype == goes_on_in
+
+
+@pytest.mark.parametrize(
+    "device, has_bf16, ours, others",
+    [
+        ("cuda", True, torch.float16, BF16),
+        ("cuda", False, torch.float16, torch.float16),
+        ("cpu", True, torch.float32, torch.float32),
+    ],
+)
+def test_what_auto_comes_to(monkeypatch, device, has_bf16, ours, others):
+    monkeypatch.setattr(
+        torch.cuda, "is_bf16_supported", lambda including_emulation: has_bf16 or including_emulation
+    )
+    pretend_cpu(monkeypatch, has_bf16)
+    assert pick_dtype("auto", torch.device(device), is_our_family=True) == ours
+    assert pick_dtype("auto", torch.device(device), is_our_family=False) == others
 
 
 def test_two_runs_of_two_precisions_do_not_share_a_model(tiny, tmp_path, capsys):
@@ -234,14 +251,11 @@ def test_two_runs_of_two_precisions_do_not_share_a_model(tiny, tmp_path, capsys)
     assert precisions(capsys.readouterr().out) == ["bfloat16", "float32"]
 
 
-def test_a_base_plays_in_the_precision_of_the_agon_run_beside_it(
-    tiny, tmp_path, monkeypatch, capsys
-):
-    train(train_agon, tiny, tmp_path, "--dtype float32 --steps 0")
-    pretend_cpu(monkeypatch, has_bf16=True)
+def test_a_base_plays_in_the_precision_of_the_agon_run_beside_it(tiny, tmp_path, capsys):
+    train(train_agon, tiny, tmp_path, "--dtype bfloat16 --steps 0")
     capsys.readouterr()
     games.main(f"--model {tiny} {tmp_path} --games kuhn --episodes 2 --opponents random".split())
-    assert precisions(capsys.readouterr().out) == ["float32"] * 2
+    assert precisions(capsys.readouterr().out) == ["bfloat16"] * 2
 
 
 def test_a_run_whose_own_precision_does_not_fit_takes_a_smaller_one(
@@ -252,9 +266,9 @@ def test_a_run_whose_own_precision_does_not_fit_takes_a_smaller_one(
     pretend_cpu(monkeypatch, has_bf16=True)
     run = sparring.load_run(tmp_path)
     in_bf16 = policies.sizes_of(run.specs(run.reply_flags() | {"dtype": "bfloat16"}), context=500)
-    needed = in_bf16(True).total(slots=1, tokens=500) / memory.HEADROOM
+    needed = in_bf16(True).least(slots=1, context=500, tokens=500) / memory.HEADROOM
     capsys.readouterr()
     run.ask("1+1", memory_gb=needed / 2**30)
     printed = capsys.readouterr().out
-    assert "float32, which may not fit here" in printed
+    assert "float32 does not fit here" in printed
     assert precisions(printed) == ["bfloat16"]

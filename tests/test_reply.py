@@ -6,8 +6,8 @@ from collections import Counter
 
 import pytest
 
-from bench.workload import complete
 from sampler import Request
+from sparring.fast.agreement import complete
 from sparring.system.chat import Chat
 from sparring.system.errors import UserError
 from tests.kit import chat_of, move_logprobs, policy_for, question, scripted, token_logprobs

@@ -5,8 +5,9 @@ from collections import Counter
 import pytest
 import torch
 
-from bench.workload import complete
 from sampler import Request, Sampling, sample_tokens
+from sparring.fast.agreement import complete
+from sparring.fast.draw import two_levels
 from sparring.fast.scheduler import FastSampler
 from sparring.system.errors import UserError
 from tests.kit import chat_of, loaded, policy_for, question, random_ids
@@ -133,9 +134,34 @@ def test_a_long_tail_costs_only_its_own_row_and_length(tiny):
 
 def test_ten_times_the_prompts_is_ten_times_the_work_on_the_same_cache(tiny):
     sampler = FastSampler(loaded(tiny), 4, 64)
-    address = sampler.kv_cache.cache.data_ptr()
-    size = sampler.kv_cache.cache.nbytes
+    complete(sampler, [Request([1], 1)], "a", Sampling())
+    memory = sampler.kv_cache.memory.whole
     requests = [Request([i, *random_ids(30, i)], 2 + i % 6) for i in range(120)]
     assert work_done(sampler, requests)[0] == 10 * work_done(sampler, requests[:12])[0]
-    assert sampler.kv_cache.cache.data_ptr() == address
-    assert sampler.kv_cache.cache.nbytes == size
+    assert sampler.kv_cache.memory.whole is memory
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_draw_in_two_levels_gives_the_plain_one_s_tokens(seed):
+    generator = torch.Generator().manual_seed(seed)
+    vocab = [5, 256, 257, 3000, 49152][seed % 5]
+    logits = 4 * torch.randn(20, vocab, generator=generator)
+    logits[:, ::3] = -torch.inf
+    uniform = torch.rand(20, 1, generator=generator)
+    uniform[:2, 0] = torch.tensor([0, 1 - 2**-24])
+    tokens, logprobs = two_levels(logits, uniform, torch.tensor(0.6))
+    exact = (logits.double() / 0.6).log_softmax(dim=1)
+    torch.testing.assert_close(logprobs, exact.gather(1, tokens).float(), atol=1e-4, rtol=0)
+    # Its random number lies in its token's share of the running total.
+    above = exact.exp().cumsum(dim=1).gather(1, tokens) - (1 - uniform)
+    assert (above > -1e-5).all()
+    assert (above < logprobs.exp() + 1e-5).all()
+    assert (tokens % 3).all()
+
+
+def test_the_draw_from_logits_that_overflowed_stays_in_the_vocabulary():
+    logits = torch.zeros(2, 300)
+    logits[0, 7], logits[1] = torch.inf, torch.nan
+    tokens, logprobs = two_levels(logits, torch.full((2, 1), 0.5), torch.tensor(1.0))
+    assert (tokens < 300).all()
+    assert not logprobs.isfinite().any()

@@ -4,21 +4,21 @@ import random
 from collections import Counter
 from dataclasses import replace
 from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from bench.workload import complete
 from sampler import Request, Sampler, Sampling
-from sparring.fast import flash, scheduler
-from sparring.fast.graphs import GraphedStep, buckets
-from sparring.fast.kernels import use_if_right
+from sparring.fast import scheduler
+from sparring.fast.agreement import complete
+from sparring.fast.graphs import GraphedStep
 from sparring.fast.ngrams import NGrams
 from sparring.fast.prefixes import Latent
 from sparring.fast.scheduler import FastSampler
-from sparring.fast.speculation import Costs, Speculator
+from sparring.fast.speculation import Costs, Speculator, costs_of
 from tests.kit import calls_to, loaded, policy_for, random_ids
-from tests.sampling import assert_true_to_the_model, flash_on_any_device, one_step, watched
+from tests.sampling import assert_true_to_the_model, one_step, reading_its_own_lengths, watched
 
 
 def guess_well(patch, texts, seed):
@@ -89,12 +89,11 @@ def test_stops_budgets_and_preemptions_change_no_token(tiny, monkeypatch, seed):
 
     guess_well(monkeypatch, [r.ids + c.ids for r, c in zip(requests, plain, strict=True)], seed)
     ends = ends_in_guessed_runs(monkeypatch)
+    monkeypatch.setattr(scheduler, "LOOKAHEAD", 16)  # so that more come in than can finish
     sampler = FastSampler(model, 5, 250, cache_tokens=400)
     if seed % 2:  # as on a GPU
-        monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_on_any_device)
+        sampler.kv_cache.kernel = reading_its_own_lengths
         sampler.step, sampler.burst = GraphedStep(sampler.kv_cache, lambda step: step), 16
-        assert not use_if_right(flash.ragged_attention, sampler.kv_cache)
-        sampler.step.spans = buckets(128, 256)
         sampler.costs = Costs(arithmetic=0, token=0, full=5)  # so bursts and guesses take turns
     preempted = calls_to(monkeypatch, sampler, "preempt")
     watched(sampler)
@@ -155,6 +154,18 @@ def test_while_guesses_pay_no_burst_skips_the_next_one(tiny, monkeypatch):
     steps = watched(sampler)
     complete(sampler, [request], "a", Sampling())
     assert len(steps) == 150
+
+
+@pytest.mark.parametrize("pass_seconds, guesses", [(0.005, False), (0.012, True)])
+def test_a_card_guesses_only_if_its_passes_are_slow(tiny, monkeypatch, pass_seconds, guesses):
+    sampler = FastSampler(loaded(tiny), 1, 200)
+    sampler.burst = 16
+    sampler.costs = costs_of(sampler.model.config, torch.device("cuda"), torch.float16)
+    steps = watched(sampler)
+    clock = SimpleNamespace(perf_counter=lambda: pass_seconds * len(steps))
+    monkeypatch.setattr(scheduler, "time", clock)
+    complete(sampler, [Request(random_ids(20), 100)] * 2, "a", Sampling(0.6))
+    assert any(rows > 1 for rows, _ in steps) == guesses
 
 
 def test_a_long_row_is_too_dear_for_a_doubtful_guess(tiny, monkeypatch):

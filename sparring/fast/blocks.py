@@ -10,12 +10,14 @@ A block is free again when no table names it. Block 0 is nobody's: it pads the t
 what idle slots write.
 """
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
 
-from sparring.fast.decode import BLOCK, PagedCache, blocks_for
+from sparring.fast.cache_memory import BLOCK, blocks_for
+from sparring.fast.decode import PagedCache
 
 
 class BlockTables:
@@ -24,8 +26,8 @@ class BlockTables:
     def __init__(self, kv_cache: PagedCache):
         self.kv_cache = kv_cache
         self.tables: list[list[int]] = [[] for _ in range(kv_cache.count)]
-        self.users = [0] * kv_cache.blocks  # how many tables name each block
-        self.free = list(reversed(range(1, kv_cache.blocks)))
+        self.users = [0] * kv_cache.memory.blocks  # how many tables name each block
+        self.free = list(reversed(range(1, kv_cache.memory.blocks)))
         self.padded = np.zeros(kv_cache.tables.shape, dtype=np.int64)
 
     def assign(self, slot: int, table: list[int]) -> None:
@@ -38,6 +40,11 @@ class BlockTables:
         self.tables[slot] = table
         self.padded[slot, : len(table)] = table
         self.padded[slot, len(table) :] = 0
+
+    def held_only_by(self, slots: Iterable[int]) -> int:
+        """How many blocks would be free again without these slots."""
+        named = Counter(block for slot in slots for block in self.tables[slot])
+        return sum(self.users[block] == times for block, times in named.items())
 
     def allocate(self, slot: int, tokens: int) -> bool:
         """Give a slot room for this many tokens. False, with nothing changed, if there is none."""
@@ -69,12 +76,13 @@ class BlockTables:
 
     def merge_equal(self, prompts: Mapping[int, Sequence[int]]) -> None:
         """Slots that were prefilled together keep one copy of each full block that they share."""
-        block_of: dict[tuple[int, ...], int] = {}  # by all the ids up to its end
+        block_of: dict[tuple[int, ...], int] = {}  # by the block before it, and its own ids
         for slot, prompt in prompts.items():
             table = list(self.tables[slot])
             for index in range(len(prompt) // BLOCK):
-                prefix = tuple(prompt[: (index + 1) * BLOCK])
-                table[index] = block_of.setdefault(prefix, table[index])
+                before = table[index - 1] if index else 0
+                own_ids = prompt[index * BLOCK : (index + 1) * BLOCK]
+                table[index] = block_of.setdefault((before, *own_ids), table[index])
             self.assign(slot, table)
 
     def upload(self) -> None:

@@ -5,8 +5,7 @@ for bf16 on a CPU that has it, and otherwise FBGEMM's. A decode step is bound by
 weights, and in fp32 this halves them. Checkpoints are stored in bf16, whose values fp16 also holds;
 weights that it would round are left alone. The price is two 16-bit copies, one for each direction
 of the product, and in fp32 a little more rounding: SmolLM2's logits are 2e-4 from those in fp64,
-where the plain product's are 1e-4. For sampling in bf16, the adapter is packed too, as its products
-are so small that most of their time would go to setting them up.
+where the plain product's are 1e-4.
 
 In the update, the start that all rows share, such as a game's rules, attends once and not once a
 row.
@@ -20,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from model import Adapted, Linear, Model
+from model import Linear, Model, product
 from sparring.fast.decode import attend_to_cache
 from sparring.fast.prefixes import PrefixTree, attend_in_rows
 
@@ -28,11 +27,11 @@ from sparring.fast.prefixes import PrefixTree, attend_in_rows
 LONG_ROW = 1024
 
 
-def worth_speeding_up(model: Model, device: torch.device) -> bool:
+def worth_speeding_up(model: Model) -> bool:
     """Tiny models gain nothing, and large ones need the memory."""
     x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
     size = sum(weight.numel() for weight in model.parameters())
-    return device.type == "cpu" and x86 and model.rank > 0 and 2e7 < size < 1e9
+    return x86 and model.rank > 0 and 2e7 < size < 1e9
 
 
 def fits_in_fp16(weight: Tensor) -> bool:
@@ -64,7 +63,7 @@ def packed(weight: Tensor) -> Any:
 
 
 def multiply(x: Tensor, weight: Any, change: Tensor | None = None) -> Tensor:
-    """As model.product, for a packed weight. Naming an overload saves torch the search for it."""
+    """x·Wᵀ + change, rounded once. Naming an overload saves torch the search for it."""
     if not isinstance(weight, Tensor):  # FBGEMM's, which computes in fp32
         y = torch.ops.quantized.linear_dynamic_fp16.default(x.float(), weight)
         return (y if change is None else y.add_(change)).to(x.dtype)
@@ -74,15 +73,21 @@ def multiply(x: Tensor, weight: Any, change: Tensor | None = None) -> Tensor:
 
 
 class Packed:
+    """A stand-in for model.product, for one frozen weight."""
+
     def __init__(self, weight: Tensor):
         self.weight, self.forward = weight, packed(weight)
-        self.adapter: tuple[Any, Any] | None = None  # A and scale · B: see pack_adapter
 
     @cached_property
     def backward(self) -> Any:
         return packed(self.weight.T.contiguous())
 
-    def __call__(self, x: Tensor, _weight: Tensor, change: Tensor | None = None) -> Tensor:
+    def __call__(
+        self, x: Tensor, weight: Tensor, low_rank: Tensor | None = None, b: Tensor | None = None
+    ) -> Tensor:
+        if weight is not self.weight:  # a fork's Linear has changed it
+            return product(x, weight, low_rank, b)
+        change = None if low_rank is None or b is None else F.linear(low_rank, b)
         if torch.is_grad_enabled():
             return Product.apply(x, self, change)
         return multiply(x, self.forward, change)
@@ -127,20 +132,10 @@ def attend_from_trunk(tree: PrefixTree, q: Tensor, k: Tensor, v: Tensor) -> Tens
     return torch.cat(parts).to(dtype)
 
 
-def pack_adapter(model: Adapted) -> None:
-    """Copy the live adapter for fuse.project. The scheduler does so each time that it samples."""
-    for linear in model.modules():
-        if type(linear) is not Linear:
-            continue
-        if isinstance(linear.product, Packed) and is_for_onednn(linear.weight):
-            linear.product.adapter = packed(linear.lora_a), packed(linear.scale * linear.lora_b)
-
-
-def speed_up(model: Model) -> None:
-    """Call it after loading: later changes to the frozen weights are not seen."""
+def pack_weights(model: Model) -> None:
     owners: list[tuple[Any, Tensor]] = [(m, m.weight) for m in model.modules() if type(m) is Linear]
     # A CPU or a build of PyTorch without the kernel keeps the plain one.
     with suppress(AttributeError, RuntimeError):
         for owner, weight in [*owners, (model, model.head)]:
-            if is_for_onednn(weight) or fits_in_fp16(weight):
+            if not weight.requires_grad and (is_for_onednn(weight) or fits_in_fp16(weight)):
                 owner.product = Packed(weight)

@@ -13,9 +13,7 @@ numbers are drawn beforehand, so CUDA can replay it as a graph and the CPU can s
 blocks.py fills in the tables, and scheduler.py decides which sequence gets which slot.
 """
 
-import math
 from collections.abc import Callable, Sequence
-from statistics import fmean
 
 import torch
 import torch.nn.functional as F
@@ -23,17 +21,16 @@ from torch import Tensor
 
 from model import Config, Model
 from sampler import Sampling, sample_tokens
+from sparring.fast.cache_memory import BLOCK, CacheMemory, blocks_for
 from sparring.fast.prefixes import pack
 
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # (q, cached keys, cached values)
-BLOCK = 64  # tokens
+# It stores each row's new key and value, and then attends: (q, k, v, cached keys, cached values).
+Attention = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+Kernel = Callable[["PagedCache", Tensor, int], Attention]  # see masked_attention
+Draw = Callable[[Tensor, Tensor, Sampling], tuple[Tensor, Tensor]]  # see sample_tokens
 
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK)
-
-
-def attend_to_cache(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+def attend_to_cache(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
     """q [rows, new, heads, dim] over keys and values [rows, kv_heads, span, dim] -> the shape of q.
 
     The heads that share a KV head are folded into the query axis, so the cache is not copied.
@@ -46,13 +43,20 @@ def attend_to_cache(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Te
     return out.unflatten(2, (new, -1)).transpose(1, 2).reshape(q.shape)
 
 
-def cache_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if device.type == "cpu" else dtype  # sparring/fast/sparse.py has no other
+def masked_attention(kv_cache: "PagedCache", length: Tensor, span: int) -> Attention:
+    """For one new token in each of the first rows, whose [rows, 1] lengths are at most `span`.
 
+    It copies each row's keys and values out of their blocks. paged.py and sparse.py need not.
+    """
+    places = kv_cache.last_places(length)
+    mask = kv_cache.mask(length - 1, span)
+    read = kv_cache.reader(kv_cache.range[: len(length)], span)
 
-def cache_bytes(c: Config, dtype: torch.dtype) -> int:
-    """One token's keys and values."""
-    return c.layers * 2 * c.kv_heads * c.head_dim * dtype.itemsize
+    def attention(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        keys[places], values[places] = k.to(keys.dtype), v.to(keys.dtype)
+        return attend_to_cache(q[:, None], read(keys), read(values), mask)[:, 0]
+
+    return attention
 
 
 def weights_in(c: Config) -> int:
@@ -61,33 +65,23 @@ def weights_in(c: Config) -> int:
     return c.hidden * (c.vocab + c.layers * (attention + 3 * c.mlp))
 
 
-def keys_and_values(memory: Tensor) -> tuple[Tensor, Tensor]:
-    """Two views of one layer's memory, each [blocks, BLOCK, kv_heads, dim].
-
-    On a CPU, a block's keys lie channel by channel, as sparring/fast/sparse.py reads them.
-    """
-    keys, values = memory
-    if memory.device.type == "cpu":
-        blocks, _, kv_heads, dim = keys.shape
-        keys = keys.view(blocks, kv_heads, dim, BLOCK).permute(0, 3, 1, 2)
-    return keys, values
-
-
 class PagedCache:
-    """Keys and values for `count` sequences of up to `context` tokens, and how far each has got."""
+    """Keys and values for `count` sequences of up to `context` tokens, and how far each has got.
 
-    def __init__(self, model: Model, count: int, context: int, blocks: int = 0):
+    Prefill and decode only inside `memory.in_use()`.
+    """
+
+    def __init__(
+        self, model: Model, count: int, context: int, blocks: int = 0, on_card: bool = False
+    ):
         self.model, self.count, self.context = model, count, context
         c, width = model.config, blocks_for(context)
-        self.blocks = blocks or count * width
+        blocks = blocks or count * width
+        self.memory = CacheMemory(c, blocks, model.device, model.dtype, on_card)
         with torch.device(model.device):
-            # Zeros, not empty memory: a NaN under the mask would still reach the output.
-            shape = (c.layers, 2, self.blocks, BLOCK, c.kv_heads, c.head_dim)  # 2: keys and values
-            self.cache = torch.zeros(shape, dtype=cache_dtype(model.device, model.dtype))
-            self.layers = [keys_and_values(layer) for layer in self.cache]
             # [count, width]. To begin with, each slot has an equal share of the blocks.
-            first_blocks = torch.arange(count)[:, None] * (self.blocks // count)
-            self.tables = (first_blocks + torch.arange(width)) % self.blocks
+            first_blocks = torch.arange(count)[:, None] * max(blocks // count, 1)
+            self.tables = (first_blocks + torch.arange(width)) % blocks
             self.ids = torch.zeros(count, context + 1, dtype=torch.long)  # a spare for full rows
             self.logprobs = torch.zeros(count, context + 1)
             self.uniforms = torch.zeros(count, context + 1)  # each position's random number
@@ -97,19 +91,18 @@ class PagedCache:
             self.stops = torch.zeros(count, model.vocab, dtype=torch.bool)
             self.hidden = torch.zeros(count, c.hidden, dtype=model.dtype)  # at its last live step
             self.range = torch.arange(max(count, context))
-        # kernels.py puts one in its place that reads the blocks where they lie.
-        self.attention: Callable[[Tensor, int], Attention] = self.masked_attention
-        self.is_ragged = False  # True if that one's work goes by the rows' total, not the longest
-
-    def span_for(self, lengths: Sequence[int]) -> int:
-        """The tokens a row for which a step's attention must have room."""
-        if self.is_ragged:
-            return math.ceil(BLOCK * fmean(map(blocks_for, lengths)))
-        return max(lengths)
+        # kernels.py may put faster ones in their place.
+        self.kernel: Kernel = masked_attention
+        self.draw: Draw = sample_tokens
 
     def places(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Where [rows] slots keep their [rows, n] positions: the blocks, and where in them."""
         return self.tables[slots].gather(1, positions // BLOCK), positions % BLOCK
+
+    def last_places(self, length: Tensor) -> tuple[Tensor, Tensor]:
+        """The same for the last id of each of the first rows. Both are [rows]."""
+        blocks, in_block = self.places(self.range[: len(length)], length - 1)
+        return blocks[:, 0], in_block[:, 0]
 
     def reader(self, slots: Tensor, span: int) -> Callable[[Tensor], Tensor]:
         """A function from a layer's keys or values to these slots': [rows, kv_heads, span, dim]."""
@@ -129,16 +122,6 @@ class PagedCache:
         mask = torch.zeros_like(is_future, dtype=self.model.dtype)
         return mask.masked_fill_(is_future, -torch.inf).flatten(2, 3)
 
-    def masked_attention(self, length: Tensor, span: int) -> Attention:
-        """For one new token in each row, which may look at the row's first `length` places."""
-        mask = self.mask(length - 1, span)
-        read = self.reader(self.range[: len(length)], span)
-
-        def attention(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            return attend_to_cache(q[:, None], read(keys), read(values), mask)[:, 0]
-
-        return attention
-
     def prefill(
         self, slots: Sequence[int], sequences: Sequence[Sequence[int]], cached: Sequence[int]
     ) -> None:
@@ -152,7 +135,7 @@ class PagedCache:
         places = self.places(index, positions)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            keys, values = self.layers[layer]
+            keys, values = self.memory.layers[layer]
             k, v = tree.with_latents(layer, k, v)
             keys[places] = tree.to_rows(k).to(keys.dtype)
             values[places] = tree.to_rows(v).to(keys.dtype)
@@ -161,7 +144,7 @@ class PagedCache:
         self.model(tree.tokens, tree.positions, attend)
 
     def step(self, rows: int, span: int, sampling: Sampling) -> None:
-        """Advance the live ones of the first `rows` slots by one token.
+        """Advance the live ones of the first `rows` slots, none longer than `span`, by one token.
 
         A finished row goes through the motions, but writes only past the end of what it holds.
         """
@@ -172,14 +155,10 @@ class PagedCache:
         """Read each row's last id, and keep the live rows' hidden states."""
         length, limit, ids = self.length[:rows], self.limit[:rows], self.ids[:rows]
         last = length - 1  # [rows, 1]
-        blocks, in_block = self.places(self.range[:rows], last)
-        places = blocks[:, 0], in_block[:, 0]
-        attention = self.attention(length, span)
+        attention = self.kernel(self, length, span)
 
         def attend(layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            keys, values = self.layers[layer]
-            keys[places], values[places] = k.to(keys.dtype), v.to(keys.dtype)
-            return attention(q, keys, values)
+            return attention(q, k, v, *self.memory.layers[layer])
 
         hidden = self.model(ids.gather(1, last)[:, 0], last[:, 0], attend)
         self.hidden[:rows] = torch.where(length < limit, hidden, self.hidden[:rows])
@@ -189,7 +168,7 @@ class PagedCache:
         length, limit, ids = self.length[:rows], self.limit[:rows], self.ids[:rows]
         uniforms = self.uniforms[:rows].gather(1, length)
         is_live = length < limit
-        tokens, logprobs = sample_tokens(self.model.logits(self.hidden[:rows]), uniforms, sampling)
+        tokens, logprobs = self.draw(self.model.logits(self.hidden[:rows]), uniforms, sampling)
 
         # A row that is still reading its prompt keeps the prompt's id in place of the drawn one.
         sampled = length >= self.given[:rows]
@@ -209,15 +188,13 @@ class PagedCache:
         return [row[0] for row in state], [row[1] for row in state], [row[2:] for row in state]
 
     def copy_block(self, source: int, target: int) -> None:
-        self.cache[:, :, target] = self.cache[:, :, source]
+        self.memory.whole[:, :, target] = self.memory.whole[:, :, source]
 
     def move(self, source: int, target: int) -> None:
-        """Carry a row to another slot, and leave the old one finished. Its blocks stay put."""
+        """Carry a row to another slot. Its blocks stay put, and blocks.py moves its table."""
         by_position = (self.ids, self.logprobs, self.uniforms)
         for state in (*by_position, self.length, self.given, self.limit, self.stops):
             state[target] = state[source]
-        self.tables[[source, target]] = self.tables[[target, source]]
-        self.limit[source] = 0
 
     def park(self, slot: int | slice) -> None:
         """An idle slot may still pad a CUDA graph's batch, and should then cost next to nothing."""

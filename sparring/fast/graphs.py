@@ -1,26 +1,26 @@
 """CUDA graphs: record the decode step's kernels once, then replay them with one launch.
 
-A step is about a thousand small kernels, and launching them from Python takes longer than running
-them. A graph freezes shapes and addresses but sees new values, so it stays right as long as
-everything changes in place: weights (Model.use), requests and random numbers (PagedCache). Rows and
-span are rounded up to buckets, with one graph for each, recorded when it is first needed. The draw
-is a small graph of its own, so training and evaluation, which sample differently, share the large
-ones.
+A step is hundreds of small kernels, and launching them from Python takes longer than running them.
+A graph freezes shapes and addresses but sees new values, so it stays right as long as everything
+changes in place: weights (Model.use), requests and random numbers (PagedCache). The rows are
+rounded up to buckets, with one graph for each, recorded when it is first needed. The draw is a
+small graph of its own, so training and evaluation, which draw differently, share the large ones.
 
-No graph is ever dropped alone. From torch 2.12 that frees the cuBLAS workspace which the other
-graphs of its stream still use (pytorch/pytorch#193402). The memory plan has room for them all.
+The Triton kernel reads the rows' lengths on the device. Only where the masked attention stands in
+for it does the span have buckets too. The graphs last as long as the cache: see cache_memory.py.
 """
 
-import math
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from sampler import Sampling
-from sparring.fast.decode import BLOCK, PagedCache, blocks_for
+from sparring.fast.cache_memory import BLOCK
+from sparring.fast.decode import PagedCache, masked_attention
 from sparring.system import ranks
 from sparring.system.errors import first_line
 
@@ -43,29 +43,31 @@ def row_buckets(slots: int) -> list[int]:
     return buckets(4, slots)
 
 
-def span_buckets(context: int) -> list[int]:
-    return buckets(2 * BLOCK, BLOCK * blocks_for(context))
+def span_buckets(context: int, is_masked: bool) -> list[int]:
+    return buckets(2 * BLOCK, context) if is_masked else [context]
 
 
-def cuda_capture() -> Capture:
-    # A step leaves nothing behind in it, so all graphs can share one.
-    pool = torch.cuda.graph_pool_handle()
-    stream = torch.cuda.Stream()
+class CudaCapture:
+    """Records graphs. A step leaves nothing behind, so they can all share one pool of memory."""
 
-    def capture(step: Callable[[], None]) -> Replay:
-        stream.wait_stream(torch.cuda.current_stream())
+    def __init__(self) -> None:
+        self.stream = torch.cuda.Stream()  # always this one, as each keeps a workspace for cuBLAS
+        self.alive: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+
+    def __call__(self, step: Callable[[], None]) -> Replay:
+        if not self.alive:  # a pool ends with its last graph
+            self.pool = torch.cuda.graph_pool_handle()
+        self.stream.wait_stream(torch.cuda.current_stream())
         graph = torch.cuda.CUDAGraph()
         # A failed recording does not switch back to the default stream; this does.
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(self.stream):
             step()  # libraries set themselves up on their first call, which must not be recorded
-            # thread_local: NCCL's watchdog thread may call CUDA while we record.
-            mode = "thread_local"
-            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode=mode):
+            mode = "thread_local"  # NCCL's watchdog thread may call CUDA while we record
+            with torch.cuda.graph(graph, self.pool, stream=self.stream, capture_error_mode=mode):
                 step()
-        torch.cuda.current_stream().wait_stream(stream)
+        torch.cuda.current_stream().wait_stream(self.stream)
+        self.alive.add(graph)
         return graph.replay
-
-    return capture
 
 
 class GraphedStep:
@@ -73,15 +75,12 @@ class GraphedStep:
 
     def __init__(self, kv_cache: PagedCache, capture: Capture):
         self.kv_cache, self.capture = kv_cache, capture
-        if kv_cache.model.device.type == "cpu":  # its own attention has no fixed shapes
-            kv_cache.attention, kv_cache.is_ragged = kv_cache.masked_attention, False
         # The forward passes by (rows, span), and the draws by (rows, sampling).
-        self.graphs: dict[tuple[int, int | Sampling], Replay] = {}
+        self.graphs = kv_cache.memory.graphs
         self.rows = row_buckets(kv_cache.count)
-        longest = kv_cache.span_for([kv_cache.context])
-        self.spans = [min(span, longest) for span in span_buckets(kv_cache.context)]
+        self.spans = span_buckets(kv_cache.context, kv_cache.kernel is masked_attention)
         self.enabled = True
-        with torch.inference_mode():
+        with torch.inference_mode(), kv_cache.memory.in_use():
             self.check()
 
     def __call__(self, rows: int, span: int, sampling: Sampling) -> None:
@@ -94,10 +93,7 @@ class GraphedStep:
             self.kv_cache.step(rows, span, sampling)
 
     def rounded_up(self, rows: int, span: int) -> tuple[int, int]:
-        more_rows = self.rows[bisect_left(self.rows, rows)]
-        if self.kv_cache.is_ragged:  # an idle slot brings one block to the mean
-            span = math.ceil((rows * span + (more_rows - rows) * BLOCK) / more_rows)
-        return more_rows, self.spans[bisect_left(self.spans, span)]
+        return self.rows[bisect_left(self.rows, rows)], self.spans[bisect_left(self.spans, span)]
 
     def record_missing(self, rows: int, span: int, sampling: Sampling) -> None:
         if self.enabled and (rows, span) not in self.graphs:

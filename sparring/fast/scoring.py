@@ -5,7 +5,7 @@ where they are needed, in chunks. This much of the fast engine serves every mode
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 
 import numpy as np
@@ -13,24 +13,56 @@ import torch
 from torch import Tensor
 
 from model import Adapted, Model, recomputed
-from sampler import Ids, Request, Sample, Sampler, batches
-from sparring.fast.cpu import attend_from_trunk, speed_up, worth_speeding_up
-from sparring.fast.prefixes import PrefixTree, attend_in_rows, pack
+from sampler import Completion, Ids, Request, Sample, Sampler, Sampling, batches
+from sparring.fast import stand_ins
+from sparring.fast.cache_memory import release_caches
+from sparring.fast.compiling import Compiled
+from sparring.fast.cpu import attend_from_trunk, worth_speeding_up
+from sparring.fast.kernels import TreeAttention, tree_attention
+from sparring.fast.prefixes import PrefixTree, attend_in_rows, common_prefix_length, pack
 
 HEAD_CHUNK = 128  # positions whose logits exist at one time
+COMPILED_HEAD_CHUNK = 1024  # the compiled head makes fewer copies of them
 SMALL_VOCAB = 2048  # up to here, as in the lab, logits take about as much room as a layer does
+ATTENTION_SHARE = 1 / 4  # of the memory that a token takes in an update, at most
+
+
+def is_card(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 class SharingSampler(Sampler):
-    def __init__(self, model: Adapted, *sizes: int):
-        super().__init__(model, *sizes)
-        self.attend_in_tree = attend_in_rows
-        if isinstance(model, Model) and worth_speeding_up(model, model.device):
-            speed_up(model)
-            self.attend_in_tree = attend_from_trunk
+    def __init__(
+        self,
+        model: Adapted,
+        max_num_seqs: int = 64,
+        max_model_len: int = 2048,
+        batch_tokens: int = 2048,
+        compiles: bool = False,
+    ):
+        super().__init__(model, max_num_seqs, max_model_len, batch_tokens)
+        self.on_card, self.compiles = is_card(model.device), compiles
+        self.tune()
+
+    def tune(self) -> None:
+        """Pick the fastest ways for the model. Call it again if its dtype or `compiles` changes."""
+        model = self.model
+        packs = isinstance(model, Model) and not self.on_card and worth_speeding_up(model)
+        stand_ins.put_in(model, packs, self.compiles)
+        self.attend_in_tree: TreeAttention = attend_from_trunk if packs else attend_in_rows
+        if isinstance(model, Model) and self.on_card:
+            self.attend_in_tree = tree_attention(model.config, model.device, model.dtype)
+        self.head: Callable[..., Tensor] = token_logprobs
+        if self.compiles:
+            self.head = Compiled(token_logprobs)
+
+    def generate(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
+        release_caches()  # a rival of our own families may have had the last turn
+        return super().generate(requests, sampling)
 
     def hidden(self, tree: PrefixTree, recompute: bool = False) -> Tensor:
         """[nodes, hidden]"""
+        release_caches()
         if not isinstance(self.model, Model):  # transformers' classes take only rows
             return tree.to_nodes(self.model.hidden(tree.tokens[tree.rows], recompute))
 
@@ -40,11 +72,22 @@ class SharingSampler(Sampler):
         return self.model(tree.tokens, tree.positions, attend, recompute)
 
     def micro_batches(self, contexts: Sequence[Ids]) -> list[slice]:
-        """Equal contexts are neighbours, and count once."""
-        firsts = [i for i, ids in enumerate(contexts) if i == 0 or ids != contexts[i - 1]]
-        cuts = batches((len(contexts[first]) for first in firsts), self.batch_tokens)
-        bounds = [*firsts, len(contexts)]
-        return [slice(bounds[cut.start], bounds[cut.stop]) for cut in cuts]
+        """What a context shares with the one before it is only attended to, and not computed."""
+        # transformers' classes compute every token of every row.
+        share = ATTENTION_SHARE if isinstance(self.model, Model) else 1
+        starts: list[int] = []
+        computed, longest, rows = 0, 0, 0
+        previous: Ids = ()
+        for index, ids in enumerate(contexts):
+            if ids == previous:  # it costs nothing
+                continue
+            computed += len(ids) - common_prefix_length(ids, previous)
+            longest, rows = max(longest, len(ids)), rows + 1
+            if not starts or (1 - share) * computed + share * rows * longest > self.batch_tokens:
+                starts.append(index)
+                computed, longest, rows = len(ids), len(ids), 1
+            previous = ids
+        return list(map(slice, starts, [*starts[1:], len(contexts)]))
 
     def logprobs(
         self, contexts: Sequence[Ids], samples: Sequence[Sequence[Sample]], temperature: float
@@ -52,45 +95,29 @@ class SharingSampler(Sampler):
         model = self.model
         row_of = {ids: row for row, ids in enumerate(dict.fromkeys(contexts))}
         tree = pack(list(row_of), model.device)
+        table, order = distinct_samples(tree, [row_of[ids] for ids in contexts], samples)
+        nodes, counts, tokens = table[:, 0], table[:, 1], table[:, 2:].contiguous()
+        # A number, unlike a tensor, would be compiled again for another value.
+        divisor = torch.full((), temperature, device=model.device)
+
         hidden = self.hidden(tree, self.recompute and torch.is_grad_enabled())
-        nodes = tree.rows.tolist()
-
-        # The same token, chosen at the same node from the same choices, is scored once.
-        distinct: dict[tuple[int, int, Ids], int] = {}
-        index_of_sample = []
-        for context, own_samples in zip(contexts, samples, strict=True):
-            row = nodes[row_of[context]]
-            for sample in own_samples:
-                key = (row[sample.position - 1], sample.token, sample.choices)
-                index_of_sample.append(distinct.setdefault(key, len(distinct)))
-
-        width = max(1, *(len(choices) for _, _, choices in distinct))
-        table = []  # for each: its node, its number of choices, its token, and the choices
-        for node, token, choices in distinct:
-            table.append([node, len(choices), token, *choices] + [token] * (width - len(choices)))
-        columns = torch.as_tensor(np.array(table, dtype=np.int64), device=model.device)
-
-        def head(hidden: Tensor, counts: Tensor, tokens: Tensor) -> Tensor:
-            logprobs = model.logits(hidden).div_(temperature).log_softmax(dim=1)  # [chunk, vocab]
-            picked = logprobs.gather(1, tokens)  # [chunk, 1 + width]: the token, then the choices
-            restricted, counts = counts > 0, counts.clamp(min=1)
-            padding = torch.arange(width, device=model.device) >= counts[:, None]
-            # A restricted token's probability is renormalised over its choices.
-            log_total = picked[:, 1:].masked_fill(padding, -math.inf).logsumexp(dim=1)
-            mean_logprob = picked[:, 1:].masked_fill(padding, 0).sum(dim=1) / counts
-            kl_from_uniform = log_total - mean_logprob - counts.log()
-            logprob = picked[:, 0] - log_total * restricted
-            return torch.stack([logprob, kl_from_uniform * restricted], dim=1)
-
-        states = hidden.index_select(0, columns[:, 0])  # [distinct, hidden]
+        states = hidden.index_select(0, nodes)  # [distinct, hidden]
         if model.vocab <= SMALL_VOCAB:
-            scores = [head(states, columns[:, 1], columns[:, 2:])]
+            picked = self.head(model, states, tokens, divisor)  # [distinct, 1 + width]
         else:  # logits are by far the largest tensor, so they are made again going backward
-            chunks = zip(states.split(HEAD_CHUNK), columns.split(HEAD_CHUNK), strict=True)
-            scores = [recomputed(head, chunk, part[:, 1], part[:, 2:]) for chunk, part in chunks]
-        order = torch.tensor(index_of_sample, device=model.device)
-        logprob, kl_from_uniform = torch.cat(scores).index_select(0, order).T
-        return logprob, kl_from_uniform
+            size = COMPILED_HEAD_CHUNK if self.compiles else HEAD_CHUNK
+            chunks = zip(states.split(size), tokens.split(size), strict=True)
+            picked = torch.cat([recomputed(self.head, model, *chunk, divisor) for chunk in chunks])
+
+        # A restricted token's probability is renormalised over its choices.
+        of_token, of_choices = picked[:, 0], picked[:, 1:]
+        restricted, counts = counts > 0, counts.clamp(min=1)
+        padding = torch.arange(of_choices.shape[1], device=model.device) >= counts[:, None]
+        log_total = of_choices.masked_fill(padding, -math.inf).logsumexp(dim=1)
+        mean_logprob = of_choices.masked_fill(padding, 0).sum(dim=1) / counts
+        logprob = of_token - log_total * restricted
+        kl_from_uniform = (log_total - mean_logprob - counts.log()) * restricted
+        return logprob.index_select(0, order), kl_from_uniform.index_select(0, order)
 
     @torch.inference_mode()
     def choice_logprobs(self, requests: Sequence[Request], temperature: float) -> list[list[float]]:
@@ -113,6 +140,37 @@ class SharingSampler(Sampler):
         rows = (self.model.logits(hidden)[:, tokens] / max(temperature, 1e-6)).tolist()
         pairs = zip(rows, choices, strict=True)
         return [log_softmax([row[column_of[token]] for token in own]) for row, own in pairs]
+
+
+def distinct_samples(
+    tree: PrefixTree, rows: Sequence[int], samples: Sequence[Sequence[Sample]]
+) -> tuple[Tensor, Tensor]:
+    """The same token, chosen at the same node from the same choices, is scored once.
+
+    Returns a table with a line for each distinct sample: its node, its number of choices, its
+    token, and the choices. And for each of all the samples, its line.
+    """
+    positions, tokens, _, choices = zip(*chain(*samples), strict=True)
+    row_of_sample = np.repeat(rows, [len(own) for own in samples])
+    nodes = tree.host_rows[row_of_sample, np.array(positions) - 1]
+    kinds = {own: index for index, own in enumerate(dict.fromkeys(choices))}
+    keys = np.stack([nodes, tokens, [kinds[own] for own in choices]])  # [3, samples]
+    one_number = np.ravel_multi_index(tuple(keys), tuple(keys.max(axis=1) + 1))
+    _, firsts, order = np.unique(one_number, return_index=True, return_inverse=True)
+    node, token, kind = keys[:, firsts]
+
+    width = max(1, *map(len, kinds))
+    padded = np.array([[*own, *[0] * (width - len(own))] for own in kinds])  # [kinds, width]
+    counts = np.array([len(own) for own in kinds])
+    table = np.column_stack([node, counts[kind], token, padded[kind]])
+    device = tree.tokens.device
+    return torch.as_tensor(table, device=device), torch.as_tensor(order, device=device)
+
+
+def token_logprobs(model: Adapted, hidden: Tensor, tokens: Tensor, temperature: Tensor) -> Tensor:
+    """[samples, hidden] states and [samples, n] tokens -> their [samples, n] log-probs."""
+    logits = model.logits(hidden) / temperature  # [samples, vocab]
+    return logits.gather(1, tokens) - logits.logsumexp(dim=1, keepdim=True)
 
 
 def log_softmax(logits: Sequence[float]) -> list[float]:

@@ -7,17 +7,20 @@ attention are such sums:
     a block's scores = Σ over channels of q[channel] · (that channel of the block's keys)
     the result       = Σ over places of softmax(scores)[place] · (the value at that place)
 
-For the first, a CPU's cache keeps each channel of a block's keys in one piece: see PagedCache.
+For the first, a CPU's cache keeps each channel of a block's keys in one piece: see CacheMemory.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sparring.fast.decode import BLOCK, Attention, PagedCache, blocks_for
+from sparring.fast.cache_memory import BLOCK, blocks_for
+from sparring.fast.decode import Attention, PagedCache
 
 
 def sparse_attention(kv_cache: PagedCache, length: Tensor, span: int) -> Attention:
+    """As decode.masked_attention."""
+    last_places = kv_cache.last_places(length)
     c, rows, width = kv_cache.model.config, len(length), blocks_for(span)
     is_future = torch.arange(width * BLOCK) >= length  # [rows, width × BLOCK]
     mask = torch.where(is_future, -torch.inf, 0.0)[:, None]
@@ -35,7 +38,8 @@ def sparse_attention(kv_cache: PagedCache, length: Tensor, span: int) -> Attenti
     channel_bags = c.head_dim * F.pad(is_pair.flatten().cumsum(dim=0), (1, -1))
     place_bags = BLOCK * F.pad(is_pair.sum(dim=2).flatten().cumsum(dim=0), (1, -1))
 
-    def attention(q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def attention(q: Tensor, k: Tensor, v: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        keys[last_places], values[last_places] = k.float(), v.float()
         queries = q.float().flatten(0, 1).index_select(0, query)  # [pairs, dim]
         by_channel = keys.permute(0, 2, 3, 1).view(-1, BLOCK)
         scores = sums(by_channel, channels, queries, channel_bags).view(rows, c.heads, -1)

@@ -30,14 +30,18 @@ import torch
 from model import Config
 from sampler import Sampling
 from sparring.fast.blocks import BlockTables
-from sparring.fast.decode import PagedCache, cache_bytes, cache_dtype, weights_in
+from sparring.fast.cache_memory import cache_bytes, cache_dtype
+from sparring.fast.decode import PagedCache, weights_in
 from sparring.fast.graphs import Step
 from sparring.fast.ngrams import NGrams
 
 # A row's arithmetic, as a share of reading the weights. The CPU's are measured with SmolLM2-135M's
-# packed weights, and the GPU's follows from the rates that bench.estimate assumes.
+# packed weights, and the GPU's follows from 600 GB/s and 80 TFLOP/s, as on an RTX 4090.
 ARITHMETIC = {"cpu": 1 / 12, "cpu in bf16": 1 / 24, "cuda": 1 / 128}
 FULL = {"cpu": 32, "cuda": 64}  # rows, with their riders; a larger batch has too little to gain
+# On an H100, guesses saved a fifth of the passes, and cost the host 2 ms in each of the others. So
+# they pay only where a pass takes 8 ms. A CPU's pass is always that much slower than its guessing.
+LEAST_PASS_SECONDS = {"cpu": 0.0, "cuda": 0.008}
 SPARE_SLOTS = 8  # beyond those for replies, so that even a lone reply has room for its guesses
 MOST_GUESSES = 7  # for one row
 LATELY = 8  # searches for guesses
@@ -54,13 +58,14 @@ class Costs(NamedTuple):
     arithmetic: float
     token: float
     full: int
+    least_pass_seconds: float = 0.0
 
 
 def costs_of(c: Config, device: torch.device, dtype: torch.dtype) -> Costs:
     """The weights are taken to be read in 16 bits."""
-    token = cache_bytes(c, cache_dtype(device, dtype)) / (2 * weights_in(c))
+    token = cache_bytes(c, cache_dtype(device.type == "cuda", dtype)) / (2 * weights_in(c))
     kind = "cpu in bf16" if (device.type, dtype) == ("cpu", torch.bfloat16) else device.type
-    return Costs(ARITHMETIC[kind], token, FULL[device.type])
+    return Costs(ARITHMETIC[kind], token, FULL[device.type], LEAST_PASS_SECONDS[device.type])
 
 
 @dataclass
@@ -107,7 +112,7 @@ class Speculator:
         """One pass over rows of these lengths, and their riders."""
         rows = len(lengths)
         self.seat(riders, rows)
-        span = self.kv_cache.span_for([*lengths, *(rider.position + 1 for rider in riders)])
+        span = max(*lengths, *(rider.position + 1 for rider in riders))
         self.step(rows + len(riders), span, sampling)
         self.keep_what_agrees(texts, riders, rows)
         self.kv_cache.park(slice(rows, rows + len(riders)))

@@ -66,7 +66,7 @@ def read_config(folder: Path, flags: Flags) -> Config:
 
 def sizes_for(folder: Path, plain: memory.Sizes, dtype: torch.dtype) -> memory.Sizes:
     """The real weights. For the rest a plain decoder's, doubled for what we cannot see."""
-    doubled = {name: 2 * getattr(plain, name) for name in ("slot", "token", "logits")}
+    doubled = {name: 2 * getattr(plain, name) for name in ("slot", "kept", "working", "logits")}
     return replace(plain, weights=dtype.itemsize * skeleton(folder).num_parameters(), **doubled)
 
 

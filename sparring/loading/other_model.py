@@ -8,25 +8,22 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from model import ALL, Adapted, product, recomputed
+from model import Adapted, Linear, recomputed
 
 
-class LoRA(nn.Module):
-    def __init__(self, base: nn.Linear, rank: int, scale: float):
-        super().__init__()
-        self.base, self.scale = base, scale
-        self.a = nn.Parameter(base.weight.new_zeros(rank, base.in_features))
-        self.b = nn.Parameter(base.weight.new_zeros(base.out_features, rank))
-
-    def forward(self, x: Tensor) -> Tensor:
-        tokens = x.flatten(0, -2)  # [tokens, inputs]
-        change = F.linear(self.scale * F.linear(tokens, self.a), self.b)
-        y = product(tokens, self.base.weight, change).unflatten(0, x.shape[:-1])
-        return y if self.base.bias is None else y + self.base.bias
+def with_lora(base: Any, name: str, rank: int, scale: float) -> Linear:
+    """The lesson's projection, around the weights of an nn.Linear."""
+    with torch.device("meta"):
+        linear = Linear(base.in_features, {name: base.out_features}, rank, scale)
+    linear.to(base.weight.dtype).to_empty(device=base.weight.device)
+    linear.weight, linear.bias = base.weight, base.bias
+    for own_name, parameter in linear.named_parameters():
+        if own_name not in ("weight", "bias"):
+            nn.init.zeros_(parameter)
+    return linear
 
 
 class OtherModel(Adapted):
@@ -39,10 +36,9 @@ class OtherModel(Adapted):
         self.decoder = whole.get_decoder()
         self.softcap = getattr(text, "final_logit_softcapping", None)
         for name in targets:
-            lora = LoRA(whole.get_submodule(name), rank, alpha / rank)
-            whole.set_submodule(name, lora)
-            self.trained[f"{name}.lora_A.weight"] = (lora.a, (ALL,))
-            self.trained[f"{name}.lora_B.weight"] = (lora.b, (ALL,))
+            linear = with_lora(whole.get_submodule(name), name, rank, alpha / rank)
+            whole.set_submodule(name, linear)
+            self.trained |= {key: block for key, block in linear.blocks() if "lora_" in key}
         self.recompute = False
         for layer in self.decoder.layers:
             layer.forward = partial(self.run_layer, layer.forward)

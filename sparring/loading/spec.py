@@ -5,12 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from model import Adapted
 from reply import Policy, reply_room
 from sampler import Sampler, Sampling
-from sparring.fast.decode import weights_in
+from sparring.fast.decode import masked_attention, weights_in
+from sparring.fast.kernels import decode_kernel
 from sparring.loading import families, memory
 from sparring.loading.flags import Flags
 from sparring.loading.weights import FAMILIES, fingerprint_of, load_model, locate, read_config
@@ -30,10 +29,10 @@ class ModelSpec:
         self.adapters = adapters
         self.trained_in: set[str] = set()  # the projections that stored adapters have
         self.device = ranks.join(flags.device)
-        self.dtype = pick_dtype(flags.dtype, self.device)
         self.folder = locate(flags.model, False, revision)
         self.revision = None if Path(flags.model).expanduser().is_dir() else self.folder.name
         self.native = read_json(self.folder / "config.json").get("model_type") in FAMILIES
+        self.dtype = pick_dtype(flags.dtype, self.device, self.native)
         if self.native:
             self.config = read_config(self.folder)
         else:
@@ -86,7 +85,12 @@ class ModelSpec:
     def sizes(self, learners: int, context: int, recompute: bool) -> memory.Sizes:
         flags = replace(self.flags, checkpointing=self.flags.checkpointing and recompute)
         is_paged = self.native and flags.engine == "fast"
-        sizes = memory.measure(self.config, self.dtype, flags, learners, context, is_paged)
+        is_masked = False
+        if is_paged and self.device.type == "cuda":
+            kernel = decode_kernel(self.config, self.device, self.dtype, True)
+            is_masked = kernel is masked_attention
+        how = (is_paged, is_masked)
+        sizes = memory.measure(self.config, self.dtype, flags, learners, context, *how)
         return sizes if self.native else families.sizes_for(self.folder, sizes, self.dtype)
 
     def adapter_folder(self, name: str) -> Path | None:
@@ -103,10 +107,6 @@ class ModelSpec:
         model.source, model.revision = flags.model, self.revision
         model.fingerprint = fingerprint_of(folder)
         model.vocab = min(model.vocab, self.chat.vocab)
-        if self.dtype == torch.float16:  # the sampler goes on watching for this
-            ids = torch.tensor([self.chat.prompt((("user", "1 + 1?"),), False)], device=self.device)
-            if not model.logits(model.hidden(ids)[0]).isfinite().all():
-                raise UserError(f"{flags.model} overflows in float16. Use --dtype float32.")
         return model
 
     def policy(self, sampler: Sampler, adapter: str, **others: Any) -> Policy:

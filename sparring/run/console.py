@@ -10,10 +10,11 @@ from typing import Any
 from grpo import Learner
 from sparring.run.budget import Budget
 from sparring.run.folder import resume_flags
-from sparring.run.health import Figure, table
+from sparring.run.health import DISAGREEMENT, Figure, disagrees, gap_figure, table
 from sparring.run.logs import StepLog
 from sparring.run.meter import Cost, cost_figures
 from sparring.system import ranks
+from sparring.system.hardware import dtype_name
 
 PATIENCE = 5  # steps in a row that must go wrong before the run says so
 # The metrics of an evaluation that are printed as the run goes, and those that are at its end.
@@ -55,9 +56,10 @@ class Console:
         to_go = budget.seconds_to_go(fmean(self.recent_seconds), budget.spent.evaluation_pace)
         whole, steps = budget.elapsed() + to_go, step + budget.steps_left()
 
+        dtype = dtype_name(self.learner.model.dtype)
         is_only_step = self.steps_shown == 1 and not budget.lasts()
         if self.steps_shown == 1:
-            ranks.say(table(log.checkup()))
+            ranks.say(table([gap_figure(log.metrics, dtype), *log.checkup()]))
         if self.steps_shown == 2 or is_only_step:
             figures = cost_figures(cost, self.learner, log.turns)
             ranks.say(table([*figures, whole_run(whole, steps)]))
@@ -71,7 +73,8 @@ class Console:
         ranks.say(line)
         self.bar.total = round(steps)
         self.bar.update()
-        for warning, has_cause in log.alarms.items():
+        alarms = {DISAGREEMENT: disagrees(log.metrics, dtype)} | log.alarms
+        for warning, has_cause in alarms.items():
             self.warn_if(has_cause, warning)
 
     def warn_if(self, has_cause: bool, warning: str) -> None:

@@ -17,6 +17,7 @@ from rival import Duel, rounds_of
 from rollout import Episode
 from sparring.data.guessing import commonest, constant_answer
 from sparring.system.flags import option
+from sparring.system.hardware import MOST_LOGPROB_GAP
 
 MOST_CUT_OFF = 0.5  # of the replies, in any one part
 MOST_FORFEITS = 0.5  # of the games
@@ -30,6 +31,10 @@ BY_DIFFICULTY = ("gsm8k", "deepmath-easy", "deepmath-medium", "deepmath-hard")
 OVERFLOW = (
     "the gradient is not finite, so updates are skipped. "
     "Lower --lr, or try --dtype float32 if it fits."
+)
+DISAGREEMENT = (
+    "the sampler and the loss disagree, so the run samples from one model and trains another. "
+    "Check your edits to them, or try --engine plain."
 )
 NO_WORK = "nearly every reply answers with no work. Start again with a lower --lr or a higher --kl."
 ONE_MOVE = "nearly every move in {game} is the same one. Start again with a higher --uniform-kl."
@@ -147,6 +152,15 @@ def games_checkup(
     return [*gradient_figures(metrics, flags), forfeits, *cut_off_figures(turns, flags), signal]
 
 
+def gap_figure(metrics: Mapping[str, float], dtype: str) -> Figure:
+    gap, limit = metrics["logprob_gap"], MOST_LOGPROB_GAP[dtype]
+    figure = Figure("logprob_gap", f"{gap:.2g}, of at most {limit} in {dtype}")
+    if disagrees(metrics, dtype):
+        why = "the sampler and the loss disagree"
+        return figure.unhealthy(f"{why}, so check your edits to them, or try --engine plain")
+    return figure
+
+
 def gradient_figures(metrics: Mapping[str, float], flags: Any) -> list[Figure]:
     """It is shown only if something is wrong."""
     if not overflowed(metrics):
@@ -227,6 +241,10 @@ def reply_alarms(turns: Sequence[Turn], metrics: Mapping[str, float], flags: Any
     if flags.work_tokens or any(turn.thought for turn in turns):
         alarms[NO_WORK] = fmean(not shows_work(turn) for turn in turns) >= COLLAPSED
     return alarms
+
+
+def disagrees(metrics: Mapping[str, float], dtype: str) -> bool:
+    return metrics["logprob_gap"] > MOST_LOGPROB_GAP[dtype]
 
 
 def overflowed(metrics: Mapping[str, float]) -> bool:

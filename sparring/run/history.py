@@ -87,6 +87,14 @@ def write_config(
     write_json(folder / "config.json", config)
 
 
+def write_dtype(folder: Path, done: int, dtype: str) -> None:
+    """The run has left fp16, and the steps after `done` are in this precision."""
+    config = read_json(folder / "config.json")
+    kept = [entry for entry in config["history"] if entry["first_step"] <= done]
+    entry = config["history"][-1] | {"first_step": done + 1, "dtype": dtype}
+    write_json(folder / "config.json", config | {"dtype": dtype, "history": [*kept, entry]})
+
+
 def write_last_step(folder: Path, step: int) -> None:
     """Once a run's hours or tokens have run out."""
     config = read_json(folder / "config.json")

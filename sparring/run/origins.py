@@ -6,7 +6,9 @@ from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
+from typing import Any
 
+import torch
 from safetensors.torch import save
 
 from problems import Task
@@ -20,6 +22,7 @@ from sparring.run.folder import read_run, whole_models
 from sparring.system import fingerprint
 from sparring.system.errors import UserError, text_from
 from sparring.system.files import read_json
+from sparring.system.hardware import is_native
 
 
 def adapters_in(source: Path) -> dict[str, Path]:
@@ -48,7 +51,8 @@ def spec_for(flags: Flags) -> ModelSpec:
     adapters = adapters_in(Path(flags.init_from)) if flags.init_from and not is_resumed else {}
 
     # A hub id's files can change, so an adapter's base is the revision that it was trained on.
-    bases = read_run(Path(flags.out)).get("bases", {}) if flags.resume else {}
+    run = read_run(Path(flags.out)) if flags.resume else {}
+    bases = run.get("bases", {})
     pins = [(base["model"], base["revision"]) for base in bases.values()]
     for folder in adapters.values():
         if (folder / CONFIG).is_file():
@@ -57,6 +61,8 @@ def spec_for(flags: Flags) -> ModelSpec:
     revision = next((revision for model, revision in pins if model == flags.model), None)
 
     spec = ModelSpec(flags, revision, adapters)
+    if run and flags.dtype == run["flags"]["dtype"] == "auto":
+        spec.dtype = own_dtype(run, spec.device) or spec.dtype
     if spec.native:
         return spec
     stored = adapters_in(Path(flags.out)) if is_resumed else adapters
@@ -64,6 +70,16 @@ def spec_for(flags: Flags) -> ModelSpec:
         with suppress(UserError):  # a damaged one is dealt with where it is loaded
             spec.trained_in.update(map(module_of, read_tensors(folder / WEIGHTS)[0]))
     return spec
+
+
+def own_dtype(run: Mapping[str, Any], device: torch.device) -> torch.dtype | None:
+    """What `auto` has come to in this run; or None, if the run has moved to where that is slow."""
+    name = run.get("dtype", "auto")
+    dtype = (
+        torch.bfloat16 if name == "auto" else getattr(torch, name)
+    )  # as it was in early releases
+    is_same_kind = run["flags"]["device"].startswith(device.type)
+    return dtype if is_same_kind and is_native(dtype, device) else None
 
 
 def specs_on(bases: Mapping[str, str], flags: Flags) -> dict[str, ModelSpec]:

@@ -9,12 +9,13 @@ from sparring.loading.flags import Flags
 from sparring.run.budget import Budget
 from sparring.run.command_line import command_for
 from sparring.run.console import whole_run
-from sparring.run.health import Figure, table
+from sparring.run.health import Figure, gap_figure, table
 from sparring.run.logs import StepLog
 from sparring.run.meter import Cost, Meter, cost_figures
 from sparring.run.presets import departures
 from sparring.run.shards import Shards
 from sparring.system import ranks
+from sparring.system.hardware import dtype_name
 
 UNHEALTHY = 3  # the exit status
 
@@ -30,7 +31,8 @@ def pilot(
     Shards(learners)  # as in a run, or the optimiser might not fit
     meter, first_step = Meter(learners), budget.next_step()
     log = train_step(first_step)
-    cost, checkup = meter.read(), log.checkup()
+    cost = meter.read()
+    checkup = [gap_figure(log.metrics, dtype_name(learners[0].model.dtype)), *log.checkup()]
     ranks.say(table(checkup))
 
     if not any(figure.fix for figure in checkup):  # the first step also warmed up the engine

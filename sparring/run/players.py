@@ -17,10 +17,11 @@ from sparring.loading.spec import ModelSpec
 from sparring.run.origins import spec_for
 from sparring.run.stored import StoredRun, specs_of
 from sparring.system.errors import UserError
+from sparring.system.hardware import dtype_name
 
 REPLY_FLAGS = ("decoding", "think_tokens", "work_tokens", "answer_tokens", "temperature")
-MACHINE: tuple[str, ...] = ("device", "dtype", "engine", "memory_gb", "graphs")
-MACHINE += ("slots", "context_tokens", "compile")
+MACHINE: tuple[str, ...] = ("device", "dtype", "engine", "memory_gb", "graphs", "compile")
+MACHINE += ("slots", "context_tokens")
 
 
 def play_flags_of(source: str) -> dict[str, Any]:
@@ -121,7 +122,9 @@ def load_match(flags: Any, names: Sequence[str]) -> tuple[Policy, dict[str, Oppo
     growing_chat = flags.context == "chat"
     policy = load_player(spec_for(flags), names, growing_chat, at_once, "policy", flags.view)
     if is_stored(flags.opponent):
-        machine = {name: getattr(flags, name) for name in MACHINE[:5]}
+        machine = {name: getattr(flags, name) for name in MACHINE[:6]}
+        if (dtype := dtype_name(policy.sampler.model.dtype)) != "float16":
+            machine["dtype"] = dtype  # `auto` may not come to the same again
         stored = load_as_trained(flags.opponent, names, flags.episodes, machine, beside=[policy])
         opponents = dict.fromkeys(names, as_opponent(stored))
     return policy, opponents

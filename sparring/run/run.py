@@ -22,7 +22,7 @@ from sparring.run.budget import Budget
 from sparring.run.checkpoint import Done
 from sparring.run.console import Console
 from sparring.run.folder import locked
-from sparring.run.history import write_last_step
+from sparring.run.history import write_dtype, write_last_step
 from sparring.run.log_files import Lines, append_to_logs, evaluations_in, write_outcomes
 from sparring.run.logs import StepLog
 from sparring.run.meter import Meter
@@ -34,6 +34,7 @@ from sparring.run.snapshots import save_snapshot
 from sparring.run.stored import StoredRun
 from sparring.system import ranks
 from sparring.system.errors import writing_in
+from sparring.system.hardware import dtype_name
 
 BROKEN_PIPE = 141  # the exit status, as a shell reports it
 PATIENCE = timedelta(minutes=5)  # at a stop, for a rank that is alive; a dead one shows at once
@@ -55,6 +56,7 @@ class Run:
         self.meter, self.signals = Meter(learners), StopSignals()
         self.console = Console(budget, learners[0])
         self.board: Board | None = None
+        self.dtype = learners[0].model.dtype  # what config.json says
 
     def log_step(self, log: StepLog) -> None:
         """It also charges the step to the budget."""
@@ -89,11 +91,22 @@ class Run:
         self.budget.refuse_too_few_hours()
 
     def log(self, metrics: Mapping[str, float], transcripts: Lines, done: Done) -> None:
+        self.record_dtype()
         if ranks.rank() == 0:
             with writing(self.folder):
                 sizes = append_to_logs(self.folder, done.trained, metrics, transcripts, self.board)
             done = replace(done, log_bytes=sizes)
         self.done = replace(done, spent=self.budget.spent)
+
+    def record_dtype(self) -> None:
+        """An overflow may have taken the model to bf16, in the work that is about to be logged."""
+        learner = self.learners[0]
+        learner.match_other_ranks()
+        if learner.model.dtype != self.dtype:
+            self.dtype = learner.model.dtype
+            if ranks.rank() == 0:
+                with writing(self.folder):
+                    write_dtype(self.folder, self.done.trained, dtype_name(self.dtype))
 
     def save_if_due(self) -> None:
         """After each evaluation, and every --checkpoint-minutes."""

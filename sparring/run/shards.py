@@ -43,9 +43,8 @@ class ShardedModel:
 
     def __init__(self, model: Adapted, learners: Sequence[Learner]):
         self.model, self.learners = model, learners
-        self.live = {key: weight.detach()[part] for key, (weight, part) in model.trained.items()}
-        owners = ranks.owners([weight.numel() for weight in self.live.values()])
-        self.owner_of = dict(zip(self.live, owners, strict=True))
+        owners = ranks.owners([self.live(key).numel() for key in model.trained])
+        self.owner_of = dict(zip(model.trained, owners, strict=True))
         self.borrowed = [key for key, owner in self.owner_of.items() if owner != ranks.rank()]
         self.in_use = ""  # the adapter that the live weights hold
         self.plain_use = model.use
@@ -53,6 +52,11 @@ class ShardedModel:
         for learner in learners:
             self.keep_own_share(learner)
             learner.optimizer.register_step_post_hook(partial(self.send, learner.adapter))
+
+    def live(self, key: str) -> Tensor:
+        """It is looked up each time, as the weights move if their precision changes."""
+        weight, part = self.model.trained[key]
+        return weight.detach()[part]
 
     def keep_own_share(self, learner: Learner) -> None:
         optimizer, adapter = learner.optimizer, self.model.adapters[learner.adapter]
@@ -76,12 +80,12 @@ class ShardedModel:
         training = [learner.adapter for learner in self.learners]
         if self.in_use in training and self.in_use != name:
             for key in self.borrowed:
-                self.put(self.in_use, key, self.live[key].clone())
+                self.put(self.in_use, key, self.live(key).clone())
         self.plain_use(name)
         self.in_use = name
         if name in training:
             for key in self.borrowed:
-                self.put(name, key, self.live[key].detach())
+                self.put(name, key, self.live(key).detach())
 
     def put(self, name: str, key: str, weight: Tensor) -> None:
         """Replace one of an adapter's tensors. Its gradient stays where it was, in fp32."""
@@ -94,7 +98,7 @@ class ShardedModel:
         """After the optimiser's step, every rank's live weights become the new ones."""
         self.use(name)
         for key, owner in self.owner_of.items():
-            dist.broadcast(self.live[key], owner)
+            dist.broadcast(self.live(key), owner)
 
     def gather(self, learner: Learner, group: Any, undo: ExitStack) -> None:
         """Rank 0 gets what it lacks of the adapter and the optimiser, in the host's memory."""

@@ -13,7 +13,7 @@ from rival import METHODS, Duel, Method, draft, draft_room, prompt
 from sampler import Sampling
 from sparring.loading.adapter_files import is_adapter, read_lora_config
 from sparring.loading.flags import Flags
-from sparring.loading.policies import fits_in_memory, load_policies
+from sparring.loading.policies import load_policies
 from sparring.loading.spec import ModelSpec
 from sparring.measures.cascade import UNGRADED, cascade, for_evaluation
 from sparring.run import plugins
@@ -23,7 +23,7 @@ from sparring.run.origins import method_for, specs_on
 from sparring.system import ranks
 from sparring.system.errors import UserError
 from sparring.system.files import read_lines
-from sparring.system.hardware import dtype_name
+from sparring.system.hardware import is_native
 
 # How a model answers a question, unless it is a run that was trained to do so in its own way.
 ANSWERING: dict[str, Any] = {
@@ -43,17 +43,14 @@ def specs_for(bases: Mapping[str, str], settings: Mapping[str, Any]) -> dict[str
     """
     flags = {"lora_rank": 1, "device": "cuda" if torch.cuda.is_available() else "cpu", **settings}
     trained_dtype = flags.pop("trained_dtype", "auto")
-    usual = specs_on(bases, Flags(**flags))
-    usual_dtype = dtype_name(next(iter(usual.values())).dtype)
-    if "dtype" in flags or trained_dtype in ("auto", usual_dtype):
-        return usual
-    own = specs_on(bases, Flags(**flags, dtype=trained_dtype))
-    if trained_dtype != "float32":
-        ranks.say(f"The run trained in {trained_dtype}. If that is slow here, pass --dtype auto.")
-    elif not fits_in_memory(own):
-        ranks.say(f"The run trained in float32, which may not fit here, so {usual_dtype} is used.")
-        return usual
-    return own
+    specs = specs_on(bases, Flags(**flags))
+    if "dtype" not in flags and trained_dtype != "auto":
+        dtype = getattr(torch, trained_dtype)
+        for spec in specs.values():
+            spec.dtype = dtype
+        if not is_native(dtype, spec.device):
+            ranks.say(f"The run trained in {trained_dtype}. If that is slow, pass --dtype auto.")
+    return specs
 
 
 def specs_of(model: str, settings: Mapping[str, Any]) -> dict[str, ModelSpec]:

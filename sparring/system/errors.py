@@ -25,6 +25,14 @@ class UserError(Exception):
     """Bad input. The message names the cause and the fix."""
 
 
+class Overflow(UserError):
+    """The model's numbers have left the range of its precision, and it may not take another."""
+
+    def __init__(self, dtype: torch.dtype):
+        fix = "Use --dtype float32" if dtype.itemsize == 2 else "Check its weights, or lower --lr"
+        super().__init__(f"the model overflows in {str(dtype).removeprefix('torch.')}. {fix}.")
+
+
 def warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr)
 

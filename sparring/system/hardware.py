@@ -19,6 +19,9 @@ from sparring.system.errors import UserError, as_command
 GIB = 2**30
 DRIVERS = {12: 525, 13: 580}  # the oldest driver that runs each major version of CUDA
 BLACKWELL = 10  # the first generation of cards, with the RTX 50s, that needs the build for CUDA 13
+# Past this `logprob_gap`, more than rounding parts the sampler from the loss. The largest in
+# healthy runs on an H100 were under 0.001, 0.01 and 0.09.
+MOST_LOGPROB_GAP = {"float32": 0.005, "float16": 0.05, "bfloat16": 0.2}
 
 
 def reinstall(generation: int) -> str:
@@ -102,15 +105,26 @@ def pick_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def pick_dtype(name: str, device: torch.device) -> torch.dtype:
-    """Emulated bfloat16 is several times slower than float32. A card without it has float16."""
+def is_native(dtype: torch.dtype, device: torch.device) -> bool:
+    """Where 16 bits are only emulated, they are several times slower than float32."""
+    if dtype == torch.float32 or device.type == "mps":
+        return True
+    if device.type == "cuda":
+        return dtype == torch.float16 or torch.cuda.is_bf16_supported(including_emulation=False)
+    return dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+
+
+def pick_dtype(name: str, device: torch.device, is_our_family: bool = True) -> torch.dtype:
+    """bf16 has too few digits to learn well from, so `auto` takes it only where it must.
+
+    Other families may count on its range, as Gemma does, and we cannot widen their residual stream.
+    """
     if name != "auto":
         return getattr(torch, name)
     if device.type == "cuda":
-        is_native = torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if is_native else torch.float16
-    is_native = device.type == "mps" or torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if is_native else torch.float32
+        wants_bf16 = not is_our_family and is_native(torch.bfloat16, device)
+        return torch.bfloat16 if wants_bf16 else torch.float16
+    return torch.bfloat16 if device.type == "mps" else torch.float32
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -121,9 +135,10 @@ def dtype_name(dtype: torch.dtype) -> str:
 def free_memory(device: torch.device, cap_gb: float) -> float:
     cap = cap_gb * GIB or float("inf")
     if device.type == "cuda":
+        free_up()
         free, total = torch.cuda.mem_get_info(device)
         torch.cuda.set_per_process_memory_fraction(min(1.0, cap / total), device)
-        return min(free, cap)
+        return min(free, cap - torch.cuda.memory_reserved(device))  # another model's counts too
     if device.type == "mps":
         return min(torch.mps.recommended_max_memory(), cap)
     if not hasattr(os, "sysconf"):  # Windows

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any, TypeVar, cast
 
@@ -159,6 +159,11 @@ def say(text: str) -> None:
         except OSError:  # a closed pipe or terminal
             output_lost.set()
             sys.stdout = open(os.devnull, "w", encoding="utf-8")  # noqa: SIM115 (it stays open)
+
+
+@cache
+def say_once(text: str) -> None:
+    say(text)
 
 
 def progress(
