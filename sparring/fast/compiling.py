@@ -37,10 +37,11 @@ class Compiled:
     def __init__(self, function: Callable[..., Any], **options: Any):
         self.plain = function
         self.compiled: Callable[..., Any] = torch.compile(function, options=options)
+        self.has_failed = False
 
     def __call__(self, *arguments: Any) -> Any:
         tensors = [x for x in arguments if isinstance(x, Tensor) and x.dim()]
-        if len(tensors[0]) == 1:  # torch would compile it again for this size
+        if self.has_failed or len(tensors[0]) == 1:  # for one token it would be compiled again
             return self.plain(*arguments)
         for tensor in tensors:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
@@ -52,7 +53,7 @@ class Compiled:
             return self.compiled(*arguments)
         except torch._dynamo.exc.TorchDynamoException as error:
             give_up(first_line(error))
-            self.compiled = self.plain
+            self.has_failed = True
             return self.plain(*arguments)
 
 

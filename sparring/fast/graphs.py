@@ -63,7 +63,9 @@ class CudaCapture:
         with torch.cuda.stream(self.stream):
             step()  # libraries set themselves up on their first call, which must not be recorded
             mode = "thread_local"  # NCCL's watchdog thread may call CUDA while we record
-            with torch.cuda.graph(graph, self.pool, stream=self.stream, capture_error_mode=mode):
+            with torch.cuda.graph(
+                graph, pool=self.pool, stream=self.stream, capture_error_mode=mode
+            ):
                 step()
         torch.cuda.current_stream().wait_stream(self.stream)
         self.alive.add(graph)

@@ -45,7 +45,7 @@ def decode_kernel(c: Config, device: torch.device, dtype: torch.dtype, on_card: 
     heads_only = Model(replace(c, vocab=1, hidden=8, mlp=8, layers=1), device, dtype)
     kv_cache = PagedCache(heads_only, 3, 4 * BLOCK, on_card=on_card)
     if why := why_not(partial(decoded, kv_cache), fast, masked_attention):
-        ranks.say(f"Decoding is slower, as its fast attention kernel does not work here: {why}.")
+        ranks.say_once(f"Decoding is slower, as its attention kernel does not work here: {why}.")
         return masked_attention
     return fast
 
@@ -55,7 +55,7 @@ def tree_attention(c: Config, device: torch.device, dtype: torch.dtype) -> TreeA
     if not has_flash(dtype, device):
         return attend_in_rows
     if why := why_not(partial(attended, c, device, dtype), attend_varlen, attend_in_rows):
-        ranks.say(f"The update is slower, as its fast attention kernel does not work here: {why}.")
+        ranks.say_once(f"The update is slower, as its attention kernel does not work here: {why}.")
         return attend_in_rows
     return attend_varlen
 

@@ -105,7 +105,8 @@ class SharingSampler(Sampler):
         if model.vocab <= SMALL_VOCAB:
             picked = self.head(model, states, tokens, divisor)  # [distinct, 1 + width]
         else:  # logits are by far the largest tensor, so they are made again going backward
-            size = COMPILED_HEAD_CHUNK if self.compiles else HEAD_CHUNK
+            is_compiled = isinstance(self.head, Compiled) and not self.head.has_failed
+            size = COMPILED_HEAD_CHUNK if is_compiled else HEAD_CHUNK
             chunks = zip(states.split(size), tokens.split(size), strict=True)
             picked = torch.cat([recomputed(self.head, model, *chunk, divisor) for chunk in chunks])
 
