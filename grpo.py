@@ -282,12 +282,15 @@ class Learner:
                 return sums
             if not math.isfinite(sums["loss"]):  # the forward pass is at fault, and no scale helps
                 break
-        return self.backward(turns, scale) if self.sampler.use_bf16() else sums
+        is_overflow = all(math.isfinite(turn.advantage) for turn in turns)  # and not a bad reward
+        if is_overflow and self.sampler.switch_to_bf16():
+            return self.backward(turns, scale)
+        return sums
 
     def match_other_ranks(self) -> None:
         """If one of several GPUs has overflowed as it sampled, they all go on in bf16."""
         if len(set(ranks.all_gather(self.model.dtype))) > 1:
-            self.sampler.use_bf16()
+            self.sampler.switch_to_bf16()
 
 
 def learning_rate(flags: GRPOFlags, progress: Progress) -> float:

@@ -130,7 +130,8 @@ class Sampler:
         self.batch_tokens = batch_tokens  # in a pass with no cache: --micro-batch-tokens
         self.recompute = False  # gradient checkpointing, if memory is short
         self.new_cache: Callable[[Any, Tensor], Any] = KVCache  # other families bring their own
-        self.use_bf16: Callable[[], bool] = lambda: False  # if fp16 overflows; False if it may not
+        # It is called if fp16 overflows, and says whether the model could be switched.
+        self.switch_to_bf16: Callable[[], bool] = lambda: False
         self.sampled: Counter[str] = Counter()  # the tokens that each adapter has sampled
 
     @torch.inference_mode()
@@ -245,7 +246,7 @@ class Sampler:
 
     def recover_from_overflow(self, adapter: str) -> None:
         """fp16 ends at 65,504. bf16 has fewer digits, but the range of fp32."""
-        if not self.use_bf16():
+        if not self.switch_to_bf16():
             raise Overflow(self.model.dtype)
         self.model.use(adapter)
 

@@ -13,8 +13,8 @@ import sparring
 import train_agon
 from evaluation.report import health_of
 from grpo import Learner
-from sparring.fast import compiling, decode, draw
-from sparring.fast.agreement import disagreement
+from sparring.fast import compiling, decode, draw, kernels
+from sparring.fast.agreement import SAMPLER, disagreement
 from sparring.fast.scheduler import FastSampler
 from tests.kit import loaded, random_ids
 from tests.trainers import adapter_weights, arguments, refusal, train
@@ -40,8 +40,13 @@ EDITS = {
     "the scores": ("Sampler.logprobs", "(logits / temperature)", "(0.9 * logits / temperature)"),
     "the KL": ("Sampler.logprobs", "= -n.log() -", "= -"),
     "the loop": ("Sampler.generate", "logits(hidden)", "logits(hidden).roll(1, dims=1)"),
+    "a late token": ("Sampler.generate", "logits(hidden)", "logits(hidden) * (1 + (step > 9))"),
+    "the length": ("Sampler.generate", "step + 1 ==", "step == 4 or step + 1 =="),
+    "the gradient": ("attention", "(q, k, v, mask", "(q, k.detach(), v, mask"),
+    "dropout": ("Linear.forward", "(x, self.lora_a)", "(F.dropout(x), self.lora_a)"),
 }
 RUN_BY_THE_FAST_ENGINE = ("the activation", "the LoRA", "the LoRA's B", "the logits", "the draw")
+ONLY_NAMED = ("the KL", "a late token", "the length", "dropout")
 
 
 def edit(monkeypatch, name):
@@ -55,7 +60,7 @@ def edit(monkeypatch, name):
     assert source.count(old) == 1
     made = {}
     exec(source.replace(old, new), vars(module), made)
-    for each in (owner, sampler, decode, draw):
+    for each in (owner, sampler, decode, draw, kernels):
         if getattr(each, attribute, None) is function:
             monkeypatch.setattr(each, attribute, made[attribute])
 
@@ -68,7 +73,7 @@ def outcome(tiny, folder, flags=""):
     )
 
 
-@pytest.mark.parametrize("name", [name for name in EDITS if name != "the KL"])
+@pytest.mark.parametrize("name", [name for name in EDITS if name not in ONLY_NAMED])
 def test_an_edit_is_honoured(tiny, tmp_path, monkeypatch, capsys, name):
     _, unedited = outcome(tiny, tmp_path / "unedited")
     edit(monkeypatch, name)
@@ -91,7 +96,11 @@ def test_an_edit_is_honoured(tiny, tmp_path, monkeypatch, capsys, name):
         ("the product", "model.product"),
         ("the scores", "Sampler.logprobs"),
         ("the KL", "Sampler.logprobs"),
-        ("the loop", "Sampler.generate"),
+        ("the loop", SAMPLER),
+        ("a late token", SAMPLER),
+        ("the length", SAMPLER),
+        ("the gradient", "the backward pass of Sampler.logprobs or model.attention"),
+        ("dropout", "a model with dropout or other noise"),
     ],
 )
 def test_the_rounding_of_a_card_s_16_bits_hides_no_edit(
@@ -110,7 +119,24 @@ def test_an_edit_is_honoured_where_it_would_be_compiled(
     edit(monkeypatch, name)
     plain_replies, _ = outcome(tiny, tmp_path / "plain", "--steps 1 --engine plain")
     assert outcome(tiny, tmp_path / "default", "--steps 1")[0] == plain_replies
-    assert "Compiling" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "Compiling for the update" in printed
+    assert ("Drawing is slower" in printed) == (name == "the draw")
+
+
+@pytest.mark.parametrize(
+    "kept", ["p", "p * (p > 0.001 * p.max())", "p * (p > p[0].topk(400)[0][-1])"]
+)
+def test_the_fast_draw_is_told_from_one_that_cuts_a_far_tail(tiny, monkeypatch, kept):
+    monkeypatch.setitem(
+        EDITS, "a cut", ("sample_tokens", "cdf(p, uniform)", f"cdf({kept}, uniform)")
+    )
+    edit(monkeypatch, "a cut")
+
+    def fast(logits, uniform, sampling):
+        return draw.two_levels(logits, uniform, torch.tensor(sampling.temperature))
+
+    assert draw.draws_alike(fast, loaded(tiny)) == (kept == "p")
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -119,6 +145,15 @@ def test_rounding_alone_never_fails_the_check(tiny, dtype, seed):
     model = loaded(tiny, dtype, rank=[0, 1, 64][seed % 3])
     model.norm.weight.data *= 8  # logits of about 25, as a trained model has
     assert not disagreement(FastSampler(model, 2, 200), tuple(random_ids(40, seed)))
+
+
+def test_a_parameter_that_nothing_would_train_is_refused(tiny, tmp_path, monkeypatch):
+    new = ("Linear.__init__", "super().__init__()", "nn.Module.__init__(self); self.gain = GAIN()")
+    monkeypatch.setitem(EDITS, "a gain", new)
+    monkeypatch.setattr(model, "GAIN", lambda: torch.nn.Parameter(torch.ones(1)), raising=False)
+    edit(monkeypatch, "a gain")
+    message = refusal(train_agon, arguments(train_agon, tiny, tmp_path))
+    assert "layers.0.qkv.gain, which nothing loads or trains" in message
 
 
 def test_latent_exchange_stops_at_an_edit_that_the_fast_engine_lacks(tiny, tmp_path, monkeypatch):

@@ -80,6 +80,7 @@ def test_a_gradient_that_no_scale_mends_changes_neither_the_weights_nor_the_scal
     turns = varied_turns(policy, count=2)
     before = deepcopy(learner.model.adapters["a"])
     turns[0].advantage = math.nan
+    learner.sampler.switch_to_bf16 = lambda: pytest.fail("a bad reward is no overflow")
     assert learner.update(turns, at(1))["nonfinite_updates"] == 1
     assert learner.loss_scale == 2.0**14
     torch.testing.assert_close(learner.model.adapters["a"], before, rtol=0, atol=0)
@@ -261,19 +262,28 @@ def test_an_evaluation_that_overflows_goes_on_in_bf16(tiny, tmp_path, capsys, tr
     assert [x["dtype"] for x in lines(tmp_path / "out/transcripts.jsonl")] == ["bfloat16"] * 3
 
 
-@pytest.mark.parametrize("where", ["sampling", "backward"])
-def test_a_card_without_bf16_stops_with_a_checkpoint(tiny, tmp_path, trouble, monkeypatch, where):
-    announce = precision.announce
-    monkeypatch.setattr(precision, "announce", lambda _: announce(torch.device("cuda")))
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)
-    trouble.in_step(train_marshal, 3, where)
-    message = refusal(
-        train_marshal, arguments(train_marshal, tiny, tmp_path, f"{STEADY} --games kuhn")
+@pytest.mark.parametrize("where, passes, saved", [("sampling", 0, 2), ("forward", 30, 3)])
+def test_a_card_without_bf16_stops_with_a_checkpoint(
+    tiny, tmp_path, trouble, monkeypatch, where, passes, saved
+):
+    """In the second case, one rival has already stepped when the other's update overflows."""
+    monkeypatch.setattr(precision, "can_compute_bf16", lambda _: False)
+    trouble.in_step(train_agon, 3, where, passes)
+    message = refusal(train_agon, arguments(train_agon, tiny, tmp_path, STEADY))
+    assert "overflows in float16. Use --dtype float32" in message
+    assert saved_step(tmp_path) == saved
+    last = lines(tmp_path / "metrics.jsonl")[-1]
+    assert (last["a/nonfinite_updates"], last["b/nonfinite_updates"]) == (0, saved - 2)
+    resume(train_agon, tmp_path, "--dtype", "float32")
+    assert precisions_of(tmp_path) == [(1, "float16"), (saved + 1, "float32")]
+
+
+@pytest.mark.parametrize("generation, can", [(7, False), (8, True)])
+def test_only_a_card_with_native_bf16_may_go_on_in_it(monkeypatch, generation, can):
+    monkeypatch.setattr(
+        torch.cuda, "is_bf16_supported", lambda including_emulation: generation >= 8
     )
-    assert "no bfloat16. Use --dtype float32" in message
-    assert saved_step(tmp_path) == 2
-    resume(train_marshal, tmp_path, "--dtype", "float32")
-    assert precisions_of(tmp_path) == [(1, "float16"), (3, "float32")]
+    assert precision.can_compute_bf16(torch.device("cuda")) == can
 
 
 ONE_RANK_OVERFLOWS = """

@@ -225,6 +225,7 @@ def test_a_cache_that_is_sampling_stays_while_a_coroutine_uses_another_model(tin
 def test_a_further_model_leaves_a_cache_what_room_there_is(tiny, room, blocks):
     sampler = FastSampler(loaded(tiny), 6, 500)
     shrink_caches(CPU, room * BLOCK * cache_bytes(sampler.model.config, torch.float32))
+    sampler.retune()  # as after an overflow
     assert sampler.kv_cache.memory.blocks == blocks
     for request, completion in long_conversations(sampler, 1):
         assert_drawn_by_its_own_numbers(sampler.model, request, completion)

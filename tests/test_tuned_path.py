@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch._dynamo import lookup_backend
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 
 import train_agon
@@ -87,7 +88,9 @@ def test_the_tuned_path_gives_the_plain_log_probs_and_gradients(
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a compiler")
-def test_so_does_the_code_that_the_compiler_makes(with_bias, as_on_a_card, monkeypatch, capsys):
+def test_so_does_the_code_that_the_compiler_makes(
+    with_bias, as_on_a_card, chunked_head, monkeypatch, capsys
+):
     monkeypatch.setattr(torch, "compile", as_on_a_card.real_compile)
     assert_like_the_plain_engine(with_bias, 4, FP16, "cpu", recompute=True)
     assert "warning" not in capsys.readouterr().out
@@ -145,6 +148,29 @@ def test_a_failed_or_wrong_compilation_warns_once_and_the_run_goes_on(
     assert printed.count("as with --no-compile") == 1
     assert "--engine plain" not in printed
     assert metrics[1]["logprob_gap"] < 1e-4
+
+
+def test_a_compilation_that_fails_between_two_recomputed_layers_loses_no_update(
+    tiny, as_on_a_card, monkeypatch, capsys
+):
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        if len(graphs) > 2:  # the first layer's two halves are compiled, and the second's are not
+            raise RuntimeError("out of patience")
+        return lookup_backend("aot_eager")(graph, inputs)
+
+    policy = policy_for(tiny, work=3)
+    turns, plain = varied_turns(policy), learner_for(policy)
+    plain.backward(turns)
+    compile_with = as_on_a_card.real_compile
+    monkeypatch.setattr(torch, "compile", lambda plain, **_: compile_with(plain, backend=backend))
+    sampler = scoring.SharingSampler(loaded(tiny), compiles=True)
+    learner = learner_for(replace(policy, sampler=sampler), checkpointing=True)
+    learner.backward(turns)
+    assert "as with --no-compile" in capsys.readouterr().out
+    torch.testing.assert_close(learner.gradient, plain.gradient, atol=1e-5, rtol=1e-4)
 
 
 def test_a_wrong_varlen_kernel_is_left_out(tiny, as_on_a_card, monkeypatch, capsys):

@@ -4,9 +4,9 @@ The fast engine runs the lesson's own layers, so an edit there needs no check. B
 product, attention, draw and scoring, and an edit to the lesson's would not reach those. So both
 engines are given the same few tokens, with an adapter that is not zero.
 
-16 bits would hide a small edit in their rounding, and a few tokens would hide an edit that only
-acts far back or on rare tokens. So they are also compared on a tiny model in fp32, and the
-product, the attention and the draw each alone, on made-up numbers.
+16 bits would hide a small edit in their rounding, and a few tokens would hide one that acts only
+later, or only on the gradient. So the engines are also compared at more length, on a tiny model in
+fp32. The product, the attention and the draw are each compared alone too, on made-up numbers.
 """
 
 import math
@@ -19,10 +19,10 @@ import torch
 from torch import Tensor
 
 import model as lesson_model
-import sampler as lesson_sampler
 from model import Adapted, Model
 from sampler import Completion, Coroutine, Ids, Request, Sample, Sampler, Sampling
 from sparring.fast.decode import attend_to_cache
+from sparring.fast.draw import draws_alike
 from sparring.fast.scheduler import WORTH_A_PREFILL, FastSampler
 from sparring.fast.scoring import SharingSampler
 from sparring.fast.stand_ins import as_written
@@ -30,11 +30,11 @@ from sparring.system.errors import Overflow
 from sparring.system.hardware import MOST_LOGPROB_GAP, dtype_name
 
 ADAPTER = "agreement"
+SAMPLER = "Sampler.generate or sample_tokens"
 SAMPLING = Sampling(0.8)  # not 1, or a lost temperature would not show
-NEW_TOKENS = 4
+SHORT_REPLY, LONG_REPLY = 4, 16
 # Only the long prompt is prefilled in a pass of its own. A CPU would pay for each of its tokens.
 SHORT_PROMPT, LONG_PROMPT = 4, WORTH_A_PREFILL + 2
-PEAKS, DRAWS = 128, 16  # tokens that stand out in the made-up logits, and how many are drawn
 
 
 def disagreement(fast: SharingSampler, text: Ids) -> str:
@@ -44,14 +44,38 @@ def disagreement(fast: SharingSampler, text: Ids) -> str:
         return "model.product"
     if isinstance(model, Model) and not attends_alike(model, fast.max_model_len):
         return "model.attention"
-    if isinstance(fast, FastSampler) and not draws_alike(fast):
+    if isinstance(fast, FastSampler) and not draws_alike(fast.kv_cache.draw, fast.model):
         return "sampler.sample_tokens"
-    if isinstance(model, Model):
-        tiny = FastSampler(tiny_twin(model), 2, 2 * LONG_PROMPT)
-        if edit := differing_logprobs(tiny, tuple(range(LONG_PROMPT))):
-            return edit
-    longest = LONG_PROMPT if fast.on_card else SHORT_PROMPT
-    return differing_logprobs(fast, text[-min(longest, fast.max_model_len - NEW_TOKENS) :])
+    if isinstance(model, Model) and (edit := disagreement_on_a_twin(model)):
+        return edit
+    longest = min(LONG_PROMPT if fast.on_card else SHORT_PROMPT, fast.max_model_len - SHORT_REPLY)
+    return differing_logprobs(fast, text[-longest:], SHORT_REPLY)
+
+
+def disagreement_on_a_twin(model: Model) -> str:
+    twin, prompt = tiny_twin(model), tuple(range(LONG_PROMPT))
+    fast = FastSampler(twin, 2, LONG_PROMPT + LONG_REPLY)
+    plain = Sampler(twin)
+    expected = gradient_along(plain, prompt)
+    if not torch.equal(expected, gradient_along(plain, prompt)):
+        return "a model with dropout or other noise"
+    if edit := differing_logprobs(fast, prompt, LONG_REPLY):
+        return edit
+    if (gradient_along(fast, prompt) - expected).norm() > 1e-3 * expected.norm():
+        return "the backward pass of Sampler.logprobs or model.attention"
+    return ""
+
+
+@torch.enable_grad()
+def gradient_along(sampler: Sampler, ids: Ids) -> Tensor:
+    """Of these ids' log-probs, for all the weights that train."""
+    model = sampler.model
+    samples = [Sample(position, ids[position], 0.0) for position in range(1, len(ids))]
+    model.use("noisy")
+    logprobs, _ = sampler.logprobs([ids], [samples], SAMPLING.temperature)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    gradients = torch.autograd.grad(logprobs.sum(), weights, materialize_grads=True)
+    return torch.cat([gradient.flatten() for gradient in gradients])
 
 
 @torch.no_grad()
@@ -63,16 +87,16 @@ def tiny_twin(model: Model) -> Model:
     for name, weight in twin.named_parameters():
         if "lora" not in name:
             weight.normal_(float("norm" in name), 0.3, generator=generator)
-    twin.add_adapter("start")
+    twin.add_adapter("noisy", noise=0.02)
     return twin
 
 
-def differing_logprobs(fast: SharingSampler, prompt: Ids) -> str:
+def differing_logprobs(fast: SharingSampler, prompt: Ids, new_tokens: int) -> str:
     model = fast.model
     first = next(iter(model.adapters))
     model.adapters[ADAPTER] = with_noise(model, first)
     try:
-        gaps = logprob_gaps(fast, prompt)
+        gaps = logprob_gaps(fast, prompt, new_tokens)
     finally:
         del model.adapters[ADAPTER]
         model.use(first)
@@ -117,28 +141,8 @@ def attends_alike(model: Model, context: int) -> bool:
     return bool((fast - plain).norm() < 0.005 * plain.norm())
 
 
-@torch.inference_mode()
-def draws_alike(fast: FastSampler) -> bool:
-    """Each random number lies in the middle of one token's share, so rounding cannot tip it."""
-    model = fast.model
-    peaks = min(PEAKS, model.vocab)
-    tokens = torch.arange(peaks) * (model.vocab // peaks)
-    peak_logits = torch.linspace(0, -4, peaks)
-    chances = (peak_logits / SAMPLING.temperature).softmax(dim=0)
-    middles = chances.cumsum(dim=0) - chances / 2
-    wanted = torch.linspace(0, peaks - 1, DRAWS).long()  # from the likeliest to the least likely
-    uniforms = (1 - middles[wanted, None]).to(model.device)
-
-    # They lie in memory as real logits do, or the draw would be compiled again for them.
-    logits = model.logits(fast.kv_cache.hidden.new_zeros(DRAWS, model.config.hidden)).fill_(-40)
-    logits[:, tokens.to(model.device)] = peak_logits.to(model.device)
-    ids, logprobs = fast.kv_cache.draw(logits, uniforms, SAMPLING)
-    plain_ids, plain_logprobs = lesson_sampler.sample_tokens(logits, uniforms, SAMPLING)
-    return torch.equal(ids, plain_ids) and torch.allclose(logprobs, plain_logprobs, atol=1e-3)
-
-
 @torch.no_grad()
-def logprob_gaps(fast: SharingSampler, prompt: Ids) -> list[tuple[str, float]]:
+def logprob_gaps(fast: SharingSampler, prompt: Ids, new_tokens: int) -> list[tuple[str, float]]:
     """The mean difference of the engines' log-probs, in each way that they give them.
 
     Rounding can tip a draw. So the engines' draws are not compared with each other: each engine
@@ -148,11 +152,14 @@ def logprob_gaps(fast: SharingSampler, prompt: Ids) -> list[tuple[str, float]]:
     plain.new_cache = fast.new_cache
     prompts = [prompt, prompt[:-1]]
 
-    by_fast = written(fast, prompts)
+    requests = [Request(ids, new_tokens, seed=seed) for seed, ids in enumerate(prompts)]
+    by_fast = complete(fast, requests, ADAPTER, SAMPLING)
     choices = tuple(sorted({token for completion in by_fast for token in completion.ids}))
     choosing = [Request(prompt, 1, choices=choices)], SAMPLING.temperature
     with as_written(fast.model):
-        by_plain = written(plain, prompts)
+        by_plain = complete(plain, requests, ADAPTER, SAMPLING)
+        if any(len(completion.ids) != new_tokens for completion in by_plain):
+            return [(SAMPLER, math.inf)]
         plain_scores = scored(plain, prompts, by_fast, choices)
         plain_choice = torch.tensor(plain.choice_logprobs(*choosing))
     fast_scores = scored(fast, prompts, by_fast, choices)
@@ -164,15 +171,10 @@ def logprob_gaps(fast: SharingSampler, prompt: Ids) -> list[tuple[str, float]]:
         ("Sampler.logprobs", fast_scores.restricted, plain_scores.restricted),
         ("Sampler.logprobs", fast_scores.kl_from_uniform, plain_scores.kl_from_uniform),
         ("Sampler.choice_logprobs", fast_choice, plain_choice),
-        ("Sampler.generate", torch.tensor([x.logprobs for x in by_fast]), plain_scores.free),
-        ("Sampler.generate", torch.tensor([x.logprobs for x in by_plain]), along_plain.free),
+        (SAMPLER, torch.tensor([x.logprobs for x in by_fast]), plain_scores.free),
+        (SAMPLER, torch.tensor([x.logprobs for x in by_plain]), along_plain.free),
     ]
     return [(name, (one - other).abs().mean().item()) for name, one, other in pairs]
-
-
-def written(sampler: Sampler, prompts: Sequence[Ids]) -> list[Completion]:
-    requests = [Request(ids, NEW_TOKENS, seed=seed) for seed, ids in enumerate(prompts)]
-    return complete(sampler, requests, ADAPTER, SAMPLING)
 
 
 def complete(
@@ -189,7 +191,7 @@ def complete(
 
 
 class Scores(NamedTuple):
-    """Each is [prompts, NEW_TOKENS]."""
+    """Each is [prompts, new tokens]."""
 
     free: Tensor  # the tokens' log-probs
     restricted: Tensor  # the same, as if each had been picked from a few choices
@@ -205,5 +207,5 @@ def scored(
         contexts.append((*ids, *new.ids[:-1]))
         samples.append(free + [sample._replace(choices=choices) for sample in free])
     results = sampler.logprobs(contexts, samples, SAMPLING.temperature)
-    logprobs, kl_from_uniform = (x.cpu().view(len(prompts), 2, NEW_TOKENS) for x in results)
+    logprobs, kl_from_uniform = (x.cpu().view(len(prompts), 2, -1) for x in results)
     return Scores(logprobs[:, 0], logprobs[:, 1], kl_from_uniform[:, 1])

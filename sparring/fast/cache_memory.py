@@ -76,7 +76,10 @@ class CacheMemory:
 
     def release(self) -> None:
         self.graphs.clear()
-        self.whole, self.layers = torch.empty(0), []
+        if self.layers:
+            self.whole, self.layers = torch.empty(0), []
+            if self.device.type == "cuda":  # or one small tensor in it could hold on to all of it
+                torch.cuda.empty_cache()
 
 
 def release_caches() -> None:

@@ -41,20 +41,23 @@ class Compiled:
 
     def __call__(self, *arguments: Any) -> Any:
         tensors = [x for x in arguments if isinstance(x, Tensor) and x.dim()]
-        if self.has_failed or len(tensors[0]) == 1:  # for one token it would be compiled again
+        if len(tensors[0]) == 1:  # for one token it would be compiled again
             return self.plain(*arguments)
         for tensor in tensors:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
         # A layer that is recomputed going backward runs in another thread, with its own setting.
         torch._dynamo.config.recompile_limit = MOST_VARIANTS
-        work = "the update" if torch.is_grad_enabled() else "sampling"
-        ranks.say_once(f"Compiling for {work}, which can take a minute. --no-compile skips it.")
-        try:
+        if not self.has_failed:
+            work = "the update" if torch.is_grad_enabled() else "sampling"
+            ranks.say_once(f"Compiling for {work}, which can take a minute. --no-compile skips it.")
+            try:
+                return self.compiled(*arguments)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                give_up(first_line(error))
+                self.has_failed = True
+        # What was compiled before stays in use, as a layer must be recomputed just as it first ran.
+        with torch.compiler.set_stance("eager_on_recompile"):
             return self.compiled(*arguments)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            give_up(first_line(error))
-            self.has_failed = True
-            return self.plain(*arguments)
 
 
 def give_up(reason: str) -> None:

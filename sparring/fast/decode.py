@@ -21,7 +21,7 @@ from torch import Tensor
 
 from model import Config, Model
 from sampler import Sampling, sample_tokens
-from sparring.fast.cache_memory import BLOCK, CacheMemory, blocks_for
+from sparring.fast.cache_memory import BLOCK, CacheMemory, blocks_for, cache_dtype
 from sparring.fast.prefixes import pack
 
 # It stores each row's new key and value, and then attends: (q, k, v, cached keys, cached values).
@@ -79,9 +79,7 @@ class PagedCache:
         blocks = blocks or count * width
         self.memory = CacheMemory(c, blocks, model.device, model.dtype, on_card)
         with torch.device(model.device):
-            # [count, width]. To begin with, each slot has an equal share of the blocks.
-            first_blocks = torch.arange(count)[:, None] * max(blocks // count, 1)
-            self.tables = (first_blocks + torch.arange(width)) % blocks
+            self.tables = torch.zeros(count, width, dtype=torch.long)
             self.ids = torch.zeros(count, context + 1, dtype=torch.long)  # a spare for full rows
             self.logprobs = torch.zeros(count, context + 1)
             self.uniforms = torch.zeros(count, context + 1)  # each position's random number
@@ -94,6 +92,12 @@ class PagedCache:
         # kernels.py may put faster ones in their place.
         self.kernel: Kernel = masked_attention
         self.draw: Draw = sample_tokens
+
+    def follow_dtype(self) -> None:
+        """The model may have changed its precision. What is cached, and every graph, is dropped."""
+        self.memory.release()
+        self.memory.dtype = cache_dtype(self.memory.on_card, self.model.dtype)
+        self.hidden = torch.zeros_like(self.hidden, dtype=self.model.dtype)
 
     def places(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Where [rows] slots keep their [rows, n] positions: the blocks, and where in them."""

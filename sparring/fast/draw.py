@@ -11,11 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import sampler as lesson
+from model import Model
 from sampler import Sampling, sample_tokens
 from sparring.fast.compiling import Compiled
 from sparring.fast.decode import Draw
 
 RUN = 256  # tokens
+PEAKS, DRAWS = 1024, 16  # tokens that have a chance in made-up logits, and how many are drawn
 
 
 def two_levels(logits: Tensor, uniform: Tensor, temperature: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,3 +52,27 @@ def compiled_draw() -> Draw:
         return fast(logits, uniform, temperature)
 
     return draw
+
+
+@torch.inference_mode()
+def draws_alike(draw: Draw, model: Model) -> bool:
+    """Does it give the lesson's tokens? The logits have a long tail, so a top-k or a min-p shows.
+
+    Each random number lies in the middle of one token's share, where rounding cannot tip it. The
+    least likely tokens come first, as the running total is still exact enough for them there.
+    """
+    sampling, peaks = Sampling(0.8), min(PEAKS, model.vocab)
+    tokens = torch.arange(peaks) * (model.vocab // peaks)
+    peak_logits = torch.linspace(-7, 0, peaks)
+    chances = (peak_logits / sampling.temperature).softmax(dim=0)
+    middles = chances.cumsum(dim=0) - chances / 2
+    wanted = torch.linspace(0, peaks - 1, DRAWS).long()
+    uniforms = (1 - middles[wanted, None]).to(model.device)
+
+    # They lie in memory as real logits do, or the draw would be compiled again for them.
+    hidden = torch.zeros(DRAWS, model.config.hidden, dtype=model.dtype, device=model.device)
+    logits = model.logits(hidden).fill_(-40)
+    logits[:, tokens.to(model.device)] = peak_logits.to(model.device)
+    plain_ids, plain_logprobs = lesson.sample_tokens(logits.clone(), uniforms, sampling)
+    ids, logprobs = draw(logits, uniforms, sampling)
+    return torch.equal(ids, plain_ids) and torch.allclose(logprobs, plain_logprobs, atol=1e-3)

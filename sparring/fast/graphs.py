@@ -120,7 +120,8 @@ class GraphedStep:
         self.record_missing(*key)
 
         def outcome(step: Step) -> tuple[Tensor, Tensor]:
-            kv_cache.ids[:] = (kv_cache.range[: kv_cache.count, None] + 1) % kv_cache.model.vocab
+            blocks = kv_cache.range[: kv_cache.count, None] % kv_cache.memory.blocks
+            kv_cache.tables[:], kv_cache.ids[:] = blocks, (blocks + 1) % kv_cache.model.vocab
             kv_cache.logprobs[:], kv_cache.uniforms[:] = 0, 0.5
             kv_cache.length[:], kv_cache.given[:], kv_cache.limit[:] = 1, 1, 2  # one token to write
             step(*key)

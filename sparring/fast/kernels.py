@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from model import Config, Model
+from sampler import sample_tokens
 from sparring.fast.cache_memory import BLOCK
-from sparring.fast.decode import Attention, Kernel, PagedCache, masked_attention
-from sparring.fast.draw import compiled_draw
+from sparring.fast.decode import Attention, Draw, Kernel, PagedCache, masked_attention
+from sparring.fast.draw import compiled_draw, draws_alike
 from sparring.fast.graphs import CudaCapture, GraphedStep, Step
 from sparring.fast.prefixes import PrefixTree, attend_in_rows, pack
 from sparring.fast.sparse import sparse_attention
@@ -25,11 +26,18 @@ def fastest_step(kv_cache: PagedCache, graphs: bool, compiles: bool) -> Step:
     model = kv_cache.model
     on_card = kv_cache.memory.on_card
     kv_cache.kernel = decode_kernel(model.config, model.device, model.dtype, on_card)
-    if compiles:
-        kv_cache.draw = compiled_draw()
+    kv_cache.draw = fastest_draw(model) if compiles else sample_tokens
     if graphs and model.device.type == "cuda":
         return GraphedStep(kv_cache, CudaCapture())
     return kv_cache.step
+
+
+def fastest_draw(model: Model) -> Draw:
+    draw = compiled_draw()
+    if draws_alike(draw, model):
+        return draw
+    ranks.say_once("Drawing is slower, as the fast way differs from sampler.sample_tokens.")
+    return sample_tokens
 
 
 def triton_attention(kv_cache: PagedCache, length: Tensor, span: int) -> Attention:

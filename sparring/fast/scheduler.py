@@ -63,23 +63,29 @@ class FastSampler(SharingSampler):
         cache_tokens: int = 0,  # with none, every slot has room for the whole context
         speculates: bool = True,
     ):
-        self.graphs, self.cache_tokens, self.speculates = graphs, cache_tokens, speculates
-        super().__init__(model, max_num_seqs, max_model_len, batch_tokens, compiles)
+        slots, context = max_num_seqs, max_model_len
+        super().__init__(model, slots, context, batch_tokens, compiles)
+        self.graphs, self.speculates = graphs, speculates
         self.prefill_tokens = 2 * batch_tokens  # in one pass, which the memory plan may change
         # Decode steps between two looks at which rows have finished. Each makes a GPU wait.
         self.burst = 16 if self.on_card else 1
         self.quickest_pass = math.inf  # in seconds, so far
 
-    def tune(self) -> None:
-        super().tune()
-        model, slots, context = self.model, self.max_num_seqs, self.max_model_len
         fewest = max(blocks_for(context), slots) + 2  # with block 0, and one to copy into
-        wanted = blocks_for(self.cache_tokens) or slots * blocks_for(context)
+        wanted = blocks_for(cache_tokens) or slots * blocks_for(context)
         all_slots = slots_with_riders(slots, model.device.type)
         self.kv_cache = PagedCache(model, all_slots, context, max(wanted + 2, fewest), self.on_card)
         self.kv_cache.memory.fewest_blocks = fewest
+        self.tune_decoding()
+
+    def retune(self) -> None:
+        super().retune()
+        self.kv_cache.follow_dtype()
+        self.tune_decoding()
+
+    def tune_decoding(self) -> None:
         self.step = fastest_step(self.kv_cache, self.graphs, self.compiles)
-        self.costs = costs_of(model.config, model.device, model.dtype)
+        self.costs = costs_of(self.model.config, self.model.device, self.model.dtype)
 
     @torch.inference_mode()
     def run(self, coroutines: Sequence[Coroutine[Any]], adapter: str, sampling: Sampling) -> None:

@@ -42,10 +42,13 @@ class SharingSampler(Sampler):
     ):
         super().__init__(model, max_num_seqs, max_model_len, batch_tokens)
         self.on_card, self.compiles = is_card(model.device), compiles
-        self.tune()
+        self.tune_scoring()
 
-    def tune(self) -> None:
-        """Pick the fastest ways for the model. Call it again if its dtype or `compiles` changes."""
+    def retune(self) -> None:
+        """Pick the fastest ways again, as the model's dtype or `compiles` has changed."""
+        self.tune_scoring()
+
+    def tune_scoring(self) -> None:
         model = self.model
         packs = isinstance(model, Model) and not self.on_card and worth_speeding_up(model)
         stand_ins.put_in(model, packs, self.compiles)

@@ -144,11 +144,11 @@ def compile_if_right(sampler: FastSampler, text: Ids) -> None:
     if not worth_compiling(sampler.model.config):
         return
     sampler.compiles = True
-    sampler.tune()
+    sampler.retune()
     if disagreement_on_any_rank(sampler, text):
         give_up("it changes the result")
         sampler.compiles = False
-        sampler.tune()
+        sampler.retune()
 
 
 def disagreement_on_any_rank(sampler: SharingSampler, text: Ids) -> str:

@@ -17,8 +17,10 @@ from sparring.fast.cache_memory import release_caches
 from sparring.fast.scoring import SharingSampler
 from sparring.loading.spec import ModelSpec
 from sparring.system import ranks
-from sparring.system.errors import Overflow, UserError
+from sparring.system.errors import Overflow
 from sparring.system.hardware import dtype_name, is_native, pick_dtype
+
+GOING_ON = "The model overflows in float16, so it goes on in bfloat16."
 
 
 def make_equal(specs: Sequence[ModelSpec]) -> None:
@@ -53,11 +55,10 @@ def refuse_overflow(model: Adapted, prompt: Ids) -> None:
 
 
 def start_in_bf16(specs: Sequence[ModelSpec]) -> bool:
-    """After an overflow at start-up. False if the user chose the precision, or it is not fp16."""
-    first = specs[0]
-    if first.flags.dtype != "auto" or first.dtype != torch.float16:
+    """After an overflow at start-up. False if the model may not, or is not in fp16."""
+    if not may_take_bf16(specs[0]) or specs[0].dtype != torch.float16:
         return False
-    announce(first.device)
+    ranks.say(GOING_ON)
     for spec in specs:
         spec.dtype = torch.bfloat16
     return True
@@ -66,9 +67,9 @@ def start_in_bf16(specs: Sequence[ModelSpec]) -> bool:
 def allow_bf16(samplers: Mapping[ModelSpec, Sampler]) -> None:
     """From now on, an overflow in any of these models takes them all to bf16."""
     # Other families keep some of their numbers in fp32, in ways of their own.
-    if all(spec.flags.dtype == "auto" and spec.native for spec in samplers):
+    if all(may_take_bf16(spec) and spec.native for spec in samplers):
         for sampler in samplers.values():
-            sampler.use_bf16 = partial(go_on_in_bf16, list(samplers.values()))
+            sampler.switch_to_bf16 = partial(go_on_in_bf16, list(samplers.values()))
 
 
 @torch.inference_mode(False)  # the sampler calls it, and the weights outlast the sampling
@@ -76,20 +77,22 @@ def go_on_in_bf16(samplers: Collection[Sampler]) -> bool:
     first = next(iter(samplers)).model
     if first.dtype != torch.float16:
         return False
-    announce(first.device)
+    ranks.say(GOING_ON)
     release_caches()
     for sampler in samplers:
         stand_ins.take_out(sampler.model)
-        # Checkpoints are stored in bf16. fp16 holds those values, so they come back as they were.
+        # Checkpoints are in bf16, and fp16 has held their values to within 3e-8.
         sampler.model.to(torch.bfloat16)
         sampler.model.dtype = torch.bfloat16
         if isinstance(sampler, SharingSampler):
-            sampler.tune()
+            sampler.retune()
     return True
 
 
-def announce(device: torch.device) -> None:
-    if device.type == "cuda" and not is_native(torch.bfloat16, device):
-        cause = "the model overflows in float16, and this card has no bfloat16"
-        raise UserError(f"{cause}. Use --dtype float32, which a resume also takes.")
-    ranks.say("The model overflows in float16, so it goes on in bfloat16. Nothing is lost.")
+def may_take_bf16(spec: ModelSpec) -> bool:
+    return spec.flags.dtype == "auto" and can_compute_bf16(spec.device)
+
+
+def can_compute_bf16(device: torch.device) -> bool:
+    """A CPU that lacks it emulates it, and no more slowly than it does fp16."""
+    return device.type != "cuda" or is_native(torch.bfloat16, device)

@@ -190,6 +190,17 @@ def refuse_leftovers(folder: Path, missing: set[str], unused: set[str]) -> None:
         )
 
 
+def refuse_unlisted_parameters(model: Model) -> None:
+    """A fork's new parameter would otherwise stay at zero, and be neither trained nor saved."""
+    listed = {weight for weight, _ in model.blocks.values()}
+    for name, weight in model.named_parameters():
+        if weight.numel() and weight not in listed:
+            raise UserError(
+                f"model.py has the parameter {name}, which nothing loads or trains. Yield it from "
+                'its module\'s `blocks`, under a name with "lora_" in it. It starts at zero.'
+            )
+
+
 @torch.no_grad()
 def load_model(
     folder: Path, device: torch.device, dtype: torch.dtype, rank: int = 0, alpha: float = 0
@@ -199,6 +210,7 @@ def load_model(
     config = replace(config, tied=config.tied and not has_own_head(folder))
     model = Model(config, device, dtype, rank, alpha)
     model.source = str(folder)
+    refuse_unlisted_parameters(model)
     needed = {name for name in model.blocks if "lora_" not in name}
     refuse_leftovers(folder, needed - shapes.keys(), shapes.keys() - needed - {HEAD})
     for file in weight_files(folder):

@@ -154,7 +154,7 @@ def games_checkup(
 
 def gap_figure(metrics: Mapping[str, float], dtype: str) -> Figure:
     gap, limit = metrics["logprob_gap"], MOST_LOGPROB_GAP[dtype]
-    figure = Figure("logprob_gap", f"{gap:.2g}, of at most {limit} in {dtype}")
+    figure = Figure("logprob_gap", f"{gap:.3g}, of at most {limit} in {dtype}")
     if disagrees(metrics, dtype):
         why = "the sampler and the loss disagree"
         return figure.unhealthy(f"{why}, so check your edits to them, or try --engine plain")

@@ -75,9 +75,9 @@ def spec_for(flags: Flags) -> ModelSpec:
 def own_dtype(run: Mapping[str, Any], device: torch.device) -> torch.dtype | None:
     """What `auto` has come to in this run; or None, if the run has moved to where that is slow."""
     name = run.get("dtype", "auto")
-    dtype = (
-        torch.bfloat16 if name == "auto" else getattr(torch, name)
-    )  # as it was in early releases
+    if name == "auto":  # an early release did not record it, and took bf16 wherever that was native
+        name = "bfloat16"
+    dtype = getattr(torch, name)
     is_same_kind = run["flags"]["device"].startswith(device.type)
     return dtype if is_same_kind and is_native(dtype, device) else None
 

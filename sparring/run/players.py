@@ -20,8 +20,8 @@ from sparring.system.errors import UserError
 from sparring.system.hardware import dtype_name
 
 REPLY_FLAGS = ("decoding", "think_tokens", "work_tokens", "answer_tokens", "temperature")
-MACHINE: tuple[str, ...] = ("device", "dtype", "engine", "memory_gb", "graphs", "compile")
-MACHINE += ("slots", "context_tokens")
+HARDWARE = ("device", "dtype", "engine", "memory_gb", "graphs", "compile")
+MACHINE = (*HARDWARE, "slots", "context_tokens")
 
 
 def play_flags_of(source: str) -> dict[str, Any]:
@@ -120,11 +120,18 @@ def load_match(flags: Any, names: Sequence[str]) -> tuple[Policy, dict[str, Oppo
     opponents = {} if is_stored(flags.opponent) else fixed_opponents(names, flags.opponent)
     at_once = max(flags.episodes * len(names), flags.eval_games)
     growing_chat = flags.context == "chat"
-    policy = load_player(spec_for(flags), names, growing_chat, at_once, "policy", flags.view)
+
+    def load_policy() -> Policy:
+        return load_player(spec_for(flags), names, growing_chat, at_once, "policy", flags.view)
+
+    policy = load_policy()
     if is_stored(flags.opponent):
-        machine = {name: getattr(flags, name) for name in MACHINE[:6]}
+        machine = {name: getattr(flags, name) for name in HARDWARE}
         if (dtype := dtype_name(policy.sampler.model.dtype)) != "float16":
             machine["dtype"] = dtype  # `auto` may not come to the same again
         stored = load_as_trained(flags.opponent, names, flags.episodes, machine, beside=[policy])
         opponents = dict.fromkeys(names, as_opponent(stored))
+        if stored.sampler is not policy.sampler and flags.device.startswith("cuda"):
+            del policy  # its update was planned for memory that the opponent's model now has
+            policy = load_policy()
     return policy, opponents

@@ -13,8 +13,11 @@ from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
+import torch
+
 from grpo import Learner
 from problems import Split
+from sparring.loading import precision
 from sparring.loading.flags import Flags
 from sparring.run import checkpoint
 from sparring.run.board import Board
@@ -22,6 +25,7 @@ from sparring.run.budget import Budget
 from sparring.run.checkpoint import Done
 from sparring.run.console import Console
 from sparring.run.folder import locked
+from sparring.run.health import overflowed
 from sparring.run.history import write_dtype, write_last_step
 from sparring.run.log_files import Lines, append_to_logs, evaluations_in, write_outcomes
 from sparring.run.logs import StepLog
@@ -33,7 +37,7 @@ from sparring.run.signals import StopSignals
 from sparring.run.snapshots import save_snapshot
 from sparring.run.stored import StoredRun
 from sparring.system import ranks
-from sparring.system.errors import writing_in
+from sparring.system.errors import Overflow, writing_in
 from sparring.system.hardware import dtype_name
 
 BROKEN_PIPE = 141  # the exit status, as a shell reports it
@@ -72,7 +76,15 @@ class Run:
                     with writing(self.folder):
                         write_last_step(self.folder, self.done.trained)
         self.console.show_step(log, cost)
+        self.stop_if_overflowed(log)
         self.meter.reset()
+
+    def stop_if_overflowed(self, log: StepLog) -> None:
+        """On a card without bf16. The update has been skipped, so the step can be saved whole."""
+        model = self.learners[0].model
+        is_stuck = model.dtype == torch.float16 and not precision.can_compute_bf16(model.device)
+        if overflowed(log.metrics) and self.flags.dtype == "auto" and is_stuck:
+            raise Overflow(model.dtype)
 
     def evaluation_is_due(self) -> bool:
         return self.budget.evaluation_is_due() and self.done.evaluated < self.done.trained

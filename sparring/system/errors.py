@@ -29,7 +29,9 @@ class Overflow(UserError):
     """The model's numbers have left the range of its precision, and it may not take another."""
 
     def __init__(self, dtype: torch.dtype):
-        fix = "Use --dtype float32" if dtype.itemsize == 2 else "Check its weights, or lower --lr"
+        fix = "Check its weights, or lower --lr"
+        if dtype == torch.float16:
+            fix = "Use --dtype float32, or --dtype bfloat16 if your hardware has that"
         super().__init__(f"the model overflows in {str(dtype).removeprefix('torch.')}. {fix}.")
 
 
