@@ -35,6 +35,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def twin_only_for_edits(request, monkeypatch):
+    """This part of the start-up check would repeat the very same work in every test's every run."""
+    if request.path.name != "test_edits.py":
+        monkeypatch.setattr("sparring.fast.agreement.disagreement_on_a_twin", lambda _: "")
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """A two-layer random Qwen3 with a byte tokenizer.
