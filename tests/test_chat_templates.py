@@ -1,6 +1,7 @@
 """Other people's chat templates: thinking modes, dates and the system role."""
 
 import json
+import random
 import shutil
 from datetime import datetime
 
@@ -69,3 +70,14 @@ def test_without_a_system_role_the_rules_open_the_user_s_message(tiny, tmp_path,
         (("system", "Rules."), ("user", "Go.")), think=False
     )
     assert text.startswith("<|im_start|>user\nRules.\n\nGo.<|im_end|>")
+
+
+@pytest.mark.parametrize("folder", ["tiny", "tiny_qwen3", "smollm"])
+def test_a_prompt_that_is_tokenised_in_pieces_has_the_ids_of_its_whole_text(request, folder):
+    chat, rng = Chat(request.getfixturevalue(folder)), random.Random(0)
+    parts = ["\n", " ", "  ", "Move:", " bet", "é", "12", "<", "|>"]
+    for _ in range(100):
+        system, user = ("".join(rng.choices(parts, k=rng.randint(0, 6))) for _ in range(2))
+        messages, think = (("system", system), ("user", user)), rng.random() < 0.5
+        whole = chat.tokenizer.encode(chat.render(messages, think), add_special_tokens=False)
+        assert list(chat.prompt(messages, think)) == whole
