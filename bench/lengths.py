@@ -1,22 +1,16 @@
-"""Replies of real lengths from random weights, and the memory plan of a 24 GB card."""
+"""Real sizes for random weights: the lengths of replies, a model's config and a card's memory."""
 
 import math
 import random
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
-
-import torch
 
 from bench.random_models import SHAPES
 from bench.workload import GROUP
 from model import Config
-from sparring.loading import memory
-from sparring.loading.flags import Flags
 from sparring.loading.weights import read_config
 from sparring.system.files import write_json
-from sparring.system.hardware import GIB
 
 CARD_GIB = 22.5  # what a 24 GB card leaves after the driver and a desktop
 # The logarithm of a reply's length: its mean, and its deviations between and within problems. They
@@ -35,15 +29,3 @@ def shape_config(shape: str) -> Config:
     with tempfile.TemporaryDirectory() as scratch:
         write_json(Path(scratch, "config.json"), SHAPES[shape])
         return read_config(Path(scratch))
-
-
-def plan_for(
-    shape: str, flags: Flags, learners: int, context: int, replies: int, gib: float = CARD_GIB
-) -> memory.Plan:
-    config = shape_config(shape)
-
-    def sizes(recompute: bool) -> memory.Sizes:
-        own = replace(flags, checkpointing=recompute)
-        return memory.measure(config, torch.float16, own, learners, context)
-
-    return memory.plan(sizes, flags, gib * GIB, context, replies, "cuda")

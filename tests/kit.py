@@ -13,6 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from bench.lengths import CARD_GIB, shape_config
 from grpo import Learner, Progress, set_loss_weights
 from reply import ChatRequest, Policy, Turn
 from rival import Duel, Method, play_duels
@@ -21,6 +22,7 @@ from sparring.answers.forms import BOX, MOVE
 from sparring.fast.prefixes import pack
 from sparring.fast.scheduler import FastSampler
 from sparring.fast.scoring import SharingSampler
+from sparring.loading import memory
 from sparring.loading.flags import Flags
 from sparring.loading.rooms import game_room
 from sparring.loading.weights import load_model
@@ -239,3 +241,14 @@ class PeakMemory(TorchDispatchMode):
                 weakref.finalize(storage, self.release, storage.nbytes())
         self.peak = max(self.peak, self.now)
         return result
+
+
+def plan_for(shape, flags, learners, context, replies, gib=CARD_GIB):
+    """The memory plan of a card, in fp16."""
+    config = shape_config(shape)
+
+    def sizes(recompute):
+        own = replace(flags, checkpointing=recompute)
+        return memory.measure(config, torch.float16, own, learners, context)
+
+    return memory.plan(sizes, flags, gib * memory.GIB, context, replies, "cuda")

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import train_agon
 import train_marshal
-from bench.lengths import CARD_GIB, plan_for
+from bench.lengths import CARD_GIB
 from bench.random_models import SHAPES, write_model
 from model import Model
 from problems import Problem
@@ -28,7 +28,16 @@ from sparring.loading.spec import ModelSpec
 from sparring.loading.weights import read_config
 from sparring.run.command_line import parse
 from sparring.system.errors import UserError
-from tests.kit import CPU, PeakMemory, at, edit_config, learner_for, long_turns, policy_for
+from tests.kit import (
+    CPU,
+    PeakMemory,
+    at,
+    edit_config,
+    learner_for,
+    long_turns,
+    plan_for,
+    policy_for,
+)
 from tests.sampling import reading_its_own_lengths
 
 GIB = memory.GIB

@@ -8,7 +8,7 @@ from itertools import islice
 import pytest
 import torch
 
-from bench.lengths import drawn_lengths, plan_for
+from bench.lengths import drawn_lengths
 from model import Model
 from reply import Policy
 from rollout import Episode, play
@@ -29,6 +29,7 @@ from tests.kit import (
     calls_to,
     learner_for,
     loaded,
+    plan_for,
     policy_for,
     random_ids,
     varied_turns,
