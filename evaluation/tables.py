@@ -109,9 +109,9 @@ def as_latex(rows: Rows, words: Sequence[str] = ()) -> str:
         rows = [row[:-1] for row in rows]
     header = " & ".join(map(stacked, rows[0])) + r" \\"
     body = [" & ".join(map(in_latex, row)) + r" \\" for row in rows[1:]]
-    lines = [r"\begin{table}", r"\centering\small\setlength{\tabcolsep}{3pt}"]
+    lines = [r"\begin{table}", r"\centering\footnotesize\setlength{\tabcolsep}{3pt}"]
     if sentences:
-        lines.append(rf"\caption{{{in_latex(' '.join(sentences))}}}")
+        lines.append(rf"\caption{{{in_latex(' '.join(sentences))}}}\smallskip")
     lines.append(r"\begin{tabular}{l" + "r" * (len(rows[0]) - 1) + "}")
     lines += [r"\hline", header, r"\hline", *body, r"\hline", r"\end{tabular}", r"\end{table}"]
     return "\n".join(lines)

@@ -4,7 +4,7 @@ python train_agon.py --plugin examples/gym_tasks.py --data gym-chain_sum --diffi
 
 --difficulty 1 is the easiest level of a task's own curriculum, and most have four levels. The
 answer goes in a box, and the task's own scorer grades it. Some scorers would run the model's answer
-as code, so their tasks are left out.
+as code, so their tasks are left out. A few, such as sokoban, take minutes to make their problems.
 """
 
 import inspect
@@ -33,7 +33,11 @@ def problems(name: str, difficulty: int) -> list[Problem]:
 
 
 def grade(name: str, problem: Problem, answer: str) -> float:
-    return SCORERS[name, problem.question](answer.strip())
+    scorer = SCORERS[name, problem.question]
+    try:
+        return scorer(answer.strip())
+    except Exception:  # some raise on an answer that they cannot parse
+        return 0
 
 
 def is_safe(kind: Any) -> bool:
@@ -43,5 +47,5 @@ def is_safe(kind: Any) -> bool:
 
 
 for name in CURRICULA:
-    if is_safe(DATASETS[name][0]):
+    if is_safe(DATASETS[name][0]) and name != "game_of_life_halting":  # that one pays any answer
         TASKS[f"gym-{name}"] = Task(partial(problems, name), grade=partial(grade, name))

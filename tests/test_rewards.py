@@ -258,7 +258,7 @@ def test_every_kind_of_file_gives_the_same_columns(kind, tmp_path):
             book.active.append(line)
         book.save(file)
     else:
-        lines = [["My prompts"], list(ROWS[0]), [], *cells]
+        lines = [["My prompts"], list(ROWS[0]), [], *cells, ["Total", "", 3, ""]]
         separator = "," if kind == "csv" else ";"
         text = "\r\n".join(separator.join(f'"{x or ""}"' for x in line) for line in lines)
         file.write_text(text, encoding="utf-8-sig")

@@ -17,6 +17,7 @@ from sparring.reading.columns import (
 from sparring.reading.hub import whole_rows
 from sparring.reading.layouts import as_chat, nested
 from sparring.reading.tables import read_rows
+from sparring.reading.ungradable import TOTAL
 from sparring.system import ranks
 from sparring.system.chat import Messages
 from sparring.system.errors import UserError
@@ -55,6 +56,10 @@ def to_prompts(rows: Sequence[Row], source: str, named: str) -> list[PromptRow]:
         cause = f"which of {listed} holds the prompts?"
         raise UserError(f"{source}: {cause} Name it with --question-column.")
     [column] = found
+    last = str(rows[-1][1].get(column))
+    if len(rows) > 1 and (TOTAL.fullmatch(last) or last == "```"):  # a table's foot
+        ranks.say(f"{source}: the last row, {last!r}, is no prompt, and is left out.")
+        rows = rows[:-1]
 
     prompts = []
     for where, cells in rows:

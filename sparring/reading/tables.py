@@ -82,7 +82,7 @@ def with_types(rows: list[Row]) -> list[Row]:
         filled = [cells for _, cells in rows if str(cells[column]).strip()]
         values = list(takewhile(has_a_type, (nested(cells[column]) for cells in filled)))
         if len(values) < len(filled):
-            values = [cells[column] for cells in filled]
+            values = [str(cells[column]).strip() for cells in filled]
         for _, cells in rows:
             cells[column] = None
         for cells, value in zip(filled, values, strict=True):
