@@ -127,15 +127,21 @@ class Prompt(Problem):
         return self.system_prompt or dict(self.earlier[:1]).get("system", "")
 
     @property
+    def own_messages(self) -> Messages:
+        """Those of `earlier` that are read. A task's system message replaces the chat's."""
+        if not self.system_prompt:
+            return self.earlier
+        return tuple((role, text) for role, text in self.earlier if role != "system")
+
+    @property
     def opening(self) -> Messages:
         if not self.system_prompt:
             return self.earlier
-        turns = [(role, text) for role, text in self.earlier if role != "system"]
-        return (("system", self.system_prompt), *turns)
+        return (("system", self.system_prompt), *self.own_messages)
 
     @property
     def whole_chat(self) -> str:
-        return "\n".join([*(text for _, text in self.earlier), self.question])
+        return "\n".join([*(text for _, text in self.own_messages), self.question])
 
     @cached_property
     def digest(self) -> str:

@@ -23,7 +23,8 @@ INEQUALITIES = {
         "another test", "Their tests differ. Give both the same --test-data and --eval-problems."
     ),
     "grader": Inequality(
-        "another grader", "Other code graded them. Train both with the same code and plug-ins."
+        "another grader",
+        "Other code graded them. Train both with the same code, reward functions and plug-ins.",
     ),
     "answers": Inequality(
         "other gold answers", "Their tests have other gold answers. Give both the same data."

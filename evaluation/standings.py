@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from evaluation.conditions import mean_count, unfairness
+from evaluation.conditions import FAIR, mean_count, unfairness
 from evaluation.settings import Setting
 from evaluation.tables import with_notes
 from evaluation.verdict import Answer, Exam, ScoredExam, Side, cases_in_common, verdict
@@ -72,6 +72,9 @@ def doubts_about(settings: Sequence[Setting], sides: Sequence[Side], exam: Exam)
     front, back = settings[::-1] if scores[1] > scores[0] else settings
     if doubt := unfairness(front.finished, back.finished):
         doubts.append(doubt)
+    elif any(len(seed) > FAIR * len(exam.cases) for side in sides for seed in side.seeds):
+        cause = "Whether a reward function applied depended on the reply"
+        doubts.append(f"{cause}, so too few prompts are left to compare. Have it score each reply.")
     for setting, side in zip(settings, sides, strict=True):  # each answered in its own way
         start = start_of(setting)
         if covers(start, exam) and all(exam.gap(start, other).low <= 0 for other in sides):

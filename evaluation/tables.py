@@ -22,6 +22,10 @@ LATEX = {
     "*": "{*}",
     "--": "-{}-",  # or it would be one long dash
 }
+GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau"
+GREEK += " upsilon phi chi psi omega"  # settings are often named after a weight, as in β=0.1
+for letter, name in zip("αβγδεζηθικλμνξπρστυφχψω", GREEK.split(), strict=True):
+    LATEX[letter] = f"$\\{name}$"
 
 
 def on_one_line(rows: Rows) -> list[list[str]]:
@@ -92,7 +96,7 @@ def as_csv(rows: Rows) -> str:
 
 
 def in_latex(text: str) -> str:
-    return re.sub(r"--|[\\~^±&%$#_{}<>|\[*]", lambda m: LATEX.get(m[0], "\\" + m[0]), text)
+    return re.sub(r"--|[\\~^±&%$#_{}<>|\[*α-νξπρσ-ω]", lambda m: LATEX.get(m[0], "\\" + m[0]), text)
 
 
 def stacked(heading: str) -> str:

@@ -121,7 +121,8 @@ class ScoredExam(Exam):
         return estimate_of(gains).widened(self.seeds_margin(a, b))
 
     def shown(self, estimate: Estimate, sign: str = "") -> str:
-        value, low, high = (f"{x:{sign}.3f}" for x in estimate)
+        digits = ".2e" if 0 < max(map(abs, estimate)) < 0.01 else ".3f"
+        value, low, high = (f"{x:{sign}{digits}}" for x in estimate)
         return f"{value} ({low} to {high})"
 
 

@@ -1,7 +1,7 @@
 """Your own prompts and reward: a short sentence with three given words.
 
-python examples/three_words.py    # it writes prompts.jsonl
-python train_agon.py --data prompts.jsonl --reward examples/three_words.py:uses_the_words
+python examples/three_words.py    # it writes words.jsonl
+python train_agon.py --data words.jsonl --reward examples/three_words.py:uses_the_words
 """
 
 import json
@@ -30,7 +30,7 @@ def uses_the_words(completions: list[Any], words: list[list[str]], **others: Any
 
 if __name__ == "__main__":
     rng = random.Random(0)
-    with open("prompts.jsonl", "x", encoding="utf-8") as file:  # "x" overwrites nothing
+    with open("words.jsonl", "x", encoding="utf-8") as file:  # "x" overwrites nothing
         for triple in rng.sample(list(combinations(NOUNS.split(), 3)), 2000):
             first, second, third = words = rng.sample(triple, 3)
             text = f"Write a sentence with these three words: {first}, {second}, {third}."

@@ -1,7 +1,11 @@
 """A run with reward functions, through every command that takes a run."""
 
 import json
+import re
 import shutil
+from dataclasses import replace
+from functools import partial
+from itertools import product
 from statistics import fmean
 
 import pytest
@@ -11,7 +15,12 @@ import train_agon
 from evaluation import compare, export, reasoning, report
 from evaluation.verdict import ScoredExam, Side
 from lab import sweep
-from problems import TASKS, Problem, Task
+from problems import TASKS, DataFlags, Problem, Task
+from rival import prompt
+from sparring.data.tasks import find_task
+from sparring.run import reward_files
+from sparring.run.data import Past, seen_by, split_data, task_of
+from sparring.run.seen import unseen
 from tests.kit import lines
 from tests.trainers import arguments, last_json, refusal, resume, saved_step, train, untimed
 
@@ -217,3 +226,73 @@ def test_a_flag_that_needs_a_gold_answer_is_refused(flag, folder, tiny, tmp_path
 
 def test_prompts_with_no_reward_are_told_of_it(folder, tiny, tmp_path):
     assert "--reward" in refusal(train_agon, arguments(train_agon, tiny, tmp_path, task(folder)))
+
+
+def test_a_mended_function_s_scores_are_never_set_beside_the_old_one_s(
+    folder, tiny, tmp_path, capsys
+):
+    out = tmp_path / "run"
+    refusal(train_agon, arguments(train_agon, tiny, out, task(folder, "fragile")))
+    assert sparring.load_run(out).outcomes(0)
+    mended = REWARDS.replace("- 20", "+ 100").replace("global_step < 1", "max_steps")
+    (tmp_path / "rewards.py").write_text(mended)
+    for _ in range(2):  # a later resume still knows
+        capsys.readouterr()
+        resume(train_agon, out, *named(tmp_path, "fragile").split())
+        assert re.search(r"^score +- +1\d\d\.", capsys.readouterr().out, re.MULTILINE)
+    assert sparring.load_run(out).outcomes()
+    assert not sparring.load_run(out).outcomes(0)
+    assert (out / "outcomes/0.jsonl").is_file()
+
+
+def test_chats_that_differ_only_in_a_replaced_system_message_are_one_prompt(folder, tmp_path):
+    with open(tmp_path / "chats.jsonl", "w") as file:
+        for n, system in product(range(20), ("Be brief.", "Be kind.", "Be odd.")):
+            chat = [{"role": "system", "content": system}, {"role": "user", "content": f"Say {n}."}]
+            file.write(json.dumps({"prompt": chat}) + "\n")
+    flags = DataFlags(data=str(tmp_path / "chats.jsonl"), eval_problems=10, validation_problems=1)
+    flags.reward = reward_files.load(f"{folder}/rewards.py:flat")
+    replaced = split_data(replace(flags, system_prompt="Hi."), Past(set()))
+    trained = {prompt(problem) for problem in replaced.split.training}
+    assert len(replaced.split.test) == 10
+    assert trained.isdisjoint(map(prompt, replaced.split.test))
+    # With their own system messages again, the trained questions are still known.
+    as_written = unseen(task_of(flags, flags.data).all_problems, replaced.seen, "chats")
+    assert {x.question for x in as_written} == {x.question for x in replaced.split.test}
+
+
+def test_questions_with_options_stay_seen_when_a_function_scores_them(folder, tiny, tmp_path):
+    file = tmp_path / "options.jsonl"
+    rows = [{"question": f"Is {n}?", "choices": ["x", "y", "z"], "answer": "A"} for n in range(30)]
+    file.write_text("\n".join(map(json.dumps, rows)))
+    train(train_agon, tiny, tmp_path / "run", f"--data {file} --eval-problems 3 --steps 1")
+    prompts = find_task(str(file), rewards={"flat": len}).all_problems
+    assert len(unseen(prompts, seen_by(str(tmp_path / "run")), "options")) == 3
+
+
+def test_grpo_s_test_reply_is_no_longer_than_agon_s(folder, tiny, tmp_path):
+    *_, last = train(train_agon, tiny, tmp_path, f"{task(folder, 'odd')} --method grpo --steps 1")
+    assert "eval/score_two_samples" in last
+    assert "eval/score_twice_the_length" not in last
+
+
+def test_scores_that_apply_to_only_some_replies_give_no_verdict(run, tmp_path, capsys):
+    for name, unscored in (("all", 0), ("some", 3)):
+        shutil.copytree(run, tmp_path / name)
+        rows = sparring.load_run(run).outcomes()
+        rows = [row | {"score": None} if n < unscored else row for n, row in enumerate(rows)]
+        (tmp_path / name / "outcomes/2.jsonl").write_text(
+            "".join(f"{json.dumps(x)}\n" for x in rows)
+        )
+    config = json.loads((run / "config.json").read_text())
+    config["flags"]["lr"] *= 2
+    (tmp_path / "some/config.json").write_text(json.dumps(config))
+    compare.main([str(tmp_path / "all"), str(tmp_path / "some"), "--json"])
+    assert "depended on the reply" in last_json(capsys)["words"]
+
+
+def test_a_run_can_be_asked_a_chat(run):
+    ask = partial(sparring.load_run(run).ask, device="cpu")
+    user = {"role": "user", "content": "Say 3."}
+    own, other = ask([[SYSTEM, user], [SYSTEM | {"content": "Count to ten in French."}, user]])
+    assert own == ask("Say 3.") == ask([SYSTEM, user]) != other

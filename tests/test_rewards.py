@@ -113,7 +113,7 @@ def test_the_model_gets_the_chat_and_nothing_of_ours(tiny, tmp_path):
     assert prompt(chat) == (*((x["role"], x["content"]) for x in CHAT), ("user", "Another?"))
     [own] = Task(lambda: [chat], system_prompt="Ours.", rewards={"x": len}).all_problems
     assert prompt(own) == (("system", "Ours."), *prompt(chat)[1:])
-    assert own.digest == chat.digest != Prompt("Another?", "").digest
+    assert len({own.digest, chat.digest, Prompt("Another?", "").digest}) == 3
 
     seen = []
 
@@ -278,3 +278,32 @@ def test_every_kind_of_file_gives_the_same_columns(kind, tmp_path):
 def test_a_row_that_is_no_prompt_is_refused(row, words, tmp_path):
     with pytest.raises(sparring.UserError, match=words):
         load_prompts(write_rows(tmp_path / "rows.jsonl", [row]))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import numpy; kept = numpy.array([1.0, {0}])",
+        "import torch; kept = torch.tensor([1, {0}], dtype=torch.bfloat16)",
+        "import argparse; kept = argparse.Namespace(weights=[1, {0}])",
+        "import re; kept = re.compile('{0}').search",
+        "class Kept:\n  @property\n  def weight(self): return {0}\nkept = Kept()",
+        "class Kept:\n  __slots__ = ('weight',)\nkept = Kept(); kept.weight = {0}",
+    ],
+)
+def test_any_value_that_a_passed_function_names_is_part_of_it(source):
+    def fingerprint(number):
+        names = {"__name__": "notebook"}
+        exec(f"{source.format(number)}\ndef score(): return kept", names)
+        return fingerprint_of_function(names["score"])
+
+    assert fingerprint(2) == fingerprint(2) != fingerprint(9)
+
+
+def test_a_file_that_is_imported_inside_a_function_is_part_of_it(tmp_path):
+    (tmp_path / "lazy.py").write_text("def score(completions):\n    from lazy_aid import WEIGHT")
+    found = []
+    for weight in (1, 1, 2):
+        (tmp_path / "lazy_aid.py").write_text(f"WEIGHT = {weight}")
+        found += reward_files.fingerprints(reward_files.load(f"{tmp_path}/lazy.py:score"))
+    assert found[0] == found[1] != found[2]

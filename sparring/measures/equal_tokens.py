@@ -14,6 +14,7 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
+from problems import Prompt
 from reply import Policy, Turn
 from rival import Duel, Method, challenge, draft, grade
 from sparring.system import ranks
@@ -65,10 +66,11 @@ def ways_to_answer(
     policy: Policy, method: Method, judge: Judge, duels: Sequence[Duel], rng: random.Random
 ) -> dict[str, list[Duel]]:
     """`duels` have two independent replies each. In a tie, the way that is listed first wins."""
-    longer = at_twice_the_length(policy, judge, duels, rng)
+    ways = {}
+    if not isinstance(duels[0].problem, Prompt):  # a reward function may pay for length itself
+        ways["twice_the_length"] = at_twice_the_length(policy, judge, duels, rng)
     drafted = [Duel(duel.problem, rng.getrandbits(32), [replace(duel.draft)]) for duel in duels]
-    return {
-        "twice_the_length": longer,
+    return ways | {
         "two_samples": of_two_samples(duels),
         "likelier_of_two": likelier_of_two(duels),
         "cascade": ranks.split_work(partial(read_and_reply, policy, method, judge), drafted),

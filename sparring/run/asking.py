@@ -11,12 +11,20 @@ from sampler import Sampling
 from sparring.loading.policies import load_policies
 from sparring.loading.spec import ModelSpec
 from sparring.measures.cascade import UNGRADED, cascade, for_evaluation
+from sparring.reading.prompts import messages_of
 from sparring.run.stored import StoredRun
 from sparring.system.errors import UserError
 
 
-def as_problem(question: str, run: StoredRun | None) -> Problem:
+def is_chat(question: Any) -> bool:
+    return isinstance(question, list) and bool(question) and isinstance(question[0], dict)
+
+
+def as_problem(question: Any, run: StoredRun | None) -> Problem:
     """A question, asked the way that the run's own problems were."""
+    if run and run.has_scores and is_chat(question):
+        *earlier, (_, text) = messages_of(question, "the question")
+        return Prompt(text, "", earlier=tuple(earlier), system_prompt=run.flags["system_prompt"])
     if not isinstance(question, str):
         raise UserError(f"the question {question!r:.60} is no text. Pass a str, or a list of them.")
     if not (run and run.is_agon):
@@ -55,7 +63,7 @@ class AskableRun(StoredRun):
         A list of questions is answered in one batch, with a list. `settings` are flags, such as
         work_tokens=64 or device="cpu". The model stays loaded.
         """
-        if isinstance(question, str):
+        if isinstance(question, str) or is_chat(question):
             return self.ask([question], seed, greedy, **settings)[0]
         duels = [Duel(as_problem(text, self), seed) for text in question]
         if not duels:

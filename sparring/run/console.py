@@ -100,9 +100,14 @@ class Console:
             line += f"  {name} {metrics[name]:.3f}"
         ranks.say(line)
 
-    def show_summary(self, evaluations: Sequence[Mapping[str, Any]], seconds: float) -> None:
+    def show_summary(
+        self, evaluations: Sequence[Mapping[str, Any]], seconds: float, graded_since: int
+    ) -> None:
         """The first evaluation beside the last."""
         first, last = evaluations[0], evaluations[-1]
+        if first["step"] < graded_since:
+            ranks.say("\nOther reward functions scored the start, so there is no figure for it.")
+            first = {}
         ranks.say(f"\n{'':40}{'before':>9}{'after':>9}")
         for name in shown(f"eval/({SUMMARY})", last):
             cells = [as_cell(first.get(name)), as_cell(last[name])]

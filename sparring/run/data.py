@@ -16,7 +16,7 @@ from sparring.run import upgrade
 from sparring.run.flags import Flags
 from sparring.run.folder import data_checksum, read_run
 from sparring.run.reward_files import functions_of
-from sparring.run.seen import read_seen, unseen, with_twins
+from sparring.run.seen import as_prompts, read_seen, unseen, with_twins
 from sparring.system import fingerprint, ranks
 from sparring.system.errors import UserError, printable
 from sparring.system.files import read_json
@@ -80,7 +80,9 @@ def seen_in_run(run: Path, config: dict[str, Any]) -> set[str]:
         record = upgrade.worked_out_record(run, config["flags"], task, was in (None, now))
     if Path(flags.data).is_file():  # a record may lack the questions without their instruction
         with suppress(UserError), redirect_stdout(StringIO()):
-            return with_twins(record, task_of(flags, flags.data).all_problems)
+            problems = task_of(replace(flags, system_prompt=""), flags.data).all_problems
+            record = with_twins(record, problems)
+            return record | as_prompts(record, problems)
     return record
 
 

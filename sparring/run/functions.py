@@ -7,14 +7,20 @@ are no part of the grader. So this follows the function itself: its code, and wh
 import re
 import sys
 from collections.abc import Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from numbers import Number
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
+
+import numpy
+import torch
 
 from sparring.run.plugins import own_file
 from sparring.system import fingerprint
+
+MOST_NUMBERS = 10**5  # of an array, that are read
+PLAIN = (str, Number, PurePath, list, tuple, set, dict)
 
 
 def fingerprint_of_function(function: object) -> str:
@@ -59,6 +65,12 @@ def parts_of(value: Any) -> list[Any]:
         return [value.func, value.args, value.keywords]
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
+    if isinstance(value, BuiltinMethodType):
+        return [value.__name__, value.__self__]
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, cached_property):
+        return [value.func]
     if isinstance(value, CodeType):
         return [value.co_code, value.co_names, value.co_consts]
     if isinstance(value, FunctionType):
@@ -73,8 +85,11 @@ def parts_of(value: Any) -> list[Any]:
             return [value.__qualname__]
         members = [x for name, x in vars(value).items() if name != "__firstlineno__"]
         return [members, value.__bases__]
-    # Of a library's object, such as a model or a client, only its plain settings count.
+    if hasattr(value, "__array__"):  # an array, a tensor or a table
+        array = value.detach().double().cpu() if isinstance(value, torch.Tensor) else value
+        return numpy.asarray(array).ravel()[:MOST_NUMBERS].tolist()
     state = dict(getattr(value, "__dict__", {}))
-    if is_from_a_library(type(value)):
-        state = {name: x for name, x in state.items() if isinstance(x, str | Number)}
+    state |= {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
+    if is_from_a_library(type(value)):  # such as a model or a client: only its plain settings count
+        state = {name: x for name, x in state.items() if name[0] != "_" and isinstance(x, PLAIN)}
     return [type(value), state, getattr(value, "__wrapped__", None)]

@@ -56,8 +56,8 @@ FLAT_GROUPS = (
     "or pick --data that the model gets right some of the time."
 )
 FLAT_SCORES = (
-    "all replies to a prompt get the same score, so nothing is learned. Raise --group-size or "
-    "--temperature, or have the reward give credit for part of the task."
+    "all replies to a prompt get the same score, or None, so nothing is learned. Raise "
+    "--group-size or --temperature, or have the reward give credit for part of the task."
 )
 FLAT_SEATS = (
     "every turn of a seat has had the same return, so nothing is learned. Raise --episodes, "
@@ -185,9 +185,9 @@ def scores_checkup(groups: Groups, flags: LoadingFlags) -> list[Figure]:
     cut_off = cut_off_figures(turns, flags)
     with_signal = fmean(duel_signals(groups))
     signal = Figure("groups with a signal", f"{with_signal:.0%}")
-    if with_signal >= LEAST_SIGNAL:  # a reply that was cut off is scored like any other
+    if with_signal >= LEAST_SIGNAL or unscored == 1:  # a reply that was cut off is still scored
         cut_off = [Figure(figure.name, figure.value) for figure in cut_off]
-    else:
+    if with_signal < LEAST_SIGNAL:
         check = "see that the function scores a good reply above a bad one"
         other = "have it give credit for part of the task, or raise --temperature"
         signal = signal.unhealthy(f"equal scores give no gradient, so {check}; then {other}")

@@ -136,6 +136,9 @@ def write_config(
         else:
             config["test"] = fingerprint_of_test(data.split.test)
             config["grader"] = grader_now(data.task, flags.plugin, values["reward"])
+        # Mended reward functions may score on another scale, so earlier evaluations do not count.
+        is_mended = data.task.rewards and stored and stored["grader"] != config["grader"]
+        config["graded_since"] = done.evaluated + 1 if is_mended else stored.get("graded_since", 0)
     config |= {"problems": problems, "plugins": plugins.records_of(flags.plugin)}
     config |= {"history": history, "versions": fingerprint.versions()}
     config |= {"commit": history[-1]["commit"], "code_sha256": history[-1]["code"]}

@@ -3,6 +3,7 @@
 A run records where its functions were. Like a plug-in, such a file is run only if it is named.
 """
 
+import ast
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -69,9 +70,22 @@ def load_from_file(reward: str) -> str:
     if not callable(found.get(name)):
         others = [x for x, value in found.items() if callable(value) and not x.startswith("_")]
         raise UserError(f"{path} has no function {name}. It has: {', '.join(others) or 'none'}.")
-    code = [name, fingerprint.of_source(source), *sorted(set(plugins.IMPORTED[str(path)]))]
+    imported = {*plugins.IMPORTED[str(path)], *imported_beside(path, source)}
+    code = [name, fingerprint.of_source(source), *sorted(imported)]
     LOADED[f"{path}:{name}"] = Loaded(found[name], fingerprint.of_value(code))
     return f"{path}:{name}"
+
+
+def imported_beside(path: Path, source: bytes) -> list[str]:
+    """The fingerprints of the files beside it that it imports, even inside a function."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            names.append(node.module)
+    files = [path.parent / f"{name.replace('.', '/')}.py" for name in names]
+    return [fingerprint.of_source(file.read_bytes()) for file in files if file.is_file()]
 
 
 @cache

@@ -226,7 +226,8 @@ def open_run(
             raise
         if ranks.rank() == 0:
             spent = run.done.spent or budget.spent
-            run.console.show_summary(evaluations_in(folder), spent.seconds)
+            graded_since = StoredRun.open(folder).graded_since
+            run.console.show_summary(evaluations_in(folder), spent.seconds, graded_since)
         if was_finished and run.done == done:
             ranks.say(
                 "It had already finished. To train on, raise its --steps, --hours or --tokens."

@@ -6,10 +6,12 @@ wraps in an instruction is known both with and without it.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from problems import Problem
+from problems import Problem, Prompt
 from sparring.data.instructions import bare_digests
+from sparring.reading.entry import digest_of, stem_of
 from sparring.run import upgrade
 from sparring.system import ranks
 from sparring.system.errors import UserError
@@ -36,8 +38,24 @@ def with_twins(record: set[str], problems: Sequence[Problem]) -> set[str]:
     seen = record | upgrade.todays_digests(record, problems)
     if not seen:
         return seen
-    twins = bare_digests(problems).items()
+    twins = [*bare_digests(problems).items(), *as_written(problems)]
     return seen.union(*(pair for pair in twins if not seen.isdisjoint(pair)))
+
+
+def as_written(problems: Sequence[Problem]) -> list[tuple[str, str]]:
+    """Each chat whose system message is replaced: its digest, and the one with its own message."""
+    chats = [x for x in problems if isinstance(x, Prompt) and x.own_messages != x.earlier]
+    return [(chat.digest, replace(chat, system_prompt="").digest) for chat in chats]
+
+
+def as_prompts(seen: set[str], problems: Sequence[Problem]) -> set[str]:
+    """The digests that seen problems get if their file is read for reward functions."""
+    digests = set()
+    for problem in problems:
+        if problem.digest in seen and (problem.choices or problem.system_prompt):
+            for text in (problem.question, stem_of(problem.question, problem.choices)):
+                digests |= {digest_of(text), digest_of(problem.system_prompt + text)}
+    return digests
 
 
 def unseen(problems: Sequence[Problem], record: set[str], name: str) -> list[Problem]:

@@ -185,9 +185,16 @@ class StoredRun:
         return list(read_lines(self.folder / "transcripts.jsonl"))
 
     def outcomes(self, step: int | None = None) -> list[dict[str, Any]]:
-        """Of each test problem in the last evaluation or at this step, if they are stored."""
-        file = self.folder / f"outcomes/{self.flags['steps'] if step is None else step}.jsonl"
-        return list(read_lines(file)) if file.is_file() else []
+        """Of each test problem in the last evaluation or at this step, if its grader gave any."""
+        step = self.flags["steps"] if step is None else step
+        file = self.folder / f"outcomes/{step}.jsonl"
+        is_stored = file.is_file() and step >= self.graded_since
+        return list(read_lines(file)) if is_stored else []
+
+    @property
+    def graded_since(self) -> int:
+        """Evaluations before this step were scored by other reward functions."""
+        return self.config.get("graded_since", 0)
 
     @property
     def adapters(self) -> tuple[str, ...]:
