@@ -199,7 +199,7 @@ class Task:
         return hold_out(self.all_problems, validation, test)
 
 
-# Your own tasks, which --data may name beside `arithmetic`, the lab's puzzles, a file or a set on
+# Your own tasks, which --data may name beside our sums, the lab's puzzles, a file or a set on
 # the hub. Add one here, or in a plug-in.
 TASKS: dict[str, Task] = {}
 

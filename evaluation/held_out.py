@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from problems import TASKS, Problem, Task, without_repeats
+from problems import Problem, Task, without_repeats
 from sparring.data.tasks import NAMED_TASKS, find_task
 from sparring.reading.columns import plain
 from sparring.reading.hub import BENCHMARKS, SETS
@@ -31,7 +31,7 @@ def trained_on(name: str, runs: Sequence[FlagValues]) -> FlagValues:
 def task_name(name: str, runs: Sequence[FlagValues]) -> str:
     """A run's --test-data is asked, graded and withheld as its own task is."""
     own = trained_on(name, runs).get("data")
-    return own if own in TASKS and name not in NAMED_TASKS else name
+    return own if own in NAMED_TASKS and name not in NAMED_TASKS else name
 
 
 def task_for(name: str, runs: Sequence[FlagValues], args: argparse.Namespace, part: str) -> Task:
@@ -40,11 +40,11 @@ def task_for(name: str, runs: Sequence[FlagValues], args: argparse.Namespace, pa
     question = args.question_column or stored.get("question_column", "")
     answer = args.answer_column or stored.get("answer_column", "")
     own = task_name(name, runs)
-    rewards = functions_of(args.reward) or (TASKS[own].rewards if own in TASKS else {})
+    rewards = functions_of(args.reward) or (NAMED_TASKS[own].rewards if own in NAMED_TASKS else {})
     difficulty = stored.get("difficulty", args.difficulty)
     task = find_task(name, difficulty, question, answer, part, rewards)
     if own != name:
-        task = replace(TASKS[own], problems=task.problems, rewards=rewards)
+        task = replace(NAMED_TASKS[own], problems=task.problems, rewards=rewards)
     trained_with = runs[0]["system_prompt"] if runs else ""
     system_prompt = args.system_prompt or trained_with or task.system_prompt
     return replace(task, system_prompt=system_prompt)

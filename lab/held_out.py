@@ -1,29 +1,29 @@
-"""The paper's table: train on some games, and score on those and on their held-out cousins.
+"""The paper's table: train on small games, and test on those and on their held-out cousins.
 
-It trains a specialist for each game with the paper's two ablations, and the generalist. Flags that
-are not listed here go to the trainer. Run the same command again to go on after a stop.
+It trains a specialist for each game, an ablation where that should matter, and the generalist.
+Flags that are not listed here go to the trainer. Run the same command again to go on after a stop.
 """
 
-import io
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import redirect_stdout
-from itertools import product
+from functools import partial
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
+from evaluation.load import fingerprint_of
 from evaluation.means import estimate
-from evaluation.tables import FORMATS
+from evaluation.store import Store, with_code
+from evaluation.tables import FORMATS, Rows
 from lab import sweep
+from lab.workers import Job, run_all, workers_for
 from reply import Policy
 from sparring.game_tools.catalog import ALL_GAMES
-from sparring.game_tools.opponents import opponents_for
-from sparring.game_tools.tree import is_exact
 from sparring.measures.blind import Uniform
-from sparring.measures.games import match, returns_of
+from sparring.measures.games import evaluate
 from sparring.run.command_line import Parser, at_least, peek
-from sparring.run.players import load_as_trained, play_flags_of
-from sparring.run.stored import StoredRun
+from sparring.run.players import MACHINE, load_as_trained, play_flags_of
+from sparring.run.stored import StoredRun, specs_of
+from sparring.system import fingerprint, ranks
 from sparring.system.errors import one_line_errors
 
 # The paper's opponent in each game, and a fixed order of moves for the state-blind policy.
@@ -36,18 +36,80 @@ TESTS = {
     "simple_hanabi": ("self", "A"),
 }
 COUSINS = {"tictactoe": "connect_four", "kuhn": "leduc", "mini_hanabi": "simple_hanabi"}
+ABLATIONS = {
+    "tictactoe": {"shared-baseline=true": "one baseline for both seats"},
+    "kuhn": {"opponent=expert": "a fixed opponent"},
+    "mini_hanabi": {"advantage=trajectory": "no turn credit", "baseline=index": "our baseline"},
+}
+AS_PUBLISHED = ["--advantage=turn", "--baseline=seat"]
 LAB = "--preset lab --view shared --steps 100 --episodes 64 --eval-games 2 --eval-every 0"
-ABLATIONS = {"advantage=trajectory": "no turn credit", "shared-baseline=true": "one baseline"}
+
+Metrics = dict[str, float]
 
 
-def scores(policies: Mapping[str, Policy], games: int, seed: int) -> dict[str, float]:
-    """Each game's return and forfeits. A hand of poker is short and noisy, so it gets ten times."""
-    metrics: dict[str, float] = {}
-    for name, policy in policies.items():
-        opponent = opponents_for(name).get(TESTS[name][0])
-        hands = games * (10 if is_exact(ALL_GAMES[name]) else 1)
-        metrics |= returns_of(name, match(policy, name, opponent, hands, seed))
+def settings_for(games: Sequence[str]) -> dict[str, sweep.Setting]:
+    """By their rows in the table."""
+    settings: dict[str, sweep.Setting] = {}
+    for game in games:
+        settings[game] = (f"games={game}",)
+        for change, meaning in ABLATIONS[game].items():
+            settings[f"{game} with {meaning}"] = (f"games={game}", change)
+    if len(games) > 1:
+        settings["generalist"] = (f"games={','.join(games)}",)
+    return settings
+
+
+def metrics_in(game: str, policy: Policy, games: int, seed: int) -> Metrics:
+    metrics, _ = evaluate(policy, [game], games, seed, only=[TESTS[game][0]])
     return metrics
+
+
+def blind_metrics(names: Sequence[str], games: int, seed: int, device: str) -> Metrics:
+    metrics: Metrics = {}
+    for name in names:
+        metrics |= metrics_in(name, Uniform(TESTS[name][1]), games, seed)
+        if ALL_GAMES[name].exact:  # there the best habit can be searched for
+            metrics[f"{name}/exploitability"] = metrics[f"{name}/exploitability_blind_baseline"]
+    return metrics
+
+
+def model_metrics(
+    model: str, run: Path, names: Sequence[str], games: int, seed: int, device: str
+) -> Metrics:
+    """The model plays as the run does. Each game's result is kept, in a folder beside the run."""
+    stored = StoredRun.open(run).flags
+    machine = {name: stored[name] for name in MACHINE if name != "context_tokens"}
+    flags: dict[str, Any] = play_flags_of(str(run)) | machine | {"device": device}
+    settings = with_code(play_flags_of(str(run)) | {"games": games, "seed": seed}, ())
+    loading = {name: value for name, value in flags.items() if name not in ("context", "view")}
+    settings["weights"] = fingerprint_of(specs_of(model, loading))
+    folder = run.parent / "tests" / fingerprint.of_value([model, settings])[:8]
+
+    policy, metrics = None, {}
+    with Store.open(folder, settings) as store:
+        for name in names:
+            if {"game": name} not in store:
+                policy = policy or load_as_trained(model, names, games, flags)
+                store.add([{"game": name, "metrics": metrics_in(name, policy, games, seed)}])
+            metrics |= store[{"game": name}]["metrics"]
+    return metrics
+
+
+def table_of(results: Mapping[str, Sequence[Metrics]], names: Sequence[str]) -> Rows:
+    """`results` has the metrics of each row, for each seed."""
+    headings, keys = [], []
+    for name in names:
+        is_poker = ALL_GAMES[name].exact
+        keys.append(f"{name}/exploitability" if is_poker else f"{name}/{TESTS[name][0]}/return")
+        heading = f"{name} exploitability" if is_poker else name
+        headings.append(heading if name in COUSINS else f"{heading} (held out)")
+    table = [["trained on", *headings, "forfeits"]]
+    for row, seeds in results.items():
+        # A seed that forfeited all of a game's plays has no return in it.
+        cells = [estimate([metrics[key] for metrics in seeds if key in metrics]) for key in keys]
+        forfeits = [x for metrics in seeds for key, x in metrics.items() if "forfeits" in key]
+        table.append([row, *cells, f"{fmean(forfeits):.0%}"])
+    return table
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -56,47 +118,38 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=range(5), help="[0 1 2 3 4]")
     parser.add_argument("--games", nargs="+", choices=COUSINS, default=list(COUSINS), help="[all]")
     parser.add_argument("--test-games", type=at_least(4), default=200, help="in a cell [200]")
+    parser.add_argument("--jobs", type=at_least(0), default=0, help="at once [one a core, or GPU]")
     parser.add_argument("--format", choices=list(FORMATS), default="text")
     with one_line_errors():
         args, flags = parser.parse_known_args(argv)
+        games, seeds = list(dict.fromkeys(args.games)), list(dict.fromkeys(args.seeds))
         if not peek(flags, "--preset"):
             flags = LAB.split() + flags
-        flags += ["--advantage=turn", "--baseline=seat", f"--out={args.out}", "--seeds"]
-        flags += map(str, args.seeds)
-        grid = [f"games={name}" for name in args.games]
-        rows = {}
-        sweep.main(["marshal", *flags, "--grid", *grid, "--ablate", *ABLATIONS])
-        for name, (change, meaning) in product(args.games, [("", ""), *ABLATIONS.items()]):
-            rows[f"{name} {meaning}".strip()] = (f"games={name}", *change.split())
-        if len(args.games) > 1:
-            rows["generalist"] = (f"games={','.join(args.games)}",)
-            sweep.main(["marshal", *flags, "--grid", *rows["generalist"]])
+        flags += [*AS_PUBLISHED, f"--out={args.out}", f"--jobs={args.jobs}"]
+        settings = settings_for(games)
+        each = [" ".join(setting) for setting in settings.values()]
+        flags += ["--seeds", *map(str, seeds), "--grid", each[0], "--ablate", *each]
+        sweep.main(["marshal", *flags])
 
-        names = [*args.games, *map(COUSINS.__getitem__, args.games)]
-        results: dict[str, list[dict[str, float]]] = defaultdict(list)
-        for seed in args.seeds:
-            runs = {row: f"{args.out / sweep.name_of(x)}-seed{seed}" for row, x in rows.items()}
-            first = StoredRun.open(runs[args.games[0]]).flags
-            settings = play_flags_of(runs[args.games[0]]) | {"device": first["device"]}
-            blind = {name: Uniform(TESTS[name][1]) for name in names}
-            results["state-blind"].append(scores(blind, args.test_games, seed))
-            for row, source in {"untrained": first["model"], **runs}.items():
-                with redirect_stdout(io.StringIO()):
-                    policy = load_as_trained(source, names, args.test_games, settings)
-                own = row.split()[0]
-                tested = [own, COUSINS[own]] if own in COUSINS else names
-                results[row].append(scores(dict.fromkeys(tested, policy), args.test_games, seed))
+        names = [*games, *(COUSINS[game] for game in games)]
+        jobs, rows = [], []
+        for seed in seeds:
+            runs = {row: args.out / f"{sweep.name_of(x)}-seed{seed}" for row, x in settings.items()}
+            first = StoredRun.open(runs[games[0]])
+            works = {"state-blind": partial(blind_metrics)}
+            works["untrained"] = partial(model_metrics, first.flags["model"], first.folder)
+            works |= {row: partial(model_metrics, str(run), run) for row, run in runs.items()}
+            for row, work in works.items():
+                log = args.out / f"test-of-{row.replace(' ', '-')}-seed{seed}.log"
+                jobs.append(Job(log, partial(work, names, args.test_games, seed)))
+                rows.append(row)
 
-        columns = [name if name in COUSINS else f"{name} (held out)" for name in names]
-        table = [["trained on", *columns, "forfeits"]]
-        keys = [f"{name}/return" for name in names]
-        for row, seeds in results.items():
-            cells = [[metrics[key] for metrics in seeds if key in metrics] for key in keys]
-            forfeits = []
-            for metrics in seeds:
-                forfeits += [x for key, x in metrics.items() if "forfeits" in key]
-            table.append([row, *map(estimate, cells), f"{fmean(forfeits):.0%}"])
-        print(FORMATS[args.format](table))
+        ranks.say(f"Testing each on {', '.join(names)}.")
+        workers = workers_for(first.flags["device"], args.jobs, len(jobs))
+        results: dict[str, list[Metrics]] = {row: [] for row in rows}
+        for row, metrics in zip(rows, run_all(jobs, workers), strict=True):
+            results[row].append(metrics)
+        print(FORMATS[args.format](table_of(results, names)))
 
 
 if __name__ == "__main__":

@@ -4,8 +4,9 @@ import random
 
 import pytest
 
+import sparring
 from games import Kuhn, TicTacToe
-from lab import held_out
+from lab import held_out, sweep
 from rollout import Episode, play
 from sparring.game_tools.held_out import ConnectFour, Leduc
 from sparring.game_tools.shared import WORDS, shared_view
@@ -30,14 +31,30 @@ def test_the_held_out_table_has_a_row_for_each_way_of_training(tmp_path, monkeyp
     monkeypatch.setattr("huggingface_hub.constants.HF_HOME", str(tmp_path))
     monkeypatch.setenv("HF_HOME", str(tmp_path))
     monkeypatch.setitem(held_out.TESTS, "leduc", ("random", ["raise", "call"]))
-    flags = "--games kuhn --seeds 0 --steps 2 --test-games 4 --format csv"
-    held_out.main(f"{flags} --out {tmp_path / 'runs'}".split())
-    header, *rows = (line.split(",") for line in capsys.readouterr().out.splitlines()[-6:])
-    assert header == ["trained on", "kuhn", "leduc (held out)", "forfeits"]
-    assert [row[0] for row in rows] == [
-        "state-blind",
-        "untrained",
-        "kuhn",
-        "kuhn no turn credit",
-        "kuhn one baseline",
-    ]
+    for module in (held_out, sweep):
+        monkeypatch.setattr(module, "run_all", lambda jobs, _: [job.work("cpu") for job in jobs])
+    flags = f"--games kuhn --seeds 0 --steps 2 --test-games 4 --format csv --out {tmp_path}/runs"
+    held_out.main(flags.split())
+    table = capsys.readouterr().out.splitlines()[-5:]
+    header, *rows = (line.split(",") for line in table)
+    assert header[1:] == ["kuhn exploitability", "leduc exploitability (held out)", "forfeits"]
+    names = ["state-blind", "untrained", "kuhn", "kuhn with a fixed opponent"]
+    assert [row[0] for row in rows] == names
+    assert rows[0][1] == "0.333"  # always to bet and call loses a third of a chip
+    for row, folder in zip(rows[2:], ["games=kuhn", "games=kuhn_opponent=expert"], strict=True):
+        last = sparring.load_run(tmp_path / f"runs/{folder}-seed0").metrics[-1]
+        assert row[1] == f"{last['eval/kuhn/exploitability']:.3f}"
+
+    monkeypatch.setattr(held_out, "load_as_trained", None)  # the second time, no model plays
+    held_out.main(flags.split())
+    assert capsys.readouterr().out.splitlines()[-5:] == table
+
+
+def test_each_ablation_is_run_on_the_game_where_it_should_matter():
+    settings = set(held_out.settings_for(list(held_out.COUSINS)).values())
+    assert settings >= {
+        ("games=tictactoe", "shared-baseline=true"),
+        ("games=mini_hanabi", "advantage=trajectory"),
+        ("games=kuhn", "opponent=expert"),
+        ("games=tictactoe,kuhn,mini_hanabi",),
+    }

@@ -17,7 +17,9 @@ from sparring.reading.prompts import read_prompts
 
 LAB_TASKS = {f"lab-{name}": Task(puzzle.problems) for name, puzzle in PUZZLES.items()}
 LAB_TASKS["lab-mixed"] = Task(mixed_problems)
-NAMED_TASKS = ChainMap(TASKS, LAB_TASKS)  # a view, so it has what a plug-in adds later
+# A small model that is not told to be brief mostly rambles until it is cut off.
+SHORT_SUMS = {"short-sums": Task(arithmetic, system_prompt="Answer in one line.")}
+NAMED_TASKS = ChainMap(TASKS, LAB_TASKS, SHORT_SUMS)  # a view, so it has what a plug-in adds later
 
 
 def load_prompts(source: str, column: str = "", split: str = "train") -> list[Prompt]:

@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from problems import TASKS, Problem, Prompt, Task
+from problems import Problem, Prompt, Task
 from reply import Policy
 from rival import Duel, Method, draft, draft_room, prompt
 from sampler import Sampling
+from sparring.data.tasks import NAMED_TASKS
 from sparring.loading.policies import load_policies
 from sparring.loading.spec import ModelSpec
 from sparring.measures.cascade import UNGRADED, cascade, for_evaluation
@@ -32,7 +33,7 @@ def as_problem(question: Any, run: StoredRun | None) -> Problem:
     run.require_plugins()
     if run.has_scores:
         return Prompt(question, "", system_prompt=run.config["instruction"])
-    task = TASKS.get(run.flags["data"], Task(list))
+    task = NAMED_TASKS.get(run.flags["data"], Task(list))
     system_prompt = run.flags["system_prompt"] or task.system_prompt
     return Problem(question, "", system_prompt=system_prompt, request=task.request)
 

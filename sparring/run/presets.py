@@ -32,11 +32,11 @@ AGON: dict[str, Values] = {
     "cpu": {
         "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
         "device": "cpu",
-        "data": "arithmetic",
+        "data": "short-sums",
         "difficulty": 1,
         "steps": 14,
         "problems": 4,
-        "work_tokens": 16,
+        "work_tokens": 32,
         "answer_tokens": 6,
         "code_tokens": 48,
         "temperature": 0.7,
