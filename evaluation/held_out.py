@@ -30,7 +30,7 @@ def trained_on(name: str, runs: Sequence[FlagValues]) -> FlagValues:
 
 def task_name(name: str, runs: Sequence[FlagValues]) -> str:
     """A run's --test-data is asked, graded and withheld as its own task is."""
-    own = trained_on(name, runs).get("data")
+    own = trained_on(name, runs).get("data", "")
     return own if own in NAMED_TASKS and name not in NAMED_TASKS else name
 
 

@@ -85,7 +85,8 @@ def model_metrics(
     settings["weights"] = fingerprint_of(specs_of(model, loading))
     folder = run.parent / "tests" / fingerprint.of_value([model, settings])[:8]
 
-    policy, metrics = None, {}
+    policy = None
+    metrics: Metrics = {}
     with Store.open(folder, settings) as store:
         for name in names:
             if {"game": name} not in store:
