@@ -26,11 +26,11 @@ AGON_METRICS := $(foreach name,pass@1_equal_tokens pass@1 draft_pass@1 pass@1_sh
 
 lab-marshal: .venv/.installed
 	$(SWEEP) marshal --preset lab --seeds $(SEEDS) --out runs/ablate-tictactoe \
-	  --steps 100 --episodes 96 --uniform-kl 0.1 --uniform-kl-decay 0.2 \
+	  --steps 100 --episodes 96 --baseline seat --uniform-kl 0.1 --uniform-kl-decay 0.2 \
 	  --ablate advantage=trajectory advantage=centre-then-sum shared-baseline=true \
 	  opponent=perfect opponent=random games=tictactoe,kuhn,mini_hanabi
 	$(SWEEP) marshal --preset lab --seeds $(SEEDS) --out runs/ablate-hanabi --games mini_hanabi \
-	  --steps 240 --ablate advantage=turn 'advantage=turn baseline=index' advantage=centre-then-sum
+	  --steps 240 --baseline seat --ablate baseline=index advantage=trajectory advantage=centre-then-sum
 	$(COMPARE) runs/ablate-tictactoe
 	$(COMPARE) runs/ablate-hanabi
 

@@ -73,7 +73,8 @@ class MarshalFlags(Flags):
     work_tokens: int = flag(512, "budget for the rationale", "replies")
 
     advantage: str = flag("turn", "how a turn is credited", choices=ESTIMATORS)
-    baseline: str = flag("seat", "which turns a turn is compared with", choices=BASELINES)
+    # The paper's is `seat`. It favours Hanabi's early turns, which have more points ahead of them.
+    baseline: str = flag("index", "which turns a turn is compared with", choices=BASELINES)
     shared_baseline: bool = flag(False, "one baseline for all seats")
     loss_mean: str = flag("turn", "what counts equally in the loss", choices=LOSS_MEANS)
     format_reward: float = flag(0.0, "for each turn in good format")

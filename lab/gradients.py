@@ -83,7 +83,8 @@ def errors(names: Iterable[str], size: int, batches: int, seed: int) -> dict[str
     for _ in range(batches):
         episodes = list(map(replayed, rng.choices(list(endings), list(endings.values()), k=size)))
         for name in found:
-            turns = assign_credit(episodes, MarshalFlags(**ESTIMATES[name]))
+            flags = replace(MarshalFlags(baseline="seat"), **ESTIMATES[name])
+            turns = assign_credit(episodes, flags)
             found[name].append(gradient(turns, chances) / size - exact)
     return {name: np.array(rows) / np.linalg.norm(exact) for name, rows in found.items()}
 

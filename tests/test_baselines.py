@@ -46,7 +46,8 @@ def test_a_baseline_that_leaves_its_own_game_out_adds_no_bias(advantage, baselin
 
 def test_marshal_s_own_baseline_shrinks_the_gradient_of_a_small_batch():
     exact, expected = expected_gradient(
-        {"advantage": "trajectory"}, np.random.default_rng(0).uniform(0.1, 0.9, 12)
+        {"advantage": "trajectory", "baseline": "seat"},
+        np.random.default_rng(0).uniform(0.1, 0.9, 12),
     )
     assert expected == pytest.approx(exact / 2)
 

@@ -31,7 +31,7 @@ def test_kuhn_credit_worked_on_paper(tiny):
     episodes = episodes_of(
         tiny, "kuhn", games, said("check", "bet", "fold", "bet", "call"), guided=False, answer=20
     )
-    turns = assign_credit(episodes, MarshalFlags())
+    turns = assign_credit(episodes, MarshalFlags(baseline="seat"))
     # Seat 0's returns are -1, -1, 2, with mean 0. Seat 1's are 1, -2, with mean -0.5.
     assert [(t.seat, t.answer, t.reward, t.advantage) for t in turns] == [
         (0, "check", 0, -1),
@@ -75,7 +75,7 @@ def hanabi_game(folder):
 )
 def test_hanabi_credit_worked_on_paper(tiny, flags, advantages):
     [episode] = hanabi_game(tiny)
-    assign_credit([episode], MarshalFlags(**flags))
+    assign_credit([episode], MarshalFlags(baseline="seat", **flags))
     assert [turn.reward for turn in episode.turns] == [2, 1, 1, 1]
     assert [turn.advantage for turn in episode.turns] == advantages
 

@@ -11,8 +11,10 @@ import pytest
 
 import train_agon
 import train_marshal
+from games import GAMES
 from sampler import Completion, Sampler
 from sparring.fast.scheduler import FastSampler
+from sparring.game_tools.catalog import FURTHER_GAMES
 from sparring.system.hardware import MOST_LOGPROB_GAP
 from tests.kit import chat_of
 from tests.trainers import QUICK_KUHN, arguments, refusal, train
@@ -241,3 +243,15 @@ def test_a_run_that_learns_nothing_says_so_once(tiny, tmp_path, capsys):
         f"{QUICK_KUHN} --decoding free --answer-tokens 1",
     )
     assert "--decoding guided" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("games", [*GAMES, *FURTHER_GAMES, ",".join(GAMES)])
+def test_marshal_s_lab_preset_passes_its_pilot(games, capsys):
+    command = f"python train_marshal.py --preset lab --games {games} --pilot"
+    assert passes_its_pilot(train_marshal, command, capsys)
+
+
+@pytest.mark.parametrize("data", ["lab-search", "lab-chain", "lab-digit", "lab-secret"])
+def test_agon_s_lab_preset_passes_its_pilot(data, capsys):
+    command = f"python train_agon.py --preset lab --data {data} --pilot"
+    assert passes_its_pilot(train_agon, command, capsys)

@@ -130,7 +130,7 @@ def test_three_seats_each_get_their_reward_and_their_own_baseline():
     for episode, answers in zip(episodes, plays, strict=True):
         for answer in answers:
             episode.take(Turn((), samples=[Sample(1, 1, 0.0)], answer=answer))
-    turns = train_marshal.assign_credit(episodes, train_marshal.MarshalFlags())
+    turns = train_marshal.assign_credit(episodes, train_marshal.MarshalFlags(baseline="seat"))
     assert [(t.seat, t.reward, t.advantage) for t in turns] == [
         *[(0, 2, 2), (1, 4, 1.5), (2, 4, 1.5)],
         *[(0, 8, 8), (1, 1, -1.5), (2, 1, -1.5)],

@@ -66,3 +66,24 @@ def test_agon_s_flags_train_as_they_are(tiny, tmp_path, monkeypatch):
     )
     assert run.folder.parent.name == "runs"
     assert run.flags["work_tokens"] == 1024
+
+
+@pytest.mark.parametrize(
+    "flags, baseline",
+    [
+        ("", "index"),
+        ("--preset lab --games mini_hanabi", "index"),
+        ("--preset lab --games hanabi3", "index"),
+        ("--preset lab --games kuhn,mini_hanabi", "index"),
+        ("--preset cpu --games simple_hanabi", "index"),
+        ("--preset paper", "seat"),
+        ("--preset lab", "seat"),
+        ("--preset lab --games kuhn", "deal"),
+        ("--preset lab --games leduc", "seat"),
+        ("--preset cpu", "seat"),
+        ("--shared-baseline", "seat"),
+    ],
+)
+def test_every_preset_has_turn_level_credit_and_hanabi_s_have_our_baseline(flags, baseline):
+    chosen = preset_of(train_marshal, *flags.split())
+    assert (chosen.advantage, chosen.baseline) == ("turn", baseline)

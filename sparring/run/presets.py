@@ -103,6 +103,7 @@ MARSHAL: dict[str, Values] = {
         "steps": 200,
         "decoding": "free",
         "context": "chat",
+        "baseline": "seat",
         "think_tokens": 4064,
         "work_tokens": 0,
         "loss_mean": "trajectory",
@@ -152,7 +153,6 @@ LAB: dict[str, Values] = {
     "mini_hanabi": {
         "steps": 500,
         "episodes": 192,
-        "advantage": "trajectory",  # turn-level credit is as good only with --baseline index
         "lr": 1.5e-3,
         "schedule": "constant",
         "uniform_kl": 0.05,
@@ -185,6 +185,8 @@ def preset_for(trainer: str, name: str, games: str | None = None, steps: int = 0
 def marshal_preset(name: str, games: str | None) -> Values:
     preset = MARSHAL[name]
     games = games or preset.get("games", "")
+    if name in ("lab", "cpu") and "hanabi" not in games:  # only Hanabi is known to need another
+        preset = preset | {"baseline": "seat"}
     if name == "lab":
         own = chain(*(ALL_GAMES[game].opponents for game in games.split(",") if game in ALL_GAMES))
         opponents = ",".join([preset["eval_opponents"], *own])
