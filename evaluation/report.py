@@ -52,7 +52,7 @@ def health_of(run: StoredRun) -> str:
         return "not trained"
     dtypes = [upgrade.likely_dtype(entry["dtype"]) for entry in run.config["history"]]
     coarsest = max(dtypes, key=MOST_LOGPROB_GAP.__getitem__)
-    return "; ".join(late_faults(steps[-10:], coarsest)) or "healthy"
+    return "; ".join(late_faults(steps[-10:], run.flags["model"], coarsest)) or "healthy"
 
 
 def chart(title: str, curves: Mapping[str, Curve]) -> Html:

@@ -255,3 +255,10 @@ def test_marshal_s_lab_preset_passes_its_pilot(games, capsys):
 def test_agon_s_lab_preset_passes_its_pilot(data, capsys):
     command = f"python train_agon.py --preset lab --data {data} --pilot"
     assert passes_its_pilot(train_agon, command, capsys)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("trainer", [train_agon, train_marshal])
+def test_the_cpu_preset_passes_its_pilot(trainer, smollm, capsys):
+    command = f"python {trainer.__name__}.py --preset cpu --pilot"
+    assert passes_its_pilot(trainer, command, capsys)

@@ -15,6 +15,7 @@ from evaluation import compare, report
 from evaluation.charts import COLOURS, curve_of, figure
 from evaluation.settings import runs_in, settings_of
 from sparring.measures.intervals import share
+from sparring.run.health import late_faults
 from sparring.system.files import append_lines
 from tests.kit import edit_config, lines
 from tests.trainers import QUICK_KUHN, STEADY_KUHN, refusal, train
@@ -146,3 +147,8 @@ def test_seeds_that_end_at_different_steps_have_one_last_point(tiny, tmp_path):
     assert list(curve) == [0, 5]
     assert curve[5][0] == pytest.approx(0.5)
     assert list(curve_of(setting.logs, "pass@1")) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("model, faults", [("lab", 0), ("Qwen/Qwen3-4B", 1)])
+def test_only_the_lab_s_replies_are_meant_to_be_cut_off(model, faults):
+    assert len(late_faults([{"well_formed": 0.4}], model, "float32")) == faults

@@ -251,12 +251,16 @@ def cut_off_figures(
     for part, name in flag_of.items():
         share = fmean(part in turn.cut_off for turn in turns)
         figure = Figure(f"cut off in the {part}", f"{share:.0%} of replies")
-        is_meant = is_lab_model(flags.model)  # its budget is there to cut a search short
-        if share > MOST_CUT_OFF and not is_meant:
+        if share > most_cut_off(flags.model):
             fix = f"most replies cannot finish, so raise {option(name)}"
             figure = figure.unhealthy(fix, doubled(name, least=FEWEST_TOKENS))
         figures.append(figure)
     return figures
+
+
+def most_cut_off(model: str) -> float:
+    """The lab's budget is there to cut a search short, so any share of its replies may reach it."""
+    return 1 if is_lab_model(model) else MOST_CUT_OFF
 
 
 def too_hard(figure: Figure, why: str) -> Figure:
@@ -267,10 +271,10 @@ def too_easy(figure: Figure, why: str) -> Figure:
     return figure.unhealthy(f"{why}, so pick harder --data or a smaller --model", harder)
 
 
-def late_faults(steps: Sequence[Values], dtype: str) -> list[str]:
+def late_faults(steps: Sequence[Values], model: str, dtype: str) -> list[str]:
     """What is wrong with a stored run, by each metric's mean over these lines of its log."""
     ranges = (
-        ("well_formed", 1 - MOST_CUT_OFF, 1, "most replies are cut off or have no answer"),
+        ("well_formed", 1 - most_cut_off(model), 1, "most replies are cut off or have no answer"),
         (r"flat_\w+_groups", 0, 1 - LEAST_SIGNAL, "most groups are flat, and teach nothing"),
         (r"\w+/forfeits", 0, MOST_FORFEITS, "most games are forfeited"),
         ("entropy", LEAST_ENTROPY, math.inf, "the entropy has collapsed"),
