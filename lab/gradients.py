@@ -79,11 +79,11 @@ def errors(names: Iterable[str], size: int, batches: int, seed: int) -> dict[str
         turns = [replace(x, advantage=ending.scores()[x.seat]) for x in replayed(ending).turns]
         exact += chance * gradient(turns, chances)
 
+    flags_of = {name: replace(MarshalFlags(baseline="seat"), **ESTIMATES[name]) for name in names}
     found: dict[str, list[Vector]] = {name: [] for name in names}
     for _ in range(batches):
         episodes = list(map(replayed, rng.choices(list(endings), list(endings.values()), k=size)))
-        for name in found:
-            flags = replace(MarshalFlags(baseline="seat"), **ESTIMATES[name])
+        for name, flags in flags_of.items():
             turns = assign_credit(episodes, flags)
             found[name].append(gradient(turns, chances) / size - exact)
     return {name: np.array(rows) / np.linalg.norm(exact) for name, rows in found.items()}

@@ -120,9 +120,20 @@ MARSHAL: dict[str, Values] = {
 }
 
 # Kuhn has 12 prompts, however many hands are dealt. In the other games most turns are new.
-CPU_LONGER_GAMES = {"episodes": 16, "adam_beta1": 0.9, "eval_every": 0, "eval_games": 32}
-CPU_BOARDS = {"steps": 120, "lr": 4e-4, "uniform_kl": 0.03}
-CPU_HANABI = {"steps": 24, "lr": 3e-4, "uniform_kl": 0.1}
+CPU_LONGER_GAMES = {"adam_beta1": 0.9, "eval_every": 0, "eval_games": 32}
+CPU_HANABI = {"steps": 24, "episodes": 16, "lr": 3e-4, "uniform_kl": 0.1}
+# With fewer updates or a smaller adapter, the model settles on a habit that ignores the board.
+CPU_BOARDS: Values = {
+    "steps": 100,
+    "episodes": 48,
+    "updates": 4,
+    "lora_rank": 64,
+    "lora_alpha": 64.0,
+    "lr": 5e-4,
+    "schedule": "linear",
+    "uniform_kl": 0.25,
+    "uniform_kl_decay": 0.04,
+}
 
 # A poker's equilibrium is mixed, so it wants large batches and little momentum. In Kuhn, a
 # reference that follows the policy lets the pull towards uniform go almost to nothing.
@@ -191,9 +202,13 @@ def marshal_preset(name: str, games: str | None) -> Values:
         own = chain(*(ALL_GAMES[game].opponents for game in games.split(",") if game in ALL_GAMES))
         opponents = ",".join([preset["eval_opponents"], *own])
         return preset | {"eval_opponents": opponents} | LAB.get(games, {})
-    if name == "cpu" and games != "kuhn":
-        return preset | CPU_LONGER_GAMES | (CPU_HANABI if "hanabi" in games else CPU_BOARDS)
-    return preset
+    if name != "cpu" or games == "kuhn":
+        return preset
+    names = games.split(",")
+    if all("hanabi" in game for game in names):
+        return preset | CPU_LONGER_GAMES | CPU_HANABI
+    shared = {"episodes": max(CPU_BOARDS["episodes"] // len(names), 2)}  # a step stays as large
+    return preset | CPU_LONGER_GAMES | CPU_BOARDS | shared
 
 
 # The flags that decide the method, as each paper has them. Sizes and budgets are not among them.
