@@ -49,7 +49,7 @@ def test_help_shows_each_preset(trainer, capsys):
 def test_help_shows_what_the_chosen_preset_and_games_give(capsys):
     with pytest.raises(SystemExit):
         train_marshal.main(["--preset", "cpu", "--games", "tictactoe", "--help"])
-    assert "games of each kind in a step [16]" in " ".join(capsys.readouterr().out.split())
+    assert "games of each kind in a step [48]" in " ".join(capsys.readouterr().out.split())
 
 
 @both
