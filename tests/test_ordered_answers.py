@@ -62,3 +62,34 @@ def test_no_shuffle_of_an_ordered_answer_is_paid(kind):
 )
 def test_a_sequence_is_neither_a_sum_nor_a_set(gold, paid, unpaid):
     assert [answer for answer in paid + unpaid if same_answer(gold, answer, "What is it?")] == paid
+
+
+@pytest.mark.parametrize(
+    "gold, answer, question",
+    [
+        ("1, 2, 0, 0", "0, 1, 0, 2", "What is 0, 1, 0, 2 after moving the zeros to the end?"),
+        ("2, 1, 3", "3, 1, 2", "Write all numbers of [3, 1, 2] in reverse."),
+        ("2, 3, 4", "4, 3, 2", "What are the cube roots of 8, 27, 64?"),
+        ("2, 3, 5", "5, 3, 2", "List the prime factors of 30 (ascending)."),
+        ("2, 3, 5", "5, 3, 2", "List the prime factors of 30 in numerical order."),
+        ("3, 1", "1, 3", "Find the largest, then the smallest, of the roots of x^2-4x+3."),
+        ("011", "11", "Reverse the bits of 110."),
+        ("11", "011", "Remove leading zeros from 011."),
+        ("aB", "Ab", "Swap the case of Ab."),
+    ],
+)
+def test_a_question_can_make_order_or_spelling_count(gold, answer, question):
+    assert same_answer(gold, gold, question)
+    assert not same_answer(gold, answer, question)
+    assert same_answer(gold, answer, "Find all solutions.")
+
+
+@pytest.mark.parametrize(
+    "question",
+    [
+        "Find the eigenvalues of [[1, 0, 0], [0, 2, 0], [0, 0, 3]].",
+        "Of 1, 2, 3, 4, find the roots.",
+    ],
+)
+def test_other_lists_in_the_question_leave_a_set_a_set(question):
+    assert same_answer("1, 2, 3", "3, 1, 2", question)

@@ -65,7 +65,6 @@ f'(x) - f(x) | f(x) - f'(x)
 7 | 7 \text{ or more}
 7 | 7 \text{ million}
 7 | 3 + 4
-\frac{\pi}{2} | \int_0^{\pi} \sin^2 x \, dx
 7 | -7
 x = 3 | y = 3
 2 | 2t
@@ -97,6 +96,10 @@ def test_two_spellings_of_one_answer_are_the_same(line):
 @pytest.mark.parametrize("line", UNEQUAL.strip().splitlines())
 def test_different_answers_are_not_the_same(line):
     assert not same_answer(*line.split(" | "))
+
+
+def test_an_integral_is_no_answer_however_soon_it_is_solved():
+    assert not same_answer(r"\frac{\pi}{2}", r"\int_0^{\pi} \sin^2 x \, dx", "Find the area.")
 
 
 def test_nothing_matches_nothing():

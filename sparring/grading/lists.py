@@ -80,7 +80,8 @@ def same_items(golds: Items, answers: Items, same: Same, question: str) -> bool:
         return all(map(same, by_name(golds.items, question), by_name(answers.items, question)))
     are_named = unknowns_of(golds) and unknowns_of(answers)  # then the names pair them up
     is_a_point = len(unknowns_of(golds) | unknowns_of(answers)) > 1
-    if are_named or golds.is_a_set or (asks_for_a_set(question) and not is_a_point):
+    is_asked_as_a_set = asks_for_a_set(question, len(golds.items)) and not is_a_point
+    if are_named or golds.is_a_set or is_asked_as_a_set:
         return same_in_any_order(golds.items, answers.items, same)
     return all(map(same, golds.items, by_name(answers.items, question)))
 

@@ -26,9 +26,15 @@ ABOUT_THE_REPLY = re.compile(
     r"(?:\S+ ){0,5}(?:your?|it|them|problem|question|task|answer|step|reasoning)s?\b", re.IGNORECASE
 )
 AN_ORDER = re.compile(  # wherever in the question it stands
-    r"(?:creasing|scending|betical|the|reverse) order|sorted list|be sorted|respectively|backw"
-    r"|(?:est|er) (?:\w+ )?first|(?:est|least|from \w+) to \w+st\b|(?:^|\. )(?:sort|arrange|rank) "
-    r"|from (?:high|low|small|large)|(?:start|beginn)ing with the"
+    r"(?:creasing|ical|the) order|scending|(?:be|in|,) sorted|sorted list|\brevers|backw"
+    r"|respectively|(?:est|er) (?:\w+ )?first|(?:est|least|from \w+) to \w+st\b"
+    r"|from (?:high|low|small|large)|(?:^|\. )(?:sort|arrange|rank|order) "
+    r"|(?:start|beginn)ing with the"
+)
+# Three or more numbers in a row, which are not a point's or a matrix's.
+BARE_LIST = re.compile(r"(?<![(\[{\d.-])(?<!\d,)(?<!\d, )-?\d+(?:, ?-?\d+){2,}")
+CHARACTERS = re.compile(
+    r"\b(?:bits?|binary|string|pad|leading zeroe?s?|(?:upper|lower|swap the)[ -]?case)\b"
 )
 A_SET = re.compile(
     r"\b(?:roots|solutions|solution set|zeroe?s|eigenvalues|factors|divisors|poles|asymptotes"
@@ -39,7 +45,9 @@ A_SET = re.compile(
 AN_UNKNOWN = re.compile(r"solve|(?:find|what(?: is)?) [a-z]\b")
 SEVERAL_ROOTS = re.compile(r"(?=.*(?:[\^|²]|\) ?\(|sin|cos))[^=]*=[^=]*", re.DOTALL)  # one equation
 # As in "the roots and their sum" or "values of x, y"; but not "the factors of 12 and 18".
-TWO_THINGS = re.compile(r" and (?!\d|list|give|state|write)|\b[a-z], ?[a-z]\b|in order(?! to)")
+TWO_THINGS = re.compile(
+    r" (?:and|then) (?!\d|list|give|state|write)|\b[a-z], ?[a-z]\b|in order(?! to)"
+)
 CONDITIONS = re.compile(r" (?:such|so|if|when|given|that|for which|with|of inter|(?:are|is) \w )|=")
 FORMS = {
     "decimal": "decimal|figures|digits|numeral",
@@ -68,12 +76,14 @@ def asks_in(question: str) -> list[str]:
     return [x for x in requests_in(question) if x.endswith("?") or not ABOUT_THE_REPLY.match(x)]
 
 
-def asks_for_a_set(question: str) -> bool:
+def asks_for_a_set(question: str, size: int) -> bool:
     """Does it clearly ask for values of one thing, and for no order among them?
 
-    >>> asks_for_a_set("Find x if x^2 = 4 and x < 9."), asks_for_a_set("List the moves.")
+    >>> asks_for_a_set("Find x if x^2 = 4 and x < 9.", 2), asks_for_a_set("List the moves.", 2)
     (True, False)
     """
+    if any(given.count(",") + 1 == size for given in BARE_LIST.findall(question)):
+        return False  # that list is to be rearranged, or answered item by item
     marks = r"(?<=s) \W{0,2}\([a-z, ]+\)|\$|\\[()\[\]]"  # and the (x, y) of "pairs (x, y)"
     asks = [" ".join(re.sub(marks, " ", ask.lower()).split()) for ask in asks_in(question)]
     has_two_things = any(TWO_THINGS.search(CONDITIONS.split(ask)[0]) for ask in asks)
@@ -81,6 +91,11 @@ def asks_for_a_set(question: str) -> bool:
         return False
     is_to_be_solved = any(map(AN_UNKNOWN.match, asks)) and SEVERAL_ROOTS.fullmatch(question)
     return bool(is_to_be_solved) or any(map(A_SET.search, asks))
+
+
+def is_about_characters(question: str) -> bool:
+    """Then a leading zero or a capital may be just what it asks for."""
+    return bool(CHARACTERS.search(question.lower()))
 
 
 def forms_asked(question: str) -> set[str]:
