@@ -52,7 +52,10 @@ def health_of(run: StoredRun) -> str:
         return "not trained"
     dtypes = [upgrade.likely_dtype(entry["dtype"]) for entry in run.config["history"]]
     coarsest = max(dtypes, key=MOST_LOGPROB_GAP.__getitem__)
-    return "; ".join(late_faults(steps[-10:], run.flags["model"], coarsest)) or "healthy"
+    steps = steps[-10:]
+    if run.has_scores:  # a reply that was cut off is scored like any other
+        steps = [{key: x for key, x in line.items() if key != "well_formed"} for line in steps]
+    return "; ".join(late_faults(steps, run.flags["model"], coarsest)) or "healthy"
 
 
 def chart(title: str, curves: Mapping[str, Curve]) -> Html:

@@ -296,3 +296,23 @@ def test_a_run_can_be_asked_a_chat(run):
     user = {"role": "user", "content": "Say 3."}
     own, other = ask([[SYSTEM, user], [SYSTEM | {"content": "Count to ten in French."}, user]])
     assert own == ask("Say 3.") == ask([SYSTEM, user]) != other
+
+
+@pytest.mark.parametrize("edited", ["scoring/__init__.py", "scoring/sums.py", "scoring/scale.py"])
+def test_an_edit_to_a_package_that_a_function_imports_makes_another_grader(edited, tmp_path):
+    (tmp_path / "scoring").mkdir()
+    (tmp_path / "scoring/__init__.py").write_text("")
+    (tmp_path / "scoring/sums.py").write_text("from . import scale\n")
+    (tmp_path / "scoring/scale.py").write_text("")
+    (tmp_path / "late.py").write_text("def score(completions):\n    from scoring import sums\n")
+    before = reward_files.fingerprints(reward_files.load(f"{tmp_path}/late.py:score"))
+    with open(tmp_path / edited, "a") as file:
+        file.write("WEIGHT = 5\n")
+    assert reward_files.fingerprints(reward_files.load(f"{tmp_path}/late.py:score")) != before
+
+
+def test_a_file_that_ours_would_hide_from_a_function_is_named(tmp_path):
+    (tmp_path / "verifier.py").write_text("score = len\n")
+    (tmp_path / "rewards.py").write_text("from verifier import score\n")
+    with pytest.raises(sparring.UserError, match=r"verifier\.py has the name of one of sparring's"):
+        reward_files.load(f"{tmp_path}/rewards.py:score")

@@ -66,26 +66,50 @@ def load_from_file(reward: str) -> str:
         source = path.read_bytes()
     except OSError as error:
         raise UserError(f"cannot read {path} ({error.strerror}). Check --reward.") from error
+    beside = imported_beside(path)
     found = vars(module_of(path, source))
     if not callable(found.get(name)):
         others = [x for x, value in found.items() if callable(value) and not x.startswith("_")]
         raise UserError(f"{path} has no function {name}. It has: {', '.join(others) or 'none'}.")
-    imported = {*plugins.IMPORTED[str(path)], *imported_beside(path, source)}
+    imported = {fingerprint.of_source(file.read_bytes()) for file in beside}
+    imported.update(plugins.IMPORTED[str(path)])
     code = [name, fingerprint.of_source(source), *sorted(imported)]
     LOADED[f"{path}:{name}"] = Loaded(found[name], fingerprint.of_value(code))
     return f"{path}:{name}"
 
 
-def imported_beside(path: Path, source: bytes) -> list[str]:
-    """The fingerprints of the files beside it that it imports, even inside a function."""
-    names = []
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.module:
-            names.append(node.module)
-    files = [path.parent / f"{name.replace('.', '/')}.py" for name in names]
-    return [fingerprint.of_source(file.read_bytes()) for file in files if file.is_file()]
+def imported_beside(path: Path) -> list[Path]:
+    """The files in or below its folder that it imports, even inside a function or by another."""
+    is_our_folder = (path.parent / "train_agon.py").exists()
+    files = [path]
+    for file in files:  # the list grows as they are found
+        for module in imports_of(file, path.parent):
+            candidates = [module.with_name(f"{module.name}.py"), module / "__init__.py"]
+            files += [found for found in candidates if found.is_file() and found not in files]
+    for file in files[1:]:
+        if file.parent == path.parent and file.name in fingerprint.SOURCE and not is_our_folder:
+            raise UserError(f"{file} has the name of one of sparring's own files. Rename it.")
+    return files[1:]
+
+
+def imports_of(file: Path, folder: Path) -> list[Path]:
+    """Where each module that it names would lie, less its suffix: `a.b` gives a and a/b."""
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError):  # running it will say so
+        return []
+    modules = []
+    for node in ast.walk(tree):
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        start, package = folder, []
+        if isinstance(node, ast.ImportFrom):
+            start = file.parents[node.level - 1] if node.level else folder
+            package = node.module.split(".") if node.module else []
+        for alias in node.names:
+            parts = package + alias.name.split(".")
+            modules += [start.joinpath(*parts[: end + 1]) for end in range(len(parts))]
+    return modules
 
 
 @cache
