@@ -244,7 +244,7 @@ def sometimes_solved(problems: Sequence[Problem], solved: Mapping[str, int]) -> 
 
     If a group's replies are all right or all wrong, it costs its sampling and gives no gradient.
     `solved` counts the right replies to each problem that was screened, by its digest. With reward
-    functions it counts the best replies if some are worse, so a problem stays if its scores differ.
+    functions, the replies with the best score count as right, so a problem stays if scores differ.
     """
     teaching = {digest for digest, count in solved.items() if 0 < count < SCREENING_REPLIES}
     kept = [problem for problem in problems if problem.digest in teaching]

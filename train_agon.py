@@ -56,7 +56,7 @@ class AgonFlags(Flags, DataFlags):
     trainer = "agon"
 
     # The defaults of these two depend on the model's size: see `fitted_to_model`.
-    data: str = flag("deepmath", "a task's name, a hub id or a file", "data")
+    data: str = flag("deepmath", "a task, a hub id or a file; deepmath suits the model", "data")
     work_tokens: int = flag(-1, "budget for the rationale; -1 suits the model", "replies", least=-1)
 
     steps: int = run_flag(160, "rounds of sampling and learning; 0 only evaluates")
@@ -66,7 +66,7 @@ class AgonFlags(Flags, DataFlags):
 
     method: str = flag("agon", "Agon, or one of the paper's baselines", choices=METHODS)
     rival_model: str = flag("", "another base model for rival b; if empty, both share --model")
-    noise: float = flag(1e-3, "deviation of rival b's starting B matrices; rival a's are 0")
+    noise: float = flag(1e-3, "deviation of rival b's starting LoRA B matrices; rival a's are 0")
     exchange: str = flag("text", "latent hands over keys and values", choices=("text", "latent"))
     tiebreak: float = flag(0.0, "reward for a right challenge that is shorter than its right draft")
     drafter_penalty: bool = flag(False, "the drafter loses the bonus that its challenger wins")

@@ -75,7 +75,7 @@ class MarshalFlags(Flags):
     advantage: str = flag("turn", "how a turn is credited", choices=ESTIMATORS)
     # The paper's is `seat`. It favours Hanabi's early turns, which have more points ahead of them.
     baseline: str = flag("index", "which turns a turn is compared with", choices=BASELINES)
-    shared_baseline: bool = flag(False, "one baseline for all seats")
+    shared_baseline: bool = flag(False, "one baseline for all seats; implies --baseline seat")
     loss_mean: str = flag("turn", "what counts equally in the loss", choices=LOSS_MEANS)
     format_reward: float = flag(0.0, "for each turn in good format")
     brevity_bonus: float = flag(0.0, "for a short reply: all of it at 11 tokens, and 0 at 2,048")

@@ -91,6 +91,7 @@ def test_a_run_reports_it(tiny, tmp_path, monkeypatch):
     [
         (variant(ConnectFour), "over 400,000 positions"),
         (variant(deck=tuple(map(str, range(52))), cards_used=4), "over 20,000 ways"),
+        (variant(moves=lambda game: () if "B" in game.history else ("A", "B")), "over 200 moves"),
         (variant(scores=lambda game: (1, 1)), "needs a sum of 0"),
         (variant(new=classmethod(lambda cls, rng: cls((str(rng.random()),)))), "rng.random"),
         (variant(Kuhn, view=lambda game: "Your move."), "but other legal moves"),

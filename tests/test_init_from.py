@@ -73,3 +73,5 @@ def test_a_run_starts_where_one_that_trained_all_weights_ended(rank, tiny, tmp_p
     key = "eval/kuhn/exploitability"
     assert second[0][key] == pytest.approx(first[-1][key], abs=1e-5)
     assert first[-1][key] != pytest.approx(first[0][key], abs=1e-5)
+    argv = arguments(train_marshal, "Qwen/Qwen3-4B", tmp_path / "third", flags)
+    assert "would replace --model Qwen/Qwen3-4B" in refusal(train_marshal, argv)

@@ -52,6 +52,13 @@ def test_help_shows_what_the_chosen_preset_and_games_give(capsys):
     assert "games of each kind in a step [48]" in " ".join(capsys.readouterr().out.split())
 
 
+@pytest.mark.parametrize("preset", ["lab", "cpu"])
+def test_a_preset_knows_a_game_however_it_is_listed(preset):
+    tidy = preset_of(train_marshal, "--preset", preset, "--games", "kuhn")
+    untidy = preset_of(train_marshal, "--preset", preset, "--games", " kuhn, kuhn")
+    assert vars(untidy) | {"games": "kuhn"} == vars(tidy)
+
+
 @both
 def test_the_flags_class_is_the_gpu_preset(trainer):
     bare = preset_of(trainer)

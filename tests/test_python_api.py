@@ -92,6 +92,8 @@ def test_a_list_of_questions_is_one_batch_and_may_be_answered_greedily(tiny, tmp
     assert run.ask(questions, device="cpu") != singly
     assert [len(requests) for _, requests in calls] == [3] * 4
     assert run.ask([]) == []
+    with pytest.raises(sparring.UserError, match="work_token cannot be set"):
+        run.ask("Why?", work_token=3)
 
 
 def test_a_file_that_hides_one_of_ours_is_named(tmp_path):

@@ -10,6 +10,7 @@ from games import Game
 
 MOST_POSITIONS = 400_000  # Liar's dice with one die each has 294,876
 MOST_DEALS = 20_000
+MOST_DEPTH = 200  # in moves. A game that random play soon ends may still have an endless line
 WITHOUT = "Or leave out `exact`"
 
 
@@ -106,6 +107,9 @@ def tree_of(kind: type[Game]) -> Tree:
                 siblings[key] = final_scores(game)
                 continue
             positions += len(moves)
+            if len(game.history) >= MOST_DEPTH:
+                cause = f"it can last over {MOST_DEPTH} moves, too many for `exact`"
+                raise Fault(f"{cause}. End it after fewer. {WITHOUT}")
             if positions > MOST_POSITIONS:
                 cause = f"it has over {MOST_POSITIONS:,} positions, too many for `exact`"
                 raise Fault(f"{cause}. Make it smaller. {WITHOUT}")

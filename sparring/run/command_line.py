@@ -136,6 +136,17 @@ def bases_from(init_from: str, method: str) -> dict[str, str]:
     return dict(zip(("model", "rival_model"), models[:rivals], strict=False))
 
 
+def refuse_other_bases(given: Values, bases: Mapping[str, str]) -> None:
+    """The models of --init-from replace only those that they were trained from."""
+    for name, base in bases.items():
+        earlier = read_run(Path(given["init_from"])) or {}
+        began_as = earlier.get("flags", {}).get(name)
+        named = given.get(name) or base
+        if named not in (base, began_as) and not stands_for(named, began_as):
+            cause = f"--init-from holds a whole model, which would replace {option(name)} {named}"
+            raise UserError(f"{cause}. Leave one of them out.")
+
+
 def stands_for(word: object, stored: object) -> bool:
     """A run records what `--model lab` or `--data deepmath` came to, such as deepmath-easy."""
     return word in ("lab", "deepmath") and Path(str(stored)).name.startswith(f"{word}-")
@@ -236,10 +247,12 @@ def new_run(kind: type[TrainerFlags], given: Values) -> TrainerFlags:
     name, steps = given.get("preset", "gpu"), given.get("steps", 0)
     preset = preset_for(kind.trainer, name, given.get("games"), steps)
     chosen: Values = preset | given | {"resume": False}
-    if given.get("shared_baseline"):  # a preset's own baseline gives way
+    if given.get("shared_baseline"):  # as its help says; another --baseline is refused later
         chosen["baseline"] = given.get("baseline", "seat")
     method = chosen.get("method", getattr(kind, "method", ""))
-    chosen |= bases_from(chosen.get("init_from", ""), method)
+    bases = bases_from(chosen.get("init_from", ""), method)
+    refuse_other_bases(given, bases)
+    chosen |= bases
     return kind(**chosen)
 
 

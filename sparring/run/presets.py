@@ -195,16 +195,17 @@ def preset_for(trainer: str, name: str, games: str | None = None, steps: int = 0
 
 def marshal_preset(name: str, games: str | None) -> Values:
     preset = MARSHAL[name]
-    games = games or preset.get("games", "")
+    listed = (games or preset.get("games", "")).split(",")
+    names = list(dict.fromkeys(game.strip() for game in listed))  # as the trainer reads them
+    games = ",".join(names)
     if name in ("lab", "cpu") and "hanabi" not in games:  # only Hanabi is known to need another
         preset = preset | {"baseline": "seat"}
     if name == "lab":
-        own = chain(*(ALL_GAMES[game].opponents for game in games.split(",") if game in ALL_GAMES))
+        own = chain(*(ALL_GAMES[game].opponents for game in names if game in ALL_GAMES))
         opponents = ",".join([preset["eval_opponents"], *own])
         return preset | {"eval_opponents": opponents} | LAB.get(games, {})
     if name != "cpu" or games == "kuhn":
         return preset
-    names = games.split(",")
     if all("hanabi" in game for game in names):
         return preset | CPU_LONGER_GAMES | CPU_HANABI
     shared = {"episodes": max(CPU_BOARDS["episodes"] // len(names), 2)}  # a step stays as large

@@ -1,7 +1,7 @@
 """A stored run: the one way that a trainer's folder is opened, by programs and by the commands."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -38,6 +38,9 @@ def specs_for(bases: Mapping[str, str], settings: Mapping[str, Any]) -> dict[str
     """
     flags = {"lora_rank": 1, "device": "cuda" if torch.cuda.is_available() else "cpu", **settings}
     trained_dtype = flags.pop("trained_dtype", "auto")
+    if unknown := flags.keys() - {spec.name for spec in fields(Flags)}:
+        fix = "Pass only flags of the replies or the machine, such as work_tokens or device"
+        raise UserError(f"{min(unknown)} cannot be set for a stored run. {fix}.")
     specs = specs_on(bases, Flags(**flags))
     if "dtype" not in flags and trained_dtype != "auto":
         dtype = getattr(torch, trained_dtype)
