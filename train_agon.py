@@ -56,7 +56,7 @@ class AgonFlags(Flags, DataFlags):
     trainer = "agon"
 
     # The defaults of these two depend on the model's size: see `fitted_to_model`.
-    data: str = flag("deepmath", "a task, a hub id or a file; deepmath suits the model", "data")
+    data: str = flag("deepmath", "a task, hub id or file; deepmath goes by model size", "data")
     work_tokens: int = flag(-1, "budget for the rationale; -1 suits the model", "replies", least=-1)
 
     steps: int = run_flag(160, "rounds of sampling and learning; 0 only evaluates")

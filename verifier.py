@@ -33,7 +33,7 @@ from sparring.grading.finished import is_worked_out
 from sparring.grading.latex import same_text
 from sparring.grading.matching import same_parts
 from sparring.grading.numbers import as_number, same_label
-from sparring.grading.questions import is_about_characters
+from sparring.grading.questions import BITS
 from sparring.grading.values import Values, read_values
 from sparring.sandbox.running import Sandbox
 
@@ -96,7 +96,7 @@ def same_answer(gold: str, answer: str | None, question: str | None = None) -> b
     if answer is None:
         return False
     if (gold + answer).isascii() and gold.isdigit() and answer.isdigit():  # the commonest case
-        if is_about_characters(question or ""):  # as bits, 011 is not 11
+        if set(gold) <= {"0", "1"} and BITS.search(question or ""):  # as bits, 011 is not 11
             return gold == answer
         return gold.zfill(3) == answer.zfill(3)  # a contest writes 25 as 025
     # same_parts accepts the gold answer's own spelling, and compares a yes or no. Anything else it

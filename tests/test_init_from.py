@@ -75,3 +75,5 @@ def test_a_run_starts_where_one_that_trained_all_weights_ended(rank, tiny, tmp_p
     assert first[-1][key] != pytest.approx(first[0][key], abs=1e-5)
     argv = arguments(train_marshal, "Qwen/Qwen3-4B", tmp_path / "third", flags)
     assert "would replace --model Qwen/Qwen3-4B" in refusal(train_marshal, argv)
+    if rank == 0:  # the first command's --model still holds for a third run
+        train(train_marshal, tiny, tmp_path / "third", f"--steps 0 --init-from {tmp_path}/second")

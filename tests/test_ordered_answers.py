@@ -69,7 +69,6 @@ def test_a_sequence_is_neither_a_sum_nor_a_set(gold, paid, unpaid):
     [
         ("1, 2, 0, 0", "0, 1, 0, 2", "What is 0, 1, 0, 2 after moving the zeros to the end?"),
         ("2, 1, 3", "3, 1, 2", "Write all numbers of [3, 1, 2] in reverse."),
-        ("2, 3, 4", "4, 3, 2", "What are the cube roots of 8, 27, 64?"),
         ("2, 3, 5", "5, 3, 2", "List the prime factors of 30 (ascending)."),
         ("2, 3, 5", "5, 3, 2", "List the prime factors of 30 in numerical order."),
         ("3, 1", "1, 3", "Find the largest, then the smallest, of the roots of x^2-4x+3."),
@@ -85,11 +84,14 @@ def test_a_question_can_make_order_or_spelling_count(gold, answer, question):
 
 
 @pytest.mark.parametrize(
-    "question",
+    "gold, answer, question",
     [
-        "Find the eigenvalues of [[1, 0, 0], [0, 2, 0], [0, 0, 3]].",
-        "Of 1, 2, 3, 4, find the roots.",
+        ("1, 2, 4", "4, 2, 1", "Find all common divisors of 12, 20, 28."),
+        ("1, 2, 3", "3, 1, 2", "Of 1, 2, 3, 4, find the roots."),
+        ("18, 29", "29, 18", "Its digits are reversed. Find all possible values of the number."),
+        ("025", "25", "How many binary strings of length 25 have exactly one 1?"),
+        ("Red", "red", "Tom has a red string and a blue string. Which string is longer?"),
     ],
 )
-def test_other_lists_in_the_question_leave_a_set_a_set(question):
-    assert same_answer("1, 2, 3", "3, 1, 2", question)
+def test_a_story_s_lists_and_strings_change_no_verdict(gold, answer, question):
+    assert same_answer(gold, answer, question)

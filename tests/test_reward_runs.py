@@ -316,3 +316,11 @@ def test_a_file_that_ours_would_hide_from_a_function_is_named(tmp_path):
     (tmp_path / "rewards.py").write_text("from verifier import score\n")
     with pytest.raises(sparring.UserError, match=r"verifier\.py has the name of one of sparring's"):
         reward_files.load(f"{tmp_path}/rewards.py:score")
+
+
+def test_our_own_files_are_no_part_of_a_function_beside_them(tmp_path, monkeypatch):
+    monkeypatch.setattr("sparring.system.fingerprint.ROOT", tmp_path)
+    for name in ("verifier.py", "mine.py"):
+        (tmp_path / name).write_text("")
+    (tmp_path / "rewards.py").write_text("import verifier, mine\n")
+    assert reward_files.imported_beside(tmp_path / "rewards.py") == [tmp_path / "mine.py"]

@@ -13,7 +13,7 @@ from fractions import Fraction
 from sparring.grading.algebra import ask, equivalent
 from sparring.grading.latex import INEQUALITY, tidy
 from sparring.grading.numbers import Number, read_number
-from sparring.grading.questions import forms_asked, formulas_in, is_about_characters
+from sparring.grading.questions import LETTER_CASE, forms_asked, formulas_in
 from sparring.grading.values import Values
 
 # What a region is written with, besides its bounds.
@@ -126,7 +126,7 @@ def is_worked_out(values: Values, question: str) -> bool:
         gold_number, number = read_number(gold), read_number(answer)
         return bool(gold_number and number and is_finished_number(gold_number, number, question))
     is_recased = gold != answer and gold.lower() == answer.lower()
-    if values.kind == "label" or (is_recased and is_about_characters(question)):
+    if values.kind == "label" or (is_recased and LETTER_CASE.search(question)):
         return answer == gold or answer not in question
     if values.kind == "region":
         return is_finished_region(gold, answer, question)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sparring.grading.claims import Same
 from sparring.grading.latex import OR, TEXT, is_words, split_outside_brackets, unwrapped
 from sparring.grading.numbers import as_date, read_number, without_name
-from sparring.grading.questions import asks_for_a_set
+from sparring.grading.questions import asks_for_a_set, is_rearranged
 
 SEPARATOR = rf",?\s*(?:{OR}|\\text\{{\s*,?\s*and\s*\}}|\band\b)|[,;]"
 PLUS_MINUS = re.compile(r"\\(?:pm|mp)(?![a-z])")
@@ -80,8 +80,8 @@ def same_items(golds: Items, answers: Items, same: Same, question: str) -> bool:
         return all(map(same, by_name(golds.items, question), by_name(answers.items, question)))
     are_named = unknowns_of(golds) and unknowns_of(answers)  # then the names pair them up
     is_a_point = len(unknowns_of(golds) | unknowns_of(answers)) > 1
-    is_asked_as_a_set = asks_for_a_set(question, len(golds.items)) and not is_a_point
-    if are_named or golds.is_a_set or is_asked_as_a_set:
+    is_asked_as_a_set = asks_for_a_set(question) and not is_rearranged(golds.items, question)
+    if are_named or golds.is_a_set or (is_asked_as_a_set and not is_a_point):
         return same_in_any_order(golds.items, answers.items, same)
     return all(map(same, golds.items, by_name(answers.items, question)))
 

@@ -26,16 +26,14 @@ ABOUT_THE_REPLY = re.compile(
     r"(?:\S+ ){0,5}(?:your?|it|them|problem|question|task|answer|step|reasoning)s?\b", re.IGNORECASE
 )
 AN_ORDER = re.compile(  # wherever in the question it stands
-    r"(?:creasing|ical|the) order|scending|(?:be|in|,) sorted|sorted list|\brevers|backw"
+    r"(?:creasing|ical|the|reverse) order|scending|(?:be|in|,) sorted|sorted list|backw"
     r"|respectively|(?:est|er) (?:\w+ )?first|(?:est|least|from \w+) to \w+st\b"
     r"|from (?:high|low|small|large)|(?:^|\. )(?:sort|arrange|rank|order) "
     r"|(?:start|beginn)ing with the"
 )
-# Three or more numbers in a row, which are not a point's or a matrix's.
-BARE_LIST = re.compile(r"(?<![(\[{\d.-])(?<!\d,)(?<!\d, )-?\d+(?:, ?-?\d+){2,}")
-CHARACTERS = re.compile(
-    r"\b(?:bits?|binary|string|pad|leading zeroe?s?|(?:upper|lower|swap the)[ -]?case)\b"
-)
+LIST_OF_NUMBERS = re.compile(r"-?\d+(?:, ?-?\d+){2,}")
+BITS = re.compile(r"\b(?:bits?|binary|leading zeroe?s?)\b", re.IGNORECASE)
+LETTER_CASE = re.compile(r"\b(?:upper|lower|swap the)[ -]?case\b", re.IGNORECASE)
 A_SET = re.compile(
     r"\b(?:roots|solutions|solution set|zeroe?s|eigenvalues|factors|divisors|poles|asymptotes"
     r"|intercepts|(?:critical|fixed|intersection) points|points of intersection|possible \w+s"
@@ -46,7 +44,7 @@ AN_UNKNOWN = re.compile(r"solve|(?:find|what(?: is)?) [a-z]\b")
 SEVERAL_ROOTS = re.compile(r"(?=.*(?:[\^|²]|\) ?\(|sin|cos))[^=]*=[^=]*", re.DOTALL)  # one equation
 # As in "the roots and their sum" or "values of x, y"; but not "the factors of 12 and 18".
 TWO_THINGS = re.compile(
-    r" (?:and|then) (?!\d|list|give|state|write)|\b[a-z], ?[a-z]\b|in order(?! to)"
+    r"(?: and|, then) (?!\d|list|give|state|write)|\b[a-z], ?[a-z]\b|in order(?! to)"
 )
 CONDITIONS = re.compile(r" (?:such|so|if|when|given|that|for which|with|of inter|(?:are|is) \w )|=")
 FORMS = {
@@ -76,14 +74,12 @@ def asks_in(question: str) -> list[str]:
     return [x for x in requests_in(question) if x.endswith("?") or not ABOUT_THE_REPLY.match(x)]
 
 
-def asks_for_a_set(question: str, size: int) -> bool:
+def asks_for_a_set(question: str) -> bool:
     """Does it clearly ask for values of one thing, and for no order among them?
 
-    >>> asks_for_a_set("Find x if x^2 = 4 and x < 9.", 2), asks_for_a_set("List the moves.", 2)
+    >>> asks_for_a_set("Find x if x^2 = 4 and x < 9."), asks_for_a_set("List the moves.")
     (True, False)
     """
-    if any(given.count(",") + 1 == size for given in BARE_LIST.findall(question)):
-        return False  # that list is to be rearranged, or answered item by item
     marks = r"(?<=s) \W{0,2}\([a-z, ]+\)|\$|\\[()\[\]]"  # and the (x, y) of "pairs (x, y)"
     asks = [" ".join(re.sub(marks, " ", ask.lower()).split()) for ask in asks_in(question)]
     has_two_things = any(TWO_THINGS.search(CONDITIONS.split(ask)[0]) for ask in asks)
@@ -93,9 +89,10 @@ def asks_for_a_set(question: str, size: int) -> bool:
     return bool(is_to_be_solved) or any(map(A_SET.search, asks))
 
 
-def is_about_characters(question: str) -> bool:
-    """Then a leading zero or a capital may be just what it asks for."""
-    return bool(CHARACTERS.search(question.lower()))
+def is_rearranged(items: list[str], question: str) -> bool:
+    """Does the question list these very numbers? Then it can be asking only for their order."""
+    lists = (given.replace(" ", "").split(",") for given in LIST_OF_NUMBERS.findall(question))
+    return sorted(items) in map(sorted, lists)
 
 
 def forms_asked(question: str) -> set[str]:

@@ -136,13 +136,21 @@ def bases_from(init_from: str, method: str) -> dict[str, str]:
     return dict(zip(("model", "rival_model"), models[:rivals], strict=False))
 
 
+def lineage(run: str) -> dict[str, Values]:
+    """The flags of a run, of the one that it started from, and so on, by their folders."""
+    runs: dict[str, Values] = {}
+    while run and run not in runs and (stored := read_run(Path(run))):
+        runs[run] = stored["flags"]
+        run = stored["flags"]["init_from"]
+    return runs
+
+
 def refuse_other_bases(given: Values, bases: Mapping[str, str]) -> None:
     """The models of --init-from replace only those that they were trained from."""
     for name, base in bases.items():
-        earlier = read_run(Path(given["init_from"])) or {}
-        began_as = earlier.get("flags", {}).get(name)
-        named = given.get(name) or base
-        if named not in (base, began_as) and not stands_for(named, began_as):
+        runs, named = lineage(given["init_from"]), given.get(name) or base
+        earlier = [base, *runs, *(flags.get(name) for flags in runs.values())]
+        if not any(named == model or stands_for(named, model) for model in earlier):
             cause = f"--init-from holds a whole model, which would replace {option(name)} {named}"
             raise UserError(f"{cause}. Leave one of them out.")
 

@@ -67,7 +67,14 @@ def load_from_file(reward: str) -> str:
     except OSError as error:
         raise UserError(f"cannot read {path} ({error.strerror}). Check --reward.") from error
     beside = imported_beside(path)
-    found = vars(module_of(path, source))
+    try:
+        found = vars(module_of(path, source))
+    except UserError as error:
+        for hidden in beside:  # ours are imported first
+            if hidden.parent == path.parent and hidden.name in fingerprint.SOURCE:
+                cause = f"{hidden} has the name of one of sparring's own files"
+                raise UserError(f"{error} Note that {cause}, so rename it.") from error
+        raise
     if not callable(found.get(name)):
         others = [x for x, value in found.items() if callable(value) and not x.startswith("_")]
         raise UserError(f"{path} has no function {name}. It has: {', '.join(others) or 'none'}.")
@@ -79,16 +86,13 @@ def load_from_file(reward: str) -> str:
 
 
 def imported_beside(path: Path) -> list[Path]:
-    """The files in or below its folder that it imports, even inside a function or by another."""
-    is_our_folder = (path.parent / "train_agon.py").exists()
+    """The user's files in or below its folder that it imports, even in a function or by another."""
+    ours = {fingerprint.ROOT / name for name in fingerprint.SOURCE}
     files = [path]
     for file in files:  # the list grows as they are found
         for module in imports_of(file, path.parent):
-            candidates = [module.with_name(f"{module.name}.py"), module / "__init__.py"]
+            candidates = {module.with_name(f"{module.name}.py"), module / "__init__.py"} - ours
             files += [found for found in candidates if found.is_file() and found not in files]
-    for file in files[1:]:
-        if file.parent == path.parent and file.name in fingerprint.SOURCE and not is_our_folder:
-            raise UserError(f"{file} has the name of one of sparring's own files. Rename it.")
     return files[1:]
 
 
@@ -104,7 +108,7 @@ def imports_of(file: Path, folder: Path) -> list[Path]:
             continue
         start, package = folder, []
         if isinstance(node, ast.ImportFrom):
-            start = file.parents[node.level - 1] if node.level else folder
+            start = file.parents[: node.level][-1] if node.level else folder
             package = node.module.split(".") if node.module else []
         for alias in node.names:
             parts = package + alias.name.split(".")
