@@ -265,12 +265,13 @@ def test_countdown_s_grader_gives_each_answer_its_score(answer, score):
     assert TASKS["countdown"].grade(problem, answer) == pytest.approx(score)
 
 
-def test_the_mixed_sums_are_right_and_none_is_another_the_other_way_round():
-    plugins.load([EXAMPLES / "mixed_sums.py"])
-    problems = TASKS["mixed-sums"].problems()
+@pytest.mark.parametrize(("kind", "count"), [("mixed", 2400), ("running", 3000)])
+def test_an_example_s_sums_are_right_and_none_is_another_in_a_new_order(kind, count):
+    plugins.load([EXAMPLES / f"{kind}_sums.py"])
+    problems = TASKS[f"{kind}-sums"].problems()
     terms = [sorted(map(int, re.findall(r"\d+", problem.question))) for problem in problems]
-    assert [problem.answer for problem in problems] == [str(a + b) for a, b in terms]
-    assert len(set(map(tuple, terms))) == 2400
+    assert [problem.answer for problem in problems] == [str(sum(row)) for row in terms]
+    assert len(set(map(tuple, terms))) == count
 
 
 def test_the_lab_sees_openspiel_s_board_as_one_sign_for_each_cell():
