@@ -126,7 +126,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         games, seeds = list(dict.fromkeys(args.games)), list(dict.fromkeys(args.seeds))
         if not peek(flags, "--preset"):
             flags = LAB.split() + flags
-        flags += [*AS_PUBLISHED, f"--out={args.out}", f"--jobs={args.jobs}"]
+        flags = [*AS_PUBLISHED, *flags, f"--out={args.out}", f"--jobs={args.jobs}"]
         settings = settings_for(games)
         each = [" ".join(setting) for setting in settings.values()]
         flags += ["--seeds", *map(str, seeds), "--grid", each[0], "--ablate", *each]

@@ -207,7 +207,8 @@ def main(argv: Sequence[str] | None = None) -> None:
                 args.out.mkdir(parents=True, exist_ok=True)
             workers = workers_for(left[0].flags.device, args.jobs, len(left))
             run_all([run.as_job() for run in left], workers)
-        ranks.say(f"For the table: python -m evaluation.compare {as_command(args.out)}")
+        command = f"python -m evaluation.compare {as_command(args.out)}"
+        ranks.say(f"To compare the evaluations that the runs made as they trained: {command}")
 
 
 if __name__ == "__main__":

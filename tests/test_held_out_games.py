@@ -34,6 +34,7 @@ def test_the_held_out_table_has_a_row_for_each_way_of_training(tmp_path, monkeyp
     for module in (held_out, sweep):
         monkeypatch.setattr(module, "run_all", lambda jobs, _: [job.work("cpu") for job in jobs])
     flags = f"--games kuhn --seeds 0 --steps 2 --test-games 4 --format csv --out {tmp_path}/runs"
+    flags += " --advantage trajectory"
     held_out.main(flags.split())
     table = capsys.readouterr().out.splitlines()[-5:]
     header, *rows = (line.split(",") for line in table)
@@ -42,8 +43,9 @@ def test_the_held_out_table_has_a_row_for_each_way_of_training(tmp_path, monkeyp
     assert [row[0] for row in rows] == names
     assert rows[0][1] == "0.333"  # always to bet and call loses a third of a chip
     for row, folder in zip(rows[2:], ["games=kuhn", "games=kuhn_opponent=expert"], strict=True):
-        last = sparring.load_run(tmp_path / f"runs/{folder}-seed0").metrics[-1]
-        assert row[1] == f"{last['eval/kuhn/exploitability']:.3f}"
+        run = sparring.load_run(tmp_path / f"runs/{folder}-seed0")
+        assert row[1] == f"{run.metrics[-1]['eval/kuhn/exploitability']:.3f}"
+        assert run.flags["advantage"] == "trajectory"  # a typed flag beats the paper's
 
     monkeypatch.setattr(held_out, "load_as_trained", None)  # the second time, no model plays
     held_out.main(flags.split())
