@@ -11,8 +11,8 @@ import train_agon
 import train_marshal
 from evaluation import export, reasoning
 from problems import Problem
+from sparring.data.instructions import bare_digests
 from sparring.run import data
-from sparring.run.instructions import bare_digests
 from tests.kit import chat_of, edit_config, lines, trained_turns
 from tests.trainers import (
     STORED_RUNS,
@@ -171,18 +171,6 @@ def test_a_shared_sentence_that_decides_the_answer_is_no_instruction():
     assert bare_digests([Problem(question, answer) for question, answer in stories * 60]) == {}
     sums = [Problem(f"Take {n} and 7. Find the sum.", str(n + 7)) for n in range(9)]
     assert bare_digests(sums) == {}
-
-
-@pytest.mark.parametrize(
-    "sentence, added, are_twins", [("Then add 5.", 5, False), ("Be brief.", 0, True)]
-)
-def test_a_question_and_a_longer_one_are_twins_only_if_their_answers_agree(
-    sentence, added, are_twins
-):
-    short = [Problem(f"What is {n} + 1000?", f"{n + 1000:,}") for n in range(60)]
-    long = [Problem(f"What is {n} + 1000? {sentence}", str(n + 1000 + added)) for n in range(60)]
-    twins = {x.digest: y.digest for x, y in zip(long, short, strict=True)}
-    assert bare_digests(short + long) == (twins if are_twins else {})
 
 
 def test_a_stored_run_goes_on_when_today_s_reader_keeps_a_row_more(tiny, tmp_path, monkeypatch):

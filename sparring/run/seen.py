@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from problems import Problem, Prompt
+from sparring.data.instructions import bare_digests
 from sparring.reading.entry import digest_of, stem_of
 from sparring.run import upgrade
-from sparring.run.instructions import bare_digests
 from sparring.system import ranks
 from sparring.system.errors import UserError
 from sparring.system.files import write_text

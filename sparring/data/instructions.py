@@ -8,7 +8,6 @@ from dataclasses import replace
 from problems import Problem, Prompt
 from sparring.grading.questions import NEXT_SENTENCE, asks_in
 from sparring.reading.entry import answer_text, stem_of
-from verifier import same_answer
 
 SAMPLE = 1000  # questions, in which the instruction is looked for
 MANY = 50  # of those share a sentence of it; or else most do
@@ -45,11 +44,6 @@ def without_sentences(question: str, shared: Sequence[str]) -> str:
 
 def bare_digests(problems: Sequence[Problem]) -> dict[str, str]:
     """For each wrapped problem's digest, the one that it has without its set's instruction."""
-    golds = {
-        problem.digest: answer_text(problem.answer, problem.choices)
-        for problem in problems
-        if not isinstance(problem, Prompt)
-    }
     # A prompt has no gold answer to tell twins by, so each counts as having one of its own.
     problems = [Problem(x.whole_chat, x.digest) if isinstance(x, Prompt) else x for x in problems]
     stems = [stem_of(problem.question, problem.choices) for problem in problems]
@@ -64,10 +58,4 @@ def bare_digests(problems: Sequence[Problem]) -> dict[str, str]:
             digests[problem.digest] = bare.digest
             answers[bare.digest].add(answer_text(problem.answer, problem.choices))
     # If what is left has several answers, then what was taken off was a part of the question.
-    # The same holds if the set also asks what is left by itself, with another answer.
-    return {
-        digest: bare
-        for digest, bare in digests.items()
-        if len(answers[bare]) == 1
-        and (bare not in golds or same_answer(golds[bare], golds.get(digest)))
-    }
+    return {digest: bare for digest, bare in digests.items() if len(answers[bare]) == 1}
