@@ -173,6 +173,15 @@ def test_a_shared_sentence_that_decides_the_answer_is_no_instruction():
     assert bare_digests(sums) == {}
 
 
+@pytest.mark.parametrize("wrapper", ["{} Give only the number.", "Give only the number. {}"])
+def test_a_command_beside_a_shared_question_is_an_instruction(wrapper):
+    bare = [
+        Problem(f"Tom has {n} pears and gets 3. How many has he?", str(n + 3)) for n in range(9)
+    ]
+    wrapped = [Problem(wrapper.format(problem.question), problem.answer) for problem in bare]
+    assert bare_digests(wrapped) == {x.digest: y.digest for x, y in zip(wrapped, bare, strict=True)}
+
+
 def test_a_stored_run_goes_on_when_today_s_reader_keeps_a_row_more(tiny, tmp_path, monkeypatch):
     quiz = write_quiz(tmp_path / "quiz.jsonl")
     run = tmp_path / "run"

@@ -21,11 +21,20 @@ def shared_sentences(questions: Sequence[str]) -> list[str]:
     least = max(2, min(len(sample) // 2 + 1, MANY))
     shared = [sentence for sentence, count in counts.items() if sentence and count >= least]
     shared.sort(key=len, reverse=True)
-    # In "3, 5, 7. Find the sum." the shared sentence is the question itself.
-    still_asking = sum(1 for question in sample if asks_in(without_sentences(question, shared)))
-    if 2 * still_asking < len(sample):
-        return [sentence for sentence in shared if not asks_in(sentence)]
-    return shared
+    if most_still_ask(sample, shared):
+        return shared
+    # So the question itself is shared. In "How many are left? Give only the number." it is the
+    # sentence with a question mark, and in "3, 5, 7. Find the sum." it is a command.
+    asking = [sentence for sentence in shared if asks_in(sentence)]
+    instruction = [x for x in shared if not (x in asking and x.endswith("?"))]
+    if most_still_ask(sample, instruction):
+        return instruction
+    return [sentence for sentence in shared if sentence not in asking]
+
+
+def most_still_ask(questions: Sequence[str], instruction: Sequence[str]) -> bool:
+    asking = [x for x in questions if asks_in(without_sentences(x, instruction))]
+    return 2 * len(asking) >= len(questions)
 
 
 def without_sentences(question: str, shared: Sequence[str]) -> str:
