@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from hashlib import blake2b
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from evaluation import export, reasoning
 from problems import Problem
 from sparring.data.instructions import bare_digests
 from sparring.run import data
+from sparring.run.seen import unseen, with_twins
 from tests.kit import chat_of, edit_config, lines, trained_turns
 from tests.trainers import (
     STORED_RUNS,
@@ -142,7 +144,7 @@ def test_a_stored_record_of_wrapped_questions_names_the_bare_ones_too(tiny, tmp_
     wrapped = write_wrapped(tmp_path / "train.jsonl", "after", range(20))
     run = tmp_path / "run"
     with monkeypatch.context() as patch:
-        patch.setattr("sparring.run.seen.bare_digests", lambda _: {})
+        patch.setattr("sparring.run.seen.bare_digests", lambda _: [])
         train(train_agon, tiny, run, f"--data {wrapped} --steps 0")
     assert len((run / "seen_questions.txt").read_text().split()) == 17
     plain = write_wrapped(tmp_path / "plain.jsonl", "plain", range(20))
@@ -168,18 +170,32 @@ def test_a_run_shows_its_first_problem_as_the_model_will_see_it(tiny, tmp_path, 
 
 def test_a_shared_sentence_that_decides_the_answer_is_no_instruction():
     stories = [(f"{first} is tallest. Who is?", first) for first in ("Ana", "Bo")]
-    assert bare_digests([Problem(question, answer) for question, answer in stories * 60]) == {}
+    assert bare_digests([Problem(question, answer) for question, answer in stories * 60]) == []
     sums = [Problem(f"Take {n} and 7. Find the sum.", str(n + 7)) for n in range(9)]
-    assert bare_digests(sums) == {}
+    products = [Problem(f"Take {n} and 7. Find the product.", str(n * 7)) for n in range(9)]
+    assert scored_after(sums, products) == products
 
 
-@pytest.mark.parametrize("wrapper", ["{} Give only the number.", "Give only the number. {}"])
-def test_a_command_beside_a_shared_question_is_an_instruction(wrapper):
-    bare = [
-        Problem(f"Tom has {n} pears and gets 3. How many has he?", str(n + 3)) for n in range(9)
-    ]
-    wrapped = [Problem(wrapper.format(problem.question), problem.answer) for problem in bare]
-    assert bare_digests(wrapped) == {x.digest: y.digest for x, y in zip(wrapped, bare, strict=True)}
+def scored_after(training, test):
+    record = with_twins({problem.digest for problem in training}, training)
+    return unseen(test, record, "the test")
+
+
+KINDS = {
+    "a shared question": lambda n: Problem(f"Tom has {n} pears and gets 3. How many?", str(n + 3)),
+    "a shared command": lambda n: Problem(f"Take {n} and 7. Find the sum.", str(n + 7)),
+    "options": lambda n: Problem(f"The number after {n} is", "A", choices=(str(n + 1), "none")),
+    "code": lambda n: Problem(f"The output is x + {n}.", "", tests=(("0", str(n)),)),
+}
+
+
+@pytest.mark.parametrize("wrapper", ["{} Give only the result.", "Give only the result. {}"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_command_that_could_be_the_question_does_not_hide_that_it_was_seen(kind, wrapper):
+    bare = [KINDS[kind](n) for n in range(20)]
+    wrapped = [replace(problem, question=wrapper.format(problem.question)) for problem in bare]
+    assert scored_after(wrapped[:10], bare) == bare[10:]
+    assert scored_after(bare[:10], wrapped) == wrapped[10:]
 
 
 def test_a_stored_run_goes_on_when_today_s_reader_keeps_a_row_more(tiny, tmp_path, monkeypatch):

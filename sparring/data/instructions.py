@@ -7,34 +7,27 @@ from dataclasses import replace
 
 from problems import Problem, Prompt
 from sparring.grading.questions import NEXT_SENTENCE, asks_in
-from sparring.reading.entry import answer_text, stem_of
+from sparring.reading.entry import answer_text, digest_of, stem_of
 
 SAMPLE = 1000  # questions, in which the instruction is looked for
 MANY = 50  # of those share a sentence of it; or else most do
 
 
-def shared_sentences(questions: Sequence[str]) -> list[str]:
+def shared_sentences(sample: Sequence[str]) -> list[str]:
     """The sentences, and labels such as "Problem:", that many of the questions have."""
-    sample = questions[:: 1 + len(questions) // SAMPLE]
     separator = re.compile(rf"{NEXT_SENTENCE.pattern}|(?<=:)\s+|\n")
     counts = Counter(x.strip() for question in sample for x in set(separator.split(question)))
     least = max(2, min(len(sample) // 2 + 1, MANY))
     shared = [sentence for sentence, count in counts.items() if sentence and count >= least]
-    shared.sort(key=len, reverse=True)
-    if most_still_ask(sample, shared):
-        return shared
-    # So the question itself is shared. In "How many are left? Give only the number." it is the
-    # sentence with a question mark, and in "3, 5, 7. Find the sum." it is a command.
-    asking = [sentence for sentence in shared if asks_in(sentence)]
-    instruction = [x for x in shared if not (x in asking and x.endswith("?"))]
-    if most_still_ask(sample, instruction):
-        return instruction
-    return [sentence for sentence in shared if sentence not in asking]
+    return sorted(shared, key=len, reverse=True)
 
 
-def most_still_ask(questions: Sequence[str], instruction: Sequence[str]) -> bool:
-    asking = [x for x in questions if asks_in(without_sentences(x, instruction))]
-    return 2 * len(asking) >= len(questions)
+def instruction_among(shared: list[str], sample: Sequence[str]) -> list[str]:
+    """In "3, 5, 7. Find the sum." the shared sentence is the question itself, and is left out."""
+    still_asking = sum(1 for question in sample if asks_in(without_sentences(question, shared)))
+    if 2 * still_asking < len(sample):
+        return [sentence for sentence in shared if not asks_in(sentence)]
+    return shared
 
 
 def without_sentences(question: str, shared: Sequence[str]) -> str:
@@ -51,20 +44,41 @@ def without_sentences(question: str, shared: Sequence[str]) -> str:
     return question
 
 
-def bare_digests(problems: Sequence[Problem]) -> dict[str, str]:
-    """For each wrapped problem's digest, the one that it has without its set's instruction."""
-    # A prompt has no gold answer to tell twins by, so each counts as having one of its own.
-    problems = [Problem(x.whole_chat, x.digest) if isinstance(x, Prompt) else x for x in problems]
-    stems = [stem_of(problem.question, problem.choices) for problem in problems]
-    shared = shared_sentences(stems)
-    if not shared:
-        return {}
-    digests, answers = {}, defaultdict(set)
-    for problem, wrapped in zip(problems, stems, strict=True):
-        stem = without_sentences(wrapped, shared)
+def bare_problems(problems: Sequence[Problem], sentences: Sequence[str]) -> dict[str, Problem]:
+    """For the digest of each problem that has some of these sentences, the problem without them."""
+    found, answers = {}, defaultdict(set)
+    for problem in problems:
+        wrapped = stem_of(problem.question, problem.choices)
+        stem = without_sentences(wrapped, sentences)
         if stem and stem != wrapped:
             bare = replace(problem, question=stem + problem.question.removeprefix(wrapped))
-            digests[problem.digest] = bare.digest
+            found[problem.digest] = bare
             answers[bare.digest].add(answer_text(problem.answer, problem.choices))
     # If what is left has several answers, then what was taken off was a part of the question.
-    return {digest: bare for digest, bare in digests.items() if len(answers[bare]) == 1}
+    return {digest: bare for digest, bare in found.items() if len(answers[bare.digest]) == 1}
+
+
+def digest_with_answer(problem: Problem) -> str:
+    """A multiple-choice problem's digest has its answer already, and a code problem has none."""
+    if problem.choices or problem.tests:
+        return problem.digest
+    return digest_of(problem.digest + problem.answer)
+
+
+def bare_digests(problems: Sequence[Problem]) -> list[tuple[str, str]]:
+    """Each wrapped problem's digest, paired with those that it has without its instruction."""
+    # A prompt has no gold answer to tell twins by, so each counts as having one of its own.
+    problems = [Problem(x.whole_chat, x.digest) if isinstance(x, Prompt) else x for x in problems]
+    sample = [stem_of(x.question, x.choices) for x in problems[:: 1 + len(problems) // SAMPLE]]
+    shared = shared_sentences(sample)
+    if not shared:
+        return []
+    instruction = instruction_among(shared, sample)
+    bare = bare_problems(problems, instruction)
+    twins = [(digest, problem.digest) for digest, problem in bare.items()]
+
+    # "Give only the number." can pass for the question itself. So problems that differ only in
+    # shared sentences are also twins if they have the same answer.
+    if instruction != shared:
+        bare = bare_problems(problems, shared)
+    return twins + [(digest, digest_with_answer(problem)) for digest, problem in bare.items()]

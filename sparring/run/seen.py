@@ -38,7 +38,7 @@ def with_twins(record: set[str], problems: Sequence[Problem]) -> set[str]:
     seen = record | upgrade.todays_digests(record, problems)
     if not seen:
         return seen
-    twins = [*bare_digests(problems).items(), *as_written(problems)]
+    twins = [*bare_digests(problems), *as_written(problems)]
     return seen.union(*(pair for pair in twins if not seen.isdisjoint(pair)))
 
 
