@@ -11,7 +11,7 @@ import pytest
 import train_agon
 import train_marshal
 from evaluation import export, reasoning
-from problems import Problem
+from problems import Problem, Prompt
 from sparring.data.instructions import bare_digests
 from sparring.run import data
 from sparring.run.seen import unseen, with_twins
@@ -184,7 +184,8 @@ def scored_after(training, test):
 KINDS = {
     "a shared question": lambda n: Problem(f"Tom has {n} pears and gets 3. How many?", str(n + 3)),
     "a shared command": lambda n: Problem(f"Take {n} and 7. Find the sum.", str(n + 7)),
-    "options": lambda n: Problem(f"The number after {n} is", "A", choices=(str(n + 1), "none")),
+    "options": lambda n: Problem(f"{n} comes before:", "A", choices=(str(n + 1), "none")),
+    "a prompt": lambda n: Prompt(f"A rhyme about {n} cats.", ""),
     "code": lambda n: Problem(f"The output is x + {n}.", "", tests=(("0", str(n)),)),
 }
 
@@ -196,6 +197,24 @@ def test_a_command_that_could_be_the_question_does_not_hide_that_it_was_seen(kin
     wrapped = [replace(problem, question=wrapper.format(problem.question)) for problem in bare]
     assert scored_after(wrapped[:10], bare) == bare[10:]
     assert scored_after(bare[:10], wrapped) == wrapped[10:]
+
+
+def test_a_question_in_two_instructions_is_left_out_from_the_start(tiny, tmp_path):
+    rows = [
+        {"question": f"What is {n} times 13? {instruction}", "answer": 13 * n}
+        for n in range(120)
+        for instruction in (["Be brief.", "Be careful.", "Be quick."] if n < 60 else ["Be quick."])
+    ]
+    (tmp_path / "p.json").write_text(json.dumps(rows))
+    flags = train_agon.AgonFlags(
+        model=str(tiny), data=str(tmp_path / "p.json"), validation_problems=2, eval_problems=30
+    )
+    first = data.split_data(flags, data.Past(set()))
+    trained_on = {problem.answer for problem in first.split.training}
+    assert first.split.test
+    assert not {problem.answer for problem in first.split.test} & trained_on
+    resumed = data.split_data(flags, data.Past(first.seen, "run"))
+    assert resumed.split == first.split
 
 
 def test_a_stored_run_goes_on_when_today_s_reader_keeps_a_row_more(tiny, tmp_path, monkeypatch):

@@ -7,10 +7,16 @@ from dataclasses import replace
 
 from problems import Problem, Prompt
 from sparring.grading.questions import NEXT_SENTENCE, asks_in
-from sparring.reading.entry import answer_text, digest_of, stem_of
+from sparring.reading.entry import answer_text, stem_of
 
 SAMPLE = 1000  # questions, in which the instruction is looked for
 MANY = 50  # of those share a sentence of it; or else most do
+# As in "Give only the letter." or "Write a Python program.", which are never the question itself.
+NAMES_A_FORMAT = re.compile(
+    r"\b(?:(?:only|just) the (?:\w+ )?(?:number|letter|option|result|value|code)|only|program"
+    r"|in python|final answer)\W*$",
+    re.IGNORECASE,
+)
 
 
 def shared_sentences(sample: Sequence[str]) -> list[str]:
@@ -44,25 +50,18 @@ def without_sentences(question: str, shared: Sequence[str]) -> str:
     return question
 
 
-def bare_problems(problems: Sequence[Problem], sentences: Sequence[str]) -> dict[str, Problem]:
-    """For the digest of each problem that has some of these sentences, the problem without them."""
-    found, answers = {}, defaultdict(set)
+def digests_without(sentences: Sequence[str], problems: Sequence[Problem]) -> list[tuple[str, str]]:
+    """The digest of each problem that has some of these sentences, and its digest without them."""
+    digests, answers = {}, defaultdict(set)
     for problem in problems:
         wrapped = stem_of(problem.question, problem.choices)
         stem = without_sentences(wrapped, sentences)
         if stem and stem != wrapped:
             bare = replace(problem, question=stem + problem.question.removeprefix(wrapped))
-            found[problem.digest] = bare
+            digests[problem.digest] = bare.digest
             answers[bare.digest].add(answer_text(problem.answer, problem.choices))
     # If what is left has several answers, then what was taken off was a part of the question.
-    return {digest: bare for digest, bare in found.items() if len(answers[bare.digest]) == 1}
-
-
-def digest_with_answer(problem: Problem) -> str:
-    """A multiple-choice problem's digest has its answer already, and a code problem has none."""
-    if problem.choices or problem.tests:
-        return problem.digest
-    return digest_of(problem.digest + problem.answer)
+    return [(digest, bare) for digest, bare in digests.items() if len(answers[bare]) == 1]
 
 
 def bare_digests(problems: Sequence[Problem]) -> list[tuple[str, str]]:
@@ -74,11 +73,9 @@ def bare_digests(problems: Sequence[Problem]) -> list[tuple[str, str]]:
     if not shared:
         return []
     instruction = instruction_among(shared, sample)
-    bare = bare_problems(problems, instruction)
-    twins = [(digest, problem.digest) for digest, problem in bare.items()]
-
-    # "Give only the number." can pass for the question itself. So problems that differ only in
-    # shared sentences are also twins if they have the same answer.
-    if instruction != shared:
-        bare = bare_problems(problems, shared)
-    return twins + [(digest, digest_with_answer(problem)) for digest, problem in bare.items()]
+    twins = digests_without(instruction, problems)
+    # Another set may have the question with its format or without it, so both count.
+    with_formats = [x for x in shared if x in instruction or NAMES_A_FORMAT.search(x)]
+    if with_formats != instruction:
+        twins += digests_without(with_formats, problems)
+    return twins

@@ -39,7 +39,10 @@ def with_twins(record: set[str], problems: Sequence[Problem]) -> set[str]:
     if not seen:
         return seen
     twins = [*bare_digests(problems), *as_written(problems)]
-    return seen.union(*(pair for pair in twins if not seen.isdisjoint(pair)))
+    # A twin's twin counts too: it is the same question in another of its set's instructions.
+    while half_seen := [(a, b) for a, b in twins if (a in seen) != (b in seen)]:
+        seen = seen.union(*half_seen)
+    return seen
 
 
 def as_written(problems: Sequence[Problem]) -> list[tuple[str, str]]:
