@@ -4,7 +4,7 @@ python train_agon.py --preset cpu --plugin examples/running_sums.py --data runni
     --work-tokens 128
 
 SmolLM2-135M learns them slowly. A draft can help, as its early steps are there to check or to go
-on from when its last one is wrong or cut off. A few held-out sums differ from a training sum only
+on from when its last one is wrong or cut off. Some held-out sums differ from a training sum only
 in their "Then add" sentences. Those count as seen, and are left out of the test.
 """
 

@@ -176,6 +176,26 @@ def test_a_shared_sentence_that_decides_the_answer_is_no_instruction():
     assert scored_after(sums, products) == products
 
 
+def test_a_question_that_ends_as_a_format_does_is_still_the_question():
+    odd, even = (
+        [Problem(f"Take 1 to {n}. Give the sum of the {x} numbers only.", "0") for n in range(9)]
+        for x in ("odd", "even")
+    )
+    assert scored_after(odd, even) == even
+
+
+def test_a_question_that_was_seen_with_options_is_left_out_from_the_start(tiny, tmp_path):
+    rows = [{"question": f"What is {n} times 13?", "answer": str(13 * n)} for n in range(20)]
+    with_options = [row | {"choices": [row["answer"], "none"]} for row in rows[:15]]
+    (tmp_path / "train.json").write_text(json.dumps([x | {"answer": "A"} for x in with_options]))
+    (tmp_path / "test.json").write_text(json.dumps(rows))
+    files = f"--data {tmp_path / 'train.json'} --test-data {tmp_path / 'test.json'}"
+    run = tmp_path / "run"
+    train(train_agon, tiny, run, f"{files} --eval-problems 20 --steps 1")
+    resume(train_agon, run, "--steps", "2")
+    assert [len(lines(run / f"outcomes/{step}.jsonl")) for step in (0, 2)] == [5, 5]
+
+
 def scored_after(training, test):
     record = with_twins({problem.digest for problem in training}, training)
     return unseen(test, record, "the test")

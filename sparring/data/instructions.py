@@ -13,8 +13,8 @@ SAMPLE = 1000  # questions, in which the instruction is looked for
 MANY = 50  # of those share a sentence of it; or else most do
 # As in "Give only the letter." or "Write a Python program.", which are never the question itself.
 NAMES_A_FORMAT = re.compile(
-    r"\b(?:(?:only|just) the (?:\w+ )?(?:number|letter|option|result|value|code)|only|program"
-    r"|in python|final answer)\W*$",
+    r"(?:give|write|state|enter) (?:only |just )?(?:the|a|a single) "
+    r"(?:number|integer|letter|result|(?:python )?program)(?: only)?(?:[.,:]|$| of the correct)",
     re.IGNORECASE,
 )
 
@@ -75,7 +75,7 @@ def bare_digests(problems: Sequence[Problem]) -> list[tuple[str, str]]:
     instruction = instruction_among(shared, sample)
     twins = digests_without(instruction, problems)
     # Another set may have the question with its format or without it, so both count.
-    with_formats = [x for x in shared if x in instruction or NAMES_A_FORMAT.search(x)]
+    with_formats = [x for x in shared if x in instruction or NAMES_A_FORMAT.match(x)]
     if with_formats != instruction:
         twins += digests_without(with_formats, problems)
     return twins

@@ -117,6 +117,7 @@ def split_data(flags: DataFlags, past: Past) -> Data:
         listed = replace(task, problems=task_of(flags, flags.test_data, "test").problems)
         distinct = without_repeats(listed.all_problems)
         test = random.Random(0).sample(distinct, len(distinct))
+        seen |= as_prompts(seen, task.all_problems)  # it may ask them without their options
     elif past.run and all(problem.digest in seen for problem in test):
         cause = f"today's reading of {flags.data} would hold out other problems than the run's"
         raise UserError(f"{cause}. Start a new run with --init-from {past.run} --test-data FILE.")
