@@ -172,6 +172,7 @@ def test_a_shared_sentence_that_decides_the_answer_is_no_instruction():
     stories = [(f"{first} is tallest. Who is?", first) for first in ("Ana", "Bo")]
     assert bare_digests([Problem(question, answer) for question, answer in stories * 60]) == []
     sums = [Problem(f"Take {n} and 7. Find the sum.", str(n + 7)) for n in range(9)]
+    assert bare_digests(sums) == []
     products = [Problem(f"Take {n} and 7. Find the product.", str(n * 7)) for n in range(9)]
     assert scored_after(sums, products) == products
 
