@@ -12,7 +12,7 @@ import train_agon
 import train_marshal
 from evaluation import export, reasoning
 from problems import Problem, Prompt
-from sparring.data.instructions import bare_digests
+from sparring.data.instructions import bare_twins
 from sparring.run import data
 from sparring.run.seen import unseen, with_twins
 from tests.kit import chat_of, edit_config, lines, trained_turns
@@ -144,7 +144,7 @@ def test_a_stored_record_of_wrapped_questions_names_the_bare_ones_too(tiny, tmp_
     wrapped = write_wrapped(tmp_path / "train.jsonl", "after", range(20))
     run = tmp_path / "run"
     with monkeypatch.context() as patch:
-        patch.setattr("sparring.run.seen.bare_digests", lambda _: [])
+        patch.setattr("sparring.run.seen.bare_twins", lambda _: [])
         train(train_agon, tiny, run, f"--data {wrapped} --steps 0")
     assert len((run / "seen_questions.txt").read_text().split()) == 17
     plain = write_wrapped(tmp_path / "plain.jsonl", "plain", range(20))
@@ -170,25 +170,89 @@ def test_a_run_shows_its_first_problem_as_the_model_will_see_it(tiny, tmp_path, 
 
 def test_a_shared_sentence_that_decides_the_answer_is_no_instruction():
     stories = [(f"{first} is tallest. Who is?", first) for first in ("Ana", "Bo")]
-    assert bare_digests([Problem(question, answer) for question, answer in stories * 60]) == []
+    assert bare_twins([Problem(question, answer) for question, answer in stories * 60]) == []
     sums = [Problem(f"Take {n} and 7. Find the sum.", str(n + 7)) for n in range(9)]
-    assert bare_digests(sums) == []
+    assert bare_twins(sums) == []
     products = [Problem(f"Take {n} and 7. Find the product.", str(n * 7)) for n in range(9)]
     assert scored_after(sums, products) == products
 
 
-def test_a_question_that_ends_as_a_format_does_is_still_the_question():
-    odd, even = (
-        [Problem(f"Take 1 to {n}. Give the sum of the {x} numbers only.", "0") for n in range(9)]
-        for x in ("odd", "even")
-    )
-    assert scored_after(odd, even) == even
+@pytest.mark.parametrize(
+    "commands",
+    [
+        ("Give the sum of the odd numbers only.", "Give the sum of the even numbers only."),
+        ("Give the result, modulo 7.", "Give the result, modulo 11."),
+        ("Write the number, in binary.", "Write the number, in hexadecimal."),
+        ("Give the number of the correct claims.", "Give the letter of the correct claim."),
+    ],
+)
+def test_a_question_that_begins_or_ends_as_a_format_does_is_still_the_question(commands):
+    trained, tested = ([Problem(f"Take 1 to {n}. {x}", "0") for n in range(9)] for x in commands)
+    assert scored_after(trained, tested) == tested
 
 
-def test_a_question_that_was_seen_with_options_is_left_out_from_the_start(tiny, tmp_path):
-    rows = [{"question": f"What is {n} times 13?", "answer": str(13 * n)} for n in range(20)]
-    with_options = [row | {"choices": [row["answer"], "none"]} for row in rows[:15]]
-    (tmp_path / "train.json").write_text(json.dumps([x | {"answer": "A"} for x in with_options]))
+@pytest.mark.parametrize(
+    "command",
+    [
+        "Please give only the number.",
+        "(Give only the final value.)",
+        "Give an integer only!",
+        "Give the letter of the correct option.",
+        "Write a program in Python.",
+        "Write a complete C++ program.",
+    ],
+)
+def test_a_format_is_known_in_its_common_wordings(command):
+    bare = [Problem(f"{n} * 13", str(13 * n)) for n in range(20)]
+    wrapped = [replace(problem, question=f"{problem.question}\n{command}") for problem in bare]
+    assert scored_after(wrapped[:10], bare) == bare[10:]
+
+
+def times_13(n):
+    return {"question": f"What is {n} times 13?", "answer": str(13 * n)}
+
+
+def with_options(row, command=""):
+    return {"question": row["question"] + command, "choices": [row["answer"], "no"], "answer": "A"}
+
+
+def test_a_file_that_asks_with_and_without_options_has_a_clean_test_and_resumes(tiny, tmp_path):
+    rows = [times_13(n) for n in range(20)]
+    (tmp_path / "p.json").write_text(json.dumps(rows + [with_options(row) for row in rows]))
+    run = tmp_path / "run"
+    train(train_agon, tiny, run, f"--data {tmp_path / 'p.json'} --eval-problems 16 --steps 1")
+    resume(train_agon, run, "--steps", "2")
+    first, last = ({x["id"] for x in lines(run / f"outcomes/{step}.jsonl")} for step in (0, 2))
+    assert first == last
+    assert 0 < len(first) < 16
+
+
+def test_one_stem_with_other_options_is_another_question():
+    asked = [Problem("Which is prime?\nA) 4\nB) x", "B", choices=("4", x)) for x in "357"]
+    assert scored_after(asked[:1], asked) == asked[1:]
+
+
+def test_a_test_that_a_correction_has_shrunk_is_not_set_beside_the_start(
+    tiny, tmp_path, monkeypatch, capsys
+):
+    trained = write_wrapped(tmp_path / "train.jsonl", "after", range(20))
+    tested = write_wrapped(tmp_path / "test.jsonl", "plain", range(15, 23))
+    run = tmp_path / "run"
+    with monkeypatch.context() as patch:
+        patch.setattr("sparring.run.history.code_now", lambda _: "an earlier release")
+        patch.setattr("sparring.run.seen.bare_twins", lambda _: [])
+        flags = f"--data {trained} --test-data {tested} --eval-problems 8 --steps 1"
+        train(train_agon, tiny, run, flags)
+    assert "has no figure" not in capsys.readouterr().out
+    resume(train_agon, run, "--steps", "2")
+    assert [len(lines(run / f"outcomes/{step}.jsonl")) for step in (0, 2)] == [8, 3]
+    assert "has no figure" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", ["", " Give only the letter."])
+def test_a_question_that_was_seen_with_options_is_left_out_from_the_start(tiny, tmp_path, command):
+    rows = [times_13(n) for n in range(20)]
+    (tmp_path / "train.json").write_text(json.dumps([with_options(x, command) for x in rows[:15]]))
     (tmp_path / "test.json").write_text(json.dumps(rows))
     files = f"--data {tmp_path / 'train.json'} --test-data {tmp_path / 'test.json'}"
     run = tmp_path / "run"

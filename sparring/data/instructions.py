@@ -11,12 +11,17 @@ from sparring.reading.entry import answer_text, stem_of
 
 SAMPLE = 1000  # questions, in which the instruction is looked for
 MANY = 50  # of those share a sentence of it; or else most do
-# As in "Give only the letter." or "Write a Python program.", which are never the question itself.
+# A whole sentence, as in "Give only the letter." or "Write a Python program.". One that says more,
+# as "Give the result, modulo 7." does, may be the question itself.
 NAMES_A_FORMAT = re.compile(
-    r"(?:give|write|state|enter) (?:only |just )?(?:the|a|a single) "
-    r"(?:number|integer|letter|result|(?:python )?program)(?: only)?(?:[.,:]|$| of the correct)",
+    r"\W*(?:(?:please|then|note:) )?(?:give|write|state|enter) (?:me )?(?:only |just )?"
+    r"(?:the|an?|one) (?:(?:single|final|correct|numerical|complete|option|python|c\+\+) )*"
+    r"(?:number|integer|letter|option|value|result|code|program|solution)"
+    r"(?: only| in python| of the correct (?:option|answer|choice))?\W*",
     re.IGNORECASE,
 )
+
+Twins = list[tuple[Problem, Problem]]  # each problem as its set wraps it, and bare
 
 
 def shared_sentences(sample: Sequence[str]) -> list[str]:
@@ -50,22 +55,22 @@ def without_sentences(question: str, shared: Sequence[str]) -> str:
     return question
 
 
-def digests_without(sentences: Sequence[str], problems: Sequence[Problem]) -> list[tuple[str, str]]:
-    """The digest of each problem that has some of these sentences, and its digest without them."""
-    digests, answers = {}, defaultdict(set)
+def twins_without(sentences: Sequence[str], problems: Sequence[Problem]) -> Twins:
+    """Each problem that has some of these sentences, and the same without them."""
+    twins, answers = [], defaultdict(set)
     for problem in problems:
         wrapped = stem_of(problem.question, problem.choices)
         stem = without_sentences(wrapped, sentences)
         if stem and stem != wrapped:
             bare = replace(problem, question=stem + problem.question.removeprefix(wrapped))
-            digests[problem.digest] = bare.digest
+            twins.append((problem, bare))
             answers[bare.digest].add(answer_text(problem.answer, problem.choices))
     # If what is left has several answers, then what was taken off was a part of the question.
-    return [(digest, bare) for digest, bare in digests.items() if len(answers[bare]) == 1]
+    return [(problem, bare) for problem, bare in twins if len(answers[bare.digest]) == 1]
 
 
-def bare_digests(problems: Sequence[Problem]) -> list[tuple[str, str]]:
-    """Each wrapped problem's digest, paired with those that it has without its instruction."""
+def bare_twins(problems: Sequence[Problem]) -> Twins:
+    """Each wrapped problem, paired with what it is without its instruction."""
     # A prompt has no gold answer to tell twins by, so each counts as having one of its own.
     problems = [Problem(x.whole_chat, x.digest) if isinstance(x, Prompt) else x for x in problems]
     sample = [stem_of(x.question, x.choices) for x in problems[:: 1 + len(problems) // SAMPLE]]
@@ -73,9 +78,9 @@ def bare_digests(problems: Sequence[Problem]) -> list[tuple[str, str]]:
     if not shared:
         return []
     instruction = instruction_among(shared, sample)
-    twins = digests_without(instruction, problems)
+    twins = twins_without(instruction, problems)
     # Another set may have the question with its format or without it, so both count.
-    with_formats = [x for x in shared if x in instruction or NAMES_A_FORMAT.match(x)]
+    with_formats = [x for x in shared if x in instruction or NAMES_A_FORMAT.fullmatch(x)]
     if with_formats != instruction:
-        twins += digests_without(with_formats, problems)
+        twins += twins_without(with_formats, problems)
     return twins

@@ -101,12 +101,14 @@ class Console:
         ranks.say(line)
 
     def show_summary(
-        self, evaluations: Sequence[Mapping[str, Any]], seconds: float, graded_since: int
+        self, evaluations: Sequence[Mapping[str, Any]], seconds: float, is_comparable: bool
     ) -> None:
         """The first evaluation beside the last."""
         first, last = evaluations[0], evaluations[-1]
-        if first["step"] < graded_since:
-            ranks.say("\nOther reward functions scored the start, so there is no figure for it.")
+        if not is_comparable:
+            ranks.say(
+                "\nThe start had other reward functions or test problems, so it has no figure."
+            )
             first = {}
         ranks.say(f"\n{'':40}{'before':>9}{'after':>9}")
         for name in shown(f"eval/({SUMMARY})", last):

@@ -16,7 +16,7 @@ from sparring.run import upgrade
 from sparring.run.flags import Flags
 from sparring.run.folder import data_checksum, read_run
 from sparring.run.reward_files import functions_of
-from sparring.run.seen import as_prompts, read_seen, unseen, with_twins
+from sparring.run.seen import read_seen, unseen, with_twins
 from sparring.system import fingerprint, ranks
 from sparring.system.errors import UserError, printable
 from sparring.system.files import read_json
@@ -81,8 +81,7 @@ def seen_in_run(run: Path, config: dict[str, Any]) -> set[str]:
     if Path(flags.data).is_file():  # a record may lack the questions without their instruction
         with suppress(UserError), redirect_stdout(StringIO()):
             problems = task_of(replace(flags, system_prompt=""), flags.data).all_problems
-            record = with_twins(record, problems)
-            return record | as_prompts(record, problems)
+            return with_twins(record, problems)
     return record
 
 
@@ -117,7 +116,6 @@ def split_data(flags: DataFlags, past: Past) -> Data:
         listed = replace(task, problems=task_of(flags, flags.test_data, "test").problems)
         distinct = without_repeats(listed.all_problems)
         test = random.Random(0).sample(distinct, len(distinct))
-        seen |= as_prompts(seen, task.all_problems)  # it may ask them without their options
     elif past.run and all(problem.digest in seen for problem in test):
         cause = f"today's reading of {flags.data} would hold out other problems than the run's"
         raise UserError(f"{cause}. Start a new run with --init-from {past.run} --test-data FILE.")

@@ -226,8 +226,9 @@ def open_run(
             raise
         if ranks.rank() == 0:
             spent = run.done.spent or budget.spent
-            graded_since = StoredRun.open(folder).graded_since
-            run.console.show_summary(evaluations_in(folder), spent.seconds, graded_since)
+            evaluations = evaluations_in(folder)
+            is_comparable = StoredRun.open(folder).had_last_test(evaluations[0]["step"])
+            run.console.show_summary(evaluations, spent.seconds, is_comparable)
         if was_finished and run.done == done:
             ranks.say(
                 "It had already finished. To train on, raise its --steps, --hours or --tokens."

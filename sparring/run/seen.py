@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from problems import Problem, Prompt
-from sparring.data.instructions import bare_digests
+from sparring.data.instructions import bare_twins
 from sparring.reading.entry import digest_of, stem_of
 from sparring.run import upgrade
 from sparring.system import ranks
@@ -38,10 +38,14 @@ def with_twins(record: set[str], problems: Sequence[Problem]) -> set[str]:
     seen = record | upgrade.todays_digests(record, problems)
     if not seen:
         return seen
-    twins = [*bare_digests(problems), *as_written(problems)]
+    unwrapped = bare_twins(problems)
+    twins = [(problem.digest, bare.digest) for problem, bare in unwrapped] + as_written(problems)
+    # Whoever has seen the first digest of a link has seen the second.
+    links = twins + [(second, first) for first, second in twins]
+    links += as_plain_text([*problems, *(bare for _, bare in unwrapped)])
     # A twin's twin counts too: it is the same question in another of its set's instructions.
-    while half_seen := [(a, b) for a, b in twins if (a in seen) != (b in seen)]:
-        seen = seen.union(*half_seen)
+    while also_seen := {second for first, second in links if first in seen} - seen:
+        seen |= also_seen
     return seen
 
 
@@ -51,14 +55,18 @@ def as_written(problems: Sequence[Problem]) -> list[tuple[str, str]]:
     return [(chat.digest, replace(chat, system_prompt="").digest) for chat in chats]
 
 
-def as_prompts(seen: set[str], problems: Sequence[Problem]) -> set[str]:
-    """The digests that seen problems get if their file is read for reward functions."""
-    digests = set()
+def as_plain_text(problems: Sequence[Problem]) -> list[tuple[str, str]]:
+    """Each problem's digest, with those that it gets without its options, or read as a prompt.
+
+    These links go one way, as "Which is true?" is many questions with different options.
+    """
+    links = []
     for problem in problems:
-        if problem.digest in seen and (problem.choices or problem.system_prompt):
-            for text in (problem.question, stem_of(problem.question, problem.choices)):
-                digests |= {digest_of(text), digest_of(problem.system_prompt + text)}
-    return digests
+        if not isinstance(problem, Prompt) and (problem.choices or problem.system_prompt):
+            texts = {problem.question, stem_of(problem.question, problem.choices)}
+            texts |= {problem.system_prompt + text for text in texts}
+            links += [(problem.digest, digest_of(text)) for text in texts]
+    return links
 
 
 def unseen(problems: Sequence[Problem], record: set[str], name: str) -> list[Problem]:

@@ -194,6 +194,13 @@ class StoredRun:
         is_stored = file.is_file() and step >= self.graded_since
         return list(read_lines(file)) if is_stored else []
 
+    def had_last_test(self, step: int) -> bool:
+        """Did this step's evaluation have the problems and the reward functions of the last?"""
+        then = {outcome["id"] for outcome in self.outcomes(step)}
+        last = {outcome["id"] for outcome in self.outcomes()}
+        has_other_problems = then and last and then != last  # older runs kept no outcomes
+        return step >= self.graded_since and not has_other_problems
+
     @property
     def graded_since(self) -> int:
         """Evaluations before this step were scored by other reward functions."""
