@@ -11,13 +11,18 @@ from sparring.reading.entry import answer_text, stem_of
 
 SAMPLE = 1000  # questions, in which the instruction is looked for
 MANY = 50  # of those share a sentence of it; or else most do
-# A whole sentence, as in "Give only the letter." or "Write a Python program.". One that says more,
-# as "Give the result, modulo 7." does, may be the question itself.
+# A whole sentence, as in "Give only the letter, nothing else." or "Write a Python program.". One
+# with any other ending, such as "Give the result, modulo 7.", may be the question itself.
+COMMAND = r"(?:(?:please|then|note:) )?(?:give|write|state|enter) (?:me )?(?:only |just )?"
+ADJECTIVE = r"single|final|correct|numerical|complete|option|python|c\+\+"
+FORMAT = r"number|integer|letter|option|value|result|code|program|solution"
+ENDING = (
+    r"only|in python|(?:and )?nothing else|of the correct (?:option|answer|choice)"
+    r"|(?:without|with no|no) (?:any )?(?:units?|explanations?|words|other text)"
+    r"|a(?:,? (?:or )?[b-j])+|read(?:ing|s)? from (?:stdin|standard input)"
+)
 NAMES_A_FORMAT = re.compile(
-    r"\W*(?:(?:please|then|note:) )?(?:give|write|state|enter) (?:me )?(?:only |just )?"
-    r"(?:the|an?|one) (?:(?:single|final|correct|numerical|complete|option|python|c\+\+) )*"
-    r"(?:number|integer|letter|option|value|result|code|program|solution)"
-    r"(?: only| in python| of the correct (?:option|answer|choice))?\W*",
+    rf"\W*{COMMAND}(?:the|an?|one) (?:(?:{ADJECTIVE}) )*(?:{FORMAT})(?:\W+(?:{ENDING}))*\W*",
     re.IGNORECASE,
 )
 

@@ -106,9 +106,7 @@ class Console:
         """The first evaluation beside the last."""
         first, last = evaluations[0], evaluations[-1]
         if not is_comparable:
-            ranks.say(
-                "\nThe start had other reward functions or test problems, so it has no figure."
-            )
+            ranks.say("\nThe start was tested or scored in another way, so it has no figure.")
             first = {}
         ranks.say(f"\n{'':40}{'before':>9}{'after':>9}")
         for name in shown(f"eval/({SUMMARY})", last):

@@ -227,7 +227,7 @@ def open_run(
         if ranks.rank() == 0:
             spent = run.done.spent or budget.spent
             evaluations = evaluations_in(folder)
-            is_comparable = StoredRun.open(folder).had_last_test(evaluations[0]["step"])
+            is_comparable = StoredRun.open(folder).is_comparable_with_last(evaluations[0]["step"])
             run.console.show_summary(evaluations, spent.seconds, is_comparable)
         if was_finished and run.done == done:
             ranks.say(

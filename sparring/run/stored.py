@@ -194,7 +194,7 @@ class StoredRun:
         is_stored = file.is_file() and step >= self.graded_since
         return list(read_lines(file)) if is_stored else []
 
-    def had_last_test(self, step: int) -> bool:
+    def is_comparable_with_last(self, step: int) -> bool:
         """Did this step's evaluation have the problems and the reward functions of the last?"""
         then = {outcome["id"] for outcome in self.outcomes(step)}
         last = {outcome["id"] for outcome in self.outcomes()}
