@@ -182,6 +182,7 @@ def test_a_shared_sentence_that_decides_the_answer_is_no_instruction():
     [
         ("Give the sum of the odd numbers only.", "Give the sum of the even numbers only."),
         ("Give the result, modulo 7.", "Give the result, modulo 11."),
+        ("Give the solution (a, b).", "Give the solution (a, c)."),
         ("Write the number, in binary.", "Write the number, in hexadecimal."),
         ("Give the number of the correct claims.", "Give the letter of the correct claim."),
     ],
@@ -212,6 +213,17 @@ def test_a_format_is_known_in_its_common_wordings(command):
     bare = [Problem(f"{n} * 13", str(13 * n)) for n in range(20)]
     wrapped = [replace(problem, question=f"{problem.question}\n{command}") for problem in bare]
     assert scored_after(wrapped[:10], bare) == bare[10:]
+
+
+def test_two_formats_that_give_a_question_two_answers_do_not_hide_it():
+    bare = [Problem(f"{n} cm + 13 cm", f"{n + 13} cm") for n in range(70)]
+    commands = {"Give only the value.": " cm", "Give only the value, without units.": ""}
+    trained = [
+        Problem(f"{bare[n].question}\n{command}", f"{n + 13}{unit}")
+        for n in range(60)
+        for command, unit in commands.items()
+    ]
+    assert scored_after(trained, bare) == bare[60:]
 
 
 def times_13(n):

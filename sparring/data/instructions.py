@@ -19,7 +19,7 @@ FORMAT = r"number|integer|letter|option|value|result|code|program|solution"
 ENDING = (
     r"only|in python|(?:and )?nothing else|of the correct (?:option|answer|choice)"
     r"|(?:without|with no|no) (?:any )?(?:units?|explanations?|words|other text)"
-    r"|a(?:,? (?:or )?[b-j])+|read(?:ing|s)? from (?:stdin|standard input)"
+    r"|(?-i:A(?:,? (?:or )?[B-J])+)|read(?:ing|s)? from (?:stdin|standard input)"
 )
 NAMES_A_FORMAT = re.compile(
     rf"\W*{COMMAND}(?:the|an?|one) (?:(?:{ADJECTIVE}) )*(?:{FORMAT})(?:\W+(?:{ENDING}))*\W*",
@@ -29,13 +29,18 @@ NAMES_A_FORMAT = re.compile(
 Twins = list[tuple[Problem, Problem]]  # each problem as its set wraps it, and bare
 
 
+def longest_first(sentences: Sequence[str]) -> list[str]:
+    """The order in which to take them off, as one may be a part of another."""
+    return sorted(sentences, key=len, reverse=True)
+
+
 def shared_sentences(sample: Sequence[str]) -> list[str]:
     """The sentences, and labels such as "Problem:", that many of the questions have."""
     separator = re.compile(rf"{NEXT_SENTENCE.pattern}|(?<=:)\s+|\n")
     counts = Counter(x.strip() for question in sample for x in set(separator.split(question)))
     least = max(2, min(len(sample) // 2 + 1, MANY))
     shared = [sentence for sentence, count in counts.items() if sentence and count >= least]
-    return sorted(shared, key=len, reverse=True)
+    return longest_first(shared)
 
 
 def instruction_among(shared: list[str], sample: Sequence[str]) -> list[str]:
@@ -62,6 +67,7 @@ def without_sentences(question: str, shared: Sequence[str]) -> str:
 
 def twins_without(sentences: Sequence[str], problems: Sequence[Problem]) -> Twins:
     """Each problem that has some of these sentences, and the same without them."""
+    sentences = longest_first(sentences)
     twins, answers = [], defaultdict(set)
     for problem in problems:
         wrapped = stem_of(problem.question, problem.choices)
@@ -85,7 +91,9 @@ def bare_twins(problems: Sequence[Problem]) -> Twins:
     instruction = instruction_among(shared, sample)
     twins = twins_without(instruction, problems)
     # Another set may have the question with its format or without it, so both count.
-    with_formats = [x for x in shared if x in instruction or NAMES_A_FORMAT.fullmatch(x)]
-    if with_formats != instruction:
-        twins += twins_without(with_formats, problems)
+    formats = [x for x in shared if x not in instruction and NAMES_A_FORMAT.fullmatch(x)]
+    for sentence in formats:  # each alone, as two formats may give one question two answers
+        twins += twins_without([*instruction, sentence], problems)
+    if len(formats) > 1:
+        twins += twins_without([*instruction, *formats], problems)
     return twins
