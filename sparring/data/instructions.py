@@ -15,14 +15,18 @@ MANY = 50  # of those share a sentence of it; or else most do
 # with any other ending, such as "Give the result, modulo 7.", may be the question itself.
 COMMAND = r"(?:(?:please|then|note:) )?(?:give|write|state|enter) (?:me )?(?:only |just )?"
 ADJECTIVE = r"single|final|correct|numerical|complete|option|python|c\+\+"
-FORMAT = r"number|integer|letter|option|value|result|code|program|solution"
 ENDING = (
     r"only|in python|(?:and )?nothing else|of the correct (?:option|answer|choice)"
     r"|(?:without|with no|no) (?:any )?(?:units?|explanations?|words|other text)"
-    r"|(?-i:A(?:,? (?:or )?[B-J])+)|read(?:ing|s)? from (?:stdin|standard input)"
+    r"|read(?:ing|s)? from (?:stdin|standard input)"
+)
+LETTERS = r"a(?:,? (?:or )?[b-j])+"  # options after "letter", but variables after "solution"
+FORMAT = (
+    rf"(?:letter|option)(?:\W+(?:{ENDING}|{LETTERS}))*"
+    rf"|(?:number|integer|value|result|code|program|solution)(?:\W+(?:{ENDING}))*"
 )
 NAMES_A_FORMAT = re.compile(
-    rf"\W*{COMMAND}(?:the|an?|one) (?:(?:{ADJECTIVE}) )*(?:{FORMAT})(?:\W+(?:{ENDING}))*\W*",
+    rf"\W*{COMMAND}(?:the|an?|one) (?:(?:{ADJECTIVE}) )*(?:{FORMAT})\W*",
     re.IGNORECASE,
 )
 
