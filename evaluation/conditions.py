@@ -41,14 +41,9 @@ def bases_of(run: StoredRun) -> tuple[str, ...]:
     return tuple(base["fingerprint"] for base in run.config["bases"].values())
 
 
-def problems_of(run: StoredRun) -> frozenset[str]:
-    """Its test problems, if it has stored any."""
-    return frozenset(outcome["id"] for outcome in run.outcomes())
-
-
 def conditions_of(run: StoredRun) -> dict[str, Hashable]:
     return {
-        "questions": problems_of(run),
+        "questions": run.tested_on(),
         "grader": run.config.get("grader"),  # a game has none, and no gold answers
         "answers": run.config.get("test"),
         "start": (frozenset(bases_of(run)), run.config["start"]),

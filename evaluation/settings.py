@@ -8,7 +8,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from evaluation.conditions import bases_of, first_inequality, problems_of, reply_budgets
+from evaluation.conditions import bases_of, first_inequality, reply_budgets
 from sparring.run import upgrade
 from sparring.run.flags import Flags
 from sparring.run.health import MOST_OVERFLOWS, overflowed
@@ -49,7 +49,7 @@ class Setting:
 
     @cached_property
     def problems(self) -> frozenset[str]:
-        return problems_of(self.finished[0])
+        return self.finished[0].tested_on()
 
     @property
     def faults(self) -> list[str]:

@@ -7,7 +7,9 @@ python train_agon.py --data words.jsonl --reward examples/three_words.py:uses_th
 import json
 import random
 import re
+import sys
 from itertools import combinations
+from pathlib import Path
 from typing import Any
 
 NOUNS = """apple bird boat book bread bridge candle cat chair cloud coat dog door egg farmer fire
@@ -29,8 +31,11 @@ def uses_the_words(completions: list[Any], words: list[list[str]], **others: Any
 
 
 if __name__ == "__main__":
+    path = Path("words.jsonl")
+    if path.exists():
+        sys.exit(f"{path} is already here. Train on it, or move it away to write a new one.")
     rng = random.Random(0)
-    with open("words.jsonl", "x", encoding="utf-8") as file:  # "x" overwrites nothing
+    with path.open("w", encoding="utf-8") as file:
         for triple in rng.sample(list(combinations(NOUNS.split(), 3)), 2000):
             first, second, third = words = rng.sample(triple, 3)
             text = f"Write a sentence with these three words: {first}, {second}, {third}."

@@ -33,18 +33,12 @@ NAMES_A_FORMAT = re.compile(
 Twins = list[tuple[Problem, Problem]]  # each problem as its set wraps it, and bare
 
 
-def longest_first(sentences: Sequence[str]) -> list[str]:
-    """The order in which to take them off, as one may be a part of another."""
-    return sorted(sentences, key=len, reverse=True)
-
-
 def shared_sentences(sample: Sequence[str]) -> list[str]:
     """The sentences, and labels such as "Problem:", that many of the questions have."""
     separator = re.compile(rf"{NEXT_SENTENCE.pattern}|(?<=:)\s+|\n")
     counts = Counter(x.strip() for question in sample for x in set(separator.split(question)))
     least = max(2, min(len(sample) // 2 + 1, MANY))
-    shared = [sentence for sentence, count in counts.items() if sentence and count >= least]
-    return longest_first(shared)
+    return [sentence for sentence, count in counts.items() if sentence and count >= least]
 
 
 def instruction_among(shared: list[str], sample: Sequence[str]) -> list[str]:
@@ -61,17 +55,17 @@ def without_sentences(question: str, shared: Sequence[str]) -> str:
     >>> without_sentences("Be brief. Q: What is 2 + 3? Be brief.", ["Be brief.", "Q:"])
     'What is 2 + 3?'
     """
+    longest_first = sorted(shared, key=len, reverse=True)  # as one may be a part of another
     before = None
     while question != before:
         before = question
-        for sentence in shared:
+        for sentence in longest_first:
             question = question.removeprefix(sentence).removesuffix(sentence).strip()
     return question
 
 
 def twins_without(sentences: Sequence[str], problems: Sequence[Problem]) -> Twins:
     """Each problem that has some of these sentences, and the same without them."""
-    sentences = longest_first(sentences)
     twins, answers = [], defaultdict(set)
     for problem in problems:
         wrapped = stem_of(problem.question, problem.choices)

@@ -194,10 +194,13 @@ class StoredRun:
         is_stored = file.is_file() and step >= self.graded_since
         return list(read_lines(file)) if is_stored else []
 
+    def tested_on(self, step: int | None = None) -> frozenset[str]:
+        """The ids of that evaluation's test problems, if it has stored any."""
+        return frozenset(outcome["id"] for outcome in self.outcomes(step))
+
     def is_comparable_with_last(self, step: int) -> bool:
         """Did this step's evaluation have the problems and the reward functions of the last?"""
-        then = {outcome["id"] for outcome in self.outcomes(step)}
-        last = {outcome["id"] for outcome in self.outcomes()}
+        then, last = self.tested_on(step), self.tested_on()
         has_other_problems = then and last and then != last  # older runs kept no outcomes
         return step >= self.graded_since and not has_other_problems
 
