@@ -205,6 +205,8 @@ def test_a_question_that_begins_or_ends_as_a_format_does_is_still_the_question(c
         "Give the letter of the correct answer only.",
         "Give only the letter (A, B, C or D).",
         "Give only the letter (a, b, c or d).",
+        "Give only the letter (a, b, c, d).",
+        "Give the correct solution (A, B, C or D).",
         "Write a Python program, reading from stdin.",
         "Give the letter of the correct option.",
         "Write a program in Python.",

@@ -41,7 +41,8 @@ def test_real_steps_with_a_tokenizer_and_a_template_like_qwen3_s(
     assert json.loads((tmp_path / "config.json").read_text())["format"] == 1
     printed = capsys.readouterr().out
     assert "left of" in printed
-    assert "before" in printed
+    first_row = printed.split("before    after\n")[1].split()[0]
+    assert first_row.startswith("pass@1" if trainer is train_agon else "kuhn/")
     assert ("equilibrium" in printed) == (trainer is train_marshal)
 
 

@@ -103,13 +103,15 @@ class Console:
     def show_summary(
         self, evaluations: Sequence[Mapping[str, Any]], seconds: float, is_comparable: bool
     ) -> None:
-        """The first evaluation beside the last."""
+        """The first evaluation beside the last, with the result at the top."""
         first, last = evaluations[0], evaluations[-1]
         if not is_comparable:
             ranks.say("\nThe start was tested or scored in another way, so it has no figure.")
             first = {}
         ranks.say(f"\n{'':40}{'before':>9}{'after':>9}")
-        for name in shown(f"eval/({SUMMARY})", last):
+        results = shown("eval/(draft_)?RESULT", last)
+        details = [name for name in shown(f"eval/({SUMMARY})", last) if name not in results]
+        for name in results + details:
             cells = [as_cell(first.get(name)), as_cell(last[name])]
             ranks.say(f"{name.removeprefix('eval/'):40}{''.join(cells)}")
         ranks.say("\ndocs/reference.md explains these figures, under Metrics.")
