@@ -18,10 +18,10 @@ ADJECTIVE = r"single|final|correct|numerical|complete|option|python|c\+\+"
 ENDING = (
     r"only|in python|(?:and )?nothing else|of the correct (?:option|answer|choice)"
     r"|(?:without|with no|no) (?:any )?(?:units?|explanations?|words|other text)"
-    r"|read(?:ing|s)? from (?:stdin|standard input)|a(?:,? [b-j])*,? or [b-j]"
+    r"|read(?:ing|s)? from (?:stdin|standard input)|a(?:,? [b-j])*(?:,? or [b-j])+"
 )
 # With no "or", a list counts only after "letter" or "option": "the solution a, b" has variables.
-LETTERS = r"a(?:,? (?:or )?[b-j])+"
+LETTERS = r"a(?:,? [b-j])+"
 FORMAT = (
     rf"(?:letter|option)(?:\W+(?:{ENDING}|{LETTERS}))*"
     rf"|(?:number|integer|value|result|code|program|solution)(?:\W+(?:{ENDING}))*"
