@@ -29,7 +29,7 @@ from sparring.system.files import read_json, write_json
 from sparring.system.flags import option
 
 FILE = "plan.json"
-# Of the hours. A trial foretells the pace only roughly. Runs usually go faster than their trial,
+# Of the hours. A trial foretells the pace only roughly. Runs may go faster than their trial,
 # since more groups are flat as a model learns, and the update skips those.
 AIM = 0.95
 TRIAL = 0.08  # of the hours
